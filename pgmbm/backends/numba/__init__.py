@@ -1,0 +1,1 @@
+"""Fused, vectorised and threaded kernels, compiled by numba."""

@@ -1,0 +1,81 @@
+"""How kernels are compiled, cached and given threads."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+
+from pgmbm.ir.errors import warn
+
+# These let LLVM fuse and reorder arithmetic while NaN and infinity keep their meaning.
+_FASTMATH = {"contract", "reassoc", "arcp", "nsz"}
+
+
+def kernel(*, parallel: bool = False, inline: bool = False) -> Callable[[Any], Any]:
+    """Compile on first use, without the GIL, and cache on disk.
+
+    An `inline` function is part of its callers' inner loops. It may not allocate, and so is
+    spared reference counts, on which threads would contend.
+    """
+
+    def decorate(function: Any) -> Any:
+        options: dict[str, Any] = {"nogil": True, "fastmath": _FASTMATH, "error_model": "numpy"}
+        if inline:
+            bare = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+            return numba.njit(function, forceinline=True, _nrt=False, **bare, **options)
+        # numba only notices edits to a kernel's own file, not to the files that it calls into.
+        function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename).parent)
+        try:
+            return numba.njit(function, cache=True, parallel=parallel, **options)
+        except RuntimeError:
+            _warn_uncached()
+            return numba.njit(function, parallel=parallel, **options)
+
+    return decorate
+
+
+@cache
+def _digest(folder: Path) -> str:
+    sources = sorted({Path(__file__), *folder.glob("*.py")})
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
+
+
+@cache
+def _warn_uncached() -> None:
+    warn("no folder can hold compiled kernels, so every run compiles them; set NUMBA_CACHE_DIR")
+
+
+_pool_owner: int | None = None
+_pool_lock = threading.RLock()
+
+
+@contextmanager
+def team(threads: int | None) -> Iterator[int]:
+    """Make numba's thread pool safe to use, and give the number of threads to use.
+
+    A parallel kernel must not enter `prange` when that number is 1.
+    """
+    global _pool_owner
+    available = numba.config.NUMBA_NUM_THREADS
+    count = min(threads or available, available)
+    # A pool does not survive a fork, and GNU OpenMP ends a child process that touches it.
+    if count == 1 or _pool_owner not in (None, os.getpid()):
+        yield 1
+        return
+    _pool_owner = os.getpid()
+    previous = numba.get_num_threads()
+    # Of numba's pools, only this one cannot serve two of the caller's threads at once.
+    with _pool_lock if numba.threading_layer() == "workqueue" else nullcontext():
+        if count != previous:
+            numba.set_num_threads(count)
+        try:
+            yield count
+        finally:
+            if count != previous:
+                numba.set_num_threads(previous)

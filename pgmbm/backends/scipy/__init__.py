@@ -1,0 +1,1 @@
+"""Kernels on numpy and scipy.sparse: complete, readable, and the reference."""

@@ -1,0 +1,1 @@
+"""Queries on a model: exact where that is affordable, by sampling elsewhere."""

@@ -1,0 +1,39 @@
+"""Which units share a factor."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+
+if TYPE_CHECKING:
+    from pgmbm.ir.model import Model
+
+
+def unit_scopes(model: Model) -> Iterator[Array]:
+    """For each of `factor_groups`, the (n, order) units of its factors."""
+    for group in model.products.values():
+        yield model.units.slot_unit[group.index]
+    for group in model.table_groups:
+        yield group.index
+
+
+def primal_edges(model: Model) -> Array:
+    """The distinct pairs (i < j) of units that share a factor, sorted: (edges, 2)."""
+    size = max(1, model.n_units)
+    keys = [
+        scopes[:, first] * size + scopes[:, second]
+        for scopes in unit_scopes(model)
+        for first, second in itertools.combinations(range(scopes.shape[1]), 2)
+    ]
+    ordered = np.sort(np.concatenate([np.empty(0, np.int64), *keys]), kind="stable")
+    return np.column_stack(np.divmod(ordered[np.diff(ordered, prepend=-1) > 0], size))
+
+
+def are_independent(model: Model, mask: Array) -> bool:
+    """Whether no factor holds two of the units under this mask."""
+    return all(mask[scopes].sum(axis=1).max() <= 1 for scopes in unit_scopes(model))

@@ -1,0 +1,41 @@
+"""Types and checks for the arguments that many functions share."""
+
+import math
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmbm.ir.errors import InvalidValueError
+
+Array: TypeAlias = NDArray[Any]
+Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
+
+
+def generator(rng: Seed) -> np.random.Generator:
+    try:
+        return np.random.default_rng(rng)
+    except (TypeError, ValueError):
+        raise InvalidValueError(
+            f"a seed must be a whole number from 0 up or a numpy Generator, not {rng!r}"
+        ) from None
+
+
+def whole(name: str, value: object, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise InvalidValueError(f"{name} must be a whole number from {minimum} up, not {value!r}")
+    return int(value)
+
+
+def positive(name: str, value: object, *, or_zero: bool = False) -> float:
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not math.isfinite(number) or number < 0 or (number == 0 and not or_zero):
+        bound = "0 or more" if or_zero else "above 0"
+        raise InvalidValueError(f"{name} must be a finite number, {bound}, not {value!r}")
+    return number
+
+
+def read_only(*arrays: Array) -> None:
+    for array in arrays:
+        array.setflags(write=False)

@@ -1,0 +1,92 @@
+"""Fixing units at given values, and changing the temperature."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.factors import Factors, row_keys
+from pgmbm.ir.model import Model, Notes, assemble
+from pgmbm.ir.terms import table_scopes
+from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import Units
+
+
+class ImpossibleEvidenceError(InvalidValueError):
+    """No state that agrees with the evidence has a weight above zero."""
+
+
+def condition(model: Model, fixed: Array, values: Array) -> Model:
+    """The model over the other units, whose energy is the original's with `fixed` at `values`."""
+    if len(fixed) == 0:
+        return model
+    units = model.units
+    is_free = np.ones(len(units), bool)
+    is_free[fixed] = False
+    state = np.zeros(len(units))
+    state[fixed] = values
+    slot_is_free = is_free[units.slot_unit]
+    multiplier = np.where(slot_is_free, 1.0, units.slot_values(state[None])[0])
+    new_slot = np.cumsum(slot_is_free) - 1
+
+    products = [
+        reduced.with_index(new_slot[reduced.index])
+        for group in model.products.values()
+        for reduced in group.with_weights(
+            group.weights * multiplier[group.index].prod(axis=1)
+        ).keeping(slot_is_free[group.index])
+    ]
+    new_unit = np.cumsum(is_free) - 1
+    tables = [
+        reduced.with_index(new_unit[reduced.index])
+        for group in model.table_groups
+        for reduced in _slice_tables(units, group, is_free, units.state_numbers(state))
+    ]
+    offset = model.offset - ((state / units.sigma)[units.gaussians] ** 2).sum() / 2
+    return assemble(units.take(is_free), products, tables, offset, kept_notes(model, is_free))
+
+
+def kept_notes(model: Model, is_kept: Array) -> Notes:
+    """The model's notes once only the units under this mask remain."""
+    rates = model.notes.base_rates
+    if rates is None:
+        return model.notes
+    return replace(model.notes, base_rates=rates[is_kept[model.units.slot_unit]])
+
+
+def _slice_tables(
+    units: Units, group: Factors, is_free: Array, numbers: Array
+) -> Iterator[Factors]:
+    free_axes = is_free[group.index]
+    (patterns,) = row_keys(free_axes.astype(np.int64))
+    for first in np.unique(patterns, return_index=True)[1]:
+        alike, keep = group.take(patterns == patterns[first]), free_axes[first]
+        entries = [
+            slice(None) if free else numbers[column]
+            for free, column in zip(keep, alike.index.T, strict=True)
+        ]
+        weights = alike.weights[np.arange(len(alike)), *entries]
+        forbidden = (weights.reshape(len(alike), -1) == -np.inf).all(axis=1)
+        if forbidden.any():
+            scope = table_scopes(units, alike.index[forbidden])[0]
+            raise ImpossibleEvidenceError(
+                f"the evidence is impossible: the table over {scope} forbids it"
+            )
+        yield Factors(alike.index[:, keep], weights, alike.frozen)
+
+
+def at_temperature(model: Model, temperature: float) -> Model:
+    """The model whose energy is E / T, so that its T = 1 is the original's T."""
+    if temperature == 1:
+        return model
+    units = model.units
+    sigma = np.where(units.kind == Kind.GAUSSIAN, units.sigma * temperature**0.5, units.sigma)
+    return Model(
+        units.with_columns(sigma=sigma),
+        model.offset / temperature,
+        {order: g.with_weights(g.weights / temperature) for order, g in model.products.items()},
+        tuple(g.with_weights(g.weights / temperature) for g in model.table_groups),
+        model.notes,
+    )

@@ -1,0 +1,142 @@
+"""Checks on the values that users give for units: data rows, full states and evidence."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.energy import row_chunks
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import Role, Units
+
+
+def observed_rows(
+    units: Units, data: Any, *, fractions: bool = False, missing: bool = False
+) -> Array:
+    """Data as a checked (rows, observed units) array, in its own dtype and uncopied if possible.
+
+    `fractions` admits values between a two-state unit's states, and `missing` admits NaN
+    wherever the unit is no input.
+    """
+    columns = units.take(units.observed)
+    rows = as_rows(columns, data, "observed")
+    check_values(columns, rows, fractions=fractions, missing=missing)
+    return rows
+
+
+def full_states(units: Units, states: Any) -> tuple[Array, bool]:
+    """States as a checked (rows, units) array, and whether a single state was given."""
+    if isinstance(states, Mapping):
+        index, values = evidence_arrays(units, states)
+        if len(index) < len(units):
+            absent = np.setdiff1d(np.arange(len(units)), index)[0]
+            raise InvalidValueError(f"the state gives no value for {units.label(absent)!r}")
+        return values[None], True
+    rows = as_rows(units, states, "")
+    check_values(units, rows)
+    return rows, np.ndim(states) == 1
+
+
+def evidence_arrays(units: Units, evidence: Mapping[Any, Any] | None) -> tuple[Array, Array]:
+    """{label: value} as ascending unit indices and their checked values."""
+    if evidence is None:
+        evidence = {}
+    if not isinstance(evidence, Mapping):
+        raise InvalidValueError(f"evidence must map labels to values, not be {evidence!r}")
+    for label, value in evidence.items():
+        if not isinstance(value, Real | np.bool_):
+            raise InvalidValueError(f"the value for {label!r} must be a number, not {value!r}")
+    index = np.array([units.index(label) for label in evidence], np.int64)
+    order = np.argsort(index)
+    index, values = index[order], np.array(list(evidence.values()), np.float64)[order]
+    check_values(units.take(index), values[None])
+    return index, values
+
+
+def as_rows(columns: Units, data: Any, adjective: str) -> Array:
+    """A numeric (rows, len(columns)) array. A DataFrame is matched to the units by name."""
+    if hasattr(data, "columns"):
+        data = _match_by_name(columns, data)
+    elif hasattr(data, "toarray"):
+        data = data.toarray()
+    try:
+        rows = np.asarray(data)
+        if rows.dtype.kind not in "biufc":
+            rows = rows.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InvalidValueError(f"data must be a table of numbers: {error}") from None
+    if rows.dtype.kind == "c" or rows.ndim not in (1, 2):
+        raise InvalidValueError(
+            f"data must be real, with one example a row, not {rows.dtype} of shape {rows.shape}"
+        )
+    rows = np.atleast_2d(rows.view(np.uint8) if rows.dtype == bool else rows)
+    if rows.shape[1] != len(columns):
+        units = f"{len(columns)} {adjective} units".replace("  ", " ")
+        raise InvalidValueError(f"the data has {rows.shape[1]} columns, but the model has {units}")
+    return rows
+
+
+def _match_by_name(columns: Units, frame: Any) -> Any:
+    names = list(frame.columns)
+    # Headers read from text are strings, whatever the labels are.
+    position: dict[Any, int] = {str(name): i for i, name in enumerate(names)}
+    position |= {name: i for i, name in enumerate(names)}
+    found = [position.get(label, position.get(str(label))) for label in columns.labels]
+    if None not in found:
+        if repeated := {names[i] for i in found if i is not None and names.count(names[i]) > 1}:
+            raise InvalidValueError(f"the data has two columns named {repeated.pop()!r}")
+        return np.asarray(frame.iloc[:, found] if hasattr(frame, "iloc") else frame[:, found])
+    has_own_names = any(columns.groups[group].labels for group in np.unique(columns.group))
+    if not has_own_names and set(found) == {None}:
+        return np.asarray(frame)  # v[0], v[1], ... are positions, not names
+    if names == list(range(len(names))):
+        return np.asarray(frame)
+    absent = columns.labels[found.index(None)]
+    raise InvalidValueError(f"the data has no column named {absent!r}; it has {names[:12]}")
+
+
+def check_values(
+    columns: Units, rows: Array, *, fractions: bool = False, missing: bool = False
+) -> None:
+    """Refuse a value that its unit cannot take, naming the row and the unit."""
+    is_gaussian, is_spin = columns.kind == Kind.GAUSSIAN, columns.kind == Kind.SPIN
+    low = np.where(is_gaussian, -np.finfo(float).max, -1.0 * is_spin)
+    high = np.where(is_gaussian, np.finfo(float).max, columns.n_states - 1.0)
+    is_real = is_gaussian | (fractions & (columns.kind != Kind.CATEGORICAL))
+    may_be_missing = missing & (columns.role != Role.INPUT)
+    for chunk in row_chunks(len(rows), len(columns)):
+        values = rows[chunk]
+        valid = (values >= low) & (values <= high) & ~(is_spin & (values == 0))
+        if rows.dtype.kind == "f":
+            valid &= is_real | (values == np.rint(values))
+            valid |= may_be_missing & np.isnan(values)
+        if not valid.all():
+            row, column = np.argwhere(~valid)[0]
+            place = f"row {chunk.start + row}, " if len(rows) > 1 else ""
+            reason = _complaint(columns, column, values[row, column].item())
+            raise InvalidValueError(f"{place}column {columns.label(column)!r}: {reason}")
+
+
+def _complaint(columns: Units, column: int, value: float) -> str:
+    kind = columns.kind[column]
+    if np.isnan(value):
+        whose = "an input must always be given" if columns.role[column] == Role.INPUT else None
+        return f"the value is missing (NaN), and {whose or 'a complete row is needed here'}"
+    if kind == Kind.BINARY:
+        remedy = "; scale grey levels to [0, 1] and binarize them" if value > 1 else ""
+        remedy = "; binarize fractions before scoring" if 0 < value < 1 else remedy
+        return f"found {value:g}, but a binary unit is 0 or 1{remedy}"
+    if kind == Kind.SPIN:
+        remedy = "; convert 0/1 data with 2 * x - 1" if value == 0 else ""
+        return f"found {value:g}, but a spin is -1 or +1{remedy}"
+    if kind == Kind.CATEGORICAL:
+        return f"found {value:g}, but its states are 0 to {columns.n_states[column] - 1}"
+    return f"found {value:g}, but a Gaussian unit takes finite values"
+
+
+def user_states(units: Units, states: Array) -> Array:
+    """States as users get them. Narrower integers would overflow in their sums and products."""
+    return states.astype(np.float64 if (units.kind == Kind.GAUSSIAN).any() else np.int32)

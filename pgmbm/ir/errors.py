@@ -1,0 +1,61 @@
+"""Everything a user can do wrong raises one of these."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class PgmbmError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class InvalidValueError(PgmbmError, ValueError):
+    """An argument, model, spec or data set holds a value that cannot be used."""
+
+
+class FileError(PgmbmError, ValueError):
+    """A file is missing, damaged, in another format, or cannot be written."""
+
+
+class BudgetError(PgmbmError):
+    """The work would pass a limit on time or memory, and was not started."""
+
+
+class DivergenceError(PgmbmError):
+    """Training produced parameters that do not define a distribution."""
+
+
+class PgmbmWarning(UserWarning):
+    """A result was returned, but should not be trusted as it stands."""
+
+
+def warn(message: str) -> None:
+    """Raise a `PgmbmWarning` that points at the first caller outside this package."""
+    import inspect
+
+    package = str(Path(__file__).parents[1])
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PgmbmWarning, stacklevel=level)
+
+
+def unknown(what: str, found: object, valid: Iterable[object]) -> str:
+    """Say that `found` is no valid `what`, and name the nearest or the first few that are."""
+    names = {str(name): name for name in valid}
+    if nearest := difflib.get_close_matches(str(found), names, n=1):
+        return f"unknown {what} {found!r}; did you mean {names[nearest[0]]!r}?"
+    shown = ", ".join(map(repr, list(names.values())[:12])) + (", ..." if len(names) > 12 else "")
+    return f"unknown {what} {found!r}; " + (f"expected one of {shown}" if names else "none exist")
+
+
+def one_of(what: str, found: T, valid: Iterable[object]) -> T:
+    """Return `found` if it is among `valid`."""
+    valid = list(valid)
+    if found not in valid:
+        raise InvalidValueError(unknown(what, found, valid))
+    return found

@@ -1,0 +1,194 @@
+"""Factors, held in groups of arrays, and the one canonical form that every group is kept in."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array, read_only
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.symbols import as_weights
+from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import Units
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """n factors of order m: products of slots, or log-tables over units.
+
+    For products, `index` (n, m) holds slots and `weights` is (n,). For tables, `index` holds
+    units and `weights` is (n, states of the first unit, ..., states of the last).
+
+    In a model each row of `index` ascends, and the rows are distinct and in lexicographic order.
+    """
+
+    index: Array
+    weights: Array
+    frozen: Array
+
+    def __post_init__(self) -> None:
+        read_only(self.index, self.weights, self.frozen)
+
+    @classmethod
+    def of(cls, index: Any, weights: Any, frozen: Any = False) -> Factors:
+        """Check and copy arrays from outside. A single weight or flag serves all factors."""
+        index, weights = np.asarray(index), as_weights(weights)
+        if index.ndim != 2 or (index.size and index.dtype.kind not in "iu"):
+            raise InvalidValueError(
+                f"a factor index must be an (n, order) array of integers, "
+                f"not {index.dtype} of shape {index.shape}"
+            )
+        if weights.ndim == 0:
+            weights = np.full(len(index), weights)
+        frozen = np.array(frozen, bool)
+        if frozen.ndim == 0:
+            frozen = np.full(len(index), frozen)
+        if not len(index) == len(weights) == len(frozen):
+            raise InvalidValueError(
+                f"{len(index)} factors were given {len(weights)} weights "
+                f"and {len(frozen)} frozen flags"
+            )
+        return cls(index.astype(np.int64), weights, frozen)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def order(self) -> int:
+        return self.index.shape[1]
+
+    def take(self, rows: Array | slice) -> Factors:
+        return Factors(self.index[rows], self.weights[rows], self.frozen[rows])
+
+    def with_index(self, index: Array) -> Factors:
+        return Factors(index, self.weights, self.frozen)
+
+    def with_weights(self, weights: Array) -> Factors:
+        return Factors(self.index, weights, self.frozen)
+
+    def keeping(self, keep: Array) -> Iterator[Factors]:
+        """Drop the index entries outside the (n, m) mask `keep`; yield one group per new order."""
+        orders = keep.sum(axis=1)
+        for order in np.unique(orders).tolist():
+            rows = orders == order
+            group = self.take(rows)
+            yield group.with_index(group.index[keep[rows]].reshape(len(group), order))
+
+
+def row_keys(*indices: Array) -> list[Array]:
+    """One integer per row that sorts and compares as the row does, across all these arrays."""
+    order = indices[0].shape[1]
+    base = max(int(index.max(initial=0)) for index in indices) + 1
+    if base**order < 2**63:
+        place_values = base ** np.arange(order - 1, -1, -1, dtype=np.int64)
+        return [index @ place_values for index in indices]
+    ranks = np.unique(np.concatenate(indices), axis=0, return_inverse=True)[1].ravel()
+    return np.split(ranks, np.cumsum([len(index) for index in indices[:-1]]))
+
+
+def rows_in(index: Array, other: Array) -> Array:
+    """Which rows of `index` are rows of `other` too. The order within a row does not count."""
+    keys, other_keys = row_keys(np.sort(index, axis=1), np.sort(other, axis=1))
+    return np.isin(keys, other_keys)
+
+
+def canonical(
+    units: Units, products: Iterable[Factors], tables: Iterable[Factors]
+) -> tuple[Any, dict[int, Factors], tuple[Factors, ...]]:
+    """Sort, simplify and merge factors. Returns their constant part, products and tables."""
+    by_order: defaultdict[int, list[Factors]] = defaultdict(list)
+    by_shape: defaultdict[tuple[int, ...], list[Factors]] = defaultdict(list)
+    for group in filter(len, products):
+        for simplified in filter(len, _simplify_products(units, group)):
+            by_order[simplified.order].append(simplified)
+    for group in filter(len, tables):
+        for aligned in _sort_table_axes(units, group):
+            by_shape[aligned.weights.shape[1:]].append(aligned)
+    constants = by_order.pop(0, []) + by_shape.pop((), [])
+    return (
+        sum(group.weights.sum() for group in constants),
+        {order: _merge(by_order[order]) for order in sorted(by_order)},
+        tuple(_merge(by_shape[shape]) for shape in sorted(by_shape, key=lambda s: (len(s), s))),
+    )
+
+
+def _check_range(index: Array, size: int) -> None:
+    if index.size and (index.min() < 0 or index.max() >= size):
+        found = index.min() if index.min() < 0 else index.max()
+        raise InvalidValueError(f"a factor names index {found}, outside 0 to {size - 1}")
+
+
+def _simplify_products(units: Units, group: Factors) -> Iterator[Factors]:
+    """Apply x x = x for bits and indicators and s s = 1 for spins."""
+    _check_range(group.index, units.n_slots)
+    if group.weights.ndim != 1:
+        raise InvalidValueError(f"a product has one weight, not shape {group.weights.shape[1:]}")
+    index = group.index
+    if not (index[:, 1:] > index[:, :-1]).all():
+        index = np.sort(index, axis=1)
+    owner = units.slot_unit[index]
+    same_unit = owner[:, 1:] == owner[:, :-1]
+    if not same_unit.any():
+        yield group.with_index(index)
+        return
+    repeated = owner[:, 1:][same_unit]
+    if len(squared := repeated[units.kind[repeated] == Kind.GAUSSIAN]):
+        raise InvalidValueError(
+            f"the Gaussian unit {units.label(squared[0])!r} appears twice in one factor; "
+            f"set its sigma instead"
+        )
+    keep = np.ones(index.shape, bool)
+    for column in range(1, group.order):
+        repeats = same_unit[:, column - 1]
+        is_spin = units.kind[owner[:, column]] == Kind.SPIN
+        keep[:, column] = ~(repeats & is_spin & keep[:, column - 1])
+        keep[repeats, column - 1] = False
+    # Two states of one categorical unit never hold together, so their product is no factor.
+    possible = ~(same_unit & (index[:, 1:] != index[:, :-1])).any(axis=1)
+    yield from group.with_index(index).take(possible).keeping(keep[possible])
+
+
+def _sort_table_axes(units: Units, group: Factors) -> Iterator[Factors]:
+    _check_range(group.index, len(units))
+    shape = group.weights.shape[1:]
+    fits = len(shape) == group.order and (units.n_states[group.index] == shape).all(axis=1)
+    distinct = (np.diff(np.sort(group.index, axis=1), axis=1) > 0).all(axis=1)
+    if len(faulty := group.index[~(distinct & fits)]):
+        scope = tuple(map(units.label, faulty[0]))
+        expected = tuple(units.n_states[faulty[0]].tolist())
+        if 0 in expected:
+            raise InvalidValueError(f"the table over {scope} holds a Gaussian unit")
+        if len(set(scope)) < len(scope):
+            raise InvalidValueError(f"the table over {scope} names a unit twice")
+        raise InvalidValueError(f"the table over {scope} has shape {shape}, expected {expected}")
+    permutations = np.argsort(group.index, axis=1)
+    (keys,) = row_keys(permutations)
+    for first in np.unique(keys, return_index=True)[1]:
+        alike, axes = group.take(keys == keys[first]), permutations[first]
+        weights = np.ascontiguousarray(alike.weights.transpose(0, *(axes + 1)))
+        yield Factors(alike.index[:, axes], weights, alike.frozen)
+
+
+def _merge(groups: list[Factors]) -> Factors:
+    """Add up factors of equal scope. The sum is frozen if any of its parts was."""
+    joined = groups[0]
+    if len(groups) > 1:
+        joined = Factors(
+            np.concatenate([group.index for group in groups]),
+            np.concatenate([group.weights for group in groups]),
+            np.concatenate([group.frozen for group in groups]),
+        )
+    (keys,) = row_keys(joined.index)
+    if (keys[1:] > keys[:-1]).all():
+        return joined
+    order = np.argsort(keys, kind="stable")
+    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    return Factors(
+        joined.index[order[starts]],
+        np.add.reduceat(joined.weights[order], starts),
+        np.logical_or.reduceat(joined.frozen[order], starts),
+    )

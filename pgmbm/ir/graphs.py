@@ -1,0 +1,1 @@
+"""Models as networkx and igraph graphs."""

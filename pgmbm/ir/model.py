@@ -1,0 +1,257 @@
+"""The one representation of every Boltzmann machine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from pgmbm.ir import graphs, printer, symbols, terms
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.data import full_states
+from pgmbm.ir.energy import energies
+from pgmbm.ir.errors import InvalidValueError, one_of
+from pgmbm.ir.factors import Factors, canonical, rows_in
+from pgmbm.ir.terms import Scope
+from pgmbm.ir.units import Label, Unit, Units
+from pgmbm.ir.verify import verify
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What is known about a model beyond its energy. Saved with it, but not compared."""
+
+    #: The one temperature at which a decimated model stands for its original.
+    decimated_at: Any = None
+    #: Mean and variance of each slot in the training data, NaN if hidden: where AIS starts.
+    base_rates: Array | None = None
+    #: For a model read from a problem file: (name, scale, shift) of scale * energy + shift.
+    objective: tuple[str, float, float] | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """An immutable hypergraph of typed units and weighted factors.
+
+    E(x) = -(offset + sum_f w_f prod_{i in f} x_i + tables) + sum_gaussian x_i^2 / (2 sigma_i^2),
+    and p(x) = exp(-E(x) / T) / Z. Build one with `from_terms` or `from_graph`.
+    """
+
+    units: Units
+    offset: Any
+    products: Mapping[int, Factors]
+    table_groups: tuple[Factors, ...]
+    notes: Notes = field(default_factory=Notes)
+
+    @classmethod
+    def from_terms(
+        cls,
+        terms: Mapping[Any, Any],
+        *,
+        unit_type: str = "binary",
+        units: Mapping[Label, Unit] | None = None,
+        tables: Mapping[Any, Any] | None = None,
+        frozen: Iterable[Any] = (),
+    ) -> Model:
+        """Build a model from {labels: weight}, where () is the offset.
+
+        Labels missing from `units` are visible units of `unit_type`. `tables` maps labels to an
+        array of log-weights with an axis for each. `frozen` lists keys that training leaves alone.
+        """
+        return _from_terms(terms, Unit(unit_type), units or {}, tables or {}, frozen)
+
+    @classmethod
+    def from_graph(
+        cls, graph: Any, *, unit_type: str = "binary", hidden: Iterable[Label] = ()
+    ) -> Model:
+        """Build a model from a networkx or igraph graph: a primal graph or a factor graph."""
+        return assemble(*graphs.read(graph, unit_type, hidden))
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        return self.units.labels
+
+    @property
+    def observed_labels(self) -> tuple[Label, ...]:
+        """Inputs and visible units: the columns of data."""
+        return self.units.take(self.units.observed).labels
+
+    @property
+    def hidden_labels(self) -> tuple[Label, ...]:
+        return self.units.take(self.units.hidden).labels
+
+    @property
+    def factor_groups(self) -> tuple[Factors, ...]:
+        """Products by rising order, then tables."""
+        return (*self.products.values(), *self.table_groups)
+
+    @property
+    def n_units(self) -> int:
+        return len(self.units)
+
+    @property
+    def n_weights(self) -> int:
+        """Products of two or more units, and every entry of the tables over two or more."""
+        return sum(group.weights.size for group in self.factor_groups if group.order > 1)
+
+    @property
+    def n_parameters(self) -> int:
+        """`n_weights` and the biases."""
+        return sum(group.weights.size for group in self.factor_groups)
+
+    @property
+    def symbols(self) -> list[str]:
+        """The names of the symbols that `substitute` has yet to bind."""
+        weights = [group.weights for group in self.factor_groups]
+        return symbols.symbol_names([np.asarray(self.offset), *weights])
+
+    @property
+    def tables(self) -> dict[Scope, Array]:
+        """{labels: log-table}, with labels and axes in unit order."""
+        return {
+            scope: table
+            for group in self.table_groups
+            for scope, table in zip(
+                terms.table_scopes(self.units, group.index), group.weights, strict=True
+            )
+        }
+
+    @property
+    def frozen(self) -> list[Scope]:
+        """The keys of the terms and tables that training leaves alone."""
+        scopes: list[Scope] = []
+        for group in self.products.values():
+            scopes += terms.product_scopes(self.units, group.index[group.frozen])
+        for group in self.table_groups:
+            scopes += terms.table_scopes(self.units, group.index[group.frozen])
+        return scopes
+
+    def terms(self) -> dict[Scope, Any]:
+        """{labels: weight}, with labels in unit order. () is the offset, unless that is zero."""
+        found: dict[Scope, Any] = {} if self.offset == 0 else {(): self.offset}
+        for group in self.products.values():
+            scopes = terms.product_scopes(self.units, group.index)
+            found.update(zip(scopes, group.weights.tolist(), strict=True))
+        return found
+
+    def factors(self, order: int) -> tuple[Array, Array]:
+        """The (n, order) slot indices and n weights of the products of this order, read-only."""
+        if order not in self.products:
+            return np.empty((0, order), np.int64), np.empty(0)
+        return self.products[order].index, self.products[order].weights
+
+    def with_factors(self, index: Any, weights: Any, *, frozen: Any = None) -> Model:
+        """A model in which these are the products of their order; other orders are kept.
+
+        Repeated rows add up. Unless `frozen` says otherwise, what was frozen stays so.
+        """
+        group = Factors.of(index, weights, False if frozen is None else frozen)
+        products = dict(self.products)
+        old = products.pop(group.order, None)
+        if frozen is None and old is not None and old.frozen.any():
+            group = replace(group, frozen=rows_in(group.index, old.index[old.frozen]))
+        groups = [*products.values(), group]
+        return assemble(self.units, groups, self.table_groups, self.offset, self.notes)
+
+    def substitute(self, values: Mapping[Any, Any]) -> Model:
+        """Bind symbols, given by name, to numbers or other expressions."""
+        named = {one_of("symbol", str(name), self.symbols): v for name, v in values.items()}
+
+        def bind(groups: Iterable[Factors]) -> list[Factors]:
+            return [g.with_weights(symbols.substitute(g.weights, named)) for g in groups]
+
+        offset = symbols.substitute(np.asarray(self.offset), named).item()
+        notes = self.notes
+        if notes.decimated_at is not None:
+            temperature = symbols.substitute(np.asarray(notes.decimated_at), named).item()
+            notes = replace(notes, decimated_at=temperature)
+        products, tables = bind(self.products.values()), bind(self.table_groups)
+        return assemble(self.units, products, tables, offset, notes)
+
+    def energy(self, states: Any) -> Any:
+        """E of each row of `states`, whose columns follow `labels`; a float for a single state."""
+        require_numeric(self)
+        rows, is_single = full_states(self.units, states)
+        found = energies(self, rows)
+        return float(found[0]) if is_single else found
+
+    def to_networkx(self, view: str = "factor") -> Any:
+        """A `factor` graph, which `from_graph` reads back whole, or the `primal` graph."""
+        return graphs.to_networkx(self, view)
+
+    def to_igraph(self, view: str = "factor") -> Any:
+        """As `to_networkx`, for igraph."""
+        return graphs.to_igraph(self, view)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a model file, atomically. `pgmbm.load` reads it."""
+        from pgmbm.io.model_file import save
+
+        save(self, path)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Model):
+            return NotImplemented
+        mine, theirs = self.factor_groups, other.factor_groups
+        return (
+            self.units == other.units
+            and self.offset == other.offset
+            and (list(self.products), len(mine)) == (list(other.products), len(theirs))
+            and all(
+                np.array_equal(a.index, b.index) and np.array_equal(a.weights, b.weights)
+                for a, b in zip(mine, theirs, strict=True)
+            )
+        )
+
+    def __repr__(self) -> str:
+        return f"<Model: {self.n_units:,} units, {self.n_weights:,} weights>"
+
+    def __str__(self) -> str:
+        return printer.format_model(self)
+
+
+def assemble(
+    units: Units,
+    products: Iterable[Factors] = (),
+    tables: Iterable[Factors] = (),
+    offset: Any = 0.0,
+    notes: Notes | None = None,
+) -> Model:
+    """Make a verified model from factor groups in any order and with any repeats."""
+    constant, merged_products, merged_tables = canonical(units, products, tables)
+    offset = symbols.as_weights(offset + constant).item()
+    model = Model(units, offset, merged_products, merged_tables, notes or Notes())
+    verify(model)
+    return model
+
+
+def require_numeric(model: Model) -> None:
+    if names := model.symbols:
+        raise InvalidValueError(
+            f"the model has unbound symbols ({', '.join(names)}); give them values with "
+            f"substitute, or --param {names[0]}=1"
+        )
+
+
+def _from_terms(
+    weights: Mapping[Any, Any],
+    default: Unit,
+    given: Mapping[Label, Unit],
+    tables: Mapping[Any, Any],
+    frozen: Iterable[Any],
+) -> Model:
+    for name, argument in (("terms", weights), ("units", given), ("tables", tables)):
+        if not isinstance(argument, Mapping):
+            raise InvalidValueError(f"{name} must be a mapping, not {type(argument).__name__}")
+    weighted = [(terms.as_scope(key), weight) for key, weight in weights.items()]
+    tabulated = [(terms.as_scope(key), table) for key, table in tables.items()]
+    scopes = [scope for scope, _ in weighted + tabulated]
+    fixed = {frozenset(terms.as_scope(key)) for key in frozen}
+    if fixed and (stray := fixed - set(map(frozenset, scopes))):
+        raise InvalidValueError(f"frozen names {tuple(stray.pop())}, which is no term or table")
+    units = terms.collect_units(scopes, given, default)
+    products = terms.products_from(units, weighted, fixed)
+    return assemble(units, products, terms.tables_from(units, tabulated, fixed))

@@ -1,0 +1,58 @@
+"""A model as an exponential family: -E(x) = offset + parameters . statistics(x).
+
+Both vectors have one layout: products by rising order, every entry of every table, and last
+x^2 for each modelled Gaussian, whose parameter is -1 / (2 sigma^2).
+"""
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.energy import products_at, row_chunks
+from pgmbm.ir.model import Model
+
+
+def parameters(model: Model) -> Array:
+    squares = -0.5 / model.units.sigma[model.units.gaussians] ** 2
+    return np.concatenate([*(group.weights.ravel() for group in model.factor_groups), squares])
+
+
+def split(model: Model, vector: Array) -> tuple[list[Array], Array]:
+    """Views of a vector, shaped as the weights of each of `factor_groups`, and the squares."""
+    groups = model.factor_groups
+    *parts, squares = np.split(vector, np.cumsum([g.weights.size for g in groups], dtype=int))
+    return [part.reshape(g.weights.shape) for part, g in zip(parts, groups, strict=True)], squares
+
+
+def with_parameters(model: Model, vector: Array) -> Model:
+    """The same structure with other parameters. It is not verified."""
+    parts, squares = split(model, np.array(vector, np.float64))
+    groups = [g.with_weights(part) for g, part in zip(model.factor_groups, parts, strict=True)]
+    units = model.units
+    if len(squares):
+        sigma, gaussians = units.sigma.copy(), units.gaussians
+        # The square root would not give back an unchanged sigma to the last bit.
+        changed = squares != -0.5 / sigma[gaussians] ** 2
+        sigma[gaussians[changed]] = np.sqrt(-0.5 / squares[changed])
+        units = units.with_columns(sigma=sigma)
+    products = dict(zip(model.products, groups, strict=False))
+    return Model(units, model.offset, products, tuple(groups[len(products) :]), model.notes)
+
+
+def mean_statistics(model: Model, states: Array, weights: Array | None = None) -> Array:
+    """The mean of statistics(x) over (rows, units) states, or its sum under `weights`."""
+    units = model.units
+    if weights is None:
+        weights = np.full(len(states), 1 / len(states))
+    total = np.zeros(model.n_parameters + len(units.gaussians))
+    parts, squares = split(model, total)
+    widest = max([units.n_slots, *(group.index.size for group in model.factor_groups)])
+    for rows in row_chunks(len(states), widest):
+        chunk, weight = np.asarray(states[rows], np.float64), weights[rows]
+        slot_values = np.ascontiguousarray(units.slot_values(chunk).T)
+        for group, part in zip(model.products.values(), parts, strict=False):
+            part += products_at(slot_values, group.index) @ weight
+        numbers = units.state_numbers(chunk).T
+        for group, part in zip(model.table_groups, parts[len(model.products) :], strict=True):
+            np.add.at(part, (np.arange(len(group))[:, None], *numbers[group.index.T]), weight)
+        squares += weight @ chunk[:, units.gaussians] ** 2
+    return total

@@ -1,0 +1,60 @@
+"""The IR as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pgmbm.ir.factors import Factors, row_keys
+from pgmbm.ir.terms import Scope, product_scopes, table_scopes
+from pgmbm.ir.units import State, Units
+
+if TYPE_CHECKING:
+    from pgmbm.ir.model import Model
+
+
+def format_model(model: Model, limit: int = 8) -> str:
+    """The units, then at most `limit` factors of each group."""
+    units = model.units
+    lines = [f"model: {len(units):,} units, {model.n_weights:,} weights"]
+    lines += [f"  {line}" for line in _unit_lines(units, limit)]
+    lines.append(f"  offset {format_weight(model.offset)}")
+    for order, group in model.products.items():
+        lines.append(f"  products of order {order}: {len(group):,}")
+        lines += _factor_lines(group, product_scopes(units, group.index[:limit]))
+    for group in model.table_groups:
+        lines.append(f"  tables of {' x '.join(map(str, group.weights.shape[1:]))}: {len(group):,}")
+        lines += _factor_lines(group, table_scopes(units, group.index[:limit]))
+    return "\n".join(lines)
+
+
+def format_scope(scope: Scope) -> str:
+    return " ".join(f"{m.unit}={m.state}" if isinstance(m, State) else str(m) for m in scope)
+
+
+def format_weight(weight: Any) -> str:
+    if isinstance(weight, np.ndarray):
+        entries = ", ".join(map(format_weight, weight.ravel()[:8].tolist()))
+        return f"[{entries}{', ...' if weight.size > 8 else ''}]"
+    return f"{weight:.6g}" if isinstance(weight, float) else str(weight)
+
+
+def _unit_lines(units: Units, limit: int) -> Iterator[str]:
+    (keys,) = row_keys(np.column_stack([units.group, units.kind, units.role, units.n_states]))
+    for first in np.sort(np.unique(keys, return_index=True)[1]):
+        members = np.flatnonzero(keys == keys[first])
+        unit = units.describe(first)
+        kind = f"categorical({unit.states})" if unit.states else unit.type
+        shown = [str(units.label(index)) for index in members[:limit]]
+        if len(members) > limit:
+            shown = [shown[0], "...", str(units.label(members[-1]))]
+        yield f"{len(members):,} {unit.role} {kind}: {', '.join(shown)}"
+
+
+def _factor_lines(group: Factors, scopes: list[Scope]) -> Iterator[str]:
+    for scope, weight, frozen in zip(scopes, group.weights, group.frozen, strict=False):
+        yield f"    {format_scope(scope)}: {format_weight(weight)}{' (frozen)' if frozen else ''}"
+    if len(group) > len(scopes):
+        yield f"    ... and {len(group) - len(scopes):,} more"

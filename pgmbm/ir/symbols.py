@@ -1,0 +1,60 @@
+"""Weights that are sympy expressions. sympy is imported only once one is met."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import InvalidValueError
+
+
+def as_weights(weights: Any) -> Array:
+    """Copy weights to float64, or to sympy expressions if any of them holds a symbol."""
+    try:
+        array = np.asarray(weights)
+    except ValueError:
+        raise InvalidValueError("weights must form a rectangular array") from None
+    if array.dtype.kind in "biuf":
+        return array.astype(np.float64)
+    import sympy
+
+    for weight in array.ravel().tolist():
+        if not isinstance(weight, Real | sympy.Expr):
+            raise InvalidValueError(
+                f"a weight must be a real number or a sympy expression, not {weight!r}"
+            )
+    if symbol_names([array]):
+        return np.vectorize(_as_expression, otypes=[object])(array)
+    try:
+        return array.astype(np.float64)
+    except (TypeError, OverflowError) as error:
+        raise InvalidValueError(f"a weight is not a real number: {error}") from None
+
+
+def _as_expression(weight: Any) -> Any:
+    import sympy
+
+    # Whole numbers stay exact, so that 1.0 * J prints as J and like terms cancel.
+    if isinstance(weight, float) and weight.is_integer():
+        return sympy.Integer(int(weight))
+    return sympy.sympify(weight, strict=True)
+
+
+def symbol_names(arrays: Iterable[Array]) -> list[str]:
+    weights = (weight for array in arrays if array.dtype == object for weight in array.flat)
+    return sorted({s.name for weight in weights for s in getattr(weight, "free_symbols", ())})
+
+
+def substitute(weights: Array, values: Mapping[str, Any]) -> Array:
+    """Replace symbols, matched by name, with numbers or expressions."""
+    if weights.dtype != object:
+        return weights
+    bound = {name: _as_expression(as_weights(value).item()) for name, value in values.items()}
+
+    def bind(weight: Any) -> Any:
+        weight = _as_expression(weight)
+        return weight.xreplace({s: bound[s.name] for s in weight.free_symbols if s.name in bound})
+
+    return as_weights(np.vectorize(bind, otypes=[object])(weights))

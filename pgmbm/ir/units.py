@@ -1,0 +1,303 @@
+"""Units, held as arrays. Labels are only spelled out when someone asks for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+from numbers import Integral
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array, positive, read_only, whole
+from pgmbm.ir.errors import InvalidValueError, one_of, unknown
+from pgmbm.ir.unit_types import UNIT_TYPES, Kind, UnitType
+
+Label: TypeAlias = str | int | tuple[Any, ...]
+#: A label, a group's name, a role, or a list of those.
+Selection: TypeAlias = Label | Sequence[Label]
+
+
+class Role(IntEnum):
+    VISIBLE = 0
+    HIDDEN = 1
+    INPUT = 2
+
+
+KINDS = {kind.name.lower(): kind for kind in Kind}
+ROLES = {role.name.lower(): role for role in Role}
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The description of a unit. Categorical units need `states`; Gaussian ones have `sigma`."""
+
+    type: str = "binary"
+    role: str = "visible"
+    states: int | None = None
+    sigma: float = 1.0
+
+    def __post_init__(self) -> None:
+        one_of("unit type", self.type, KINDS)
+        one_of("role", self.role, ROLES)
+        if self.type == "categorical":
+            whole("a categorical unit's number of states", self.states)
+        elif self.states is not None:
+            raise InvalidValueError(f"only categorical units take states, not {self.type} ones")
+        if positive("sigma", self.sigma) != 1 and self.type != "gaussian":
+            raise InvalidValueError(f"only gaussian units take sigma, not {self.type} ones")
+
+    @property
+    def n_states(self) -> int:
+        """0 for a Gaussian unit."""
+        return self.states or (0 if self.type == "gaussian" else 2)
+
+
+@dataclass(frozen=True)
+class State:
+    """In a term, the indicator that the categorical unit `unit` is in state `state` (from 0)."""
+
+    unit: Label
+    state: int
+
+
+class Group(NamedTuple):
+    """A named run of units. Without `labels` they are called name[0], name[1], ..."""
+
+    name: str
+    labels: Sequence[Label] | None = None
+
+
+class Batch(NamedTuple):
+    """Units that share a type and a number of slots. `slots` is (units, slots each)."""
+
+    type: UnitType
+    units: Array
+    slots: Array
+
+
+def as_label(label: object) -> Label:
+    """Normalise a label, so that numpy scalars and JSON's lists name the same unit."""
+    if isinstance(label, str):
+        return str(label)
+    if isinstance(label, Integral):
+        return int(label)
+    if isinstance(label, tuple | list):
+        return tuple(as_label(part) for part in label)
+    raise InvalidValueError(f"a label is a string, an integer or a tuple of those, not {label!r}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Units(Mapping[Label, Unit]):
+    """All units of a model, in order: a mapping from label to `Unit`, stored by column."""
+
+    kind: Array
+    role: Array
+    n_states: Array
+    sigma: Array
+    group: Array  # an index into `groups`
+    position: Array  # within that group
+    groups: tuple[Group, ...]
+
+    def __post_init__(self) -> None:
+        read_only(self.kind, self.role, self.n_states, self.sigma, self.group, self.position)
+
+    @classmethod
+    def uniform(cls, group: Group, unit: Unit, size: int) -> Units:
+        """`size` units that are all like `unit`."""
+        return cls(
+            np.full(size, KINDS[unit.type], np.uint8),
+            np.full(size, ROLES[unit.role], np.uint8),
+            np.full(size, unit.n_states, np.int64),
+            np.full(size, unit.sigma, np.float64),
+            np.zeros(size, np.int64),
+            np.arange(size),
+            (group,),
+        )
+
+    @classmethod
+    def listed(cls, units: Mapping[Label, Unit]) -> Units:
+        if isinstance(units, Units):
+            return units
+        for label, unit in units.items():
+            if not isinstance(unit, Unit):
+                raise InvalidValueError(f"unit {label!r} must be described by a Unit, not {unit!r}")
+        described = list(units.values())
+        return cls(
+            np.array([KINDS[unit.type] for unit in described], np.uint8),
+            np.array([ROLES[unit.role] for unit in described], np.uint8),
+            np.array([unit.n_states for unit in described], np.int64),
+            np.array([unit.sigma for unit in described], np.float64),
+            np.zeros(len(described), np.int64),
+            np.arange(len(described)),
+            (Group("", tuple(map(as_label, units))),),
+        )
+
+    @classmethod
+    def concatenate(cls, parts: Iterable[Units]) -> Units:
+        parts = list(parts) or [cls.listed({})]
+        shifts = np.cumsum([0] + [len(part.groups) for part in parts[:-1]])
+        return cls(
+            np.concatenate([part.kind for part in parts]),
+            np.concatenate([part.role for part in parts]),
+            np.concatenate([part.n_states for part in parts]),
+            np.concatenate([part.sigma for part in parts]),
+            np.concatenate([part.group + by for part, by in zip(parts, shifts, strict=True)]),
+            np.concatenate([part.position for part in parts]),
+            tuple(group for part in parts for group in part.groups),
+        )
+
+    def take(self, index: Array) -> Units:
+        """The units at these indices, or under this mask."""
+        columns = (self.kind, self.role, self.n_states, self.sigma, self.group, self.position)
+        kind, role, n_states, sigma, group, position = (column[index] for column in columns)
+        return Units(kind, role, n_states, sigma, group, position, self.groups)
+
+    def with_columns(self, **columns: Array) -> Units:
+        return replace(self, **columns)  # type: ignore[arg-type]
+
+    def __len__(self) -> int:
+        return len(self.kind)
+
+    def __iter__(self) -> Iterator[Label]:
+        return iter(self.labels)
+
+    def __getitem__(self, label: Label) -> Unit:
+        return self.describe(self._indices[label])
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Units):
+            return super().__eq__(other)
+        columns = ("kind", "role", "n_states", "sigma")
+        return (
+            all(np.array_equal(getattr(self, name), getattr(other, name)) for name in columns)
+            and self.labels == other.labels
+        )
+
+    def __repr__(self) -> str:
+        return repr(dict(self)) if len(self) <= 10 else f"<{len(self):,} units>"
+
+    def describe(self, index: int) -> Unit:
+        kind = Kind(self.kind[index])
+        states = int(self.n_states[index]) if kind == Kind.CATEGORICAL else None
+        role = Role(self.role[index]).name.lower()
+        return Unit(kind.name.lower(), role, states, float(self.sigma[index]))
+
+    def label(self, index: int) -> Label:
+        name, labels = self.groups[self.group[index]]
+        position = int(self.position[index])
+        return f"{name}[{position}]" if labels is None else labels[position]
+
+    @cached_property
+    def labels(self) -> tuple[Label, ...]:
+        return tuple(map(self.label, range(len(self))))
+
+    @cached_property
+    def _indices(self) -> dict[Label, int]:
+        return {label: index for index, label in enumerate(self.labels)}
+
+    def index(self, label: object) -> int:
+        try:
+            return self._indices[as_label(label)]
+        except KeyError:
+            raise InvalidValueError(unknown("unit", label, self.labels[:10_000])) from None
+
+    def select(self, selection: Selection) -> Array:
+        """Indices of the selected units, in the order named and each once.
+
+        A name is looked up as a group, then as a label, then as a role.
+        """
+        if isinstance(selection, str):
+            named = [i for i, group in enumerate(self.groups) if group.name == selection != ""]
+            if named:
+                return np.flatnonzero(np.isin(self.group, named))
+            if selection in self._indices:
+                return np.array([self._indices[selection]])
+            if selection in ROLES:
+                return np.flatnonzero(self.role == ROLES[selection])
+            names = [group.name for group in self.groups if group.name]
+            valid = [*names, *ROLES, *self.labels[:10_000]]
+            raise InvalidValueError(unknown("unit or group", selection, valid))
+        if not isinstance(selection, Iterable) or (
+            isinstance(selection, tuple) and as_label(selection) in self._indices
+        ):
+            return np.array([self.index(selection)])
+        parts = [self.select(as_label(part)) for part in selection]
+        chosen = np.concatenate([np.empty(0, np.int64), *parts])
+        return chosen[np.sort(np.unique(chosen, return_index=True)[1])]
+
+    @cached_property
+    def hidden(self) -> Array:
+        return np.flatnonzero(self.role == Role.HIDDEN)
+
+    @cached_property
+    def inputs(self) -> Array:
+        return np.flatnonzero(self.role == Role.INPUT)
+
+    @cached_property
+    def observed(self) -> Array:
+        """Inputs and visibles: the columns of data."""
+        return np.flatnonzero(self.role != Role.HIDDEN)
+
+    @cached_property
+    def gaussians(self) -> Array:
+        """Modelled Gaussians: those with a quadratic term in the energy, so not the inputs."""
+        return np.flatnonzero((self.kind == Kind.GAUSSIAN) & (self.role != Role.INPUT))
+
+    @cached_property
+    def width(self) -> Array:
+        """Slots of each unit. Without categorical units, slot and unit indices coincide."""
+        return np.where(self.kind == Kind.CATEGORICAL, self.n_states, 1)
+
+    @cached_property
+    def first_slot(self) -> Array:
+        return np.cumsum(self.width) - self.width
+
+    @cached_property
+    def slot_unit(self) -> Array:
+        return np.repeat(np.arange(len(self)), self.width)
+
+    @property
+    def n_slots(self) -> int:
+        return len(self.slot_unit)
+
+    def slots(self, units: Array) -> Array:
+        """All slots of these units, in their order."""
+        width = self.width[units]
+        shift = self.first_slot[units] - (np.cumsum(width) - width)
+        return np.repeat(shift, width) + np.arange(width.sum())
+
+    def batches(self, units: Array) -> Iterator[Batch]:
+        """Split units into batches that one call of a `UnitType` method can serve."""
+        key = self.width[units] * len(Kind) + self.kind[units]
+        for value in np.unique(key).tolist():
+            width, kind = divmod(value, len(Kind))
+            members = units[key == value]
+            slots = self.first_slot[members, None] + np.arange(width)
+            yield Batch(UNIT_TYPES[Kind(kind)], members, slots)
+
+    def slot_values(self, states: Array) -> Array:
+        """(rows, units) values -> (rows, slots) float64."""
+        values = np.asarray(states, np.float64)[:, self.slot_unit]
+        indicators = np.flatnonzero(self.kind[self.slot_unit] == Kind.CATEGORICAL)
+        state = indicators - self.first_slot[self.slot_unit[indicators]]
+        values[:, indicators] = values[:, indicators] == state
+        return values
+
+    def values_from_slots(self, slot_values: Array) -> Array:
+        """The inverse of `slot_values`."""
+        if not (self.kind == Kind.CATEGORICAL).any():
+            return slot_values
+        state = np.arange(self.n_slots) - self.first_slot[self.slot_unit]
+        scale = np.where(self.kind[self.slot_unit] == Kind.CATEGORICAL, state, 1)
+        return np.add.reduceat(slot_values * scale, self.first_slot, axis=1)
+
+    def state_numbers(self, states: Array) -> Array:
+        """(..., units) values -> positions along a table's axes. Spin -1 is 0, as are Gaussians."""
+        return np.where(self.kind == Kind.GAUSSIAN, 0, np.maximum(states, 0)).astype(np.int64)
+
+    def values_from_numbers(self, numbers: Array) -> Array:
+        """The inverse of `state_numbers`, for discrete units."""
+        return np.where(self.kind == Kind.SPIN, 2 * numbers.astype(np.int64) - 1, numbers)

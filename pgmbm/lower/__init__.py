@@ -1,0 +1,1 @@
+"""Model -> plan: colouring, layout, elimination order and cost. No weights are read."""

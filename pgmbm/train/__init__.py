@@ -1,0 +1,1 @@
+"""The training loop, its gradient estimators and its optimisers."""
