@@ -58,7 +58,7 @@ def evidence_arrays(units: Units, evidence: Mapping[Any, Any] | None) -> tuple[A
 
 def as_rows(columns: Units, data: Any, adjective: str) -> Array:
     """A numeric (rows, len(columns)) array. A DataFrame is matched to the units by name."""
-    if hasattr(data, "columns"):
+    if getattr(data, "columns", None) is not None:
         data = _match_by_name(columns, data)
     elif hasattr(data, "toarray"):
         data = data.toarray()
