@@ -1,5 +1,26 @@
 """Passes: rewrites of the IR, and the names that specs know them by."""
 
 from pgmbm.passes.base import Pass, Preserves
+from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
+from pgmbm.passes.complete import AllFactors, Dense
+from pgmbm.passes.fixprob import FixProb
+from pgmbm.passes.graph import Graph
+from pgmbm.passes.prune import Prune
+from pgmbm.passes.registry import register
+from pgmbm.passes.xbm import XBM
 
-__all__ = ["Pass", "Preserves"]
+__all__ = [
+    "XBM",
+    "AllFactors",
+    "Dense",
+    "FixProb",
+    "Graph",
+    "Pass",
+    "Preserves",
+    "Prune",
+    "ToBinary",
+    "ToProducts",
+    "ToSpin",
+    "ToTables",
+    "register",
+]

@@ -1,0 +1,74 @@
+"""Edge lists: on each line two labels and perhaps a weight."""
+
+import math
+import re
+from os import PathLike
+
+import numpy as np
+
+from pgmbm.io import text
+from pgmbm.io.text import Record
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import FileError, unknown
+from pgmbm.ir.units import Units
+
+# How networkx.write_edgelist ends a line.
+_ATTRIBUTES = re.compile(r"\{(?:.*'weight': (?:np\.\w+\()?([^,)}]+))?.*\}\s*$")
+_HEADING = re.compile(r"(?i)(source|src|target|dst|from|to|node|unit|vertex|label|[a-z])\W?\w?")
+
+
+def read_edges(path: str | PathLike[str], units: Units) -> tuple[Array, list[float | None]]:
+    """(n, 2) indices of units, and n weights, None where a line gives none."""
+    lines = [_ATTRIBUTES.sub(r"\1", line) for line in text.read_lines(path)]
+    delimiter = text.find_delimiter(lines)
+    index = {str(label): i for i, label in enumerate(units.labels)}
+    index |= {label: i for i, label in enumerate(units.labels) if isinstance(label, str)}
+    rows = _edge_rows(path, list(text.records(path, lines, delimiter)), index)
+    mark = text.find_decimal_mark((cell for row in rows for cell in row.cells[2:]), delimiter)
+    ends, weights = [], []
+    for line, cells in rows:
+        place = f"{path}, line {line}"
+        if len(cells) < 2 or any(cells[3:]):
+            raise FileError(f"{place}: expected two labels and perhaps a weight, found {cells[:6]}")
+        for cell in cells[:2]:
+            if cell not in index:
+                raise FileError(f"{place}: {unknown('unit', cell, units.labels[:10_000])}")
+            ends.append(index[cell])
+        cell = cells[2] if len(cells) > 2 else ""
+        if (weight := text.parse_number(cell, mark)) is None:
+            raise FileError(f"{place}: {text.number_fault(cell, mark)}")
+        weights.append(None if math.isnan(weight) else weight)
+    return np.array(ends, np.int64).reshape(-1, 2), weights
+
+
+def _edge_rows(
+    path: str | PathLike[str], rows: list[Record], index: dict[str, int]
+) -> list[Record]:
+    """The rows after any titles and header, with their cells as (first, second, weight)."""
+    start = 0
+    while start < len(rows) and _is_heading(rows[start].cells, index):
+        start += 1
+    if start == len(rows):
+        raise FileError(f"{path} has no edges between units of the model")
+    names = [cell.lower() for cell in rows[start - 1].cells] if start else []
+    named = [names.index(name) for name in ("source", "target", "weight") if name in names]
+    if "source" not in names or "target" not in names:
+        return rows[start:]
+    # An unknown further column may be the weight under another name, so it is not dropped.
+    if len(named) == 2:
+        named += [i for i, name in enumerate(names) if name and i not in named]
+    return [
+        Record(line, [cells[i] for i in named if i < len(cells)]) for line, cells in rows[start:]
+    ]
+
+
+def _is_heading(cells: list[str], index: dict[str, int]) -> bool:
+    """Whether a row is a title or header, and not an edge with misspelt labels."""
+    filled = [cell for cell in cells if cell]
+    if len(filled) > 3 and not all(cell in index for cell in cells[:2]):
+        return not text.is_number(filled[2]) or not any(cell in index for cell in cells[:2])
+    if any(cell in index for cell in filled):
+        return False
+    if len(filled) == 2:
+        return all(map(_HEADING.fullmatch, filled))
+    return not text.is_number(filled[-1])

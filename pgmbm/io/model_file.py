@@ -1,0 +1,226 @@
+"""Model files: an .npz archive of arrays with a JSON header, and no pickle."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pgmbm.io.atomic import replacing
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import FileError, PgmbmError
+from pgmbm.ir.factors import Factors
+from pgmbm.ir.model import Model, Notes
+from pgmbm.ir.symbols import as_weights
+from pgmbm.ir.units import Group, Units, as_label
+from pgmbm.ir.verify import verify
+
+FORMAT = 1
+
+_UNIT_COLUMNS: dict[str, type] = {
+    "kind": np.uint8,
+    "role": np.uint8,
+    "n_states": np.int64,
+    "sigma": np.float64,
+    "group": np.int64,
+    "position": np.int64,
+}
+_ARCHIVE_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
+_CONTENT_FAULTS = (PgmbmError, ValueError, TypeError, LookupError, OverflowError, MemoryError)
+
+
+class _NotReadableError(Exception):
+    """The file is sound, but is not for this reader."""
+
+
+def save(model: Model, path: str | PathLike[str]) -> None:
+    """Write the model to exactly this path, atomically. An invalid model is not written."""
+    verify(model)
+    units, notes = model.units, model.notes
+    arrays = {
+        f"units.{name}": np.asarray(getattr(units, name), dtype)
+        for name, dtype in _UNIT_COLUMNS.items()
+    }
+    factors: list[dict[str, Any]] = []
+    for number, group in enumerate(model.factor_groups):
+        factors.append({"form": "products" if number < len(model.products) else "tables"})
+        arrays[f"factors.{number}.index"] = np.asarray(group.index, np.int64)
+        arrays[f"factors.{number}.frozen"] = group.frozen
+        if group.weights.dtype == object:
+            factors[-1] |= {"shape": group.weights.shape, "weights": _encode(group.weights)}
+        else:
+            arrays[f"factors.{number}.weights"] = np.asarray(group.weights, np.float64)
+    if notes.base_rates is not None:
+        arrays["base_rates"] = np.asarray(notes.base_rates, np.float64)
+    header = {
+        "pgmbm": "model",
+        "format": FORMAT,
+        "groups": [_encode_group(group) for group in units.groups],
+        "factors": factors,
+        "offset": _encode_scalar(model.offset),
+        "decimated_at": _encode_scalar(notes.decimated_at),
+        "objective": notes.objective,
+        "base_rates": notes.base_rates is not None,
+    }
+    text = json.dumps(header, default=lambda scalar: scalar.item())
+    arrays["header"] = np.frombuffer(text.encode(), np.uint8)
+    with replacing(path) as file:
+        np.savez(file, **arrays)  # type: ignore[arg-type]
+
+
+def load(path: str | PathLike[str]) -> Model:
+    """Read and verify a model file."""
+    try:
+        file = Path(path).open("rb")  # noqa: SIM115
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+    with file:
+        if (start := file.read(2)) != b"PK":
+            raise FileError(f"{path} is {'not a pgmbm model file' if start else 'empty'}")
+        file.seek(0)
+        try:
+            with np.load(file, allow_pickle=False) as archive:
+                return _read_model(_read_header(archive), archive)
+        except _NotReadableError as error:
+            raise FileError(f"{path} {error}") from None
+        except _ARCHIVE_FAULTS:
+            raise FileError(f"{path} is truncated or damaged; copy or save it again") from None
+        except _CONTENT_FAULTS as error:
+            raise FileError(f"{path} is damaged: {error}") from None
+
+
+def _encode(weights: Array) -> Any:
+    from pgmbm.ir.expressions import to_data
+
+    return to_data(as_weights(weights).ravel().tolist())
+
+
+def _decode(data: Any) -> Array:
+    from pgmbm.ir.expressions import from_data
+
+    return as_weights(from_data(data))
+
+
+def _encode_scalar(value: Any) -> Any:
+    if getattr(value, "free_symbols", None):
+        return {"expression": _encode(np.array([value], object))}
+    return None if value is None else float(value)
+
+
+def _decode_scalar(data: Any) -> Any:
+    return _decode(data["expression"]).item() if isinstance(data, dict) else float(data)
+
+
+def _encode_group(group: Group) -> dict[str, Any]:
+    name, labels = group
+    if isinstance(labels, range):
+        return {"name": name, "range": [labels.start, labels.stop, labels.step]}
+    return {"name": name} if labels is None else {"name": name, "labels": list(labels)}
+
+
+def _decode_group(data: dict[str, Any]) -> Group:
+    name = data["name"]
+    _require(isinstance(name, str), "a group's name is no string")
+    if "range" in data:
+        return Group(name, range(*data["range"]))
+    return Group(name, tuple(map(as_label, data["labels"])) if "labels" in data else None)
+
+
+def _require(condition: Any, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
+
+
+def _array(archive: Mapping[str, Any], name: str, dtype: type, ndim: int | None) -> Array:
+    _require(name in archive, f"{name} is missing")
+    array = np.asarray(archive[name])
+    fits = array.dtype.newbyteorder("=") == dtype and ndim in (None, array.ndim)
+    _require(fits, f"{name} is {array.dtype} of shape {array.shape}")
+    return array.astype(dtype, copy=False)
+
+
+def _read_header(archive: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        header = json.loads(_array(archive, "header", np.uint8, 1).tobytes())
+    except ValueError:
+        header = None
+    if not isinstance(header, dict) or header.get("pgmbm") != "model":
+        raise _NotReadableError("is an archive, but not a pgmbm model file")
+    found = header.get("format")
+    _require(type(found) is int and found >= 1, f"its format number is {found!r}")
+    if header["format"] > FORMAT:
+        raise _NotReadableError(
+            f"has model format {found}, but this pgmbm reads up to format {FORMAT}; upgrade pgmbm"
+        )
+    return header
+
+
+def _read_model(header: dict[str, Any], archive: Mapping[str, Any]) -> Model:
+    units = _read_units(header, archive)
+    products: dict[int, Factors] = {}
+    tables: list[Factors] = []
+    for number, entry in enumerate(header["factors"]):
+        group = _read_factors(entry, archive, f"factors.{number}")
+        if entry["form"] == "products":
+            fits = group.weights.ndim == 1 and group.order > max(products, default=0)
+            products[group.order] = group
+        else:
+            fits = entry["form"] == "tables" and group.weights.ndim == group.order + 1
+            tables.append(group)
+        _require(fits, f"factors.{number} has the wrong form or shape")
+    offset = _decode_scalar(header["offset"])
+    model = Model(units, offset, products, tuple(tables), _read_notes(header, archive))
+    verify(model)
+    rates = model.notes.base_rates
+    _require(rates is None or rates.shape == (units.n_slots, 2), "base_rates has the wrong shape")
+    return model
+
+
+def _read_factors(entry: dict[str, Any], archive: Mapping[str, Any], name: str) -> Factors:
+    index = _array(archive, f"{name}.index", np.int64, 2)
+    frozen = _array(archive, f"{name}.frozen", np.bool_, 1)
+    if "weights" in entry:
+        weights = _decode(entry["weights"]).reshape(entry["shape"])
+    else:
+        weights = _array(archive, f"{name}.weights", np.float64, None)
+    _require(len(index) == len(frozen) == len(weights), f"the arrays of {name} differ in length")
+    return Factors(index, weights, frozen)
+
+
+def _read_notes(header: dict[str, Any], archive: Mapping[str, Any]) -> Notes:
+    temperature, objective = header["decimated_at"], header["objective"]
+    if objective is not None:
+        name, scale, shift = objective
+        objective = str(name), float(scale), float(shift)
+    return Notes(
+        decimated_at=None if temperature is None else _decode_scalar(temperature),
+        base_rates=_array(archive, "base_rates", np.float64, 2) if header["base_rates"] else None,
+        objective=objective,
+    )
+
+
+def _read_units(header: dict[str, Any], archive: Mapping[str, Any]) -> Units:
+    columns = {
+        name: _array(archive, f"units.{name}", dtype, 1) for name, dtype in _UNIT_COLUMNS.items()
+    }
+    _require(len(set(map(len, columns.values()))) == 1, "the units' arrays differ in length")
+    units = Units(**columns, groups=tuple(map(_decode_group, header["groups"])))
+    sizes = np.array([2**62 if g.labels is None else len(g.labels) for g in units.groups], np.int64)
+    _require(((units.group >= 0) & (units.group < len(sizes))).all(), "a unit has no group")
+    is_labelled = (units.position >= 0) & (units.position < sizes[units.group])
+    _require(is_labelled.all(), "a unit has no label")
+    _require(_labels_differ(units), "two units have the same label")
+    return units
+
+
+def _labels_differ(units: Units) -> bool:
+    """Checked without spelling out lazy labels, unless groups of them could collide."""
+    stems = [g.name if g.labels is None else type(g.labels) for g in units.groups]
+    if tuple in stems or len(set(stems)) < len(stems):
+        return len(set(units.labels)) == len(units)
+    order = np.lexsort((units.position, units.group))
+    return bool(((np.diff(units.group[order]) > 0) | (np.diff(units.position[order]) > 0)).all())

@@ -1,0 +1,103 @@
+"""The four two-layer machines of Mocanu et al. 2016, with unit groups "v" and "h"."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array, Seed, whole
+from pgmbm.ir.errors import InvalidValueError, one_of
+from pgmbm.ir.factors import Factors
+from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.units import Group, Unit, Units
+from pgmbm.passes import XBM, Dense
+from pgmbm.passes.spread import column_deviations
+
+#: The least sigma taken from data, as a share of the median of the columns that vary.
+_SIGMA_FLOOR = 1e-2
+
+
+def rbm(
+    n_visible: int, n_hidden: int, *, data: Any = None, rng: Seed = None, **options: Any
+) -> Model:
+    """Binary visible and hidden units, fully joined. `options` are those of `passes.Dense`."""
+    return _machine(_visible("binary", n_visible), n_hidden, Dense, options, data, rng)
+
+
+def xbm(
+    n_visible: int, n_hidden: int, *, data: Any = None, rng: Seed = None, **options: Any
+) -> Model:
+    """Binary units on a scale-free, small-world graph. `options` are those of `passes.XBM`."""
+    return _machine(_visible("binary", n_visible), n_hidden, XBM, options, data, rng)
+
+
+def grbm(
+    n_visible: int,
+    n_hidden: int,
+    *,
+    sigma: Any = 1.0,
+    data: Any = None,
+    rng: Seed = None,
+    **options: Any,
+) -> Model:
+    """An `rbm` with Gaussian visible units. `sigma` is a number, one for each unit, or "data"."""
+    return _machine(_gaussians(n_visible, sigma, data), n_hidden, Dense, options, data, rng)
+
+
+def gxbm(
+    n_visible: int,
+    n_hidden: int,
+    *,
+    sigma: Any = 1.0,
+    data: Any = None,
+    rng: Seed = None,
+    **options: Any,
+) -> Model:
+    """An `xbm` with Gaussian visible units. `sigma` is a number, one for each unit, or "data"."""
+    return _machine(_gaussians(n_visible, sigma, data), n_hidden, XBM, options, data, rng)
+
+
+def _machine(
+    visible: Units,
+    n_hidden: int,
+    topology: type[Dense | XBM],
+    options: dict[str, Any],
+    data: Any,
+    rng: Seed,
+) -> Model:
+    valid = [field.name for field in dataclasses.fields(topology) if field.name != "between"]
+    for name in options:
+        one_of("option", name, valid)
+    hidden = Units.uniform(Group("h"), Unit(role="hidden"), whole("n_hidden", n_hidden))
+    units = Units.concatenate([visible, hidden])
+    biases = Factors.of(np.arange(len(units))[:, None], 0.0)
+    return topology(("v", "h"), **options).apply(assemble(units, [biases]), data=data, rng=rng)
+
+
+def _visible(unit_type: str, size: int) -> Units:
+    return Units.uniform(Group("v"), Unit(unit_type), whole("n_visible", size))
+
+
+def _gaussians(size: int, sigma: Any, data: Any) -> Units:
+    units = _visible("gaussian", size)
+    if isinstance(sigma, str) and sigma == "data":
+        return units.with_columns(sigma=sigma_from_data(units, data))
+    try:
+        return units.with_columns(sigma=np.broadcast_to(np.asarray(sigma, float), size).copy())
+    except (TypeError, ValueError):
+        raise InvalidValueError(
+            f'sigma must be a number, {size} numbers or "data", not {sigma!r}'
+        ) from None
+
+
+def sigma_from_data(columns: Units, data: Any) -> Array:
+    """Each column's standard deviation. A constant column, whose density has no bound, is floored.
+
+    Columns that do vary keep their own scale, however small beside the others.
+    """
+    if data is None:
+        raise InvalidValueError('sigma="data" needs data')
+    deviations = column_deviations(columns, data)
+    varies = deviations > 0
+    floor = _SIGMA_FLOOR * np.median(deviations[varies]) if varies.any() else 1.0
+    return np.where(varies, deviations, floor)

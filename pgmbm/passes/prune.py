@@ -1,0 +1,121 @@
+"""Removing products, by a mask or by the size of their weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array, Seed, positive, whole
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.model import Model, assemble, require_numeric
+from pgmbm.ir.units import Role
+from pgmbm.passes.base import Pass
+
+
+@dataclass(frozen=True)
+class Prune(Pass):
+    """Remove products by a mask, or remove the weakest. Give one of the first four options.
+
+    `keep` is a mask over `model.factors(order)`, pairs by default, or a visible x hidden matrix.
+    Otherwise, of the products of `order` (by default, of two or more units), those go whose
+    |weight| * sigma is below `threshold`, or the weakest `fraction`, or as many as leaves the
+    model `n_weights`. Biases, tables and frozen products never go by magnitude.
+    """
+
+    keep: Any = None
+    threshold: float | None = None
+    fraction: float | None = None
+    n_weights: int | None = None
+    order: int | None = None
+
+    def __post_init__(self) -> None:
+        options = ("keep", "threshold", "fraction", "n_weights")
+        given = [name for name in options if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise InvalidValueError(
+                f"prune takes exactly one of {', '.join(options)}; "
+                f"it was given {' and '.join(given) or 'none'}"
+            )
+        if self.threshold is not None:
+            positive("threshold", self.threshold, or_zero=True)
+        if self.fraction is not None and positive("fraction", self.fraction, or_zero=True) > 1:
+            raise InvalidValueError(f"fraction must be at most 1, not {self.fraction}")
+        if self.n_weights is not None:
+            whole("n_weights", self.n_weights, minimum=0)
+        if self.order is not None:
+            whole("order", self.order, minimum=2 if self.keep is None else 1)
+        if self.keep is not None:
+            _as_mask(self.keep)
+
+    def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
+        masks = self._by_magnitude(model) if self.keep is None else self._by_mask(model)
+        products = [g.take(masks.get(order, slice(None))) for order, g in model.products.items()]
+        return assemble(model.units, products, model.table_groups, model.offset, model.notes)
+
+    def _by_mask(self, model: Model) -> dict[int, Array]:
+        mask, order = _as_mask(self.keep), self.order or 2
+        if mask.ndim == 2 and order == 2:
+            return {2: _pairs_under(model, mask)}
+        count = len(model.factors(order)[0])
+        if mask.shape != (count,):
+            raise InvalidValueError(
+                f"keep has shape {mask.shape}, but the model has {count} factors of order {order}"
+            )
+        return {order: mask}
+
+    def _by_magnitude(self, model: Model) -> dict[int, Array]:
+        require_numeric(model)
+        groups = [g for m, g in model.products.items() if m > 1 and self.order in (None, m)]
+        sigma = model.units.sigma[model.units.slot_unit]
+        parts = [
+            np.where(g.frozen, np.inf, np.abs(g.weights) * sigma[g.index].prod(axis=1))
+            for g in groups
+        ]
+        sizes = np.concatenate([np.empty(0), *parts])
+        if self.threshold is not None:
+            keep = sizes >= self.threshold
+        else:
+            keep = np.ones(len(sizes), bool)
+            count = self._n_removed(model, int(np.isfinite(sizes).sum()))
+            keep[np.argsort(sizes, kind="stable")[:count]] = False
+        masks = np.split(keep, np.cumsum([len(g) for g in groups], dtype=int))
+        return {g.order: mask for g, mask in zip(groups, masks[:-1], strict=True)}
+
+    def _n_removed(self, model: Model, removable: int) -> int:
+        if self.fraction is not None:
+            return round(self.fraction * removable)
+        count = max(0, model.n_weights - (self.n_weights or 0))
+        if count > removable:
+            raise InvalidValueError(
+                f"cannot prune to {self.n_weights:,} weights: {model.n_weights - removable:,} are "
+                f"frozen, in tables or of another order"
+            )
+        return count
+
+
+def _as_mask(keep: Any) -> Array:
+    try:
+        mask = np.asarray(keep.toarray() if hasattr(keep, "toarray") else keep)
+    except ValueError:
+        raise InvalidValueError("the rows of keep must have one length") from None
+    if mask.dtype.kind not in "biuf" or not ((mask == 0) | (mask == 1)).all():
+        raise InvalidValueError("keep must hold only true and false, or 1 and 0")
+    return mask.astype(bool, copy=False)
+
+
+def _pairs_under(model: Model, matrix: Array) -> Array:
+    """Which pairs a visible x hidden matrix keeps. It keeps all that it does not cover."""
+    units = model.units
+    visible = np.flatnonzero(units.role == Role.VISIBLE)
+    if matrix.shape != (len(visible), len(units.hidden)):
+        raise InvalidValueError(
+            f"keep has shape {matrix.shape}, but the model has {len(visible)} visible "
+            f"and {len(units.hidden)} hidden units"
+        )
+    pairs = units.slot_unit[model.factors(2)[0]]
+    keep = np.ones(len(pairs), bool)
+    for first, second in (pairs.T, pairs.T[::-1]):
+        covered = (units.role[first] == Role.VISIBLE) & (units.role[second] == Role.HIDDEN)
+        rows = np.searchsorted(visible, first[covered])
+        keep[covered] = matrix[rows, np.searchsorted(units.hidden, second[covered])]
+    return keep
