@@ -2,7 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
 
 T = TypeVar("T")
 
@@ -24,3 +28,6 @@ class Estimate(Generic[T]):
 
     def __float__(self) -> float:
         return float(self.value)  # type: ignore[arg-type]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.value, dtype, copy=copy)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -51,8 +51,19 @@ def _warn_uncached() -> None:
     warn("no folder can hold compiled kernels, so every run compiles them; set NUMBA_CACHE_DIR")
 
 
-_pool_owner: int | None = None
 _pool_lock = threading.RLock()
+_pool_was_forked = threading.Event()
+
+
+def _note_fork() -> None:
+    # A pool does not survive a fork, and GNU OpenMP ends a child process that touches it.
+    with suppress(ValueError):
+        numba.threading_layer()  # raises unless the parent had started a pool
+        _pool_was_forked.set()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 @contextmanager
@@ -61,14 +72,11 @@ def team(threads: int | None) -> Iterator[int]:
 
     A parallel kernel must not enter `prange` when that number is 1.
     """
-    global _pool_owner
     available = numba.config.NUMBA_NUM_THREADS
     count = min(threads or available, available)
-    # A pool does not survive a fork, and GNU OpenMP ends a child process that touches it.
-    if count == 1 or _pool_owner not in (None, os.getpid()):
+    if count == 1 or _pool_was_forked.is_set():
         yield 1
         return
-    _pool_owner = os.getpid()
     previous = numba.get_num_threads()
     # Of numba's pools, only this one cannot serve two of the caller's threads at once.
     with _pool_lock if numba.threading_layer() == "workqueue" else nullcontext():

@@ -1,0 +1,83 @@
+"""The dense blocks of a plan, as BLAS products on (rows, chains) arrays. Both backends use it."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.lower.blocks import Block
+from pgmbm.lower.layout import Layout
+
+
+class Feed(NamedTuple):
+    """The field that one side of a block, `source`, sends to rows `target` of the other."""
+
+    block: Block
+    is_rightward: bool
+    target: slice
+    source: slice
+
+    def matrix(self, weights: Array) -> Array:
+        matrix, side = self.block.matrix(weights), self.block.left
+        if self.is_rightward:
+            matrix, side = matrix.T, self.block.right
+        return matrix[self.target.start - side.start : self.target.stop - side.start]
+
+
+def feeds(layout: Layout, units: Array) -> list[Feed]:
+    """The feeds that reach these units."""
+    is_target = layout.rows_of(units)
+    found = []
+    for block in layout.blocks:
+        for side, source in ((block.left, block.right), (block.right, block.left)):
+            if len(rows := side.start + np.flatnonzero(is_target[side])):
+                target = slice(int(rows[0]), int(rows[-1]) + 1)
+                found.append(Feed(block, source is block.left, target, source))
+    return found
+
+
+def fill_fields(incoming: Sequence[Feed], weights: Array, values: Array, fields: Array) -> None:
+    if len(incoming) == 1:
+        (feed,) = incoming
+        np.matmul(feed.matrix(weights), values[feed.source], out=fields[feed.target])
+        return
+    for feed in incoming:
+        fields[feed.target] = 0
+    for feed in incoming:
+        fields[feed.target] += feed.matrix(weights) @ values[feed.source]
+
+
+def score(blocks: Iterable[Block], weights: Array, values: Array, ignored: Array) -> Array:
+    """The blocks' part of each chain's score, leaving out the rows under the mask `ignored`."""
+    total = np.zeros(values.shape[1])
+    for block in blocks:
+        if not (ignored[block.left].all() or ignored[block.right].all()):
+            left, right = (values[s] * ~ignored[s, None] for s in (block.left, block.right))
+            total += (left * (block.matrix(weights) @ right)).sum(axis=0, dtype=np.float64)
+    return total
+
+
+def contrast(
+    blocks: Iterable[Block], first: Array, second: Array, shares: Array, gradient: Array
+) -> None:
+    """Fill the blocks' part of `gradient`. `shares` covers the chains of both, with signs."""
+    for block in blocks:
+        left, right = (np.hstack([first[s], second[s]]) for s in (block.left, block.right))
+        right *= shares
+        np.matmul(left, right.T, out=block.matrix(gradient))
+
+
+def blas_threads(threads: int | None) -> AbstractContextManager[Any]:
+    return (
+        nullcontext() if threads is None else _controller().limit(limits=threads, user_api="blas")
+    )
+
+
+@cache
+def _controller() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

@@ -1,0 +1,137 @@
+"""What every backend offers: kernels that advance many chains under one plan.
+
+`weights` is a parameter vector from `kernel_weights`. A chain's score is weights . statistics,
+which is -E less the offset. At inverse temperature beta, chains follow
+exp(beta score + (1 - beta) start's score), where a missing start counts as zero.
+"""
+
+from abc import ABC, abstractmethod
+from enum import IntEnum
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.lower.plan import Plan
+
+#: The finite weight that stands for -inf: far above any real weight, far below overflow.
+FORBIDDEN = 1e20
+UNIT_BETA = np.ones(1)
+_FLOAT32_WEIGHT = 4096
+
+Chains = TypeVar("Chains")
+
+
+class Update(IntEnum):
+    """How a unit responds to its field."""
+
+    DRAW = 0
+    MEAN = 1
+    #: Two-state units flip by the Metropolis rule. For annealing only: it need not be exact.
+    METROPOLIS = 2
+    #: Take the best state.
+    DESCEND = 3
+
+
+class Start(NamedTuple):
+    """Independent units, with score field . x - precision . x^2 / 2. One entry a slot."""
+
+    field: Array
+    precision: Array
+
+
+def kernel_weights(parameters: Array, penalty: float = FORBIDDEN) -> Array:
+    """Finite weights for use at beta up to about 1. Kernels add up fields in their precision.
+
+    That is float32, unless rounding in sums with the largest weight would be felt.
+    """
+    is_forbidden = parameters == -np.inf
+    is_large = np.abs(parameters[~is_forbidden]).max(initial=0) > _FLOAT32_WEIGHT
+    return np.where(is_forbidden, -penalty, parameters).astype(float if is_large else np.float32)
+
+
+class Kernels(ABC, Generic[Chains]):
+    name: ClassVar[str]
+
+    def __init__(self, plan: Plan, threads: int | None = None) -> None:
+        self.plan = plan
+        self.threads = threads
+
+    @abstractmethod
+    def chains(self, count: int, rng: np.random.Generator) -> Chains:
+        """Chains with random streams of their own, and units yet to be written or swept."""
+
+    @abstractmethod
+    def write(
+        self, chains: Chains, units: Array, data: Array, pick: Array, *, draw: bool = False
+    ) -> None:
+        """Set these units from rows `pick` of `data`, one for each of the first chains.
+
+        With `draw`, a two-state unit takes its value as a mean to draw about.
+        """
+
+    @abstractmethod
+    def read(self, chains: Chains) -> Array:
+        """(chains, slots) values."""
+
+    @abstractmethod
+    def sweep(
+        self,
+        chains: Chains,
+        weights: Array,
+        betas: Array = UNIT_BETA,
+        *,
+        update: Update = Update.DRAW,
+        soften: bool = False,
+        ladder: Array | None = None,
+        start: Start | None = None,
+    ) -> None:
+        """One sweep at each of `betas`, times each chain's own factor in `ladder`.
+
+        With `soften`, the last sweep leaves the last colour at its means.
+        """
+
+    @abstractmethod
+    def harden(self, source: Chains, target: Chains, weights: Array) -> None:
+        """Copy softened chains, drawing the last colour about its means. The two may be one."""
+
+    @abstractmethod
+    def score(self, chains: Chains, weights: Array) -> Array:
+        """Each chain's score, as float64."""
+
+    @abstractmethod
+    def contrast(self, first: Chains, first_shares: Array, second: Chains, shares: Array) -> Array:
+        """The statistics of `first` less those of `second`, each summed under its shares.
+
+        Chains past the end of their shares are ignored. The result may be overwritten by the
+        next call.
+        """
+
+    @abstractmethod
+    def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
+        """Anneal from betas[0] through the rest; return each chain's log importance weight.
+
+        The last colour is summed out of the weights, and is drawn first in each step.
+        """
+
+    def trace(self, chains: Chains, weights: Array, count: int, thin: int) -> Array:
+        """The (count, chains, slots) values after every `thin` sweeps."""
+        records = []
+        for _ in range(count):
+            self.sweep(chains, weights, np.ones(thin))
+            records.append(self.read(chains))
+        return np.stack(records)
+
+    def momentum_step(
+        self,
+        values: Array,
+        velocity: Array,
+        gradient: Array,
+        decay: Array,
+        rate: float,
+        momentum: float,
+    ) -> None:
+        """In place: velocity = momentum velocity + rate (gradient - decay values); add it on."""
+        velocity *= momentum
+        velocity += rate * (gradient - decay * values)
+        values += velocity

@@ -1,0 +1,57 @@
+"""Chains in memory: packs of 32, one to a lane, each pack with its own random streams."""
+
+from typing import Any
+
+import numpy as np
+
+from pgmbm.backends.numba.lanes import aligned_zeros, packed
+from pgmbm.ir.arguments import Array
+from pgmbm.lower.layout import Layout
+
+_WIDE = 32
+# Up to here, one chain to a pack is quicker than a pack with idle lanes.
+_MAX_NARROW = 4
+
+
+class Chains:
+    """`values` is (packs, rows) vectors.
+
+    A pack is contiguous, so that it stays in one core's cache. With dense blocks a row is
+    contiguous instead, so that BLAS sees all chains as the one (rows, chains) `matrix`.
+    """
+
+    def __init__(self, layout: Layout, count: int, rng: np.random.Generator) -> None:
+        # A gradient pairs up two sets of chains, whose packs must be equally wide.
+        width = 1 if count <= _MAX_NARROW and not layout.is_trainable else _WIDE
+        self.count, self.width = count, width
+        self.n_packs = -(-count // width)
+        self.values, self.matrix = self._allocate(layout)
+        self.cells = self.values["lanes"]
+        self.cells[:, layout.ones] = 1
+        self.outside, self.outside_matrix = (
+            self._allocate(layout) if layout.blocks else (self.values[:, :0], self.matrix)
+        )
+        # Room for 16 vectors keeps narrow packs' streams out of each other's cache lines.
+        self.streams = aligned_zeros((self.n_packs, 16), packed(np.int32, width))
+        self.streams["lanes"][:, :4] = rng.integers(-(2**31), 2**31, (self.n_packs, 4, width))
+        self.flat_ladder = self.per_chain(np.ones(self.n_packs * width))
+        self.no_records = np.empty((0, 0, 0), self.values.dtype)
+
+    def _allocate(self, layout: Layout) -> tuple[Array, Array]:
+        vector = packed(np.float32, self.width)
+        if not layout.blocks:
+            return aligned_zeros((self.n_packs, layout.n_rows), vector), np.empty((0, self.count))
+        by_row = aligned_zeros((layout.n_rows, self.n_packs), vector)
+        return by_row.T, by_row.view(np.float32)[:, : self.count]
+
+    def per_chain(self, values: Array, dtype: Any = np.float32, idle: float = 1) -> Array:
+        """One value a chain, as one vector a pack."""
+        padded = np.full(self.n_packs * self.width, idle, dtype)
+        padded[: len(values)] = values
+        return padded.view(packed(dtype, self.width))
+
+    def unpack(self, vectors: Array) -> Array:
+        """(..., packs, rows) vectors as (..., chains, rows) scalars, copied."""
+        by_chain = np.swapaxes(vectors["lanes"], -1, -2).copy()
+        shape = (*by_chain.shape[:-3], self.n_packs * self.width, by_chain.shape[-1])
+        return by_chain.reshape(shape)[..., : self.count, :]

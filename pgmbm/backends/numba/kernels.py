@@ -1,0 +1,191 @@
+"""The numba backend: hands flat arrays to the compiled kernels, and dense blocks to BLAS."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pgmbm.backends import dense
+from pgmbm.backends.interface import UNIT_BETA, Kernels, Start, Update
+from pgmbm.backends.numba import sums, sweeps
+from pgmbm.backends.numba.chains import Chains
+from pgmbm.backends.numba.jit import team
+from pgmbm.backends.numba.lanes import packed
+from pgmbm.backends.numba.wiring import TermList, list_terms, site_table, wire
+from pgmbm.ir.arguments import Array
+from pgmbm.lower.plan import Plan
+
+# Gradients are summed in this many parts whatever the thread count, so one seed has one result.
+_GRADIENT_PARTS = 8
+
+
+class NumbaKernels(Kernels[Chains]):
+    name = "numba"
+
+    def __init__(self, plan: Plan, threads: int | None = None) -> None:
+        super().__init__(plan, threads)
+        layout = self._layout = plan.layout
+        self._wiring = wire(plan)
+        self._sites = site_table(layout, plan.free)
+        self._colour_sites = np.split(
+            self._sites, 3 * np.cumsum([len(c) for c in plan.colours], dtype=int)
+        )
+        self._summed_sites = site_table(layout, plan.summed)
+        self._no_start = Start(*np.zeros((2, layout.ones), np.float32))
+        self._written: tuple[Array, Array] = (plan.free, self._sites)
+        self._sums = np.empty((0, 0), np.float32)
+
+        self._feeds = dense.feeds(layout, plan.free)
+        self._summed_rows = layout.rows_of(plan.summed)
+        is_moving = layout.rows_of(plan.free)
+        # Blocks fed by clamped units alone are folded into the fields once a call.
+        self._feeds_change = any(is_moving[feed.source].any() for feed in self._feeds)
+        self._colour_feeds = [dense.feeds(layout, c) for c in plan.colours if self._feeds]
+
+    @cached_property
+    def _terms(self) -> TermList:
+        return list_terms(self._layout.terms)
+
+    @cached_property
+    def _unsummed_terms(self) -> TermList:
+        return list_terms(self.plan.unsummed_terms)
+
+    def _run(self, kernel: Any, n_items: int, *arguments: Any) -> None:
+        # BLAS has a pool of its own, and two pools would spin against each other.
+        with team(1 if self._layout.blocks else self.threads) as threads:
+            kernel(threads, n_items, *arguments)
+
+    def chains(self, count: int, rng: np.random.Generator) -> Chains:
+        return Chains(self._layout, count, rng)
+
+    def write(
+        self, chains: Chains, units: Array, data: Array, pick: Array, *, draw: bool = False
+    ) -> None:
+        if self._written[0] is not units:
+            self._written = (units, site_table(self._layout, units))
+        if data.dtype not in (np.uint8, np.float32) or not data.flags.c_contiguous:
+            data, pick = np.ascontiguousarray(data[pick], np.float32), np.arange(len(pick))
+        data = np.asarray(data).view()
+        data.flags.writeable = False  # one compiled version then serves both kinds of array
+        arguments = (chains.values, chains.cells, chains.streams, self._written[1], data, pick)
+        self._run(sweeps.write, -(-len(pick) // chains.width), *arguments, draw)
+
+    def read(self, chains: Chains) -> Array:
+        return chains.unpack(chains.values[:, : self._layout.ones])
+
+    def sweep(
+        self,
+        chains: Chains,
+        weights: Array,
+        betas: Array = UNIT_BETA,
+        *,
+        update: Update = Update.DRAW,
+        soften: bool = False,
+        ladder: Array | None = None,
+        start: Start | None = None,
+    ) -> None:
+        factors = chains.flat_ladder if ladder is None else chains.per_chain(ladder)
+        n_softened = len(self.plan.summed) if soften else 0
+
+        def run(sites: Array, some_betas: Array, softened: int) -> None:
+            common = self._arguments(chains, weights, sites, start, some_betas)
+            rule = (factors, int(update), softened, chains.no_records)
+            self._run(sweeps.sweep, chains.n_packs, *common, *rule)
+
+        if not self._feeds_change:
+            self._feed(self._feeds, chains, weights)
+            run(self._sites, betas, n_softened)
+            return
+        for step in range(len(betas)):
+            for feeds, sites in zip(self._colour_feeds, self._colour_sites, strict=False):
+                self._feed(feeds, chains, weights)
+                is_last = step == len(betas) - 1 and feeds is self._colour_feeds[-1]
+                run(sites, betas[step : step + 1], n_softened * is_last)
+
+    def trace(self, chains: Chains, weights: Array, count: int, thin: int) -> Array:
+        if self._feeds:
+            return super().trace(chains, weights, count, thin)
+        records = np.empty((count, chains.n_packs, self._layout.ones), chains.values.dtype)
+        common = self._arguments(chains, weights, self._sites, None, np.ones(count * thin))
+        rule = (chains.flat_ladder, int(Update.DRAW), 0, records)
+        self._run(sweeps.sweep, chains.n_packs, *common, *rule)
+        return chains.unpack(records)
+
+    def harden(self, source: Chains, target: Chains, weights: Array) -> None:
+        arguments = (source.values, target.values, target.streams, weights, self._summed_sites)
+        self._run(sweeps.harden, target.n_packs, *arguments)
+
+    def score(self, chains: Chains, weights: Array) -> Array:
+        scores = chains.per_chain(np.empty(0), np.float64)
+        self._run(sums.score, chains.n_packs, chains.values, self._terms, weights, scores)
+        nothing = np.zeros(self._layout.n_rows, bool)
+        in_blocks = dense.score(self._layout.blocks, weights, chains.matrix, nothing)
+        return scores.view(np.float64)[: chains.count] + in_blocks
+
+    def contrast(self, first: Chains, first_shares: Array, second: Chains, shares: Array) -> Array:
+        blocks, n_packs = self._layout.blocks, max(first.n_packs, second.n_packs)
+        both = np.zeros((2, n_packs * first.width), np.float32)
+        both[0, : len(first_shares)], both[1, : len(shares)] = first_shares, shares
+        n_parts = 1 if blocks else min(n_packs, _GRADIENT_PARTS)
+        if len(self._sums) != n_parts:
+            self._sums = np.zeros((n_parts, self._layout.n_parameters), np.float32)
+        vectors = both.view(packed(np.float32, first.width))
+        arguments = (first.values, second.values, vectors, self._terms, self._sums)
+        self._run(sums.contrast, n_parts, *arguments)
+        if not blocks:
+            return np.add.reduce(self._sums)
+        parts = first.matrix[:, : len(first_shares)], second.matrix[:, : len(shares)]
+        signed = np.append(first_shares, -shares).astype(np.float32)
+        dense.contrast(blocks, *parts, signed, self._sums[0])
+        return self._sums[0]
+
+    def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
+        vectors = chains.per_chain(np.empty(0), np.float64, idle=0)
+        log_weights = vectors.view(np.float64)[: chains.count]
+        n_unsummed = len(self.plan.free) - len(self.plan.summed)
+
+        def run(some_betas: Array, n_moved: int) -> None:
+            common = self._arguments(chains, weights, self._sites, start, some_betas)
+            rule = (self._unsummed_terms, n_unsummed, n_moved, vectors)
+            self._run(sweeps.importance, chains.n_packs, *common, *rule)
+
+        def add_block_scores(beta_change: float) -> None:
+            scores = dense.score(self._layout.blocks, weights, chains.matrix, self._summed_rows)
+            log_weights[:] += beta_change * scores
+
+        if not self._feeds:
+            add_block_scores(betas[-1] - betas[0])
+            run(betas, n_unsummed)
+            return log_weights
+        for step in range(1, len(betas)):
+            add_block_scores(betas[step] - betas[step - 1])
+            self._feed(self._colour_feeds[-1], chains, weights)
+            run(betas[step - 1 : step + 1], 0)
+            for feeds, sites in zip(self._colour_feeds[:-1], self._colour_sites, strict=False):
+                self._feed(feeds, chains, weights)
+                common = self._arguments(chains, weights, sites, start, betas[step : step + 1])
+                rule = (chains.flat_ladder, int(Update.DRAW), 0, chains.no_records)
+                self._run(sweeps.sweep, chains.n_packs, *common, *rule)
+        return log_weights
+
+    def momentum_step(
+        self,
+        values: Array,
+        velocity: Array,
+        gradient: Array,
+        decay: Array,
+        rate: float,
+        momentum: float,
+    ) -> None:
+        sums.momentum_step(values, velocity, gradient, decay, rate, momentum)
+
+    def _feed(self, feeds: list[dense.Feed], chains: Chains, weights: Array) -> None:
+        if feeds:
+            dense.fill_fields(feeds, weights, chains.matrix, chains.outside_matrix)
+
+    def _arguments(
+        self, chains: Chains, weights: Array, sites: Array, start: Start | None, betas: Array
+    ) -> tuple[Any, ...]:
+        start = self._no_start if start is None else Start(*np.array(start, np.float32))
+        held = (chains.values, chains.streams, chains.outside)
+        return (*held, self._wiring, weights, sites, start, betas.astype(np.float32))

@@ -1,0 +1,233 @@
+"""A numba type for an LLVM vector, so that a value for each of 32 chains stays in registers.
+
+LLVM maps it to AVX2, AVX-512 or NEON. Operators work lane by lane, and a scalar operand takes
+the vector's type. In memory, vectors are the elements of arrays whose dtype is `packed(...)`.
+"""
+
+import operator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from pgmbm.ir.arguments import Array
+
+_ALIGNMENT = 64
+
+
+def packed(dtype: Any, width: int) -> np.dtype[Any]:
+    return np.dtype([("lanes", dtype, (width,))])
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    buffer = np.zeros(size + _ALIGNMENT, np.uint8)
+    skip = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[skip : skip + size].view(dtype).reshape(shape)
+
+
+class Lanes(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any, width: int) -> None:
+        self.dtype, self.width = dtype, width
+        super().__init__(f"Lanes({dtype}, {width})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.width))
+
+
+def _convert(context: Any, builder: Any, value: Any, source: Any, target: Lanes) -> Any:
+    vector = context.get_value_type(target)
+    if not isinstance(source, Lanes):
+        scalar = context.cast(builder, value, source, target.dtype)
+        single = builder.insert_element(vector(None), scalar, ir.IntType(32)(0))
+        everywhere = ir.VectorType(ir.IntType(32), target.width)(None)
+        return builder.shuffle_vector(single, single, everywhere)
+    if source == target:
+        return value
+    is_float = [isinstance(lanes.dtype, types.Float) for lanes in (source, target)]
+    if all(is_float):
+        widens = target.dtype.bitwidth > source.dtype.bitwidth
+        return (builder.fpext if widens else builder.fptrunc)(value, vector)
+    return (builder.fptosi if is_float[0] else builder.sitofp)(value, vector)
+
+
+def _common(*operands: Any) -> Lanes | None:
+    vectors = [operand for operand in operands if isinstance(operand, Lanes)]
+    return max(vectors, key=lambda lanes: getattr(lanes.dtype, "bitwidth", 1), default=None)
+
+
+def _define(function: Any, emit: Any, compares: bool = False) -> None:
+    @type_callable(function)
+    def _type(_: Any) -> Any:
+        def typer(left: Any, right: Any) -> Lanes | None:
+            common = _common(left, right)
+            return Lanes(types.boolean, common.width) if common and compares else common
+
+        return typer
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        common = _common(*signature.args)
+        assert common is not None
+        pairs = zip(values, signature.args, strict=True)
+        left, right = (_convert(context, builder, *pair, common) for pair in pairs)
+        return emit(builder, left, right, isinstance(common.dtype, types.Float))
+
+    for operands in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
+        lower_builtin(function, *operands)(lower)
+
+
+def _arithmetic(on_floats: str, on_integers: str) -> Any:
+    # Fusing is allowed, but not reordering: draws rely on sums that are repeated exactly.
+    return lambda builder, left, right, is_float: (
+        getattr(builder, on_floats)(left, right, flags=["contract"])
+        if is_float
+        else getattr(builder, on_integers)(left, right)
+    )
+
+
+def _comparison(symbol: str) -> Any:
+    return lambda builder, left, right, _: builder.fcmp_ordered(symbol, left, right, flags=["nsz"])
+
+
+def _choice(symbol: str) -> Any:
+    # A NaN on the right passes through, so that divergence shows.
+    return lambda builder, left, right, _: builder.select(
+        builder.fcmp_ordered(symbol, left, right), left, right
+    )
+
+
+def larger(left: Any, right: Any) -> Any:
+    raise NotImplementedError("only compiled code has lanes")
+
+
+def smaller(left: Any, right: Any) -> Any:
+    raise NotImplementedError("only compiled code has lanes")
+
+
+for _functions, _emit in (
+    ((operator.add, operator.iadd), _arithmetic("fadd", "add")),
+    ((operator.sub, operator.isub), _arithmetic("fsub", "sub")),
+    ((operator.mul, operator.imul), _arithmetic("fmul", "mul")),
+    ((operator.truediv,), _arithmetic("fdiv", "")),
+    ((operator.or_,), _arithmetic("", "or_")),
+    ((operator.and_,), _arithmetic("", "and_")),
+    ((operator.xor, operator.ixor), _arithmetic("", "xor")),
+    ((operator.lshift,), _arithmetic("", "shl")),
+    ((operator.rshift,), _arithmetic("", "lshr")),
+    ((larger,), _choice(">")),
+    ((smaller,), _choice("<")),
+):
+    for _function in _functions:
+        _define(_function, _emit)
+for _function, _symbol in ((operator.lt, "<"), (operator.gt, ">"), (operator.eq, "==")):
+    _define(_function, _comparison(_symbol), compares=True)
+
+
+def _element(array: Any) -> Lanes:
+    nested = array.dtype.typeof("lanes")
+    return Lanes(nested.dtype, nested.shape[0])
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    kind, index_type = signature.args[:2]
+    array = context.make_array(kind)(context, builder, values[0])
+    index = context.cast(builder, values[1], index_type, types.intp)
+    pointer = cgutils.get_item_pointer(context, builder, kind, array, [index])
+    return builder.bitcast(pointer, context.get_value_type(_element(kind)).as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values), align=4)
+
+    return _element(array)(array, index), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vector = _convert(context, builder, values[2], signature.args[2], _element(array))
+        builder.store(vector, _address(context, builder, signature, values), align=4)
+
+    return types.void(array, index, value), emit
+
+
+@intrinsic
+def cast(_: Any, value: Any, dtype: Any) -> Any:
+    """Convert every lane to a numpy scalar type, or to an array's `dtype`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _convert(context, builder, values[0], value, signature.return_type)
+
+    return Lanes(dtype.dtype, value.width)(value, dtype), emit
+
+
+@intrinsic
+def filled(_: Any, like: Any, scalar: Any) -> Any:
+    """A vector of the same type as `like`, or as its elements if it is an array."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _convert(context, builder, values[1], signature.args[1], signature.return_type)
+
+    return (like if isinstance(like, Lanes) else _element(like))(like, scalar), emit
+
+
+@intrinsic
+def reinterpret(_: Any, value: Any) -> Any:
+    """The bits of float32 lanes as int32, or the reverse."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(signature.return_type))
+
+    other = types.int32 if value.dtype == types.float32 else types.float32
+    return Lanes(other, value.width)(value), emit
+
+
+@intrinsic
+def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
+    result = _common(chosen, otherwise) or Lanes(types.float32, mask.width)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values[1:], signature.args[1:], strict=True)
+        return builder.select(values[0], *(_convert(context, builder, *p, result) for p in pairs))
+
+    return result(mask, chosen, otherwise), emit
+
+
+def _call_llvm(builder: Any, name: str, lanes: Lanes, returns: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    full_name = f"llvm.{name}.v{lanes.width}f{lanes.dtype.bitwidth}"
+    function = cgutils.get_or_insert_function(builder.module, signature, full_name)
+    return builder.call(function, arguments, fastmath=["reassoc"])
+
+
+def _unary(name: str) -> Any:
+    def definition(_: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return _call_llvm(builder, name, value, values[0].type, values[0])
+
+        return value(value), emit
+
+    return intrinsic(definition)
+
+
+sqrt, absolute, rint = _unary("sqrt"), _unary("fabs"), _unary("rint")
+
+
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    """The sum over lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        scalar = values[0].type.element
+        return _call_llvm(builder, "vector.reduce.fadd", value, scalar, scalar(-0.0), values[0])
+
+    return value.dtype(value), emit

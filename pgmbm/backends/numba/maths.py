@@ -1,0 +1,86 @@
+"""Elementary functions and random numbers on float32 lanes, good to a few parts in 10^7."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from pgmbm.backends.numba.jit import kernel
+from pgmbm.backends.numba.lanes import (
+    cast,
+    filled,
+    larger,
+    load,
+    reinterpret,
+    rint,
+    smaller,
+    sqrt,
+    store,
+)
+
+
+def _fit(function: Any, degree: int, low: float, high: float) -> tuple[float, ...]:
+    series = Chebyshev.interpolate(function, degree, (low, high)).convert(kind=Polynomial)
+    return tuple(series.coef[::-1].tolist())
+
+
+_EXP2 = _fit(np.exp2, 5, -0.5, 0.5)
+_SINE = _fit(lambda square: np.pi * np.sinc(np.sqrt(square)), 4, 0, 0.25)
+_ARTANH = (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)
+_ONE_BITS, _ROOT_HALF_BITS = np.array([1, 0.5**0.5], np.float32).view(np.int32).tolist()
+_LN2 = math.log(2)
+
+
+@kernel(inline=True)
+def _polynomial(x: Any, coefficients: Any) -> Any:
+    value = filled(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        value = value * x + coefficient
+    return value
+
+
+@kernel(inline=True)
+def exp(x: Any) -> Any:
+    """Saturates at 2^-80 and 2^80, which keeps slow subnormal numbers out of later products."""
+    power = smaller(80, larger(-80, x * (1 / _LN2)))
+    whole = rint(power)
+    scale = reinterpret((cast(whole, np.int32) << 23) + _ONE_BITS)
+    return _polynomial(power - whole, _EXP2) * scale
+
+
+@kernel(inline=True)
+def log(x: Any) -> Any:
+    """For positive normal x = m 2^e with m near 1, as e ln 2 + 2 artanh((m - 1) / (m + 1))."""
+    shifted = reinterpret(x) + (_ONE_BITS - _ROOT_HALF_BITS)
+    mantissa = reinterpret((shifted & 0x7FFFFF) + _ROOT_HALF_BITS)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    exponent = cast((shifted >> 23) - 127, np.float32)
+    return exponent * _LN2 + ratio * _polynomial(ratio * ratio, _ARTANH)
+
+
+@kernel(inline=True)
+def uniform(stream: Any) -> Any:
+    """Strictly between 0 and 1, from one xoshiro128+ generator (Blackman and Vigna) a lane."""
+    a, b, c, d = load(stream, 0), load(stream, 1), load(stream, 2), load(stream, 3)
+    bits = a + d
+    c, d = c ^ a, d ^ b
+    store(stream, 0, a ^ d)
+    store(stream, 1, b ^ c)
+    store(stream, 2, c ^ (b << 9))
+    store(stream, 3, (d << 11) | (d >> 21))
+    return reinterpret((bits >> 9) | _ONE_BITS) - (1 - 2.0**-24)
+
+
+@kernel(inline=True)
+def normal(stream: Any) -> Any:
+    """Box and Muller's transform."""
+    radius = sqrt(-2 * log(uniform(stream)))
+    angle = uniform(stream) - 0.5
+    return radius * angle * _polynomial(angle * angle, _SINE)
+
+
+@kernel(inline=True)
+def rough_exponential(stream: Any) -> Any:
+    """-ln(uniform) to within 0.06: a float's bits are a piecewise linear logarithm."""
+    return cast(_ONE_BITS - reinterpret(uniform(stream)), np.float32) * (_LN2 / 2**23)

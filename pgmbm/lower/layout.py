@@ -1,0 +1,119 @@
+"""A model as kernels see it: rows of numbers, and nothing but products of rows.
+
+The rows are the model's slots, then a row of ones, then two indicator rows for each two-state
+unit that a table holds. A bias is a product with the row of ones, a table's entry is a product
+of indicators, and a Gaussian's quadratic term is the product of its row with itself. Every
+product names its weight by its position in `ir.parameters.parameters`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import BudgetError
+from pgmbm.ir.model import Model
+from pgmbm.ir.parameters import split
+from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import Units
+from pgmbm.lower.blocks import Block, find_blocks
+
+# Kernels index with 32 bits, and a product of order m is wired m times with m entries each.
+_MAX_WIRING = 2**29
+
+
+class Terms(NamedTuple):
+    """Products of one order: (n, order) rows, and the position of each one's weight."""
+
+    rows: Array
+    parameter: Array
+
+    def take(self, which: Array) -> "Terms":
+        return Terms(self.rows[which], self.parameter[which])
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    units: Units
+    n_rows: int
+    n_parameters: int
+    is_trainable: bool
+    #: Per unit, the first of its two indicator rows, or 0 if it has none.
+    mirror: Array
+    #: Per unit, the position of its quadratic term's weight, or 0 if it has none.
+    square: Array
+    #: By rising order, from 2. What a block covers is not repeated here.
+    terms: tuple[Terms, ...]
+    blocks: tuple[Block, ...]
+
+    @property
+    def ones(self) -> int:
+        return self.units.n_slots
+
+    def rows_of(self, units: Array) -> Array:
+        """A mask of the rows that change with these units."""
+        mask = np.zeros(self.n_rows, bool)
+        mask[self.units.slots(units)] = True
+        mirror = self.mirror[units]
+        mask[mirror[mirror > 0, None] + [0, 1]] = True
+        return mask
+
+
+def lay_out(model: Model, *, trainable: bool) -> Layout:
+    """Unless the weights are to be trained, table entries of zero are left out."""
+    units = model.units
+    n_parameters = model.n_parameters + len(units.gaussians)
+    positions, square_positions = split(model, np.arange(n_parameters))
+    ones = units.n_slots
+
+    in_table = np.zeros(len(units), bool)
+    for group in model.table_groups:
+        in_table[group.index] = True
+    is_mirrored = in_table & (units.kind != Kind.CATEGORICAL)
+    mirror = np.where(is_mirrored, ones - 1 + 2 * np.cumsum(is_mirrored), 0)
+    square = np.zeros(len(units), np.int64)
+    square[units.gaussians] = square_positions
+
+    blocks: tuple[Block, ...] = ()
+    found = [Terms(units.first_slot[units.gaussians, None].repeat(2, axis=1), square_positions)]
+    for group, parameter in zip(model.products.values(), positions, strict=False):
+        terms = Terms(group.index, parameter)
+        if group.order == 2:
+            blocks, is_covered = find_blocks(group.index, int(parameter[0]))
+            terms = terms.take(~is_covered) if blocks else terms
+        found.append(terms)
+    first_indicator = np.where(is_mirrored, mirror, units.first_slot)
+    found += _table_terms(model, positions[len(model.products) :], first_indicator, trainable)
+    n_rows = ones + 1 + 2 * int(is_mirrored.sum())
+    by_order = _by_order(found, ones)
+    return Layout(units, n_rows, n_parameters, trainable, mirror, square, by_order, blocks)
+
+
+def _table_terms(
+    model: Model, positions: list[Array], first_indicator: Array, trainable: bool
+) -> Iterator[Terms]:
+    for group, parameter in zip(model.table_groups, positions, strict=True):
+        is_kept = trainable | (group.weights != 0)
+        if (count := int(is_kept.sum())) * group.order**2 > _MAX_WIRING:
+            raise BudgetError(
+                f"tables over {group.order} units, with {count:,} entries, are too wide to sample; "
+                f"use exact inference, or the model that they were decimated from"
+            )
+        table, *states = np.nonzero(is_kept)
+        rows = first_indicator[group.index[table]] + np.column_stack(states)
+        yield Terms(rows, parameter[is_kept])
+
+
+def _by_order(groups: list[Terms], ones: int) -> tuple[Terms, ...]:
+    by_order = defaultdict(list)
+    for rows, parameter in groups:
+        if rows.shape[1] == 1:
+            rows = np.column_stack([np.full(len(rows), ones), rows])
+        by_order[rows.shape[1]].append((rows, parameter))
+    return tuple(
+        Terms(*map(np.concatenate, zip(*by_order[order], strict=True)))
+        for order in sorted(by_order)
+    )

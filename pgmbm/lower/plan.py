@@ -1,0 +1,88 @@
+"""The plan of a sweep: which units move, in what order, and what each of them reads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.model import Model
+from pgmbm.lower.colouring import colour
+from pgmbm.lower.layout import Layout, Terms, lay_out
+
+
+class Incidences(NamedTuple):
+    """Parts of fields: row `target` gains weight[parameter] times the product of rows `others`."""
+
+    target: Array
+    others: Array
+    parameter: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Structure only. Plans that share a layout can work on each other's chains."""
+
+    layout: Layout
+    colours: tuple[Array, ...]
+
+    @cached_property
+    def free(self) -> Array:
+        """The units that move, in the order of a sweep."""
+        return np.concatenate([np.empty(0, np.int64), *self.colours])
+
+    @property
+    def summed(self) -> Array:
+        """The last colour: given the rest, its sum and its means have closed forms."""
+        return self.colours[-1] if self.colours else self.free
+
+    @property
+    def is_closed_form(self) -> bool:
+        return len(self.colours) <= 1
+
+    @cached_property
+    def unsummed_terms(self) -> tuple[Terms, ...]:
+        is_summed = self.layout.rows_of(self.summed)
+        return tuple(terms.take(~is_summed[terms.rows].any(axis=1)) for terms in self.layout.terms)
+
+    @cached_property
+    def cost(self) -> int:
+        """Roughly the multiplications in one sweep of one chain, a draw counted as eight."""
+        layout = self.layout
+        in_terms = sum(rows.size * (rows.shape[1] - 1) for rows, _ in layout.terms)
+        in_blocks = layout.n_parameters - sum(len(rows) for rows, _ in layout.terms)
+        return 8 * layout.n_rows + in_terms + (in_blocks if layout.blocks else 0)
+
+    def incidences(self, units: Array) -> Iterator[Incidences]:
+        """What the rows of these units read, blocks aside: for each order, sorted by target."""
+        is_target = self.layout.rows_of(units)
+        for rows, parameter in self.layout.terms:
+            order = rows.shape[1]
+            is_square = rows[:, :1] == rows[:, 1:2]  # a precision, not a field
+            term, position = np.nonzero(is_target[rows] & ~is_square)
+            by_target = np.argsort(rows[term, position], kind="stable")
+            term, position = term[by_target], position[by_target]
+            others = (position[:, None] + np.arange(1, order)) % order
+            yield Incidences(rows[term, position], rows[term[:, None], others], parameter[term])
+
+    def __str__(self) -> str:
+        layout = self.layout
+        sizes = ", ".join(f"{len(units):,}" for units in self.colours[:8])
+        more = ", ..." if len(self.colours) > 8 else ""
+        lines = [f"plan: {len(self.colours)} colours ({sizes}{more})"]
+        for left, right, *_ in layout.blocks:
+            lines.append(f"  dense block {left.stop - left.start} x {right.stop - right.start}")
+        for rows, _ in layout.terms:
+            lines.append(f"  sparse products of {rows.shape[1]} rows: {len(rows):,}")
+        return "\n".join(lines)
+
+
+def lower(model: Model, clamped: Array | None = None, layout: Layout | None = None) -> Plan:
+    """Plan sweeps over every unit but the inputs and those in `clamped`."""
+    is_free = np.ones(model.n_units, bool)
+    is_free[model.units.inputs] = False
+    if clamped is not None:
+        is_free[clamped] = False
+    return Plan(layout or lay_out(model, trainable=False), colour(model, is_free))
