@@ -3,6 +3,7 @@
 from pgmbm.passes.base import Pass, Preserves
 from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
 from pgmbm.passes.complete import AllFactors, Dense
+from pgmbm.passes.decimation import Decimate, is_decimatable
 from pgmbm.passes.fixprob import FixProb
 from pgmbm.passes.graph import Graph
 from pgmbm.passes.prune import Prune
@@ -12,6 +13,7 @@ from pgmbm.passes.xbm import XBM
 __all__ = [
     "XBM",
     "AllFactors",
+    "Decimate",
     "Dense",
     "FixProb",
     "Graph",
@@ -22,5 +24,6 @@ __all__ = [
     "ToProducts",
     "ToSpin",
     "ToTables",
+    "is_decimatable",
     "register",
 ]

@@ -10,6 +10,7 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.verify import verify
 from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
 from pgmbm.passes.complete import AllFactors, Dense
+from pgmbm.passes.decimation import Decimate
 from pgmbm.passes.fixprob import FixProb
 from pgmbm.passes.graph import Graph
 from pgmbm.passes.prune import Prune
@@ -22,6 +23,7 @@ PASSES: dict[str, type] = {
     "graph": Graph,
     "all_factors": AllFactors,
     "prune": Prune,
+    "decimate": Decimate,
     "to_spin": ToSpin,
     "to_binary": ToBinary,
     "to_tables": ToTables,

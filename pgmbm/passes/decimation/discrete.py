@@ -1,0 +1,118 @@
+"""Summing or maximising out discrete units, in numbers.
+
+With S the sum of a unit's factors, its neighbours are left with T ln sum_x exp(S / T). Here a
+temperature of 0 stands for the limit of that, max_x S.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.energy import row_chunks
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.factors import Factors
+from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import Units
+from pgmbm.passes.decimation.reduction import Reduction
+from pgmbm.passes.decimation.stars import star_tables
+from pgmbm.passes.expansion import table_products
+
+
+def remove_round(reduction: Reduction, batches: list[Array], temperature: float) -> list[Factors]:
+    """Remove the centres of these stars. Returns the tables that they leave, for the caller."""
+    units = reduction.units
+    products, tables = reduction.remove(np.concatenate([stars[:, 0] for stars in batches]))
+    left = []
+    for stars in batches:
+        scores = star_tables(units, stars, products, tables, float)
+        shape = scores.shape[2:]
+        scores = scores.reshape(*scores.shape[:2], -1)
+        if temperature == 0:
+            reduced = scores.max(axis=1)
+            best = scores.argmax(axis=1).astype(np.min_scalar_type(scores.shape[1]))
+            reduction.steps.append(partial(_look_up, units, stars, best))
+        else:
+            scores /= temperature
+            reduced = temperature * _log_sum_exp(scores)
+            reduction.steps.append(partial(_draw, units, stars, scores))
+        # Constants go to the offset at once, or they would pile up and swamp weak couplings.
+        peaks = reduced.max(axis=1)
+        require_allowed(units, stars, peaks != -np.inf)
+        reduction.offset += peaks.sum()
+        if shape:
+            left.append(Factors.of(stars[:, 1:], (reduced - peaks[:, None]).reshape(-1, *shape)))
+    return left
+
+
+def require_allowed(units: Units, stars: Array, has_state: Array) -> None:
+    if not has_state.all():
+        raise InvalidValueError(
+            f"the hard constraints around {units.label(stars[~has_state][0, 0])!r} forbid every "
+            f"state, so Z = 0"
+        )
+
+
+def _log_sum_exp(scores: Array) -> Array:
+    top = scores.max(axis=1)
+    top[top == -np.inf] = 0
+    with np.errstate(divide="ignore"):
+        return top + np.log(np.exp(scores - top[:, None]).sum(axis=1))
+
+
+def as_products(units: Units, group: Factors) -> tuple[list[Factors], Factors]:
+    """Products for the finite tables, and the tables that hold a hard zero.
+
+    A weight within the table's rounding error is zero by symmetry, or as good as, and is left out.
+    """
+    scale = np.abs(group.weights.reshape(len(group), -1)).max(axis=1)
+    is_finite = scale < np.inf
+    if not is_finite.any():
+        return [], group
+    noise = 4 * (group.order + 1) * np.finfo(float).eps * scale[is_finite, None]
+    products = [
+        part.take(np.flatnonzero(np.abs(part.weights.reshape(len(noise), -1)) > noise))
+        for part in table_products(units, group.take(is_finite))
+    ]
+    return products, group.take(~is_finite)
+
+
+def joint_states(units: Units, scopes: Array, values: Array) -> Array:
+    """(scopes, rows): where the state of each scope's units lies in a flattened table."""
+    n_states = units.n_states[scopes[0]]
+    columns = np.zeros((len(scopes), values.shape[1]), np.min_scalar_type(n_states.prod()))
+    for neighbours, size in zip(scopes.T, n_states.tolist(), strict=True):
+        columns *= size
+        columns += np.maximum(values[neighbours], 0).astype(columns.dtype)
+    return columns
+
+
+def _store(units: Units, centres: Array, numbers: Array, values: Array) -> None:
+    is_spin = (units.kind[centres, None] == Kind.SPIN).astype(values.dtype)
+    values[centres] = numbers.astype(values.dtype) * (1 + is_spin) - is_spin
+
+
+def _look_up(
+    units: Units, stars: Array, best: Array, values: Array, rng: np.random.Generator
+) -> None:
+    for part in row_chunks(len(stars), values.shape[1]):
+        starts = np.arange(part.start, part.stop)[:, None] * best.shape[1]
+        numbers = best.take(starts + joint_states(units, stars[part, 1:], values))
+        _store(units, stars[part, 0], numbers, values)
+
+
+def _draw(
+    units: Units, stars: Array, scores: Array, values: Array, rng: np.random.Generator
+) -> None:
+    """The state with the highest score plus Gumbel noise has probability exp(score) / sum."""
+    for part in row_chunks(len(stars), values.shape[1] * scores.shape[1]):
+        columns = joint_states(units, stars[part, 1:], values)
+        fields = np.take_along_axis(scores[part], columns[:, None], axis=2)
+        if len(forbidden := np.argwhere(fields.max(axis=1) == -np.inf)):
+            star, row = forbidden[0]
+            raise InvalidValueError(
+                f"cannot lift row {row}: it breaks a hard constraint in every state of "
+                f"{units.label(stars[part][star, 0])!r}"
+            )
+        numbers = (fields + rng.gumbel(size=fields.shape)).argmax(axis=1)
+        _store(units, stars[part, 0], numbers, values)
