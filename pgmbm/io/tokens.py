@@ -15,6 +15,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from pgmbm.io.atomic import replacing
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.factors import Factors
@@ -53,6 +54,13 @@ def _encoding(raw: bytes) -> str:
     if raw[1:4:2] == b"\0\0":
         return "utf-16-le"
     return "utf-16-be" if raw[0:4:2] == b"\0\0" else "utf-8"
+
+
+def write_lines(path: FilePath, lines: Iterable[object]) -> None:
+    """Write a text file atomically, gzipped if its name says so."""
+    text = "".join(f"{line}\n" for line in lines).encode()
+    with replacing(path) as file:
+        file.write(gzip.compress(text, mtime=0) if str(path).lower().endswith(".gz") else text)
 
 
 def plain_suffix(path: FilePath) -> str:
@@ -148,13 +156,17 @@ class Tokens:
             raise self.error(first, f"expected a line '{layout}', found {shown!r}")
         return np.arange(start, len(self)).reshape(-1, width)
 
-    def header(self, layout: str) -> int:
-        """Check that the first line has as many words as `layout`, and return that count."""
-        width = len(layout.split())
-        if (count := int(np.count_nonzero(self.lines == self.lines[:1].sum()))) != width:
-            shown = " ".join(map(self.word, range(min(count, 8))))
-            raise self.error(0, f"expected the header '{layout}', found {shown!r}")
-        return width
+    def header(self, layout: str, fixed: int = 0) -> int:
+        """Check the first line against `layout`, whose first `fixed` words are literal.
+
+        Returns the position after it.
+        """
+        expected = layout.split()
+        count = np.count_nonzero(self.lines == self.lines[0]) if len(self) else 0
+        found = [self.word(position) for position in range(min(count, 8))]
+        if count != len(expected) or [word.lower() for word in found[:fixed]] != expected[:fixed]:
+            raise self.error(0, f"expected the header '{layout}', found {' '.join(found)!r}")
+        return len(expected)
 
     def model(
         self,

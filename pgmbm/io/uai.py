@@ -6,14 +6,13 @@ natural logs in a file named .LG.
 """
 
 import decimal
-import gzip
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from pgmbm.io.tokens import FilePath, Tokens, plain_suffix, read_tokens
+from pgmbm.io.tokens import FilePath, Tokens, plain_suffix, read_tokens, write_lines
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import BudgetError, InvalidValueError
@@ -168,8 +167,6 @@ def read_evidence(path: FilePath, model: Model) -> dict[Label, int]:
 
 def write_model(model: Model, path: FilePath) -> None:
     """Write a MARKOV file with the same energies. Units are numbered, and spin -1 is state 0."""
-    from pgmbm.io.atomic import replacing
-
     _require_writable(model)
     groups = [*_product_tables(model), *model.table_groups, *_offset_table(model)]
     if plain_suffix(path) != ".lg":
@@ -180,9 +177,7 @@ def write_model(model: Model, path: FilePath) -> None:
     for group in groups:
         rows = group.weights.reshape(len(group), -1).tolist()
         lines += [f"\n{len(row)}\n{_line(row)}" for row in rows]
-    text = "".join(f"{line}\n" for line in lines).encode()
-    with replacing(path) as file:
-        file.write(gzip.compress(text, mtime=0) if str(path).lower().endswith(".gz") else text)
+    write_lines(path, lines)
 
 
 def _require_writable(model: Model) -> None:

@@ -17,27 +17,12 @@ _MAX_BITS = 4096
 _MAX_PARTS = 10**6
 
 #: Each function under sympy's name for it, with the least and most arguments that it takes.
-_FUNCTIONS = dict.fromkeys(
-    [
-        "exp",
-        "log",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "Abs",
-        "sign",
-    ],
-    (1, 1),
-) | dict.fromkeys(("Max", "Min"), (2, _MAX_PARTS))
+_FUNCTIONS = (
+    dict.fromkeys(("exp", "log", "Abs", "sign"), (1, 1))
+    | dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), (1, 1))
+    | dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), (1, 1))
+    | dict.fromkeys(("Max", "Min"), (2, _MAX_PARTS))
+)
 _SPELLINGS = {name: name for name in [*_FUNCTIONS, "sqrt"]} | {
     "ln": "log",
     "abs": "Abs",
@@ -144,7 +129,7 @@ def _checked(expression: Any) -> Any:
 
 
 def to_data(expressions: Iterable[Any]) -> dict[str, Any]:
-    """JSON-able nodes [kind, *arguments] that refer to earlier nodes, and each expression's node."""
+    """JSON-able nodes [kind, *arguments], which refer to earlier nodes, and each root's number."""
     import sympy
 
     nodes: list[list[Any]] = []
@@ -238,7 +223,8 @@ def _leaf(node: Any) -> Any:
             return sympy.Rational(int(numerator, 16), int(denominator, 16))
         case ["Float", str(digits), int(exponent), int(bits)] if 0 < bits <= _MAX_BITS:
             mantissa = int(digits, 16)
-            return sympy.Float((int(mantissa < 0), abs(mantissa), exponent), precision=bits)
+            parts = (int(mantissa < 0), abs(mantissa), exponent)
+            return sympy.Float(parts if mantissa else 0, precision=bits)
         case [str(kind)] if kind in _STORED_CONSTANTS:
             return getattr(sympy.S, kind)
     raise InvalidValueError(f"{str(node)[:80]} is no node")

@@ -1,0 +1,84 @@
+"""The table of model formats, and the guess at which one a file is in."""
+
+import re
+import zipfile
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from pgmbm.io import cnf, coo, gset, model_file, qubo, uai
+from pgmbm.io.tokens import FilePath, plain_suffix, read_text
+from pgmbm.ir.errors import FileError, InvalidValueError, one_of
+from pgmbm.ir.model import Model
+
+
+class Format(NamedTuple):
+    suffixes: tuple[str, ...]
+    read: Callable[[FilePath], Model]
+    write: Callable[[Model, FilePath], None] | None = None
+
+
+def _coo_of(unit_type: str) -> Format:
+    read = partial(coo.read_model, unit_type=unit_type)
+    return Format((), read, partial(coo.write_model, unit_type=unit_type))
+
+
+FORMATS = {
+    "npz": Format((".npz",), model_file.load, model_file.save),
+    "uai": Format((".uai", ".lg"), uai.read_model, uai.write_model),
+    "gset": Format((".gset",), gset.read_model),
+    "qubo": Format((".qubo",), qubo.read_model, qubo.write_model),
+    "coo": Format((".coo",), coo.read_model, coo.write_model),
+    "coo-spin": _coo_of("spin"),
+    "coo-binary": _coo_of("binary"),
+    "cnf": Format((".cnf", ".dimacs"), cnf.read_model),
+}
+
+#: What the first line that is no comment looks like, in each text format.
+_FIRST_LINES = {
+    "uai": rb"(MARKOV|BAYES)\b.*",
+    "cnf": rb"p\s+cnf\b.*",
+    "qubo": rb"p\s+qubo\b.*",
+    "gset": rb"\d+\s+\d+",
+    "coo": rb"\d+\s+\d+\s+\S+",
+}
+
+
+def load(path: FilePath, format: str | None = None) -> Model:
+    """Read a model. Without `format`, the extension decides, or else the content."""
+    name = one_of("format", format, FORMATS) if format else _by_suffix(path) or _by_content(path)
+    return FORMATS[name].read(path)
+
+
+def write(model: Model, path: FilePath, format: str | None = None) -> None:
+    """Write a model atomically, in `format` or by the extension, if that keeps every energy."""
+    name = one_of("format", format, FORMATS) if format else _by_suffix(path)
+    writer = FORMATS[name].write if name else None
+    if writer is None:
+        writable = ", ".join(name for name, found in FORMATS.items() if found.write)
+        fault = f"{name} files are only read" if name else "its extension names no format"
+        raise InvalidValueError(f"cannot write {path}: {fault}; choose one of {writable}")
+    writer(model, path)
+
+
+def _by_suffix(path: FilePath) -> str | None:
+    suffix = plain_suffix(path)
+    return next((name for name, found in FORMATS.items() if suffix in found.suffixes), None)
+
+
+def _by_content(path: FilePath) -> str:
+    if zipfile.is_zipfile(path):
+        return "npz"
+    text = read_text(path)
+    if coo.VARTYPE.search(text):
+        return "coo"
+    first = re.search(rb"(?m)^[ \t]*([^cC#\s][^#\n]*)", text)
+    line = first[1].strip() if first else b""
+    for name, pattern in _FIRST_LINES.items():
+        if re.fullmatch(pattern, line, re.IGNORECASE):
+            return name
+    number = text.count(b"\n", 0, first.start() if first else 0) + 1
+    raise FileError(
+        f"{path}, line {number}: no model format starts with "
+        f"{line[:40].decode(errors='replace')!r}; give the format, one of {', '.join(FORMATS)}"
+    )

@@ -1,0 +1,42 @@
+"""Lines `i j bias`, the body of QUBO and COO files: E = sum bias x_i x_j, with `i i` linear."""
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.factors import Factors
+from pgmbm.ir.model import Model, require_numeric
+from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import Role
+
+
+def products_of(pairs: Array, biases: Array) -> list[Factors]:
+    is_linear = pairs[:, 0] == pairs[:, 1]
+    return [
+        Factors.of(pairs[is_linear, :1], 0 - biases[is_linear]),
+        Factors.of(pairs[~is_linear], 0 - biases[~is_linear]),
+    ]
+
+
+def lines_of(pairs: Array, weights: Array) -> list[str]:
+    """In plain decimals, since dimod's reader skips a line that has an exponent."""
+    biases = (np.format_float_positional(bias, trim="0") for bias in 0 - weights)
+    return [f"{i} {j} {bias}" for (i, j), bias in zip(pairs.tolist(), biases, strict=True)]
+
+
+def require_quadratic(model: Model, name: str, kinds: tuple[Kind, ...]) -> None:
+    """Refuse a model that the format `name`, whose units are all of one of `kinds`, would alter."""
+    require_numeric(model)
+    units = model.units
+    types = " or ".join(f"all {kind.name.lower()}" for kind in kinds)
+    for is_faulty, fault in (
+        (not any((units.kind == kind).all() for kind in kinds), f"units that are not {types}"),
+        ((units.role == Role.INPUT).any(), "input units"),
+        (model.table_groups, "tables"),
+        (max(model.products, default=0) > 2, "factors above order 2"),
+        (model.offset != 0, f"an offset ({model.offset:.6g})"),
+    ):
+        if is_faulty:
+            raise InvalidValueError(
+                f"the model has {fault}, which the {name} format cannot hold; write .npz or .uai"
+            )
