@@ -14,14 +14,17 @@ from pgmbm.ir.units import Units
 
 # How networkx.write_edgelist ends a line.
 _ATTRIBUTES = re.compile(r"\{(?:.*'weight': (?:np\.\w+\()?([^,)}]+))?.*\}\s*$")
-_HEADING = re.compile(r"(?i)(source|src|target|dst|from|to|node|unit|vertex|label|[a-z])\W?\w?")
+_HEADING = re.compile(
+    r"(?i)(source|src|target|dst|from|to|node|unit|vertex|label)[\W_]?\w?|[abijuv]"
+)
 
 
 def read_edges(path: str | PathLike[str], units: Units) -> tuple[Array, list[float | None]]:
     """(n, 2) indices of units, and n weights, None where a line gives none."""
-    lines = [_ATTRIBUTES.sub(r"\1", line) for line in text.read_lines(path)]
+    lines = [_ATTRIBUTES.sub(r"\1", line) for line in map(text.composed, text.read_lines(path))]
     delimiter = text.find_delimiter(lines)
-    index = {str(label): i for i, label in enumerate(units.labels)}
+    index = {text.composed(str(label)): i for i, label in enumerate(units.labels)}
+    # Of the labels 1 and "1", text names the string.
     index |= {label: i for i, label in enumerate(units.labels) if isinstance(label, str)}
     rows = _edge_rows(path, list(text.records(path, lines, delimiter)), index)
     mark = text.find_decimal_mark((cell for row in rows for cell in row.cells[2:]), delimiter)
@@ -37,7 +40,9 @@ def read_edges(path: str | PathLike[str], units: Units) -> tuple[Array, list[flo
         cell = cells[2] if len(cells) > 2 else ""
         if (weight := text.parse_number(cell, mark)) is None:
             raise FileError(f"{place}: {text.number_fault(cell, mark)}")
-        weights.append(None if math.isnan(weight) else weight)
+        if cell and not math.isfinite(weight):
+            raise FileError(f"{place}: a weight must be finite or left empty, not {cell!r}")
+        weights.append(weight if cell else None)
     return np.array(ends, np.int64).reshape(-1, 2), weights
 
 

@@ -41,7 +41,7 @@ def save(model: Model, path: str | PathLike[str]) -> None:
     """Write the model to exactly this path, atomically. An invalid model is not written."""
     verify(model)
     units, notes = model.units, model.notes
-    arrays = {
+    arrays: dict[str, Array] = {
         f"units.{name}": np.asarray(getattr(units, name), dtype)
         for name, dtype in _UNIT_COLUMNS.items()
     }

@@ -5,6 +5,7 @@ import csv
 import gzip
 import math
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
 from os import PathLike
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from pgmbm.ir.errors import FileError
 
-_MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "missing", "?", ".", "-", "--")
+_MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "missing", "?", ".")
 _WORDS = dict.fromkeys(_MISSING, math.nan) | {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -138,7 +139,7 @@ def is_number(cell: str) -> bool:
 def number_fault(cell: str, decimal_mark: str | None) -> str:
     """Why `parse_number` refused this cell."""
     if not is_number(cell):
-        return f"expected a number, found {cell[:40]!r}"
+        return f"expected a number, found {cell[:40]!r}; correct it, or remove or recode the text"
     why = "does not match the file's other decimal marks" if decimal_mark else "is ambiguous"
     return f"{cell!r} {why}; write numbers with a decimal point and no thousands separator"
 
@@ -147,8 +148,13 @@ def protect(name: str) -> str:
     """Put an apostrophe before a name that a spreadsheet, or this reader, would evaluate."""
     is_safe = re.match(r"[^\W\d]|[(\[]", name) and not is_number(name)
     is_date = re.fullmatch(r"(?i)(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)\w*\W?\d+", name)
-    return name if is_safe and not is_date else "'" + name
+    return name if is_safe and not is_date and name == composed(name) else "'" + name
 
 
 def unprotect(cell: str) -> str:
-    return cell.removeprefix("'")
+    return cell[1:] if cell.startswith("'") else composed(cell)
+
+
+def composed(name: str) -> str:
+    """One spelling for accented letters, which macOS programs may store in two parts."""
+    return unicodedata.normalize("NFC", name)

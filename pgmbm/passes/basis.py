@@ -52,7 +52,7 @@ class ToTables(Pass):
         products, discrete, count = [], [], 0
         for group in model.products.values():
             shapes = units.n_states[units.slot_unit[group.index]]
-            is_discrete = shapes.all(axis=1)
+            is_discrete = shapes.min(axis=1) > 0
             products.append(group.take(~is_discrete))
             discrete.append(group.take(is_discrete))
             count += _sum_of_powers(np.log2(shapes[is_discrete]).sum(axis=1))

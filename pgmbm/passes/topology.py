@@ -9,6 +9,7 @@ from pgmbm.ir.arguments import Array, positive
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors, rows_in
 from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.slot_choices import slot_choices
 from pgmbm.ir.units import Role, Selection, Units
 from pgmbm.passes.base import Pass
 from pgmbm.passes.budget import check_budget
@@ -84,9 +85,4 @@ def _every_slot(units: Units, scopes: Array) -> Array:
         return scopes
     count = int(units.width[scopes].prod(axis=1, dtype=float).sum())
     check_budget("joining every state", count, scopes.shape[1], "join fewer categorical units")
-    index = scopes
-    for column in range(scopes.shape[1]):
-        members = index[:, column]
-        index = np.repeat(index, units.width[members], axis=0)
-        index[:, column] = units.slots(members)
-    return index
+    return slot_choices(units, scopes)[0]

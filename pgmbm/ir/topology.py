@@ -1,0 +1,158 @@
+"""Statistics of a model's primal graph: is it scale-free, and a small world?"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pgmbm.ir.adjacency import primal_edges
+from pgmbm.ir.arguments import Array, Seed, generator
+from pgmbm.ir.energy import row_chunks
+from pgmbm.ir.model import Model
+from pgmbm.ir.paths import adjacency_matrix, path_lengths
+
+_MIN_TAIL = 10
+_MAX_CUTOFFS = 64
+_MAX_EXPONENT = 20.0
+#: Paths of two edges, after which no further nodes' clustering is measured.
+_CLUSTERING_WORK = 10**8
+_CHUNK_ENTRIES = 2**22
+#: Roughly how much faster BLAS counts shared neighbours than a sparse product does.
+_BLAS_ADVANTAGE = 50
+
+
+@dataclass(frozen=True, eq=False)
+class TopologyStatistics:
+    n_edges: int
+    #: Each unit's number of neighbours.
+    degrees: Array = field(repr=False)
+    #: Of p(k) ~ k^-exponent for degrees from `k_min` up; None if there is no tail to fit.
+    exponent: float | None
+    k_min: int | None
+    n_components: int
+    #: Over the pairs that a path joins; None without edges.
+    mean_path: float | None
+    #: False if the mean is over a random sample of sources.
+    mean_path_exact: bool
+    #: Latapy's coefficient; None unless the graph is bipartite and has edges.
+    clustering: float | None
+    #: False if the mean is over a random sample of nodes.
+    clustering_exact: bool
+
+
+def topology_statistics(model: Model, rng: Seed = 0) -> TopologyStatistics:
+    """Measure the graph that joins the units which share a factor. Large graphs are sampled."""
+    from scipy.sparse import csgraph
+
+    rng, n_units = generator(rng), model.n_units
+    edges = primal_edges(model)
+    degrees = np.bincount(edges.ravel(), minlength=n_units)
+    if len(edges) == 0:
+        return TopologyStatistics(0, degrees, None, None, n_units, None, True, None, True)
+    graph = adjacency_matrix(edges[:, 0], edges[:, 1], n_units)
+    n_components, component = csgraph.connected_components(graph, directed=False)
+    paths = path_lengths(graph, rng)
+    exponent, k_min = fit_power_law(degrees) or (None, None)
+    side = _sides(graph, edges, component)
+    clustering, is_exact = (None, True) if side is None else _clustering(graph, side, rng)
+    return TopologyStatistics(
+        n_edges=len(edges),
+        degrees=degrees,
+        exponent=exponent,
+        k_min=k_min,
+        n_components=int(n_components),
+        mean_path=paths.mean,
+        mean_path_exact=paths.exact,
+        clustering=clustering,
+        clustering_exact=is_exact,
+    )
+
+
+def fit_power_law(degrees: Array) -> tuple[float, int] | None:
+    """The exponent, by discrete maximum likelihood, and the k_min of least KS distance.
+
+    p(k) = k^-exponent / zeta(exponent, k_min), after Clauset, Shalizi and Newman 2009. A fit
+    does not show that the degrees follow a power law.
+    """
+    values, counts = np.unique(degrees[degrees > 0], return_counts=True)
+    tail_sizes = np.cumsum(counts[::-1])[::-1]
+    # A tail of one or two values would fit anything.
+    cutoffs = np.flatnonzero(tail_sizes[:-2] >= _MIN_TAIL)
+    if len(cutoffs) > _MAX_CUTOFFS:
+        cutoffs = np.unique(np.geomspace(1, len(cutoffs), 2 * _MAX_CUTOFFS).astype(int)) - 1
+    fits = [(*_fit_tail(values[i:], counts[i:]), int(values[i])) for i in cutoffs]
+    fits = [fit for fit in fits if fit[1] < _MAX_EXPONENT - 0.01]
+    return min(fits)[1:] if fits else None
+
+
+def _fit_tail(values: Array, counts: Array) -> tuple[float, float]:
+    """The KS distance and the exponent, for k_min = values[0]."""
+    from scipy.optimize import minimize_scalar
+    from scipy.special import zeta
+
+    shares, k_min = counts / counts.sum(), values[0]
+    mean_log = shares @ np.log(values)
+    exponent = minimize_scalar(
+        lambda a: a * mean_log + math.log(zeta(a, k_min)),
+        bounds=(1.001, _MAX_EXPONENT),
+        method="bounded",
+    ).x
+    at_least = np.cumsum(shares[::-1])[::-1]
+    found = np.stack([at_least, at_least - shares])
+    fitted = zeta(exponent, np.stack([values, values + 1])) / zeta(exponent, k_min)
+    return float(np.abs(found - fitted).max()), float(exponent)
+
+
+def _sides(graph: Any, edges: Array, component: Array) -> Array | None:
+    """Which of two sides each node is on, or None if the graph is not bipartite."""
+    from scipy.sparse import csgraph
+
+    roots = np.unique(component, return_index=True)[1]
+    depth = csgraph.dijkstra(graph, indices=roots, unweighted=True, min_only=True)
+    side = depth % 2 == 1
+    return side if (side[edges[:, 0]] != side[edges[:, 1]]).all() else None
+
+
+def _clustering(graph: Any, side: Array, rng: np.random.Generator) -> tuple[float, bool]:
+    """Latapy, Magnien and Del Vecchio 2008, and whether every node was measured.
+
+    A node's coefficient is the mean of |N(u) & N(v)| / |N(u) | N(v)| over the nodes v two steps
+    from it, or 0 if there is none. The graph's is the mean over its nodes.
+    """
+    n_nodes, degrees = len(side), np.diff(graph.indptr)
+    layers = np.flatnonzero(side), np.flatnonzero(~side)
+    area = len(layers[0]) * len(layers[1])
+    if graph.nnz == 2 * area:
+        return sum(len(layer) for layer in layers if len(layer) > 1) / n_nodes, True
+    graph = graph.astype(np.float32 if n_nodes < 2**24 else np.float64)
+    two_steps = graph @ degrees.astype(np.float64)
+    dense_work = area * n_nodes / _BLAS_ADVANTAGE
+    if area <= 4 * _CHUNK_ENTRIES and dense_work < min(two_steps.sum(), _CLUSTERING_WORK):
+        block = graph[layers[0]][:, layers[1]].toarray()
+        return (_dense_sum(block) + _dense_sum(block.T)) / n_nodes, True
+    order = rng.permutation(n_nodes)
+    work = np.cumsum(two_steps[order])
+    count = min(n_nodes, max(32, int(np.searchsorted(work, _CLUSTERING_WORK))))
+    cuts = np.flatnonzero(np.diff(work[:count] // _CHUNK_ENTRIES)) + 1
+    total = sum(_sparse_sum(graph, degrees, nodes) for nodes in np.split(order[:count], cuts))
+    return total / count, count == n_nodes
+
+
+def _sparse_sum(graph: Any, degrees: Array, nodes: Array) -> float:
+    shared = (graph[nodes] @ graph).tocoo()
+    is_other = nodes[shared.row] != shared.col
+    row, other, common = shared.row[is_other], shared.col[is_other], shared.data[is_other]
+    overlaps = common / (degrees[nodes[row]] + degrees[other] - common)
+    return float((np.bincount(row, overlaps) / np.maximum(np.bincount(row), 1)).sum())
+
+
+def _dense_sum(block: Array) -> float:
+    """The sum of the coefficients of the rows of a biadjacency matrix."""
+    degrees, total = block.sum(axis=1, dtype=np.float64), 0.0
+    for rows in row_chunks(len(block), len(block)):
+        common = block[rows] @ block.T
+        np.fill_diagonal(common[:, rows], 0)
+        overlaps = common / np.maximum(degrees[rows, None] + degrees - common, 1)
+        total += (overlaps.sum(axis=1) / np.maximum(np.count_nonzero(common, axis=1), 1)).sum()
+    return float(total)
