@@ -6,6 +6,7 @@ exp(beta score + (1 - beta) start's score), where a missing start counts as zero
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
@@ -18,6 +19,8 @@ from pgmbm.lower.plan import Plan
 FORBIDDEN = 1e20
 UNIT_BETA = np.ones(1)
 _FLOAT32_WEIGHT = 4096
+# A score costs about half a sweep, so the best state is looked for only this often.
+_SWEEPS_PER_LOOK = 8
 
 Chains = TypeVar("Chains")
 
@@ -29,7 +32,7 @@ class Update(IntEnum):
     MEAN = 1
     #: Two-state units flip by the Metropolis rule. For annealing only: it need not be exact.
     METROPOLIS = 2
-    #: Take the best state.
+    #: Take the best state. A two-state unit that is tied stays as it is.
     DESCEND = 3
 
 
@@ -121,6 +124,31 @@ class Kernels(ABC, Generic[Chains]):
             self.sweep(chains, weights, np.ones(thin))
             records.append(self.read(chains))
         return np.stack(records)
+
+    def cooler(
+        self, weights: Array, hot: float, cold: float
+    ) -> Callable[[Chains, Iterable[Array], np.random.Generator], None]:
+        """cool(chains, runs, rng), for annealing between these two temperatures.
+
+        It makes a Metropolis sweep at each beta of each run, and leaves every chain in the best
+        state that it was seen in.
+        """
+
+        def cool(chains: Chains, runs: Iterable[Array], rng: np.random.Generator) -> None:
+            best, record = self.read(chains), self.score(chains, weights)
+            for betas in runs:
+                for first in range(0, len(betas), _SWEEPS_PER_LOOK):
+                    some = betas[first : first + _SWEEPS_PER_LOOK]
+                    self.sweep(chains, weights, some, update=Update.METROPOLIS)
+                    scores = self.score(chains, weights)
+                    if (is_better := scores > record).any():
+                        best[is_better] = self.read(chains)[is_better]
+                        record[is_better] = scores[is_better]
+            units = self.plan.layout.units
+            states = units.values_from_slots(best)
+            self.write(chains, np.arange(len(units)), states, np.arange(len(states)))
+
+        return cool
 
     def momentum_step(
         self,

@@ -53,7 +53,7 @@ def _update(
                 high = high_share_of(load(x, row), low)
                 high = where(gap * (2 * high - 1) < rough_exponential(stream), 1 - high, high)
             elif how == DESCEND:
-                high = where(gap > 0, 1, 0)
+                high = where(gap == 0, where(load(x, row) == 1, 1, 0), where(gap > 0, 1, 0))
             else:
                 high = 1 / (1 + exp(0 - gap))
                 if how == DRAW:

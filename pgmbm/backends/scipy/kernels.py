@@ -163,6 +163,8 @@ class ScipyKernels(Kernels[Chains]):
             new = batch.type.mean(field, precision)
         elif how == Update.DESCEND:
             new = batch.type.mode(field, precision)
+            if isinstance(batch.type, TwoState):
+                new[(field == 0) & (chains.values[batch.slots] == 1)] = 1
         elif how == Update.METROPOLIS and isinstance(batch.type, TwoState):
             old = chains.values[batch.slots]
             flipped = batch.type.low + 1 - old

@@ -1,0 +1,161 @@
+"""One model made ready for annealing: its kernels, temperatures and penalty, and a single run."""
+
+import math
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from pgmbm.backends.interface import Start, Update, kernel_weights
+from pgmbm.infer.annealing.schedule import Schedule, default_schedule, move_costs
+from pgmbm.infer.runtime import Runtime, bursts
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.energy import row_chunks
+from pgmbm.ir.model import Model
+from pgmbm.ir.parameters import parameters, split
+from pgmbm.lower.plan import lower
+
+#: Fewer chains would cost as much, and would need kernels of their own.
+MIN_CHAINS = 8
+_PILOT_CHAINS = 32
+# Only strongly coupled Gaussians, or ties that rounding breaks both ways, get this far.
+_MAX_DESCENT = 10_000
+_STIFFENING = 8
+
+
+class Annealer:
+    """For a model without inputs. `schedule` defaults to one measured on a few quenched chains."""
+
+    def __init__(
+        self,
+        model: Model,
+        runtime: Runtime,
+        job: tuple[int, float],
+        schedule: Schedule | None,
+        rng: np.random.Generator,
+    ) -> None:
+        """`job` is the chains and sweeps to come, which decide the backend."""
+        self.model = model
+        self.kernels = runtime.kernels(lower(model), *job)
+        self._given = schedule
+        weights = parameters(model)
+        sizes = np.abs(weights[weights > -np.inf])
+        # A descent must feel the smallest weight beside the largest.
+        smallest = max(sizes[sizes > 0].min(), 1e-12 * sizes.max()) if sizes.any() else 1.0
+        self._strict_weights = kernel_weights(weights / _power_of_two(smallest))
+        self._sufficient_penalty = 2 * sizes.sum()
+        self._penalty = _first_penalty(model) if len(sizes) < len(weights) else math.inf
+        precision = np.zeros(model.units.n_slots)
+        gaussians = model.units.gaussians
+        precision[model.units.first_slot[gaussians]] = model.units.sigma[gaussians] ** -2.0
+        self._anywhere = Start(np.zeros_like(precision), precision)
+        self._calibrate(rng)
+
+    def run(
+        self,
+        reads: int,
+        sweeps: int,
+        rng: np.random.Generator,
+        *,
+        initial: Array | None = None,
+        descend: bool = True,
+        deadline: float = math.inf,
+    ) -> Array:
+        """(reads, units) states. Sweeps are skipped if need be, to end cold by the `deadline`."""
+        kernels, count = self.kernels, max(reads, MIN_CHAINS)
+        chains = self._chains(count, initial, rng)
+        runs = self._betas(count, sweeps, deadline)
+        if descend:
+            if sweeps:
+                self._cool(chains, runs, rng)
+            values = self._descend(chains)
+        else:
+            for betas in runs:
+                kernels.sweep(chains, self._weights, betas, update=Update.METROPOLIS)
+            values = kernels.read(chains)
+        return self.model.units.values_from_slots(values[:reads])
+
+    def stiffen(self, rng: np.random.Generator) -> bool:
+        """Raise the penalty on hard constraints, unless no violation can pay as it is."""
+        if self._penalty > self._sufficient_penalty:
+            return False
+        self._penalty *= _STIFFENING
+        self._calibrate(rng)
+        return True
+
+    def _calibrate(self, rng: np.random.Generator) -> None:
+        finite = _with_penalty(self.model, self._penalty)
+        self.schedule = self._given or default_schedule(self._pilot_costs(finite, rng))
+        temperatures = self.schedule.temperatures
+        self._unit = _power_of_two(temperatures.min())
+        self._weights = kernel_weights(finite / self._unit)
+        hot, cold = temperatures.max() / self._unit, temperatures.min() / self._unit
+        self._cool = self.kernels.cooler(self._weights, hot, cold)
+
+    def _pilot_costs(self, weights: Array, rng: np.random.Generator) -> Array:
+        if not self.model.n_units:
+            return np.empty(0)
+        minima = self._descend(self._chains(_PILOT_CHAINS, None, rng), 20)
+        few = next(row_chunks(len(minima), self.model.units.n_slots + self.model.n_parameters))
+        return move_costs(self.kernels.plan, weights, minima[few])
+
+    def _chains(self, count: int, initial: Array | None, rng: np.random.Generator) -> object:
+        chains = self.kernels.chains(count, rng)
+        if initial is None:
+            self.kernels.sweep(chains, self._strict_weights, np.zeros(1), start=self._anywhere)
+        else:
+            everyone = np.arange(self.model.n_units)
+            self.kernels.write(chains, everyone, initial, np.arange(count) % len(initial))
+        return chains
+
+    def _betas(self, count: int, sweeps: int, deadline: float) -> Iterator[Array]:
+        started = time.perf_counter()
+        for steps in bursts(self.kernels, count, sweeps):
+            due = sweeps * (time.perf_counter() - started) / max(deadline - started, 1e-9)
+            if steps.stop >= min(due, sweeps):
+                yield self._unit / self.schedule.at(steps, sweeps)
+
+    def _descend(self, chains: object, limit: int = _MAX_DESCENT) -> Array:
+        """Give each unit its best state until none moves. Returns (chains, slots) values."""
+        has_gaussians = len(self.model.units.gaussians) > 0
+        before = self.kernels.read(chains)
+        for _ in range(limit):
+            self.kernels.sweep(chains, self._strict_weights, update=Update.DESCEND)
+            after = self.kernels.read(chains)
+            if np.array_equal(before, after) or (
+                has_gaussians and np.allclose(before, after, rtol=1e-6, atol=1e-6 * self._spread)
+            ):
+                break
+            before = after
+        return after
+
+    @property
+    def _spread(self) -> Array:
+        return self.model.units.sigma[self.model.units.slot_unit]
+
+
+def _power_of_two(scale: float) -> float:
+    """The nearest one, as dividing by it rounds no weight."""
+    return 2.0 ** round(math.log2(scale))
+
+
+def _first_penalty(model: Model) -> float:
+    """More than any one move can gain, and no more: chains must still cross broken states."""
+    units = model.units
+    swing = np.zeros(len(units))
+    for group in model.products.values():
+        np.add.at(swing, units.slot_unit[group.index], 2 * np.abs(group.weights)[:, None])
+    for group in model.table_groups:
+        entries = np.ma.masked_invalid(group.weights.reshape(len(group), -1))
+        np.add.at(swing, group.index, entries.ptp(axis=1).filled(0)[:, None])
+    return 1.25 * swing.max() or 1.0
+
+
+def _with_penalty(model: Model, penalty: float) -> Array:
+    """The parameters, with each forbidden entry `penalty` below the rest of its table."""
+    weights = parameters(model)
+    for tables in split(model, weights)[0][len(model.products) :]:
+        entries = tables.reshape(len(tables), -1)
+        worst = np.ma.masked_invalid(entries).min(axis=1, keepdims=True).filled(0)
+        np.copyto(entries, worst - penalty, where=entries == -np.inf)
+    return weights

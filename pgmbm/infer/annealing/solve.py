@@ -1,0 +1,185 @@
+"""Annealing as users ask for it: a number of sweeps, or a number of seconds."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pgmbm.infer.annealing.annealer import Annealer
+from pgmbm.infer.annealing.problem import Problem, pose
+from pgmbm.infer.annealing.schedule import Schedule
+from pgmbm.infer.runtime import Runtime
+from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
+from pgmbm.ir.data import full_states
+from pgmbm.ir.energy import energies
+from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.ir.model import Model, require_numeric
+
+READS, SWEEPS = 64, 1000
+_FIRST_ROUND, _GROWTH = 4, 4
+_MAX_STIFFENINGS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Solutions:
+    """What annealing found. Nothing here is proven to be optimal."""
+
+    #: (reads, units), with columns in the order of the model's labels.
+    states: Array
+    #: In float64, on the model as given. Infinite where a read breaks a hard constraint.
+    energies: Array
+    best_state: Array
+    best_energy: float
+    #: Whether each read keeps every hard constraint.
+    feasible: Array
+    #: The best state's value in the problem's own terms, such as a cut; else its energy.
+    objective: float
+    backend: str
+    #: Sweeps of each chain, over all rounds.
+    sweeps: int
+
+    def __repr__(self) -> str:
+        return f"<Solutions: {len(self.states):,} reads, best energy {self.best_energy:.10g}>"
+
+
+def anneal(
+    model: Model,
+    runtime: Runtime,
+    *,
+    reads: int | None = None,
+    sweeps: int | None = None,
+    seconds: float | None = None,
+    temperatures: Any = None,
+    initial: Any = None,
+    evidence: Mapping[Any, Any] | None = None,
+    maximize: bool = False,
+    descend: bool = True,
+    rng: Seed = None,
+) -> Solutions:
+    """Search for the lowest energy by Metropolis sweeps at falling temperatures.
+
+    `temperatures` is (hot, cold), or a schedule that is spread evenly over the sweeps. `initial`
+    is one full state, or one for each read. With `seconds`, rounds grow in length (or all take
+    `sweeps`), and the best reads of all are kept. `maximize` asks for the highest value of the
+    problem's own objective. A read is a local minimum, reached from the best state that its chain
+    saw; without `descend` it is simply the state after the last sweep.
+    """
+    started, source = time.perf_counter(), generator(rng)
+    require_numeric(model)
+    schedule = None if temperatures is None else Schedule.of(temperatures)
+    starts = None if initial is None else full_states(model.units, initial)[0]
+    count = _count_reads(reads, starts)
+    if sweeps is not None:
+        sweeps = whole("sweeps", sweeps, minimum=0)
+    elif seconds is None:
+        sweeps = SWEEPS if schedule is None or schedule.is_range else len(schedule.temperatures)
+    if seconds is not None:
+        seconds = positive("seconds", seconds)
+    if model.notes.decimated_at is not None:
+        warn(
+            f"the model was decimated at temperature {model.notes.decimated_at}, so its minima "
+            f"need not be those of its original; anneal the original instead"
+        )
+
+    problem = pose(model, evidence, maximize=maximize, reduce=descend)
+    starts = None if starts is None else problem.restrict(starts)
+    planned = math.inf if seconds is not None else sweeps or 0
+    annealer = Annealer(problem.model, runtime, (count, planned), schedule, source)
+
+    def run(length: int, deadline: float = math.inf) -> Array:
+        return annealer.run(
+            count, length, source, initial=starts, descend=descend, deadline=deadline
+        )
+
+    def stiffen() -> bool:
+        return annealer.stiffen(source)
+
+    if seconds is None:
+        states, done = _until_feasible(problem, run, stiffen, sweeps or 0)
+    else:
+        run(1)  # compiles the kernels, which may not take the search's half of the time
+        deadline = max(started + seconds, time.perf_counter() + seconds / 2)
+        states, done = _until_deadline(problem, run, stiffen, sweeps, deadline)
+    return solutions(problem, states, annealer.kernels.name, done)
+
+
+def solutions(problem: Problem, states: Array, backend: str, sweeps: int) -> Solutions:
+    """Lift states of `problem.model`, and judge them on the original."""
+    states = problem.lift(states)
+    found = energies(problem.original, states)
+    feasible = found < np.inf
+    if not feasible.any():
+        warn(
+            f"each of the {len(found)} reads breaks a hard constraint; give more sweeps or "
+            f"seconds, or check that the constraints and the evidence can hold together"
+        )
+    best = np.where(feasible, problem.sign * found, np.inf).argmin()
+    energy = float(found[best])
+    _, scale, shift = problem.original.notes.objective or ("energy", 1.0, 0.0)
+    objective = scale * energy + shift
+    return Solutions(states, found, states[best], energy, feasible, objective, backend, sweeps)
+
+
+def _count_reads(reads: int | None, starts: Array | None) -> int:
+    if reads is not None:
+        reads = whole("reads", reads)
+    if starts is None or len(starts) == 1:
+        return reads or READS
+    if not len(starts) or reads not in (None, len(starts)):
+        raise InvalidValueError(
+            f"initial holds {len(starts)} states, but there are {reads or READS} reads; "
+            f"give one state, or one for each read"
+        )
+    return len(starts)
+
+
+def _until_feasible(
+    problem: Problem, run: Callable[[int], Array], stiffen: Callable[[], bool], sweeps: int
+) -> tuple[Array, int]:
+    states, rounds = run(sweeps), 1
+    is_constrained = any(np.isinf(group.weights).any() for group in problem.model.table_groups)
+    while (
+        is_constrained
+        and rounds <= _MAX_STIFFENINGS
+        and np.isinf(energies(problem.model, states)).all()
+        and stiffen()
+    ):
+        states, rounds = run(sweeps), rounds + 1
+    return states, rounds * sweeps
+
+
+def _until_deadline(
+    problem: Problem,
+    run: Callable[[int, float], Array],
+    stiffen: Callable[[], bool],
+    sweeps: int | None,
+    deadline: float,
+) -> tuple[Array, int]:
+    """Short rounds solve easy problems at once, and the last takes most of the time."""
+    length, done = _FIRST_ROUND if sweeps is None else sweeps, 0
+    kept, lowest = np.empty((0, problem.model.n_units), np.float32), np.empty(0)
+    margin = 0.0  # what a round takes besides its sweeps, and so about what finishing takes
+    while True:
+        before = time.perf_counter()
+        states = run(length, deadline - 2 * margin)
+        found = energies(problem.model, states)
+        kept, lowest = np.concatenate([kept, states]), np.append(lowest, found)
+        best = np.argsort(lowest, kind="stable")[: len(states)]
+        kept, lowest, done = kept[best], lowest[best], done + length
+        took = time.perf_counter() - before
+        margin = margin or took
+        left = deadline - time.perf_counter() - 2 * margin
+        if left <= margin or _is_proven(lowest[0], problem.bound):
+            return kept, done
+        if np.isinf(found).all() and length >= SWEEPS:
+            stiffen()
+        if sweeps is None:
+            affordable = max(1, int(length * left / took))
+            length = affordable if affordable < 2 * _GROWTH * length else _GROWTH * length
+
+
+def _is_proven(energy: float, bound: float) -> bool:
+    return energy <= bound or math.isclose(energy, bound, rel_tol=1e-13, abs_tol=0)
