@@ -130,6 +130,8 @@ def _log_entries(tokens: Tokens, positions: Array) -> Array:
 def _log_of_text(word: bytes) -> float:
     """Keeps 1e-400 from becoming a hard zero, and 1e400 from overflowing. NaN if no weight."""
     try:
+        if b"_" in word:
+            return math.nan
         return float(decimal.Decimal(word.decode()).ln(decimal.Context(prec=20)))
     except (ArithmeticError, ValueError):
         return math.nan
