@@ -60,7 +60,7 @@ def _remove_star(
     columns = scores.reshape(len(scores), -1).T
     reduced = np.array([logs.sum_over(column, is_spin) for column in columns], object)
     is_allowed = np.array([not entry.is_Number or entry.is_finite for entry in reduced])
-    require_allowed(units, star, is_allowed.any(keepdims=True))
+    require_allowed(units, star, np.array([is_allowed.any()]))
     left = Factors(star[:, 1:], reduced.reshape(1, *scores.shape[1:]), np.zeros(1, bool))
     if left.order <= table_order or not is_allowed.all():
         reduction.add(tables=[left.with_weights(_each(logs.gather, left.weights))])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.ir import expressions
+from pgmbm.ir.adjacency import unit_scopes
 from pgmbm.ir.arguments import Array, Seed, positive, whole
 from pgmbm.ir.errors import BudgetError, InvalidValueError, warn
 from pgmbm.ir.factors import Factors
@@ -148,8 +149,8 @@ def _removable(model: Model, chosen: Array, max_order: int | None) -> Array:
             f"cannot remove {units.label(int(inputs.argmax()))!r}: an input is always given, and "
             f"has no distribution to sum over"
         )
-    for scopes in Reduction(model).scopes() if max_order else ():
-        if scopes.shape[1] > (max_order or 0) and len(held := scopes[pending[scopes]]):
+    for scopes in unit_scopes(model):
+        if scopes.shape[1] > (max_order or math.inf) and len(held := scopes[pending[scopes]]):
             raise NotDecimatableError(
                 f"cannot remove {units.label(held[0])!r} within max_order={max_order}: it is in "
                 f"a factor of order {scopes.shape[1]}; raise max_order, or leave it unset"

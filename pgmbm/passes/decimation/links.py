@@ -51,6 +51,10 @@ class Links:
         """For each unit, the sum of its neighbours' values."""
         return np.bincount(self.source, values[self.target], self.n_units)
 
+    def holds(self, source: Array, target: Array) -> Array:
+        wanted = source * self.n_units + target
+        return self.keys.take(np.searchsorted(self.keys, wanted), mode="clip") == wanted
+
     def of_sources(self, mask: Array) -> Links:
         rows = mask[self.source]
         return Links(self.n_units, self.source[rows], self.target[rows])

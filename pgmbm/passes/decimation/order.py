@@ -17,10 +17,12 @@ from pgmbm.passes.decimation.reduction import NotDecimatableError, Reduction
 
 #: log2 of a table size below which one more round costs more than a slightly worse order.
 _CHEAP_BITS = 8
-#: While tables are cheap, at least this share of the units is considered in each round.
+#: The best units up to this share are eligible at once, so that rounds stay few.
 _SHARE = 1 / 32
 #: New links decide among the units whose tables are within this many doublings of the smallest.
 _SLACK_BITS = 2
+#: Counting new links is skipped if it means looking up more pairs of neighbours than this.
+_MAX_PAIRS = 10**7
 
 
 def plan_rounds(
@@ -69,11 +71,11 @@ def _cheapest(links: Links, allowed: Array, bits: Array) -> Array:
     sizes = bits[allowed]
     if sizes.min() <= _CHEAP_BITS:
         return allowed & (bits <= min(np.quantile(sizes, _SHARE), _CHEAP_BITS))
-    if sizes.min() > 64:  # past any budget, and counting links would be slow
-        return allowed & (bits == sizes.min())
     near = allowed & (bits <= sizes.min() + _SLACK_BITS)
+    if (links.degree[near] ** 2).sum() > _MAX_PAIRS:
+        return allowed & (bits == sizes.min())
     missing = links.degree * (links.degree - 1) // 2 - _links_among_neighbours(links, near)
-    return near & (missing == missing[near].min())
+    return near & (missing <= np.quantile(missing[near], _SHARE))
 
 
 def _safest_associations(links: Links, allowed: Array, is_even: Array) -> Array:
@@ -100,7 +102,7 @@ def _links_among_neighbours(links: Links, mask: Array) -> Array:
     spokes = links.of_sources(mask)
     first, second = pairs_within(spokes.source)
     a, b = spokes.target[first], spokes.target[second]
-    linked = np.isin([a * links.n_units + b, b * links.n_units + a], links.keys).any(axis=0)
+    linked = links.holds(a, b) | links.holds(b, a)
     return np.bincount(spokes.source[first], linked, links.n_units)
 
 

@@ -25,7 +25,7 @@ class NotDecimatableError(InvalidValueError):
     """Removing a unit would leave something that the IR, or the chosen mode, cannot express."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Rewrite:
     """A smaller `model`, and `lift`, which turns its states into states of the original."""
 
@@ -35,6 +35,9 @@ class Rewrite:
     #: In order of removal. None if they hold symbols.
     _steps: tuple[Step, ...] | None
 
+    def __repr__(self) -> str:
+        return f"<Rewrite: {len(self._units):,} units to {self.model.n_units:,}>"
+
     def lift(self, states: Any, rng: Seed = None) -> Array:
         """(rows, units of `model`) -> (rows, original units), or one state for one.
 
@@ -43,7 +46,7 @@ class Rewrite:
         if self._steps is None:
             raise InvalidValueError("lifting needs numbers; substitute symbols before decimating")
         rows, is_single = full_states(self.model.units, states)
-        values = np.zeros((len(self._units), len(rows)), _narrowest_type(self._units))
+        values: Array = np.zeros((len(self._units), len(rows)), _narrowest_type(self._units))
         values[self._is_kept] = rows.astype(values.dtype).T
         source = generator(rng)
         for step in reversed(self._steps):

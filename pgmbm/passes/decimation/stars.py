@@ -30,7 +30,7 @@ def star_tables(
         is_categorical = units.kind[owners] == Kind.CATEGORICAL
         entries = np.where(is_categorical, own.index - units.first_slot[owners], 1)
         # Entry 0 of an axis stands for "not this unit", so state 0 must go in as a table.
-        fits = (entries.T > 0).all(axis=0)
+        fits = entries.T.min(axis=0) > 0
         places = (entries * strides[axes]).sum(axis=1)
         found.reshape(len(stars), -1)[rows[fits], places[fits]] = own.weights[fits]
         if not fits.all():
