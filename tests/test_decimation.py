@@ -94,6 +94,14 @@ def test_models_with_gaussians_are_reduced_exactly_or_refused(model, data, tempe
         assert_same_minima(model, Decimate(removed, maximise=True).rewrite(model))
 
 
+def test_inputs_and_one_state_units_may_be_neighbours():
+    units = {"i": Unit(role="input"), "c": Unit("categorical", states=1), "x": Unit("gaussian")}
+    terms = {("i", "b", State("c", 0)): 0.7, ("x", "i"): 0.4, ("x", State("c", 0)): -1.0}
+    model = Model.from_terms(terms, units=units)
+    for removed in (["x", "b"], ["x", "c"], ["x", "b", "c"]):
+        assert_same_marginal(model, Decimate(removed).apply(model))
+
+
 @given(discrete_models, st.data())
 def test_maximising_keeps_minima_and_lifts_to_them(model, data):
     maximise = Decimate(some_labels(data, model), maximise=True)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sympy import cosh, log
 
 from pgmbm import Model, Unit
+from pgmbm.io.formats import load
 from pgmbm.ir import expressions
 from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.reference import enumerate_states
@@ -86,6 +87,14 @@ def test_terms_print_as_text_that_parses_and_as_latex():
     assert {s: expressions.parse(t) for s, t in format_terms(reduced).items()} == reduced.terms()
     assert r"\ln" in format_terms(reduced, latex=True)[0, 1]
     assert format_terms(star(0.5)) == {("s", 0): "0.5"}
+
+
+def test_closed_forms_are_saved_with_the_model(tmp_path):
+    for options in ({"temperature": "1/beta"}, {"maximise": True}):
+        reduced = Decimate(["s", 0], **options).apply(star(A, B, C))
+        reduced.save(tmp_path / "model.npz")
+        loaded = load(tmp_path / "model.npz")
+        assert (loaded, loaded.notes) == (reduced, reduced.notes)
 
 
 def test_symbolic_limits():

@@ -42,6 +42,7 @@ def test_names_are_ordinary_symbols(name):
     [
         *("", "J +", "2J", "J K", "J.real", "J[0]", "'J'", "f(J)", "log(J, 2)", "J // 2", "J, K"),
         *("1/0", "sqrt(-1)", "(-8)^(1/3)", "1e999", "9^9^9", "(J^999)^999", "exp(10^300*log(2))"),
+        "cosh(" * 40 + "J" + ")" * 40,
         *("exp(exp(exp(9.0)))", "-" * 5000 + "J", "(" * 300 + "J" + ")" * 300, "J+" * 9000 + "J"),
     ],
     ids=lambda text: text[:20],
@@ -80,7 +81,7 @@ def test_the_round_trip_is_exact():
 def test_shared_parts_are_stored_once():
     expression = J
     for _ in range(10):
-        expression = sympy.cosh(expression) + sympy.exp(expression)
+        expression = sympy.cosh(expression, evaluate=False) + sympy.exp(expression, evaluate=False)
     assert len(to_data([expression, expression])["nodes"]) == 31
 
 

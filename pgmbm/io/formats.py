@@ -73,11 +73,13 @@ def _by_content(path: FilePath) -> str:
     if coo.VARTYPE.search(text):
         return "coo"
     first = re.search(rb"(?m)^[ \t]*([^cC#\s][^#\n]*)", text)
-    line = first[1].strip() if first else b""
+    if first is None:
+        raise FileError(f"{path}, line 1: the file is empty, or holds only comments")
+    line = first[1].strip()
     for name, pattern in _FIRST_LINES.items():
         if re.fullmatch(pattern, line, re.IGNORECASE):
             return name
-    number = text.count(b"\n", 0, first.start() if first else 0) + 1
+    number = text.count(b"\n", 0, first.start()) + 1
     raise FileError(
         f"{path}, line {number}: no model format starts with "
         f"{line[:40].decode(errors='replace')!r}; give the format, one of {', '.join(FORMATS)}"

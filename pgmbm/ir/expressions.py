@@ -11,6 +11,8 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 
 _MAX_CHARACTERS = 10_000
 _MAX_DEPTH = 150
+#: Calls within calls. The time that sympy takes over them grows exponentially.
+_MAX_CALL_DEPTH = 10
 _MAX_EXPONENT = 1000
 _MAX_BITS = 4096
 #: Parts of a stored expression once its shared parts are written out, as sympy will visit them.
@@ -55,7 +57,7 @@ def parse(text: str) -> Any:
         source = re.sub(r"(?<![\w.])(?=[^\W\d])", "_", " ".join(text.split())).replace("^", "**")
         if stray := re.search(r"[^\w\s.,()+\-*/]|\d(?![eE][-+]?\d)[^\W\d]", _without_names(source)):
             raise InvalidValueError(f"{stray.group()!r} is not allowed; write a product as 2*J")
-        return _build(ast.parse(source, mode="eval").body, 0)
+        return _build(ast.parse(source, mode="eval").body, 0, 0)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         reason = error.msg if isinstance(error, SyntaxError) else error
         raise InvalidValueError(f"cannot read the expression {text[:80]!r}: {reason}") from None
@@ -65,11 +67,13 @@ def _without_names(source: str) -> str:
     return re.sub(r"(?<![\w.])_\w*", " ", source)
 
 
-def _build(node: ast.expr, depth: int) -> Any:
+def _build(node: ast.expr, depth: int, calls: int) -> Any:
     import sympy
 
-    if depth > _MAX_DEPTH:
-        raise InvalidValueError(f"it is nested more than {_MAX_DEPTH} deep")
+    if depth > _MAX_DEPTH or calls > _MAX_CALL_DEPTH:
+        raise InvalidValueError(
+            f"it is more than {_MAX_DEPTH} operations or {_MAX_CALL_DEPTH} functions deep"
+        )
     function: Callable[..., Any]
     match node:
         case ast.Constant(value=int(number) | float(number)):
@@ -92,11 +96,14 @@ def _build(node: ast.expr, depth: int) -> Any:
             function = getattr(sympy, name)
         case _:
             raise InvalidValueError("only numbers, names, + - * / ^ and functions are allowed")
-    arguments = [_build(child, depth + 1) for child in children]
+    is_call = isinstance(node, ast.Call)
+    arguments = [_build(child, depth + 1, calls + is_call) for child in children]
     if function is operator.pow:
         _check_power(*arguments)
     elif function is sympy.exp:
         _check_power(sympy.E, *arguments)
+    if is_call and not all(argument.is_Number for argument in arguments):
+        return _checked(function(*arguments, evaluate=False))
     return _checked(function(*arguments))
 
 

@@ -91,9 +91,9 @@ class _Logarithms:
             down, up = allowed
             field = (up - down) / 2
             field = -field if field.could_extract_minus_sign() else field
-            cosh = sympy.cosh(field / self.temperature)
+            cosh = _call(sympy.cosh, field / self.temperature)
             return (up + down) / 2 + self._log(sympy.Integer(2)) + self._log(cosh)
-        terms = [sympy.exp((score - allowed[0]) / self.temperature) for score in allowed]
+        terms = [_call(sympy.exp, (score - allowed[0]) / self.temperature) for score in allowed]
         return allowed[0] + self._log(sympy.Add(*terms))
 
     def _log(self, argument: Any) -> Any:
@@ -120,7 +120,12 @@ class _Logarithms:
         common = sympy.Rational(1, math.lcm(*(power.q for power in powers.values())))
         common *= math.gcd(*(power.p for power in powers.values()))
         ratio = sympy.Mul(*(base ** (power / common) for base, power in powers.items()))
-        return sympy.Add(*rest, common * self.temperature * sympy.log(ratio))
+        return sympy.Add(*rest, common * self.temperature * _call(sympy.log, ratio))
+
+
+def _call(function: Any, argument: Any) -> Any:
+    """sympy spends most of its time looking for simplifications that symbols never allow."""
+    return function(argument, evaluate=bool(argument.is_number))
 
 
 def _each(function: Any, weights: Array) -> Array:
