@@ -72,6 +72,12 @@ def test_an_unrealisable_sequence_loses_only_its_hubs():
     assert 2 <= left.min() < left.max() < 6
 
 
+def test_a_nearly_complete_graph_that_capping_cannot_mend():
+    wanted = np.array([9] * 8 + [1])
+    left, right = degrees.realisable_degrees(wanted, wanted, 73)
+    assert len(set(degrees.havel_hakimi(left, right))) == 73
+
+
 @given(sizes, sizes, seeds, st.booleans(), st.sampled_from([0, 5]), st.data())
 def test_the_budget_is_exact_and_leaves_no_unit_out(n_visible, n_hidden, seed, last, phi, data):
     budget = data.draw(st.integers(1, n_visible * n_hidden))

@@ -31,15 +31,22 @@ def power_law_degrees(
 def realisable_degrees(left: Array, right: Array, n_edges: int) -> tuple[Array, Array]:
     """Scale two falling lists to `n_edges` each, so that some graph has those degrees.
 
-    Where none has, the hubs are capped ever lower and the other nodes take up their edges. That
-    ends, because degrees that differ by at most one can always be realised.
+    Where none has, the hubs are capped ever lower and the other nodes take up their edges. If
+    that is not enough, degrees are made to differ by at most one, which can always be realised.
     """
     caps = [len(right), len(left)]
     while True:
         scaled = _apportion(left, n_edges, caps[0]), _apportion(right, n_edges, caps[1])
         if is_realisable(*scaled):
             return scaled
-        caps = [max(int(0.9 * degrees[0]), -(-n_edges // len(degrees))) for degrees in scaled]
+        lower = [max(int(0.9 * degrees[0]), -(-n_edges // len(degrees))) for degrees in scaled]
+        if lower == caps:
+            return _even(n_edges, len(left)), _even(n_edges, len(right))
+        caps = lower
+
+
+def _even(total: int, size: int) -> Array:
+    return total // size + (np.arange(size) < total % size)
 
 
 def _apportion(shares: Array, total: int, cap: int) -> Array:
