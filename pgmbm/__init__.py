@@ -1,7 +1,70 @@
-"""A compiler for Boltzmann machines."""
+"""A compiler for Boltzmann machines.
 
-from pgmbm.ir.errors import PgmbmError, PgmbmWarning
-from pgmbm.ir.model import Model
-from pgmbm.ir.units import State, Unit
+Names are imported when first used, so that importing the package and `--help` stay quick.
+"""
 
-__all__ = ["Model", "PgmbmError", "PgmbmWarning", "State", "Unit"]
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pgmbm import passes
+    from pgmbm.infer.estimate import Estimate
+    from pgmbm.io.datasets import load_dataset
+    from pgmbm.io.formats import load
+    from pgmbm.ir.errors import BudgetError, PgmbmError, PgmbmWarning
+    from pgmbm.ir.model import Model
+    from pgmbm.ir.topology import topology_statistics
+    from pgmbm.ir.units import State, Unit
+    from pgmbm.lower.elimination.cost import Budget
+    from pgmbm.machines import grbm, gxbm, rbm, xbm
+    from pgmbm.program import Program, compile
+    from pgmbm.spec.run import run
+
+__all__ = [
+    "Budget",
+    "BudgetError",
+    "Estimate",
+    "Model",
+    "PgmbmError",
+    "PgmbmWarning",
+    "Program",
+    "State",
+    "Unit",
+    "compile",
+    "grbm",
+    "gxbm",
+    "load",
+    "load_dataset",
+    "passes",
+    "rbm",
+    "run",
+    "topology_statistics",
+    "xbm",
+]
+
+_HOMES = {
+    "infer.estimate": ("Estimate",),
+    "io.datasets": ("load_dataset",),
+    "io.formats": ("load",),
+    "ir.errors": ("BudgetError", "PgmbmError", "PgmbmWarning"),
+    "ir.model": ("Model",),
+    "ir.topology": ("topology_statistics",),
+    "ir.units": ("State", "Unit"),
+    "lower.elimination.cost": ("Budget",),
+    "machines": ("grbm", "gxbm", "rbm", "xbm"),
+    "program": ("Program", "compile"),
+    "spec.run": ("run",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("passes", "interop"):
+        return import_module(f"pgmbm.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"pgmbm.{home}"), name)
+    raise AttributeError(f"module 'pgmbm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -53,6 +53,15 @@ def kernel_weights(parameters: Array, penalty: float = FORBIDDEN) -> Array:
     return np.where(is_forbidden, -penalty, parameters).astype(float if is_large else np.float32)
 
 
+def momentum_step(
+    values: Array, velocity: Array, gradient: Array, decay: Array, rate: float, momentum: float
+) -> None:
+    """In place: velocity = momentum velocity + rate (gradient - decay values); add it on."""
+    velocity *= momentum
+    velocity += rate * (gradient - decay * values)
+    values += velocity
+
+
 class Kernels(ABC, Generic[Chains]):
     name: ClassVar[str]
 
@@ -150,16 +159,4 @@ class Kernels(ABC, Generic[Chains]):
 
         return cool
 
-    def momentum_step(
-        self,
-        values: Array,
-        velocity: Array,
-        gradient: Array,
-        decay: Array,
-        rate: float,
-        momentum: float,
-    ) -> None:
-        """In place: velocity = momentum velocity + rate (gradient - decay values); add it on."""
-        velocity *= momentum
-        velocity += rate * (gradient - decay * values)
-        values += velocity
+    momentum_step = staticmethod(momentum_step)

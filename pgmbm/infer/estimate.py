@@ -1,12 +1,13 @@
 """An answer together with how far it can be trusted."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import warn
 
 T = TypeVar("T")
 
@@ -26,8 +27,25 @@ class Estimate(Generic[T]):
     diagnostics: Mapping[str, float] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
 
+    def announced(self) -> Self:
+        """Raise its warnings."""
+        for message in self.warnings:
+            warn(message)
+        return self
+
     def __float__(self) -> float:
         return float(self.value)  # type: ignore[arg-type]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.value, dtype, copy=copy)
+
+
+def estimate(
+    value: T,
+    stderr: T,
+    method: str,
+    diagnostics: Mapping[str, float] | None = None,
+    complaints: Iterable[str | None] = (),
+) -> Estimate[T]:
+    distinct = tuple(dict.fromkeys(filter(None, complaints)))
+    return Estimate(value, stderr, method == "exact", method, diagnostics or {}, distinct)

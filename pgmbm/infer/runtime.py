@@ -1,13 +1,19 @@
 """Where kernels run, and how long runs are cut up so that Python gets a turn."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from pgmbm import backends
+from pgmbm.backends.dense import blas_threads
 from pgmbm.backends.interface import Kernels
-from pgmbm.ir.arguments import whole
-from pgmbm.ir.errors import one_of
+from pgmbm.infer import exact
+from pgmbm.ir.arguments import Array, whole
+from pgmbm.ir.errors import InvalidValueError, one_of
+from pgmbm.ir.model import Model
+from pgmbm.lower.elimination.cost import Budget
 from pgmbm.lower.plan import Plan
 
 # In units of `Plan.cost`: about a tenth of a second on each backend.
@@ -18,16 +24,33 @@ _BURST_WORK = {"numba": 4e9, "scipy": 1e8}
 class Runtime:
     backend: str = "auto"
     threads: int | None = None
+    budget: Budget = field(default_factory=Budget)
 
     def __post_init__(self) -> None:
         one_of("backend", self.backend, ("auto", *backends.BACKENDS))
         if self.threads is not None:
             whole("threads", self.threads)
+        if not isinstance(self.budget, Budget):
+            raise InvalidValueError(f"budget must be a pgmbm.Budget, not {self.budget!r}")
+
+    def blas_threads(self) -> AbstractContextManager[Any]:
+        """Hold BLAS to the same number of threads as the kernels."""
+        return blas_threads(self.threads)
 
     def kernels(self, plan: Plan, chains: int, sweeps: float) -> Kernels[Any]:
         """Kernels for a job of this many chains and sweeps."""
         name = backends.choose(self.backend, plan, chains, sweeps)
         return backends.build(name, plan, self.threads)
+
+    def engine(self, model: Model, clamped: Array, n_rows: int, repeats: int = 1) -> exact.Engine:
+        """An exact engine for `n_rows` rows at a time, each time within the budget."""
+        prepare = partial(exact.prepare, model, clamped, backend=self.backend, threads=self.threads)
+        engine = prepare(budget=self.budget, n_rows=n_rows)
+        if repeats == 1:
+            return engine
+        # With more at stake, a longer search and compiled kernels may pay.
+        longer = replace(self.budget, seconds=self.budget.seconds * repeats)
+        return prepare(budget=longer, n_rows=n_rows * repeats)
 
 
 def bursts(kernels: Kernels[Any], chains: int, steps: int, sweeps_each: int = 1) -> Iterator[slice]:

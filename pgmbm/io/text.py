@@ -40,7 +40,12 @@ class Record(NamedTuple):
 
 
 def read_lines(path: str | PathLike[str]) -> list[str]:
-    """The lines of a text file, gzipped or not. Comment lines, which start with #, are blanked."""
+    """The lines of a text file. Comment lines, which start with #, are blanked."""
+    return ["" if _is_comment(line) else line for line in read_text(path).split("\n")]
+
+
+def read_text(path: str | PathLike[str]) -> str:
+    """A file's text with Unix line ends, however it was encoded or gzipped."""
     try:
         content = Path(path).read_bytes()
         if content.startswith(b"\x1f\x8b"):
@@ -50,9 +55,8 @@ def read_lines(path: str | PathLike[str]) -> list[str]:
         reason = getattr(error, "strerror", None) or f"it is truncated or damaged ({error})"
         raise FileError(f"cannot read {path}: {reason}") from None
     if "\0" in text:
-        raise FileError(f"{path} is not a text file; save it as CSV")
-    lines = text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return ["" if _is_comment(line) else line for line in lines]
+        raise FileError(f"{path} is not a text file; save a table as CSV")
+    return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _is_comment(line: str) -> bool:

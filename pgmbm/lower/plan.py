@@ -45,7 +45,7 @@ class Plan:
     @cached_property
     def unsummed_terms(self) -> tuple[Terms, ...]:
         is_summed = self.layout.rows_of(self.summed)
-        return tuple(terms.take(~is_summed[terms.rows].any(axis=1)) for terms in self.layout.terms)
+        return tuple(t.take(is_summed[t.rows].sum(axis=1) == 0) for t in self.layout.terms)
 
     @cached_property
     def cost(self) -> int:

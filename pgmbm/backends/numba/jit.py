@@ -29,8 +29,7 @@ def kernel(*, parallel: bool = False, inline: bool = False) -> Callable[[Any], A
         if inline:
             bare = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
             return numba.njit(function, forceinline=True, _nrt=False, **bare, **options)
-        # numba only notices edits to a kernel's own file, not to the files that it calls into.
-        function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename).parent)
+        function.__qualname__ += "_" + source_digest(function)
         try:
             return numba.njit(function, cache=True, parallel=parallel, **options)
         except RuntimeError:
@@ -38,6 +37,11 @@ def kernel(*, parallel: bool = False, inline: bool = False) -> Callable[[Any], A
             return numba.njit(function, parallel=parallel, **options)
 
     return decorate
+
+
+def source_digest(function: Any) -> str:
+    """Of the function's folder, since numba's cache misses edits to the files that it calls."""
+    return _digest(Path(function.__code__.co_filename).parent)
 
 
 @cache

@@ -1,16 +1,17 @@
 """The numba backend: hands flat arrays to the compiled kernels, and dense blocks to BLAS."""
 
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from pgmbm.backends import dense
 from pgmbm.backends.interface import UNIT_BETA, Kernels, Start, Update
-from pgmbm.backends.numba import sums, sweeps
+from pgmbm.backends.numba import fixed_point, sums, sweeps
 from pgmbm.backends.numba.chains import Chains
-from pgmbm.backends.numba.jit import team
 from pgmbm.backends.numba.lanes import packed
+from pgmbm.backends.numba.rounding import round_off
 from pgmbm.backends.numba.wiring import TermList, list_terms, site_table, wire
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.plan import Plan
@@ -52,8 +53,7 @@ class NumbaKernels(Kernels[Chains]):
 
     def _run(self, kernel: Any, n_items: int, *arguments: Any) -> None:
         # BLAS has a pool of its own, and two pools would spin against each other.
-        with team(1 if self._layout.blocks else self.threads) as threads:
-            kernel(threads, n_items, *arguments)
+        kernel(1 if self._layout.blocks else self.threads, n_items, *arguments)
 
     def chains(self, count: int, rng: np.random.Generator) -> Chains:
         return Chains(self._layout, count, rng)
@@ -168,16 +168,15 @@ class NumbaKernels(Kernels[Chains]):
                 self._run(sweeps.sweep, chains.n_packs, *common, *rule)
         return log_weights
 
-    def momentum_step(
-        self,
-        values: Array,
-        velocity: Array,
-        gradient: Array,
-        decay: Array,
-        rate: float,
-        momentum: float,
-    ) -> None:
-        sums.momentum_step(values, velocity, gradient, decay, rate, momentum)
+    def cooler(
+        self, weights: Array, hot: float, cold: float
+    ) -> Callable[[Chains, Iterable[Array], np.random.Generator], None]:
+        rounded = round_off(self.plan, self._wiring, weights, hot, cold)
+        if rounded is None:
+            return super().cooler(weights, hot, cold)
+        return partial(fixed_point.cool, self._run, rounded)
+
+    momentum_step = staticmethod(sums.momentum_step)
 
     def _feed(self, feeds: list[dense.Feed], chains: Chains, weights: Array) -> None:
         if feeds:

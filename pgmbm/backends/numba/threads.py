@@ -1,54 +1,47 @@
-"""Running a kernel once for each item of a range, across numba's thread pool.
+"""Running a kernel once for each item of a range, on several threads.
 
 A `prange` loop around each kernel would compile and optimise its body three times over. Instead
-one small parallel loop calls any kernel through a pointer.
+the pool calls any kernel through a pointer.
 """
 
+from collections.abc import Callable
+from functools import wraps
 from types import FunctionType
 from typing import Any
 
 from llvmlite import ir
-from numba import get_num_threads, prange, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pgmbm.backends.numba.jit import kernel
+from pgmbm.backends.numba.jit import kernel, source_digest
+from pgmbm.backends.numba.pool import board_for, run, task_type, thread_count
 
-get_num_threads()  # loads the pool, whose symbols cached kernels need even on one thread
 
+def threaded(function: Any) -> Callable[..., None]:
+    """Turn function(item, *arguments) into launch(threads, n_items, *arguments).
 
-def threaded(function: Any) -> Any:
-    """Turn function(item, *arguments) into the kernel run(threads, n_items, *arguments).
-
-    Items must not write to each other's memory. `threads` comes from `jit.team`.
+    Items must not write to each other's memory. `threads` may be None, for all.
     """
     # numba's cache can key on a global that is a kernel, but not on a closure's.
     entry = FunctionType(_entry.__code__, {**globals(), "_body": kernel(inline=True)(function)})
-    entry.__qualname__ = function.__qualname__ + "_threaded"
-    entry.__doc__ = function.__doc__
-    return kernel()(entry)
+    entry.__qualname__ = f"{function.__qualname__}_{source_digest(function)}"
+    compiled = kernel()(entry)
+
+    @wraps(function)
+    def launch(threads: int | None, n_items: int, *arguments: Any) -> None:
+        count = max(1, min(thread_count(threads), n_items))
+        compiled(board_for(count), count, n_items, *arguments)
+
+    return launch
 
 
 _body: Any = None
 
 
-def _entry(threads: int, n_items: int, *arguments: Any) -> None:
+def _entry(board: Any, threads: int, n_items: int, *arguments: Any) -> None:
     task, payload = _bind(_body, arguments)
-    _run(threads, n_items, task, payload)
-
-
-@kernel(parallel=True)
-def _run(threads: int, n_items: int, task: int, payload: int) -> None:
-    if threads == 1 or n_items == 1:
-        for item in range(n_items):
-            _call(task, payload, item)
-    else:
-        for item in prange(n_items):
-            _call(task, payload, item)
-
-
-def _task_type(context: Any) -> Any:
-    return ir.FunctionType(ir.VoidType(), [context.get_value_type(types.intp)] * 2)
+    run(board, threads, n_items, task, payload)
 
 
 @intrinsic
@@ -60,7 +53,7 @@ def _bind(typing: Any, function: Any, arguments: Any) -> Any:
         compiled = function.dispatcher.overloads[call.args]
         context.add_linking_libs([compiled.library])
         payload = cgutils.alloca_once_value(builder, values[1])
-        task = ir.Function(builder.module, _task_type(context), "task")
+        task = ir.Function(builder.module, task_type(context), "task")
         task.linkage = "internal"
         inner = ir.IRBuilder(task.append_basic_block())
         given = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(task.args[0], payload.type)))
@@ -70,11 +63,3 @@ def _bind(typing: Any, function: Any, arguments: Any) -> Any:
         return context.make_tuple(builder, signature.return_type, addresses)
 
     return types.UniTuple(types.intp, 2)(function, arguments), emit
-
-
-@intrinsic
-def _call(_: Any, task: Any, payload: Any, item: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.call(builder.inttoptr(values[0], _task_type(context).as_pointer()), values[1:])
-
-    return types.void(types.intp, types.intp, types.intp), emit

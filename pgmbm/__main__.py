@@ -1,0 +1,3 @@
+from pgmbm.cli import main
+
+main()

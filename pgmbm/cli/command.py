@@ -1,0 +1,90 @@
+"""What all commands share: groups of options, --json, and the way that errors end."""
+
+import dataclasses
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from pgmbm.ir.errors import PgmbmError, PgmbmWarning
+
+app = typer.Typer(
+    help="A compiler for Boltzmann machines: train, sample, anneal, decimate and sum them.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_JSON = inspect.Parameter(
+    "as_json",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=False,
+    annotation=Annotated[bool, typer.Option("--json", help="Print one JSON object.")],
+)
+
+
+class Answer(NamedTuple):
+    """What a command has to say: to a program, and to a person."""
+
+    content: dict[str, Any]
+    text: str
+
+
+def command(name: str) -> Callable[[Callable[..., Answer]], None]:
+    """Register a command. A parameter whose type is a dataclass stands for that class's fields."""
+
+    def register(function: Callable[..., Answer]) -> None:
+        own = inspect.signature(function).parameters.values()
+        groups: dict[str, Any] = {
+            p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)
+        }
+
+        def invoke(as_json: bool, **values: Any) -> None:
+            filled = {
+                key: group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+                for key, group in groups.items()
+            }
+            _show(_guarded(lambda: function(**values, **filled)), as_json)
+
+        flat = [
+            member.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+            for p in own
+            for member in (
+                inspect.signature(p.annotation).parameters.values() if p.name in groups else [p]
+            )
+        ]
+        invoke.__signature__ = inspect.Signature([*flat, _JSON])  # type: ignore[attr-defined]
+        invoke.__annotations__ = {p.name: p.annotation for p in (*flat, _JSON)}
+        app.command(name, help=function.__doc__)(invoke)
+
+    return register
+
+
+def _guarded(work: Callable[[], Answer]) -> Answer:
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", PgmbmWarning)
+        warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+        try:
+            return work()
+        except (PgmbmError, MemoryError, KeyboardInterrupt) as error:
+            is_interrupt = isinstance(error, KeyboardInterrupt)
+            cause = f"out of memory: {error}" if isinstance(error, MemoryError) else error
+            lines = ["interrupted" if is_interrupt else f"error: {cause}"]
+            tell("\n".join(lines + getattr(error, "__notes__", [])))
+            raise typer.Exit(130 if is_interrupt else 2) from None
+
+
+def tell(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def _show(answer: Answer, as_json: bool) -> None:
+    from pgmbm.io.strict_json import to_json
+
+    text = to_json(answer.content) if as_json else answer.text
+    if text:
+        print(text.rstrip("\n"))

@@ -1,0 +1,161 @@
+"""The groups of options that mean the same in every command."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from pgmbm.ir.errors import FileError, InvalidValueError
+
+if TYPE_CHECKING:
+    from pgmbm.ir.model import Model
+    from pgmbm.ir.units import Label, Units
+    from pgmbm.program import Program
+
+_SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+
+Parameters = Annotated[
+    list[str] | None, Option("--param", metavar="NAME=VALUE", help="Bind a symbol. Repeatable.")
+]
+
+
+@dataclass(frozen=True)
+class Machine:
+    seed: Annotated[int | None, Option(min=0, help="Makes random draws repeatable.")] = None
+    backend: Annotated[str | None, Option(help="auto, scipy or numba.")] = None
+    threads: Annotated[int | None, Option(min=1, help="By default, all cores.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loaded(Machine):
+    model: Annotated[Path, Argument(metavar="MODEL", help="A model file, or a spec.")]
+    format: Annotated[str | None, Option(help="MODEL's format, in place of the guess.")] = None
+    param: Parameters = None
+
+    def load(self) -> "Model":
+        values = symbol_values(self.param)
+        if self.format == "spec" or (
+            not self.format and self.model.suffix.lower() in _SPEC_SUFFIXES
+        ):
+            from pgmbm.spec.run import untrained_model
+
+            seed = {} if self.seed is None else {"seed": self.seed}
+            return untrained_model(
+                self.model, seed | {f"parameters.{k}": v for k, v in values.items()}
+            )
+        from pgmbm.io.formats import load
+
+        model = load(self.model, self.format)
+        return model.substitute(values) if values else model
+
+    def program(self, limits: "Limits | None" = None) -> "Program":
+        from pgmbm.lower.elimination.cost import Budget
+        from pgmbm.program import compile
+
+        budget = Budget()
+        if limits is not None and limits.budget_seconds is not None:
+            budget = replace(budget, seconds=limits.budget_seconds)
+        if limits is not None and limits.budget_gb is not None:
+            budget = replace(budget, memory=1e9 * limits.budget_gb)
+        return compile(
+            self.load(), backend=self.backend or "auto", threads=self.threads, budget=budget
+        )
+
+
+@dataclass(frozen=True)
+class Limits:
+    budget_seconds: Annotated[float | None, Option(help="Time allowed for exact inference.")] = None
+    budget_gb: Annotated[float | None, Option(help="Memory allowed for exact inference.")] = None
+
+
+@dataclass(frozen=True)
+class Sampling(Limits):
+    method: Annotated[
+        str, Option(help="auto or exact; ais or raise for sums; gibbs or tempering for the rest.")
+    ] = "auto"
+    chains: Annotated[int | None, Option(help="Chains to run, when sampling.")] = None
+    sweeps: Annotated[int | None, Option(help="Sweeps of each chain.")] = None
+    burn_in: Annotated[int | None, Option(help="Sweeps to discard first.")] = None
+    thin: Annotated[int | None, Option(help="Sweeps between draws.")] = None
+    target_error: Annotated[float | None, Option(help="Go on until this error is met.")] = None
+
+    def keywords(self, machine: Machine) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if not name.startswith("budget")}
+        return {"rng": machine.seed, **own}
+
+
+@dataclass(frozen=True)
+class How(Sampling):
+    temperature: Annotated[float, Option(help="p(x) ~ exp(-E(x) / T).")] = 1.0
+
+
+@dataclass(frozen=True)
+class Given:
+    evidence: Annotated[
+        Path | None, Option(help="A UAI evidence file, or JSON of {label: value}.")
+    ] = None
+    given: Annotated[
+        list[str] | None, Option(metavar="LABEL=VALUE", help="Evidence on one unit. Repeatable.")
+    ] = None
+
+    def values(self, model: "Model") -> dict["Label", Any]:
+        found = {} if self.evidence is None else _read_evidence(self.evidence, model)
+        pairs = assignments("--given", self.given)
+        return found | {label_for(model.units, k): number("--given", v) for k, v in pairs.items()}
+
+
+def _read_evidence(path: Path, model: "Model") -> dict["Label", Any]:
+    from pgmbm.io.text import read_text
+    from pgmbm.io.uai import read_evidence
+
+    text = read_text(path)
+    if not text.lstrip().startswith("{"):
+        return dict(read_evidence(path, model))
+    try:
+        named = json.loads(text)
+    except ValueError as error:
+        raise FileError(f"{path}: {error}") from None
+    return {label_for(model.units, name): value for name, value in named.items()}
+
+
+def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:
+    for text in texts or ():
+        if "=" not in text:
+            raise InvalidValueError(f"{flag} takes NAME=VALUE, not {text!r}")
+    pairs = (text.split("=", 1) for text in texts or ())
+    return {name.strip(): value.strip() for name, value in pairs}
+
+
+def symbol_values(texts: list[str] | None) -> dict[str, float]:
+    return {name: number("--param", text) for name, text in assignments("--param", texts).items()}
+
+
+def number(flag: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise InvalidValueError(f"{flag} needs a number, not {text!r}") from None
+
+
+def label_for(units: "Units", text: str) -> "Label":
+    """The label that this text spells: itself, or else the integer or tuple that it is in JSON."""
+    from pgmbm.ir.units import as_label
+
+    if text in units:
+        return text
+    try:
+        return as_label(json.loads(text))
+    except ValueError:
+        return text
+
+
+def labels_for(units: "Units", text: str) -> list[Any]:
+    """A JSON list, or names between commas."""
+    if not text.lstrip().startswith("["):
+        return [label_for(units, part.strip()) for part in text.split(",") if part.strip()]
+    try:
+        return list(json.loads(text))
+    except ValueError as error:
+        raise InvalidValueError(f"{text!r} is not a JSON list of labels: {error}") from None

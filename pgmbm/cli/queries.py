@@ -1,0 +1,175 @@
+"""Commands that put a question to a model."""
+
+import io
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from pgmbm.cli.command import Answer, command, tell
+from pgmbm.cli.options import Given, How, Limits, Loaded, Sampling, number
+from pgmbm.cli.printing import cell, described, table, with_error, write_text
+from pgmbm.ir.errors import InvalidValueError
+
+UaiResult = Annotated[Path | None, Option("--out", help="Write the result in UAI's format.")]
+
+
+@command("logz")
+def log_z(loaded: Loaded, given: Given, how: How, out: UaiResult = None) -> Answer:
+    """The natural log of the partition function."""
+    from pgmbm.io.uai import format_log_partition
+
+    program = loaded.program(how)
+    found = program.log_partition(given.values(program.model), **how.keywords(loaded))
+    if out is not None:
+        write_text(out, format_log_partition(found.value))
+    return Answer({"log_z": found.value, **described(found)}, f"log Z = {with_error(found)}")
+
+
+@command("marginals")
+def marginals(loaded: Loaded, given: Given, how: How, out: UaiResult = None) -> Answer:
+    """Every unit's state probabilities, or a Gaussian's mean and variance."""
+    from pgmbm.io.uai import format_marginals
+
+    program = loaded.program(how)
+    if out is not None and (program.model.units.n_states == 0).any():
+        raise InvalidValueError("a UAI result cannot hold the marginal of a Gaussian unit")
+    found = program.marginals(given.values(program.model), **how.keywords(loaded))
+    values, errors = list(found.value.values()), list(found.stderr.values())
+    if out is not None:
+        write_text(out, format_marginals(values))
+    content = {
+        "labels": list(found.value),
+        "marginals": values,
+        **described(found),
+        "stderr": errors,
+    }
+    largest = max((error.max() for error in errors), default=0)
+    verdict = "exact" if found.exact else f"by {found.method}; standard errors up to {largest:.2g}"
+    rows = ([label, " ".join(map(cell, value.tolist()))] for label, value in found.value.items())
+    return Answer(content, f"{table(rows)}\n({verdict})")
+
+
+@command("map")
+def most_probable(loaded: Loaded, given: Given, limits: Limits, out: UaiResult = None) -> Answer:
+    """A most probable state, exactly."""
+    from pgmbm.io.uai import format_state
+
+    program = loaded.program(limits)
+    model = program.model
+    state, energy = program.map(given.values(model))
+    if out is not None:
+        write_text(out, format_state(model, state))
+    content = {"labels": model.labels, "state": state, "energy": energy, "exact": True}
+    return Answer(content, f"energy {energy:.10g} (exact)\nstate  {_in_line(state)}")
+
+
+@command("anneal")
+def anneal(
+    loaded: Loaded,
+    given: Given,
+    reads: Annotated[int | None, Option(help="Independent runs; by default 64.")] = None,
+    sweeps: Annotated[int | None, Option(help="Of each run; by default 1000.")] = None,
+    seconds: Annotated[float | None, Option(help="Search for this long.")] = None,
+    temperatures: Annotated[
+        str | None, Option(help="HOT,COLD, or a whole schedule; by default from the weights.")
+    ] = None,
+    maximize: Annotated[bool, Option("--maximize", help="Maximise the objective.")] = False,
+) -> Answer:
+    """The lowest energy that simulated annealing finds."""
+    program = loaded.program()
+    model = program.model
+    found = program.anneal(
+        reads=reads,
+        sweeps=sweeps,
+        seconds=seconds,
+        temperatures=None if temperatures is None else _temperatures(temperatures),
+        evidence=given.values(model),
+        maximize=maximize,
+        rng=loaded.seed,
+    )
+    name = model.notes.objective[0] if model.notes.objective else "energy"
+    content = {
+        "labels": model.labels,
+        "best_state": found.best_state,
+        "best_energy": found.best_energy,
+        "objective": found.objective,
+        "objective_name": name,
+        "feasible": bool(found.feasible.any()),
+        "reads": len(found.states),
+        "sweeps": found.sweeps,
+        "backend": found.backend,
+    }
+    rows = {name: f"{found.objective:.10g}", "energy": f"{found.best_energy:.10g}"}
+    return Answer(content, table([*rows.items(), ("state", _in_line(found.best_state))]))
+
+
+@command("sample")
+def sample(
+    loaded: Loaded,
+    given: Given,
+    how: How,
+    count: Annotated[int, Option("-n", "--n", help="How many rows.")] = 10,
+    hidden: Annotated[bool, Option("--hidden", help="Give the hidden units too.")] = False,
+    out: Annotated[Path | None, Option(help="A .csv or .npy file, in place of stdout.")] = None,
+) -> Answer:
+    """Draw rows from the model, as CSV."""
+    from pgmbm.io.data_file import write_table
+
+    program = loaded.program(how)
+    model = program.model
+    rows = program.sample(count, given.values(model), hidden=hidden, **how.keywords(loaded))
+    labels, text = model.labels if hidden else model.observed_labels, io.StringIO()
+    write_table(out or text, rows, labels)
+    if out is None:
+        return Answer({"labels": labels, "samples": rows}, text.getvalue())
+    tell(f"wrote {len(rows):,} rows to {out}")
+    return Answer({"labels": labels, "n_rows": len(rows), "out": str(out)}, "")
+
+
+@command("thermo")
+def thermo(
+    loaded: Loaded,
+    given: Given,
+    sampling: Sampling,
+    temperatures: Annotated[
+        str, Option("--temperatures", "--temperature", help="A list, 1,2,4; or FIRST:LAST:COUNT.")
+    ] = "1",
+) -> Answer:
+    """Free energy, energy, entropy and heat capacity against temperature."""
+    program = loaded.program(sampling)
+    found = program.thermodynamics(
+        _temperatures(temperatures), given.values(program.model), **sampling.keywords(loaded)
+    )
+    names = ("free_energy", "energy", "entropy", "heat_capacity")
+    curves, is_exact = {name: getattr(found, name) for name in names}, found.energy.exact
+    content = {
+        "temperatures": found.temperatures,
+        **{name: curve.value for name, curve in curves.items()},
+        **described(found.energy),
+        "stderr": {name: curve.stderr for name, curve in curves.items()},
+    }
+    columns = [
+        [
+            cell(v) + ("" if is_exact else f" +/- {e:.2g}")
+            for v, e in zip(c.value, c.stderr, strict=True)
+        ]
+        for c in curves.values()
+    ]
+    rows = [("temperature", *names), *zip(found.temperatures, *columns, strict=True)]
+    return Answer(content, f"{table(rows)}\n({found.energy.method})")
+
+
+def _temperatures(text: str) -> list[float]:
+    import numpy as np
+
+    if text.count(":") != 2:
+        return [number("--temperatures", part) for part in text.strip("[] ").split(",")]
+    first, last, count = (number("--temperatures", part) for part in text.split(":"))
+    if not (count.is_integer() and 1 <= count <= 10**6):
+        raise InvalidValueError(f"--temperatures FIRST:LAST:COUNT needs a whole COUNT, not {count}")
+    return np.linspace(first, last, int(count)).tolist()
+
+
+def _in_line(state: Any) -> str:
+    return " ".join(map(cell, state.tolist()))

@@ -1,0 +1,132 @@
+"""Commands that show or rewrite a model: inspect, decimate and convert."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from pgmbm.cli.command import Answer, command, tell
+from pgmbm.cli.options import Loaded, labels_for
+from pgmbm.cli.printing import metric_lines, table
+from pgmbm.ir.errors import BudgetError
+
+if TYPE_CHECKING:
+    from pgmbm.ir.model import Model
+    from pgmbm.ir.terms import Scope
+
+
+@command("inspect")
+def inspect(loaded: Loaded) -> Answer:
+    """Show a model's IR, its topology, its plan and the cost of summing it exactly."""
+    from pgmbm.ir.topology import topology_statistics
+
+    model = loaded.load()
+    figures = {**vars(topology_statistics(model))}
+    degrees = figures.pop("degrees")
+    figures |= {"max_degree": int(degrees.max(initial=0))}
+    content = {
+        "n_units": model.n_units,
+        "n_weights": model.n_weights,
+        "n_parameters": model.n_parameters,
+        "symbols": model.symbols,
+        **figures,
+    }
+    plans = {} if model.symbols else _plans(model, loaded)
+    shown = metric_lines({name: value for name, value in figures.items() if value is not None})
+    return Answer(content | plans, "\n".join([str(model), shown, *plans.values()]))
+
+
+def _plans(model: "Model", loaded: Loaded) -> dict[str, str]:
+    from pgmbm.infer.runtime import Runtime
+    from pgmbm.lower.plan import lower
+
+    runtime, found = Runtime(loaded.backend or "auto", loaded.threads), {}
+    descriptions: dict[str, Callable[[], str]] = {
+        "plan": lambda: str(lower(model)),
+        "exact_cost": lambda: f"exact log Z: {runtime.engine(model, model.units.inputs, 1).cost}",
+    }
+    for name, describe in descriptions.items():
+        try:
+            found[name] = describe()
+        except BudgetError as error:
+            found[name] = str(error)
+    return found
+
+
+@command("decimate")
+def decimate(
+    loaded: Loaded,
+    units: Annotated[str, Option(help="Labels or groups, as a,b or as a JSON list.")],
+    temperature: Annotated[str, Option(help="A number, or a symbol.")] = "1",
+    symbolic: Annotated[
+        bool, Option("--symbolic", help="Give closed forms; numeric weights get names.")
+    ] = False,
+    latex: Annotated[bool, Option("--latex", help="Write the weights as LaTeX.")] = False,
+    maximize: Annotated[bool, Option("--maximize", help="Maximise out: keep minima.")] = False,
+    max_order: Annotated[int | None, Option(help="2 is standard decimation.")] = None,
+    tables: Annotated[bool, Option("--tables", help="Give log-tables, not products.")] = False,
+    out: Annotated[Path | None, Option(help="Write the smaller model here.")] = None,
+) -> Answer:
+    """Sum out units, keeping log Z and the marginal of the others."""
+    from pgmbm.io.formats import write
+    from pgmbm.ir.printer import format_scope, format_weight
+    from pgmbm.passes.decimation import Decimate, format_terms
+
+    model = loaded.load()
+    if symbolic and not model.symbols:
+        model = _with_named_weights(model)
+    step = Decimate(labels_for(model.units, units), temperature, maximize, max_order, tables)
+    smaller = step.apply(model)
+    if out is not None:
+        write(smaller, out, None if out.suffix else "npz")
+        tell(f"wrote {out}")
+    weights = format_terms(smaller, latex) if smaller.symbols or latex else smaller.terms()
+    entries = {s: t.astype(str) if t.dtype == object else t for s, t in smaller.tables.items()}
+    content = {
+        "labels": smaller.labels,
+        "terms": [{"units": _members(scope), "weight": w} for scope, w in weights.items()],
+        "tables": [{"units": _members(scope), "values": t} for scope, t in entries.items()],
+    }
+    rows = [(format_scope(s) or "offset", w) for s, w in weights.items()]
+    rows += [(format_scope(s), format_weight(t)) for s, t in entries.items()]
+    return Answer(content, table(rows))
+
+
+def _with_named_weights(model: "Model") -> "Model":
+    """The weight of the product a b becomes the symbol J_a_b."""
+    import re
+
+    import sympy
+
+    from pgmbm.ir.model import Model
+    from pgmbm.ir.printer import format_scope
+
+    terms, taken = model.terms(), set()
+    for scope in filter(None, terms):
+        name = "_".join(["J", *re.findall(r"\w+", format_scope(scope))])
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        terms[scope] = sympy.Symbol(name)
+    return Model.from_terms(terms, units=model.units, tables=model.tables)
+
+
+def _members(scope: "Scope") -> list[Any]:
+    """As a spec writes them."""
+    return [vars(member) if hasattr(member, "state") else member for member in scope]
+
+
+@command("convert")
+def convert(
+    loaded: Loaded,
+    target: Annotated[Path, Argument(metavar="OUT", help="The file to write.")],
+    to: Annotated[str | None, Option(help="OUT's format, if not its extension.")] = None,
+) -> Answer:
+    """Write a model in another format."""
+    from pgmbm.io.formats import write
+
+    model = loaded.load()
+    write(model, target, to)
+    content = {"out": str(target), "n_units": model.n_units, "n_weights": model.n_weights}
+    return Answer(content, f"wrote {target}")

@@ -1,0 +1,92 @@
+"""From rows to rows: hidden features, reconstructions, and outputs for inputs."""
+
+from typing import Any
+
+import numpy as np
+
+from pgmbm.backends.interface import Update
+from pgmbm.infer.estimate import Estimate
+from pgmbm.infer.expectations import posterior_means, slot_means
+from pgmbm.infer.query import Query
+from pgmbm.infer.sampler import Sampler
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.data import as_rows, check_values, observed_rows, user_states
+from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import Role, Units
+
+
+def transform(query: Query, data: Any) -> Array:
+    return _plain(query, posterior_means(query, data, Role.HIDDEN))
+
+
+def reconstruct(query: Query, data: Any) -> Array:
+    """The visible units' means, given the hidden units' posterior means.
+
+    Visible units that share factors are updated colour by colour, from the row's own values.
+    """
+    units = query.model.units
+    if (units.kind[units.hidden] == Kind.CATEGORICAL).any():
+        raise InvalidValueError("reconstruct cannot hold a categorical hidden unit at its mean")
+    rows = observed_rows(units, data, fractions=True)
+    states = np.empty((len(rows), len(units)), np.float32)
+    states[:, units.observed], states[:, units.hidden] = rows, transform(query, rows)
+    sampler = Sampler(query, np.flatnonzero(units.role != Role.VISIBLE), len(rows), 1)
+    columns = units.take(units.observed)
+    found = np.empty(rows.shape)
+    for group in sampler.row_groups(len(rows), 1):
+        count = len(states[group])
+        chains = sampler.kernels.chains(count, query.rng)
+        sampler.kernels.write(chains, np.arange(len(units)), states[group], np.arange(count))
+        sampler.kernels.sweep(chains, sampler.weights, update=Update.MEAN)
+        means = sampler.kernels.read(chains)[:, units.slots(units.observed)]
+        found[group] = np.where(
+            columns.kind == Kind.CATEGORICAL, _modes(columns, means), means[:, columns.first_slot]
+        )
+    return found
+
+
+def predict_proba(query: Query, inputs: Any) -> Array:
+    outputs, means = _output_means(query, inputs)
+    if (outputs.kind == Kind.GAUSSIAN).any():
+        raise InvalidValueError("Gaussian outputs have no probabilities; predict gives their means")
+    return np.where(outputs.kind[outputs.slot_unit] == Kind.SPIN, (1 + means) / 2, means)
+
+
+def predict(query: Query, inputs: Any) -> Array:
+    outputs, means = _output_means(query, inputs)
+    return user_states(outputs, _modes(outputs, means))
+
+
+def _output_means(query: Query, inputs: Any) -> tuple[Units, Array]:
+    units = query.model.units
+    if not len(units.inputs):
+        raise InvalidValueError("prediction needs a model with units whose role is 'input'")
+    rows = as_rows(units.take(units.inputs), inputs, "input")
+    check_values(units.take(units.inputs), rows, fractions=True)
+    visible = np.flatnonzero(units.role == Role.VISIBLE)
+    means = _plain(query, slot_means(query, units.inputs, rows))
+    return units.take(visible), means[:, units.slots(visible)]
+
+
+def _modes(units: Units, means: Array) -> Array:
+    """Each unit's likeliest value, given (rows, slots) means."""
+    first = means[:, units.first_slot]
+    found = np.select(
+        [units.kind == Kind.BINARY, units.kind == Kind.SPIN],
+        [first > 0.5, np.where(first > 0, 1, -1)],
+        first,
+    )
+    for batch in units.batches(np.flatnonzero(units.kind == Kind.CATEGORICAL)):
+        found[:, batch.units] = means[:, batch.slots].argmax(axis=2)
+    return found
+
+
+def _plain(query: Query, found: Estimate[Array]) -> Array:
+    """A bare array cannot say that it is an estimate, so unless one was asked for, warn."""
+    if not found.exact and query.method == "auto":
+        warn(
+            f"exact means are past the budget, so these were sampled (largest standard error "
+            f"{found.stderr.max():.2g}); method='gibbs' asks for that without this warning"
+        )
+    return found.announced().value

@@ -1,0 +1,84 @@
+"""A query's model bound to kernels, with some units clamped row by row."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pgmbm.backends.interface import Start, kernel_weights
+from pgmbm.infer.query import Query
+from pgmbm.infer.runtime import bursts
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.condition import ImpossibleEvidenceError
+from pgmbm.lower.layout import Layout
+from pgmbm.lower.plan import lower
+
+_MAX_CELLS = 2**23
+
+
+class Sampler:
+    def __init__(
+        self, query: Query, clamped: Array, chains: int, sweeps: float, layout: Layout | None = None
+    ) -> None:
+        """`chains` and `sweeps` give the size of the whole job, by which a backend is chosen."""
+        self.query, self.clamped, self.units = query, clamped, query.model.units
+        self.plan = lower(query.model, clamped, layout)
+        self.kernels = query.runtime.kernels(self.plan, chains, sweeps)
+        self._is_forbidden = query.parameters == -np.inf
+        self.sizes = np.abs(query.parameters[: query.model.n_parameters])
+        self.sizes[self.sizes == np.inf] = 0
+        self.weights = kernel_weights(query.parameters)
+        #: With hard constraints as mild penalties, which chains can cross while they are warm.
+        self.soft_weights = kernel_weights(query.parameters, 20 + 4 * self.sizes.max(initial=0))
+
+    @property
+    def neutral_start(self) -> Start:
+        """Uniform discrete units, and Gaussians as they would be with no factor."""
+        units = self.units
+        precision = np.zeros(units.n_slots)
+        precision[units.first_slot[units.gaussians]] = units.sigma[units.gaussians] ** -2
+        return Start(np.zeros(units.n_slots), precision)
+
+    @property
+    def warmest_beta(self) -> float:
+        """Below this, no single weight is felt."""
+        return 0.05 / max(1.0, float(np.abs(self.soft_weights[: len(self.sizes)]).max(initial=0)))
+
+    def row_groups(self, n_rows: int, chains_each: int) -> Iterator[slice]:
+        """Runs of rows whose chains fit in memory together."""
+        step = max(1, _MAX_CELLS // (chains_each * self.plan.layout.n_rows))
+        return (slice(first, first + step) for first in range(0, n_rows, step))
+
+    def chains_from(self, start: Start, rows: Array, each: int) -> Any:
+        """`each` chains for every row, side by side, with free units drawn from `start`."""
+        chains = self.kernels.chains(len(rows) * each, self.query.rng)
+        if len(self.clamped):
+            self.kernels.write(chains, self.clamped, rows, np.arange(len(rows)).repeat(each))
+        self.kernels.sweep(chains, self.soft_weights, np.zeros(1), start=start)
+        return chains
+
+    def sweep(self, chains: Any, count: int, weights: Array, betas: Array) -> None:
+        for some in bursts(self.kernels, count, len(betas)):
+            self.kernels.sweep(chains, weights, betas[some])
+
+    def cool(self, chains: Any, count: int, sweeps: int) -> None:
+        """Anneal from where every state is alike down to beta = 1, under soft constraints."""
+        betas, start = np.geomspace(self.warmest_beta, 1, sweeps), self.neutral_start
+        for some in bursts(self.kernels, count, sweeps):
+            self.kernels.sweep(chains, self.soft_weights, betas[some], start=start)
+
+    def are_allowed(self, chains: Any, count: int) -> Array:
+        """Which chains keep every hard constraint."""
+        if not self._is_forbidden.any():
+            return np.ones(count, bool)
+        return self.kernels.score(chains, self._is_forbidden.astype(np.float32)) < 0.5
+
+    def states(self, chains: Any) -> Array:
+        return self.units.values_from_slots(self.kernels.read(chains))
+
+
+def no_allowed_state() -> ImpossibleEvidenceError:
+    return ImpossibleEvidenceError(
+        "no chain found a state that the hard constraints allow. Either there is none, as with "
+        "impossible evidence, or it takes more sweeps or an exact method to find one"
+    )

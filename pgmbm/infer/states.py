@@ -1,0 +1,90 @@
+"""Whole states: samples, the traces of chains, and the most probable state."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgmbm.infer import exact
+from pgmbm.infer.draws import draw, sampler_for
+from pgmbm.infer.query import Query, given
+from pgmbm.ir.arguments import Array, whole
+from pgmbm.ir.data import user_states
+from pgmbm.ir.errors import warn
+
+# Fewer draws from a chain would tell too little about its mixing.
+_DIAGNOSTIC_DRAWS = 20
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The draws of chains, in the order made, and the worst R-hat and ESS over the free units."""
+
+    #: (draws, chains, units)
+    states: Array
+    method: str
+    diagnostics: Mapping[str, float]
+    warnings: tuple[str, ...]
+
+    @property
+    def r_hat(self) -> float:
+        return self.diagnostics["r_hat"]
+
+    @property
+    def ess(self) -> float:
+        return self.diagnostics["ess"]
+
+
+class Minimum(NamedTuple):
+    state: Array
+    energy: float
+
+
+def trace(
+    query: Query,
+    count: int,
+    evidence: Mapping[Any, Any] | None,
+    initial: Any,
+    chains: int = 32,
+    thin: int = 1,
+) -> Trace:
+    """The query's effort overrules `chains` and `thin`."""
+    units, effort = query.model.units, query.effort
+    clamped, row = given(query.model, evidence)
+    if initial is not None and np.ndim(initial) == 2 and len(initial) > 1:
+        chains = len(initial)
+    chains, thin = effort.chains or chains, effort.thin or thin
+    sampler = sampler_for(query, clamped, chains, whole("draws", count) * thin)
+    draws = draw(sampler, row, chains, count, thin, initial=initial)
+    for complaint in draws.complaints:
+        warn(complaint)
+    states = units.values_from_slots(draws.slots.reshape(count * chains, units.n_slots))
+    states = user_states(units, states).reshape(count, chains, len(units))
+    states[..., clamped] = row[0]  # chains hold only float32
+    return Trace(states, draws.method, draws.diagnostics, draws.complaints)
+
+
+def sample(query: Query, count: int, evidence: Mapping[Any, Any] | None) -> tuple[Array, str]:
+    """(count, units) states, and the method that drew them."""
+    units, count = query.model.units, whole("the number of samples", count, minimum=0)
+    found = query.exactly(exact.sample, *given(query.model, evidence), count, query.rng)
+    if found is not None:
+        return user_states(units, found[0]), "exact"
+    chains = query.effort.chains or int(
+        np.clip(count, 16, 32 if query.method == "tempering" else 256)
+    )
+    made = trace(
+        query, max(_DIAGNOSTIC_DRAWS, -(-count // chains)), evidence, None, chains, thin=10
+    )
+    in_line = np.concatenate(made.states)
+    return in_line[len(in_line) - count :], made.method
+
+
+def most_probable(query: Query, evidence: Mapping[Any, Any] | None) -> Minimum:
+    clamped, row = given(query.model, evidence)
+    states = exact.most_probable(
+        query.runtime.engine(query.model, clamped, 1), query.parameters, row
+    )
+    state = user_states(query.model.units, states)[0]
+    return Minimum(state, query.model.energy(state))

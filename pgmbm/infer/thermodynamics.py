@@ -1,0 +1,89 @@
+"""Free energy, energy, entropy and heat capacity against temperature, with k_B = 1."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pgmbm.infer import exact
+from pgmbm.infer.averages import average
+from pgmbm.infer.estimate import Estimate, estimate
+from pgmbm.infer.likelihood import log_partition
+from pgmbm.infer.query import Effort, Query, given
+from pgmbm.ir.arguments import Array, positive
+from pgmbm.ir.energy import energies
+from pgmbm.ir.errors import InvalidValueError
+
+
+@dataclass(frozen=True)
+class Thermodynamics:
+    """F = -T log Z, U = <E>, S = (U - F) / T and C = var(E) / T^2, for the whole model."""
+
+    temperatures: Array
+    free_energy: Estimate[Array]
+    energy: Estimate[Array]
+    entropy: Estimate[Array]
+    heat_capacity: Estimate[Array]
+
+
+def thermodynamics(
+    at: Callable[[float], Query], temperatures: Any, evidence: Mapping[Any, Any] | None
+) -> Thermodynamics:
+    """`at` gives the query at a temperature."""
+    listed = np.array([positive("a temperature", t) for t in np.ravel(temperatures).tolist()])
+    if not len(listed):
+        raise InvalidValueError("give at least one temperature")
+    queries = [at(temperature) for temperature in listed]
+    clamped, row = given(queries[0].model, evidence)
+
+    def solve(engine: exact.Engine, _: Array, rows: Array) -> Array:
+        # One plan serves every temperature; it carries the first one's offset.
+        found = []
+        for query in queries:
+            log_z, mean, variance = exact.energy_moments(engine, query.parameters, rows, 1.0)
+            shift = query.model.offset - queries[0].model.offset
+            found.append([log_z[0] + shift, mean[0] - shift, variance[0]])
+        return np.array(found)
+
+    value = queries[0].exactly(solve, clamped, row)
+    if value is None:
+        points = [_sampled(query, evidence) for query in queries]
+        value, stderr = np.array([[p.value for p in points], [p.stderr for p in points]])
+        method = points[0].method
+        complaints = [
+            f"at T = {temperature:g}, {warning}"
+            for temperature, point in zip(listed, points, strict=True)
+            for warning in point.warnings
+        ]
+    else:
+        stderr, method, complaints = np.zeros_like(value), "exact", []
+
+    (log_z, mean, variance), (log_z_error, mean_error, variance_error) = value.T, stderr.T
+    curves = (
+        (-listed * log_z, listed * log_z_error),
+        (listed * mean, listed * mean_error),
+        (mean + log_z, np.hypot(mean_error, log_z_error)),
+        (variance, variance_error),
+    )
+    return Thermodynamics(listed, *(estimate(*curve, method, {}, complaints) for curve in curves))
+
+
+def _sampled(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[Array]:
+    """log Z, and the mean and variance of E / T."""
+    model = query.model
+    effort = Effort(target_error=query.effort.target_error)
+    log_z = log_partition(replace(query, method="ais", effort=effort), evidence)
+
+    def powers(slots: Array) -> Array:
+        # log Z is near -<E>, so the shift keeps the variance clear of a large mean's rounding.
+        energy = energies(model, model.units.values_from_slots(slots[:, 0])) + log_z.value
+        return np.array([[energy.mean(), (energy**2).mean()]])
+
+    def cumulants(means: Array) -> Array:
+        return np.array([means[0, 0] - log_z.value, means[0, 1] - means[0, 0] ** 2])
+
+    method = "tempering" if query.method == "tempering" else "gibbs"
+    found = average(replace(query, method=method), *given(model, evidence), powers, cumulants)
+    value, stderr = np.append(log_z.value, found.value), np.append(log_z.stderr, found.stderr)
+    return estimate(value, stderr, f"ais+{method}", {}, log_z.warnings + found.warnings)

@@ -1,0 +1,183 @@
+"""`compile`, and the `Program` that it gives. Every method hands its work down."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+from pgmbm.infer import annealing, expectations, likelihood, prediction, states
+from pgmbm.infer.estimate import Estimate
+from pgmbm.infer.exact import Budget, Cost
+from pgmbm.infer.query import CHAINS, SUMS, Query, ask, given
+from pgmbm.infer.runtime import Runtime
+from pgmbm.infer.thermodynamics import Thermodynamics, thermodynamics
+from pgmbm.ir.arguments import Array, Seed, generator
+from pgmbm.ir.errors import InvalidValueError, one_of
+from pgmbm.ir.model import Model, require_numeric
+from pgmbm.ir.terms import Scope
+from pgmbm.ir.units import Label
+from pgmbm.passes.registry import run_passes
+from pgmbm.train.history import History
+from pgmbm.train.loop import train
+from pgmbm.train.options import Training
+
+Evidence: TypeAlias = Mapping[Any, float] | None
+T = TypeVar("T")
+
+_LIKELIHOODS = (*SUMS, "raise")
+
+
+def compile(
+    model: Model,
+    passes: Iterable[Any] = (),
+    *,
+    data: Any = None,
+    rng: Seed = None,
+    backend: str = "auto",
+    threads: int | None = None,
+    budget: Budget | None = None,
+) -> "Program":
+    """Run the passes, which may read `data`, and make the result ready to train and query.
+
+    `backend` is "scipy", "numba", or "auto" to choose by the size of each job. `budget` bounds
+    exact inference.
+    """
+    if not isinstance(model, Model):
+        raise InvalidValueError(f"compile takes a Model, not {type(model).__name__}")
+    runtime = Runtime(backend, threads, budget or Budget())
+    model = run_passes(model, passes, data=data, rng=rng)
+    require_numeric(model)
+    return Program(model, runtime)
+
+
+class Program:
+    """A model, and the means to train and query it.
+
+    Queries take the keywords `method` ("auto" is exact whenever that fits the budget),
+    `temperature` and `rng`, and, for sampling, `chains`, `sweeps`, `burn_in`, `thin` and
+    `target_error`. See docs/inference.md.
+    """
+
+    def __init__(self, model: Model, runtime: Runtime) -> None:
+        self._model, self._runtime = model, runtime
+
+    @property
+    def model(self) -> Model:
+        """An immutable snapshot, with the current weights."""
+        return self._model
+
+    def fit(
+        self,
+        X: Any,
+        *,
+        rng: Seed = None,
+        sample_weight: Any = None,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> History:
+        """Train from the current weights, in place. See docs/training.md for the options."""
+        for name in options:
+            one_of("option", name, [field.name for field in fields(Training)])
+        self._model, history = train(
+            self._model,
+            X,
+            Training(**options),
+            self._runtime,
+            generator(rng),
+            sample_weight=sample_weight,
+            progress=progress,
+        )
+        return history
+
+    def log_partition(self, evidence: Evidence = None, **how: Any) -> Estimate[float]:
+        """The log of the total weight of the states that agree with the evidence."""
+        return self._answer(likelihood.log_partition, SUMS, how, evidence).announced()
+
+    def log_prob(self, X: Any, **how: Any) -> Estimate[Array]:
+        """One value a row, given its inputs. NaN entries are summed out."""
+        return self._answer(likelihood.log_prob, _LIKELIHOODS, how, X).announced()
+
+    def log_likelihood(self, X: Any, **how: Any) -> Estimate[float]:
+        """The mean of `log_prob`."""
+        return self._answer(likelihood.log_likelihood, _LIKELIHOODS, how, X).announced()
+
+    def marginals(self, evidence: Evidence = None, **how: Any) -> Estimate[dict[Label, Array]]:
+        """{label: state probabilities, or a Gaussian's (mean, variance)}."""
+        return self._answer(expectations.marginals, CHAINS, how, evidence).announced()
+
+    def moments(self, X: Any = None, **how: Any) -> Estimate[dict[Scope, float]]:
+        """{labels: expectation} of each factor: free, or clamped to the rows of `X`."""
+        return self._answer(expectations.moments, CHAINS, how, X).announced()
+
+    def thermodynamics(
+        self, temperatures: Any, evidence: Evidence = None, **how: Any
+    ) -> Thermodynamics:
+        """Free energy, energy, entropy and heat capacity at each temperature, with errors."""
+        how["rng"] = generator(how.get("rng"))
+        at = partial(self._query, (*CHAINS, "ais"), **how)
+        with self._runtime.blas_threads():
+            curves = thermodynamics(lambda t: at(temperature=t), temperatures, evidence)
+        curves.energy.announced()
+        return curves
+
+    def sample(
+        self, n: int = 1, evidence: Evidence = None, *, hidden: bool = False, **how: Any
+    ) -> Array:
+        """n rows of `observed_labels`, or of all `labels` with `hidden`."""
+        drawn, _ = self._answer(states.sample, CHAINS, how, n, evidence)
+        return drawn if hidden else drawn[:, self._model.units.observed]
+
+    def trace(
+        self, draws: int, evidence: Evidence = None, *, initial: Any = None, **how: Any
+    ) -> states.Trace:
+        """The whole states of each chain, draw by draw, with R-hat and effective sample size."""
+        methods = ("auto", "gibbs", "tempering")
+        return self._answer(states.trace, methods, how, draws, evidence, initial)
+
+    def map(self, evidence: Evidence = None) -> states.Minimum:
+        """A most probable state of all units, exactly, and its energy."""
+        return self._answer(states.most_probable, ("auto",), {}, evidence)
+
+    def cost(self, evidence: Evidence = None) -> Cost:
+        """The width, time and memory of an exact log Z. `BudgetError` tells them if too large."""
+        return self._runtime.engine(self._model, given(self._model, evidence)[0], 1).cost
+
+    def anneal(self, **options: Any) -> annealing.Solutions:
+        """Search for states of low energy. See docs/annealing.md for the options."""
+        with self._runtime.blas_threads():
+            return annealing.anneal(self._model, self._runtime, **options)
+
+    def transform(self, X: Any, **how: Any) -> Array:
+        """The hidden units' posterior means; a column for each state of a categorical one."""
+        return self._answer(prediction.transform, CHAINS, how, X)
+
+    def reconstruct(self, X: Any, **how: Any) -> Array:
+        """The visible units' means given `transform(X)`; a categorical unit's likeliest state."""
+        return self._answer(prediction.reconstruct, CHAINS, how, X)
+
+    def predict(self, inputs: Any, **how: Any) -> Array:
+        """Each visible unit's likeliest value given a row of inputs, or a Gaussian's mean."""
+        return self._answer(prediction.predict, CHAINS, how, inputs)
+
+    def predict_proba(self, inputs: Any, **how: Any) -> Array:
+        """P(1) of each two-state visible unit, and a column for each state of a categorical one."""
+        return self._answer(prediction.predict_proba, CHAINS, how, inputs)
+
+    def _query(
+        self,
+        methods: tuple[str, ...],
+        method: str = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        **effort: Any,
+    ) -> Query:
+        return ask(self._model, self._runtime, methods, method, temperature, rng, effort)
+
+    def _answer(
+        self, question: Callable[..., T], methods: tuple[str, ...], how: dict[str, Any], *about: Any
+    ) -> T:
+        with self._runtime.blas_threads():
+            return question(self._query(methods, **how), *about)
+
+    def __repr__(self) -> str:
+        return f"<Program of {self._model!r}, backend {self._runtime.backend!r}>"

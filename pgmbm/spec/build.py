@@ -1,0 +1,123 @@
+"""A spec's model, before and after its passes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pgmbm.io.data_file import Table
+from pgmbm.io.formats import load
+from pgmbm.ir import expressions, terms
+from pgmbm.ir.errors import InvalidValueError, one_of
+from pgmbm.ir.factors import Factors
+from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.units import Group, Role, State, Unit, Units, as_label
+from pgmbm.passes.registry import run_passes
+from pgmbm.spec.parse import Parsed
+from pgmbm.spec.schema import ModelSection, StateOf, chosen
+from pgmbm.spec.sources import Rows
+
+
+def build_model(parsed: Parsed, data: Mapping[str, Rows], rng: np.random.Generator) -> Model:
+    spec = parsed.spec
+    first = next((rows.table for rows in data.values()), None)
+    with parsed.at("model"):
+        if spec.model.path is None:
+            model = _declared(spec.model, first, with_biases=spec.train is not None)
+        else:
+            model = load(spec.model.path)
+    unused = dict(spec.parameters)
+    model = _bind(model, spec.parameters, unused)
+    train = data["train"].table if "train" in data else None
+    for number, step in enumerate(spec.passes):
+        with parsed.at("passes", number):
+            model = run_passes(model, [chosen(step)], data=train, rng=rng)
+            model = _bind(model, spec.parameters, unused)  # a pass may bring a symbol of its own
+    with parsed.at("parameters"):
+        for name in unused:
+            one_of("symbol", name, model.symbols)
+    return model
+
+
+def _bind(model: Model, values: Mapping[str, float], unused: dict[str, float]) -> Model:
+    present = {name: values[name] for name in model.symbols if name in values}
+    for name in present:
+        unused.pop(name, None)
+    return model.substitute(present) if present else model
+
+
+def _declared(section: ModelSection, table: Table | None, *, with_biases: bool) -> Model:
+    weighted = [(_scope(term.units), _weight(term.weight)) for term in section.terms]
+    tabulated = [(_scope(entry.units), _weight(entry.values)) for entry in section.tables]
+    units = _units(section, table)
+    if section.unit_type or not section.units:
+        scopes = [scope for scope, _ in weighted + tabulated]
+        units = terms.collect_units(scopes, units, Unit(section.unit_type or "binary"))
+
+    frozen_terms, frozen_tables = (
+        {frozenset(_scope(entry.units)) for entry in entries if entry.frozen}
+        for entries in (section.terms, section.tables)
+    )
+    products = list(terms.products_from(units, weighted, frozen_terms))
+    if with_biases:
+        modelled = units.slots(np.flatnonzero(units.role != Role.INPUT))
+        products.append(Factors.of(modelled[:, None], 0.0))
+    return assemble(units, products, terms.tables_from(units, tabulated, frozen_tables))
+
+
+def _scope(members: list[Any]) -> terms.Scope:
+    return tuple(
+        State(as_label(member.unit), member.state)
+        if isinstance(member, StateOf)
+        else as_label(member)
+        for member in members
+    )
+
+
+def _weight(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_weight(item) for item in value]
+    return expressions.parse(value) if isinstance(value, str) else value
+
+
+def _units(section: ModelSection, table: Table | None) -> Units:
+    """An entry without a size is one unit, unless it is the one left to take the data's columns."""
+    sizes = {name: group.size for name, group in section.units.items()}
+    observed = [name for name, group in section.units.items() if group.role != "hidden"]
+    unsized = [name for name in observed if sizes[name] is None]
+    if table is not None and len(unsized) == 1 and str(unsized[0]) not in (table.columns or ()):
+        width, taken = table.values.shape[1], sum(sizes[name] or 0 for name in observed)
+        if width <= taken:
+            raise InvalidValueError(
+                f"the data's {width} columns leave none for {unsized[0]!r} after {taken} others"
+            )
+        sizes[unsized[0]] = width - taken
+
+    # Groups take the header's names, unless terms are there to speak of v[0], v[1], ...
+    header = list(table.columns or ()) if table is not None else []
+    takes_header = (
+        len(header) == len(set(header)) == sum(sizes[name] or 1 for name in observed)
+        and set(header).isdisjoint(map(str, sizes))
+        and not _names_positions(section)
+    )
+    parts = []
+    for name, group in section.units.items():
+        unit, size = Unit(group.type, group.role, group.states, group.sigma), sizes[name]
+        labels = None
+        if takes_header and name in observed:
+            labels, header = tuple(header[: size or 1]), header[size or 1 :]
+        if size is None:
+            parts.append(Units.listed({name: unit}))
+        else:
+            parts.append(Units.uniform(Group(str(name), labels), unit, size))
+    return Units.concatenate(parts)
+
+
+def _names_positions(section: ModelSection) -> bool:
+    prefixes = tuple(f"{name}[" for name, group in section.units.items() if group.role != "hidden")
+    scopes = [entry.units for entry in section.terms] + [entry.units for entry in section.tables]
+    return any(
+        str(getattr(member, "unit", member)).startswith(prefixes)
+        for scope in scopes
+        for member in scope
+    )

@@ -1,0 +1,44 @@
+"""The folder that a run writes."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pgmbm.io.atomic import replacing
+from pgmbm.io.strict_json import to_json
+from pgmbm.ir.errors import FileError
+from pgmbm.ir.model import Model
+from pgmbm.spec.document import format_yaml
+from pgmbm.spec.schema import Spec
+
+
+def check_writable(folder: Path) -> None:
+    """Find out before the work, and without leaving anything behind."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise FileError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def write(folder: Path, spec: Spec, model: Model, metrics: Mapping[str, Any]) -> None:
+    texts = {
+        "spec.yaml": format_yaml(json.loads(json.dumps(_resolved(spec), default=_plain))),
+        "metrics.json": to_json(metrics, indent=2) + "\n",
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    model.save(folder / "model.npz")
+    for name, text in texts.items():
+        with replacing(folder / name) as file:
+            file.write(text.encode())
+
+
+def _resolved(spec: Spec) -> dict[str, Any]:
+    """With every default written out, so that it runs the same if a default changes."""
+    return spec.model_dump(exclude_none=True, warnings=False)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

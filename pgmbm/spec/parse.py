@@ -1,0 +1,113 @@
+"""From a file or a mapping, with overrides, to a checked spec."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from pydantic import ValidationError
+
+from pgmbm.ir.errors import InvalidValueError, PgmbmError
+from pgmbm.spec.document import Document, read
+from pgmbm.spec.schema import Spec, spec_type
+
+SpecSource: TypeAlias = str | PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Parsed:
+    spec: Spec
+    document: Document
+
+    @contextmanager
+    def at(self, *keys: Any) -> Iterator[None]:
+        """Say in any error from this block which part of the spec was being carried out."""
+        try:
+            yield
+        except PgmbmError as error:
+            raise type(error)(f"{self.document.place(keys)}: {_dotted(keys)}: {error}") from None
+
+
+def parse(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Parsed:
+    """`overrides` maps dotted keys, such as "train.epochs" or "passes.0.xbm.phi", to values."""
+    document = Document(source) if isinstance(source, Mapping) else read(Path(source))
+    if not isinstance(document.content, Mapping):
+        raise InvalidValueError(f"{document.place(())}: a spec is a mapping with the key 'model'")
+    content = _anchored(document.content, document.path.parent if document.path else Path())
+    for key, value in (overrides or {}).items():
+        value = _anchored({key.split(".")[-1]: copy.deepcopy(value)}, Path())
+        _override(content, key, *value.values())
+    try:
+        return Parsed(spec_type().model_validate(content), document)
+    except ValidationError as error:
+        raise InvalidValueError(_explain(error, content, document, overrides or {})) from None
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    """A copy in which every `path` is absolute."""
+    if isinstance(value, list):
+        return [_anchored(item, folder) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    found = {key: _anchored(item, folder) for key, item in value.items()}
+    if isinstance(found.get("path"), str | PathLike):
+        found["path"] = str((folder / Path(found["path"]).expanduser()).absolute())
+    return found
+
+
+def _override(content: Any, dotted: str, value: Any) -> None:
+    keys: list[Any] = dotted.split(".")
+    for depth, key in enumerate(keys):
+        if isinstance(content, list) and key.isdecimal() and int(key) < len(content):
+            key = int(key)
+        elif not isinstance(content, dict):
+            holds = f"a list of {len(content)}" if isinstance(content, list) else repr(content)
+            raise InvalidValueError(f"cannot set {dotted}: {_dotted(keys[:depth])} is {holds}")
+        if depth == len(keys) - 1:
+            content[key] = value
+            return
+        inner = content[key] if isinstance(content, list) else content.get(key)
+        if isinstance(inner, str) and isinstance(content, list):
+            inner = {inner: {}}  # a bare name among the passes
+        content[key] = {} if inner is None else inner
+        content = content[key]
+
+
+def _explain(
+    error: ValidationError, content: Any, document: Document, overrides: Mapping[str, Any]
+) -> str:
+    """The first fault. Of the branches of a union, the one that got furthest speaks."""
+    faults = [(_written(content, fault), fault) for fault in error.errors()]
+    first = faults[0][0]
+    keys, fault = max(
+        (pair for pair in faults if pair[0][: len(first)] == first), key=lambda pair: len(pair[0])
+    )
+    message = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "missing":
+        message = f"the key {fault['loc'][-1]!r} is missing"
+    elif fault["type"] not in ("value_error", "unknown_key"):
+        message = message.partition(" or instance of")[0].partition(" or an instance of")[0]
+        message = f"{message[0].lower()}{message[1:]}, not {repr(fault['input'])[:60]}"
+    dotted = _dotted(keys)
+    was_set = any(f"{dotted}.".startswith(f"{key}.") for key in overrides)
+    return ": ".join(
+        filter(None, ["override" if was_set else document.place(keys), dotted, message])
+    )
+
+
+def _written(content: Any, fault: Any) -> list[Any]:
+    """The keys of a fault's location that are in the spec, without pydantic's names of types."""
+    keys = []
+    for key in (*fault["loc"], *([fault["ctx"]["key"]] if fault["type"] == "unknown_key" else [])):
+        is_item = isinstance(content, list) and isinstance(key, int) and key < len(content)
+        if is_item or (isinstance(content, dict) and key in content):
+            keys.append(key)
+            content = content[key]
+    return keys
+
+
+def _dotted(keys: Any) -> str:
+    return ".".join(map(str, keys))

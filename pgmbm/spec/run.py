@@ -1,0 +1,141 @@
+"""Running a spec: build, train, evaluate, and only then write."""
+
+import dataclasses
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pgmbm.io.data_file import Table
+from pgmbm.ir.data import observed_rows
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.model import Model
+from pgmbm.program import Program, compile
+from pgmbm.spec import outputs
+from pgmbm.spec.build import build_model
+from pgmbm.spec.evaluations import MEASURES, Metrics
+from pgmbm.spec.parse import Parsed, SpecSource, parse
+from pgmbm.spec.schema import chosen
+from pgmbm.spec.sources import Rows, load_data
+from pgmbm.train.history import History
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    model: Model
+    metrics: Metrics
+    #: None if the spec does not train.
+    history: History | None
+
+
+def run(
+    spec: SpecSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    out: str | PathLike[str] | None = None,
+    progress: bool | None = None,
+) -> Result:
+    """Run a spec file, or a mapping of the same content. `overrides` has dotted keys.
+
+    With `out`, write model.npz, metrics.json and the resolved spec.yaml there once all is done.
+    """
+    parsed, folder = parse(spec, overrides), None if out is None else Path(out)
+    if folder is not None:
+        outputs.check_writable(folder)
+    building, training, binarizing, evaluating = _streams(parsed)
+    data = load_data(parsed)
+    model = build_model(parsed, data, building)
+    scored = _rows_to_score(parsed, model, data, binarizing)
+    metrics: Metrics = {"n_units": model.n_units, "n_weights": model.n_weights}
+    history = None
+    if parsed.spec.train is not None or parsed.spec.evaluate:
+        program = compile(model, backend=parsed.spec.backend, threads=parsed.spec.threads)
+        history = _train(parsed, program, data, training, progress)
+        model = program.model
+        metrics |= _training_metrics(history) if history is not None else {}
+        try:
+            metrics |= _evaluate(parsed, program, scored, int(evaluating.integers(2**63)))
+        except BaseException as error:
+            if folder is not None and history is not None:
+                folder.mkdir(parents=True, exist_ok=True)
+                model.save(folder / "unscored.npz")
+                error.add_note(f"The trained model is kept in {folder / 'unscored.npz'}.")
+            raise
+    if folder is not None:
+        outputs.write(folder, parsed.spec, model, metrics)
+    return Result(model, metrics, history)
+
+
+def untrained_model(spec: SpecSource, overrides: Mapping[str, Any]) -> Model:
+    """The model that `run` would start to train."""
+    parsed = parse(spec, overrides)
+    return build_model(parsed, load_data(parsed), _streams(parsed)[0])
+
+
+def _streams(parsed: Parsed) -> list[np.random.Generator]:
+    """One for each stage, so that a change to one leaves the draws of the others alone."""
+    return np.random.default_rng(parsed.spec.seed).spawn(4)
+
+
+def _rows_to_score(
+    parsed: Parsed, model: Model, data: Mapping[str, Rows], rng: np.random.Generator
+) -> dict[str, Table]:
+    """Checked now, so that a fault in them does not wait for the end of training."""
+    found = {}
+    for number, step in enumerate(parsed.spec.evaluate):
+        split = getattr(chosen(step), "on", None)
+        if split is not None and split not in found:
+            with parsed.at("evaluate", number):
+                rows = _required(data, split)
+            with parsed.at("data", split):
+                found[split] = rows.fixed(rng)
+                observed_rows(model.units, found[split], missing=True)
+    return found
+
+
+def _required(data: Mapping[str, Rows], split: str) -> Rows:
+    if split not in data:
+        raise InvalidValueError(f"this needs data.{split}, which the spec does not give")
+    return data[split]
+
+
+def _train(
+    parsed: Parsed,
+    program: Program,
+    data: Mapping[str, Rows],
+    rng: np.random.Generator,
+    progress: bool | None,
+) -> History | None:
+    if parsed.spec.train is None:
+        return None
+    options = dataclasses.asdict(parsed.spec.train)
+    with parsed.at("train"):
+        rows = _required(data, "train")
+    table = rows.fixed(rng) if options["method"] == "exact" else rows.table
+    if rows.source.binarize == "sample" and options["method"] != "exact":
+        options["binarize"] = "sample"
+    with parsed.at("data", "train"):
+        table = Table(observed_rows(program.model.units, table, fractions=True))
+    with parsed.at("train"):
+        return program.fit(table.values, rng=rng, progress=progress, **options)
+
+
+def _training_metrics(history: History) -> Metrics:
+    metrics = {"epochs": len(history), "train_seconds": history.seconds, "backend": history.backend}
+    if history.moments is None:
+        return metrics
+    return metrics | {"converged": history.converged, "moments_met": history.moments.met}
+
+
+def _evaluate(parsed: Parsed, program: Program, scored: Mapping[str, Table], seed: int) -> Metrics:
+    """Every entry has the same seed, so those with the same effort share one estimate of log Z."""
+    metrics: Metrics = {}
+    for number, step in enumerate(parsed.spec.evaluate):
+        entry = chosen(step)
+        with parsed.at("evaluate", number):
+            metrics |= MEASURES[type(entry)](
+                program, entry, scored.get(getattr(entry, "on", "")), seed
+            )
+    return metrics

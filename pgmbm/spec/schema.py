@@ -1,0 +1,214 @@
+"""What a spec may hold. Passes and training bring their own options."""
+
+import dataclasses
+from functools import cache, partial
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
+from pydantic_core import PydanticCustomError
+
+from pgmbm.ir.errors import unknown
+from pgmbm.passes.registry import PASSES
+from pgmbm.train.options import Training
+
+Split: TypeAlias = Literal["train", "valid", "test"]
+Count: TypeAlias = Annotated[int, Field(ge=1)]
+Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Name: TypeAlias = str | int | list[str | int]
+
+
+def _known_keys(names: list[str], what: str, value: Any) -> Any:
+    for key in value if isinstance(value, dict) else ():
+        if key not in names:
+            context = {"key": key, "message": unknown(what, key, names)}
+            raise PydanticCustomError("unknown_key", "{message}", context)
+    return value
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, value: Any) -> Any:
+        return _known_keys(list(cls.model_fields), "key", value)
+
+
+class Source(Section):
+    """Rows of data: a named set or a file."""
+
+    dataset: str | None = None
+    split: str | None = Field(
+        default=None, description="By default, the key that the source is under."
+    )
+    options: dict[str, Any] = Field(default={}, description="Of a data set that is generated.")
+    path: str | None = None
+    key: str | None = Field(default=None, description="The array to read from an .npz file.")
+    rows: tuple[Annotated[int, Field(ge=0)], Count] | None = Field(
+        default=None, description="[first, past the last], from 0."
+    )
+    grey_levels: Positive | None = Field(default=None, description="Values are divided by this.")
+    binarize: Literal["sample", "threshold"] | None = None
+    spins: bool = Field(default=False, description="Convert 0/1 to -1/+1.")
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> "Source":
+        if (self.dataset is None) == (self.path is None):
+            raise ValueError("give either dataset or path")
+        return self
+
+
+class Data(Section):
+    train: Source | None = None
+    valid: Source | None = None
+    test: Source | None = None
+    standardize: bool = Field(
+        default=False, description="By the training rows' means and deviations."
+    )
+
+
+class UnitGroup(Section):
+    type: Literal["binary", "spin", "gaussian", "categorical"] = "binary"
+    role: Literal["visible", "hidden", "input"] = "visible"
+    size: Count | None = None
+    states: Count | None = None
+    sigma: Positive = 1.0
+
+
+class StateOf(Section):
+    unit: Name
+    state: int
+
+
+class Term(Section):
+    units: list[Name | StateOf]
+    weight: float | str = Field(default=0.0, description="A number, or an expression in symbols.")
+    frozen: bool = False
+
+
+class Table(Section):
+    units: list[Name]
+    values: list[Any] = Field(description="Nested log-weights; -.inf forbids a state.")
+    frozen: bool = False
+
+
+class ModelSection(Section):
+    path: str | None = Field(default=None, description="A model file to start from.")
+    units: dict[str | int, UnitGroup] = {}
+    unit_type: Literal["binary", "spin", "gaussian"] | None = Field(
+        default=None, description="Of the labels that terms use and units does not declare."
+    )
+    terms: list[Term] = []
+    tables: list[Table] = []
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> "ModelSection":
+        if (self.path is not None) == bool(self.units or self.terms or self.tables):
+            raise ValueError("give either path, or units, terms and tables")
+        return self
+
+
+class Evaluation(Section):
+    name: str | None = Field(default=None, description="Of its metric, in place of the usual one.")
+
+
+class Summed(Evaluation):
+    temperature: Positive = 1.0
+    chains: Count | None = None
+    sweeps: Count | None = None
+    target_error: Positive | None = None
+
+
+class LogLikelihood(Summed):
+    on: Split = "test"
+    method: Literal["auto", "exact", "ais", "raise"] = "auto"
+    rows: Count | None = Field(default=None, description="Score only this many, from the first.")
+
+
+class LogPartition(Summed):
+    method: Literal["auto", "exact", "ais"] = "auto"
+
+
+class Accuracy(Evaluation):
+    """The share of rows whose outputs are all predicted from their inputs."""
+
+    on: Split = "test"
+
+
+class Topology(Evaluation):
+    """Degree exponent, mean path and clustering."""
+
+
+EVALUATIONS: dict[str, type] = {
+    "log_likelihood": LogLikelihood,
+    "log_z": LogPartition,
+    "accuracy": Accuracy,
+    "topology": Topology,
+}
+
+
+class Spec(Section):
+    """A pgmbm spec."""
+
+    version: Literal[1] = 1
+    seed: Annotated[int, Field(ge=0)] = 0
+    backend: Literal["auto", "scipy", "numba"] = "auto"
+    threads: Count | None = None
+    data: Data = Data()
+    model: ModelSection
+    parameters: dict[str, float] = Field(
+        default={}, description="Values for the symbols in weights."
+    )
+    passes: list[Any] = []
+    train: Training | None = None
+    evaluate: list[Any] = []
+
+
+def chosen(step: BaseModel) -> Any:
+    """What an entry of `passes` or `evaluate` holds under its one key."""
+    return getattr(step, next(iter(step.model_fields_set)))
+
+
+def spec_type() -> type[Spec]:
+    """`Spec`, with the passes that are registered now."""
+    return _spec_type(tuple(PASSES.items()))
+
+
+@cache
+def _spec_type(passes: tuple[tuple[str, type], ...]) -> type[Spec]:
+    return create_model(
+        "Spec",
+        __base__=Spec,
+        __doc__=Spec.__doc__,
+        passes=(_steps("pass", dict(passes)), []),
+        train=(_checked(Training) | None, None),
+        evaluate=(_steps("evaluation", EVALUATIONS), []),
+    )
+
+
+def _checked(options: type) -> Any:
+    if not dataclasses.is_dataclass(options):
+        return options
+    names = [field.name for field in dataclasses.fields(options)]
+    return Annotated[options, BeforeValidator(partial(_known_keys, names, "key"))]
+
+
+def _steps(what: str, kinds: dict[str, type]) -> Any:
+    """A list of {name: options}, where a bare name takes the defaults."""
+
+    def normalise(value: Any) -> Any:
+        value = {value: {}} if isinstance(value, str) else value
+        if not isinstance(value, dict) or len(value) != 1:
+            raise ValueError(f"expected one {what} an entry, as in - {next(iter(kinds))}: {{...}}")
+        _known_keys(list(kinds), what, value)
+        return {name: {} if options is None else options for name, options in value.items()}
+
+    fields: dict[str, Any] = {name: (_checked(kind) | None, None) for name, kind in kinds.items()}
+    step = create_model(what.title() + "Entry", __base__=Section, **fields)
+    written: Any = Literal[tuple(kinds)] | step
+    return list[Annotated[step, BeforeValidator(normalise, json_schema_input_type=written)]]  # type: ignore[valid-type]
+
+
+def json_schema() -> dict[str, Any]:
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, **spec_type().model_json_schema()}

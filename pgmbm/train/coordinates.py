@@ -1,0 +1,113 @@
+"""The numbers that an optimiser moves, and how they become a model's parameters.
+
+They are the parameters themselves, except around Gaussian units. There they are the
+(a, w, log sigma) of Mocanu et al.: a bias is a / sigma^2, and any other weight is w over the
+sigma of each Gaussian that it joins.
+"""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.model import Model
+from pgmbm.ir.parameters import parameters, split
+from pgmbm.train.options import Training
+
+#: A learnt sigma stays above this share of its column's standard deviation. Without a floor,
+#: a column of few distinct values has a density without bound.
+SIGMA_FLOOR = 0.1
+
+
+class Coordinates:
+    def __init__(self, model: Model, options: Training, deviations: Array) -> None:
+        """`deviations` is each modelled Gaussian's spread in the data, 0 if hidden or constant."""
+        natural = parameters(model)
+        self.n_gaussians = len(model.units.gaussians)
+        self._sigmas = slice(model.n_parameters, None)
+        self._forbidden = np.flatnonzero(natural == -np.inf)
+
+        is_fixed = natural == -np.inf
+        parts, squares = split(model, is_fixed)
+        for part, group in zip(parts, model.factor_groups, strict=True):
+            part[group.frozen] = True
+        squares[:] = (deviations == 0) | (options.sigma != "learn")
+        self.fixed = np.flatnonzero(is_fixed)
+        self._powers = _powers(model)
+        self._first_squares = natural[self._sigmas]
+
+        log_sigma = np.log(model.units.sigma[model.units.gaussians])
+        self.values = np.where(natural == -np.inf, 0, natural) * np.exp(self._powers @ log_sigma)
+        self._first_log_sigma = log_sigma
+        with np.errstate(divide="ignore"):
+            log_deviations = np.log(deviations)
+        takes_data = (deviations > 0) & (options.sigma == "data")
+        self.values[self._sigmas] = np.where(takes_data, log_deviations, log_sigma)
+        self.decay = np.where(is_fixed, 0, options.weight_decay).astype(np.float32)
+
+        self._bounds = None
+        if options.sigma == "learn" or options.weight_bound or options.bias_bound:
+            upper = np.full(len(natural), np.inf)
+            for part, group in zip(split(model, upper)[0], model.factor_groups, strict=True):
+                part[:] = (
+                    options.weight_bound if group.order > 1 else options.bias_bound
+                ) or np.inf
+            lower = -upper
+            lower[self._sigmas] = log_deviations + np.log(SIGMA_FLOOR)
+            lower[self.fixed], upper[self.fixed] = -np.inf, np.inf
+            self._bounds = lower, upper
+        self.project(self.values)
+
+    def project(self, values: Array) -> None:
+        if self._bounds is not None:
+            np.clip(values, *self._bounds, out=values)
+
+    def within_bounds(self, values: Array, direction: Array) -> Array:
+        """`direction`, without the parts that push against a bound."""
+        if self._bounds is None:
+            return direction
+        lower, upper = self._bounds
+        return np.where(np.where(direction < 0, values <= lower, values >= upper), 0, direction)
+
+    def parameters(self, values: Array) -> Array:
+        if not self.n_gaussians and not len(self._forbidden):
+            return values
+        log_sigma = values[self._sigmas]
+        natural = values * np.exp(-(self._powers @ log_sigma))
+        natural[self._sigmas] = self._first_squares * np.exp(
+            2 * (self._first_log_sigma - log_sigma)
+        )
+        natural[self._forbidden] = -np.inf
+        return natural
+
+    def gradient(self, values: Array, natural_gradient: Array) -> Array:
+        """The chain rule through `parameters`. Its argument may be overwritten."""
+        gradient = natural_gradient
+        if self.n_gaussians:
+            log_sigma = values[self._sigmas]
+            gradient = natural_gradient * np.exp(-(self._powers @ log_sigma))
+            through_weights = self._powers.T @ (values * gradient)
+            gradient[self._sigmas] = (
+                gradient[self._sigmas] * np.exp(-2 * log_sigma) - through_weights
+            )
+        if len(self.fixed):
+            gradient[self.fixed] = 0
+        return gradient
+
+
+def _powers(model: Model) -> csr_array:
+    """(parameters, Gaussians): the power of each sigma that a stored weight is divided by.
+
+    A frozen weight is frozen as it is stored, so it has none.
+    """
+    units = model.units
+    size = model.n_parameters + len(units.gaussians)
+    column = np.full(units.n_slots, -1)
+    column[units.first_slot[units.gaussians]] = np.arange(len(units.gaussians))
+    matrix, first = csr_array((size, len(units.gaussians))), 0
+    for group in model.products.values() if len(units.gaussians) else ():
+        factor, place = np.nonzero((column[group.index] >= 0) & ~group.frozen[:, None])
+        powers = np.full(len(factor), 2.0 if group.order == 1 else 1.0)
+        entries = (first + factor, column[group.index[factor, place]])
+        matrix += csr_array((powers, entries), shape=matrix.shape)
+        first += len(group)
+    return matrix

@@ -1,0 +1,192 @@
+"""Gradient estimators that run chains. They differ only in where the free chains come from."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pgmbm.backends.interface import FORBIDDEN
+from pgmbm.infer.tempering import Tempering, first_betas
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.data import full_states
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.parameters import with_parameters
+from pgmbm.lower.layout import lay_out
+from pgmbm.lower.plan import Plan, lower
+from pgmbm.train.estimator import Batch, Job
+from pgmbm.train.optimisers import Slope
+
+
+class MonteCarlo(ABC):
+    """The clamped phase: hidden means in closed form, or after a short annealed run of sweeps."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, model = job, job.model
+        layout = lay_out(model, trainable=True)
+        plan = lower(model, layout=layout)
+        self.free = job.runtime.kernels(plan, job.batch_size, self.sweeps_per_step() * job.n_steps)
+        runtime = replace(job.runtime, backend=self.free.name)
+        self.clamped = runtime.kernels(lower(model, model.units.observed, layout), 0, 0)
+        self.backend, self.momentum_step = self.free.name, self.free.momentum_step
+        self.positive = self.clamped.chains(job.batch_size, job.rng)
+        sweeps = 1 if self.clamped.plan.is_closed_form else job.options.clamped_sweeps
+        # Starting warm lets hidden units forget the previous batch's rows.
+        self.clamped_betas = np.minimum(1, np.arange(1, sweeps + 1) / ((sweeps + 1) // 2))
+        self._has_forbidden = any(np.isinf(group.weights).any() for group in model.table_groups)
+        self._softened = [_gaussian_squares(k.plan) for k in (self.clamped, self.free)]
+
+    def sweeps_per_step(self) -> float:
+        return 3 + self.job.options.curves().k(1, 0.5)
+
+    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+        weights = self.weights(parameters)
+        self.write(self.positive, batch.pick)
+        self.clamped.sweep(self.positive, weights, self.clamped_betas, soften=True)
+        return Slope(self.contrast(parameters, weights, batch, k))
+
+    @abstractmethod
+    def contrast(self, parameters: Array, weights: Array, batch: Batch, k: int) -> Array:
+        """Run the free phase, and `subtract` it."""
+
+    def subtract(
+        self, weights: Array, batch: Batch, negative: Any, shares: Array, *, softened: bool = True
+    ) -> Array:
+        gradient = self.free.contrast(self.positive, batch.shares, negative, shares)
+        # Where a Gaussian holds its mean, its square lacks the variance.
+        for squares, sign in zip(self._softened, (1, -softened), strict=True):
+            if len(squares):
+                gradient[squares] -= sign * batch.shares.sum() / (2 * weights[squares])
+        return gradient
+
+    def weights(self, parameters: Array) -> Array:
+        weights = parameters.astype(np.float32)
+        return np.maximum(weights, np.float32(-FORBIDDEN)) if self._has_forbidden else weights
+
+    def write(self, chains: Any, pick: Array) -> None:
+        observed, draw = self.job.model.units.observed, self.job.options.binarize == "sample"
+        self.clamped.write(chains, observed, self.job.rows, pick, draw=draw)
+
+    def chains_at_data(self, count: int) -> Any:
+        """Chains that outlive a batch, and so cannot follow the inputs of its rows."""
+        job = self.job
+        if len(job.model.units.inputs):
+            raise InvalidValueError(
+                "persistent chains cannot follow input units from batch to batch; "
+                "use method 'cd', 'annealing' or 'exact'"
+            )
+        chains = self.free.chains(count, job.rng)
+        self.write(chains, job.rng.integers(len(job.rows), size=count))
+        return chains
+
+
+def _gaussian_squares(plan: Plan) -> Array:
+    return plan.layout.square[np.intersect1d(plan.summed, plan.layout.units.gaussians)]
+
+
+class ContrastiveDivergence(MonteCarlo):
+    """Free chains start at the batch (Hinton 2002)."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._negative = self.free.chains(job.batch_size, job.rng)
+
+    def contrast(self, parameters: Array, weights: Array, batch: Batch, k: int) -> Array:
+        self.clamped.harden(self.positive, self._negative, weights)
+        self.free.sweep(self._negative, weights, np.ones(k), soften=True)
+        return self.subtract(weights, batch, self._negative, batch.shares)
+
+
+class Persistent(MonteCarlo):
+    """Free chains carry on from the last step (Tieleman 2008)."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        count = job.options.chains or job.batch_size
+        self._negative, self._shares = self.chains_at_data(count), np.full(count, 1 / count)
+        self._is_started = False
+
+    def contrast(self, parameters: Array, weights: Array, batch: Batch, k: int) -> Array:
+        if self._is_started:
+            self.free.harden(self._negative, self._negative, weights)
+        else:
+            self.clamped.sweep(self._negative, weights, self.clamped_betas)
+            self._is_started = True
+        self.free.sweep(self._negative, weights, np.ones(k), soften=True)
+        return self.subtract(weights, batch, self._negative, self._shares * batch.shares.sum())
+
+
+class Tempered(MonteCarlo):
+    """Persistent chains on ladders of temperatures (Desjardins et al. 2010)."""
+
+    _STEPS_PER_TUNING = 100
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        given = job.options.temperatures or 10
+        self._tunes = isinstance(given, int)
+        if isinstance(given, int):
+            betas = first_betas(job.model, given)
+        else:
+            betas = np.sort(1 / np.array(given, float))
+        ladders = job.options.chains or 32
+        chains = self.chains_at_data(ladders * len(betas))
+        self._tempering = Tempering(self.free, chains, betas, ladders, job.rng)
+
+    def sweeps_per_step(self) -> float:
+        return 5 * super().sweeps_per_step()
+
+    def contrast(self, parameters: Array, weights: Array, batch: Batch, k: int) -> Array:
+        tempering = self._tempering
+        if self._tunes and tempering.n_steps >= self._STEPS_PER_TUNING:
+            tempering.tune()
+        tempering.advance(weights, k)
+        shares = np.zeros(tempering.lanes.size)
+        shares[tempering.coldest] = batch.shares.sum() / len(tempering.coldest)
+        return self.subtract(weights, batch, tempering.chains, shares, softened=False)
+
+
+class Annealed(MonteCarlo):
+    """Both phases are annealed afresh for every row, then measured over k sweeps.
+
+    This is the Boltzmann machine's original rule, and the baseline of Farguell et al.
+    """
+
+    def __init__(self, job: Job) -> None:
+        given = job.options.temperatures or 20
+        cooling = np.geomspace(10, 1, given) if isinstance(given, int) else np.array(given, float)
+        self._betas = 1 / cooling
+        super().__init__(job)
+        self._negative = self.free.chains(job.batch_size, job.rng)
+        if not self.clamped.plan.is_closed_form:
+            self.clamped_betas = self._betas
+
+    def sweeps_per_step(self) -> float:
+        return len(self._betas) + 3 * super().sweeps_per_step()
+
+    def contrast(self, parameters: Array, weights: Array, batch: Batch, k: int) -> Array:
+        self.clamped.harden(self.positive, self._negative, weights)
+        self.free.sweep(self._negative, weights, self._betas, soften=True)
+        total = self.subtract(weights, batch, self._negative, batch.shares).astype(float)
+        for _ in range(k - 1):
+            for kernels, chains in ((self.clamped, self.positive), (self.free, self._negative)):
+                kernels.harden(chains, chains, weights)
+                kernels.sweep(chains, weights, soften=True)
+            total += self.subtract(weights, batch, self._negative, batch.shares)
+        return total / k
+
+
+class Outside(MonteCarlo):
+    """Free states come from a `Source`, such as annealing hardware."""
+
+    def contrast(self, parameters: Array, weights: Array, batch: Batch, k: int) -> Array:
+        job, source = self.job, self.job.options.method
+        assert callable(source)
+        if len(job.model.units.inputs):
+            raise InvalidValueError("an outside sampler cannot train a model with input units")
+        states, shares = source(with_parameters(job.model, parameters), job.rng)
+        states, _ = full_states(job.model.units, states)
+        negative = self.free.chains(len(states), job.rng)
+        self.free.write(negative, np.arange(job.model.n_units), states, np.arange(len(states)))
+        shares = np.asarray(shares, float) * batch.shares.sum()
+        return self.subtract(weights, batch, negative, shares, softened=False)

@@ -1,0 +1,84 @@
+"""What is settled about the data and the model before the first step."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pgmbm.ir.adjacency import unit_scopes
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.energy import row_chunks
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.model import Model
+from pgmbm.ir.parameters import parameters, split, with_parameters
+from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import Role
+
+
+def weighted_rows(rows: Array, sample_weight: Any) -> tuple[Array, Array]:
+    """The rows that count, and their weights scaled to a mean of 1."""
+    if len(rows) == 0:
+        raise InvalidValueError("the data has no rows")
+    if sample_weight is None:
+        return rows, np.ones(len(rows))
+    try:
+        weights = np.asarray(sample_weight, float)
+    except (TypeError, ValueError):
+        raise InvalidValueError("sample_weight must hold numbers") from None
+    if weights.shape != (len(rows),):
+        raise InvalidValueError(
+            f"{len(rows)} rows were given sample weights of shape {weights.shape}"
+        )
+    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
+        raise InvalidValueError("sample weights must be finite, 0 or more, and not all zero")
+    if weights.min() == 0:
+        rows, weights = rows[weights > 0], weights[weights > 0]
+    return rows, weights / weights.mean()
+
+
+def with_base_rates(model: Model, rows: Array, row_weights: Array) -> Model:
+    """Note the mean and variance of each observed slot in the data."""
+    units = model.units
+    columns = units.take(units.observed)
+    origin = columns.slot_values(rows[:1])  # spares the variance a large mean's rounding
+    first, second = np.zeros((2, columns.n_slots))
+    is_plain = not (columns.kind == Kind.CATEGORICAL).any()
+    for chunk in row_chunks(len(rows), 16 * columns.n_slots):
+        values = (rows[chunk] if is_plain else columns.slot_values(rows[chunk])) - origin
+        shares = row_weights[chunk] / len(rows)
+        first += np.einsum("r,rs->s", shares, values)
+        second += np.einsum("r,rs,rs->s", shares, values, values)
+    rates = np.full((units.n_slots, 2), np.nan)
+    variance = np.maximum(second - first**2, 0)
+    rates[units.slots(units.observed)] = np.column_stack([origin[0] + first, variance])
+    return replace(model, notes=replace(model.notes, base_rates=rates))
+
+
+def gaussian_deviations(model: Model) -> Array:
+    """Each modelled Gaussian's standard deviation in the data, or 0 if it is hidden."""
+    assert model.notes.base_rates is not None
+    variance = model.notes.base_rates[model.units.first_slot[model.units.gaussians], 1]
+    return np.sqrt(np.nan_to_num(variance))
+
+
+def break_symmetry(model: Model, rng: np.random.Generator) -> Model:
+    """Give small random weights to hidden units that have none but zeros: a saddle point."""
+    units = model.units
+    is_idle, degree = units.role == Role.HIDDEN, np.zeros(len(units))
+    scopes = list(unit_scopes(model))
+    for group, scope in zip(model.factor_groups, scopes, strict=True):
+        if group.order > 1:
+            is_idle[scope[group.weights.reshape(len(group), -1).any(axis=1)]] = False
+            degree += np.bincount(scope.ravel(), minlength=len(units))
+    if not (is_idle & (degree > 0)).any():
+        return model
+    vector = parameters(model)
+    for group, scope, part in zip(
+        model.factor_groups, scopes, split(model, vector)[0], strict=True
+    ):
+        if group.order > 1:
+            chosen = is_idle[scope].any(axis=1) & ~group.frozen
+            members = scope[chosen]
+            scale = 0.3 / np.sqrt(degree[members].max(axis=1)) / units.sigma[members].prod(axis=1)
+            part[chosen] = (rng.standard_normal(part[chosen].shape).T * scale).T
+    return with_parameters(model, vector)

@@ -1,0 +1,22 @@
+# A dense Gaussian RBM on the Geographical Origin of Music features. Likelihoods are of standardised values.
+version: 1
+seed: 0
+data:
+  train: {dataset: music, rows: [0, 950]}
+  test: {dataset: music, split: train, rows: [950, 1059]}
+  standardize: true
+model:
+  units:
+    v: {type: gaussian, role: visible}
+    h: {type: binary, role: hidden, size: 20}
+passes:
+  - dense: {between: [v, h]}
+train:
+  method: pcd
+  k: 5
+  epochs: 300
+  batch_size: 32
+  learning_rate: {start: 0.01, end: 0}
+  sigma: learn
+evaluate:
+  - log_likelihood: {on: test}
