@@ -52,9 +52,11 @@ def _convert(context: Any, builder: Any, value: Any, source: Any, target: Lanes)
     if source == target:
         return value
     is_float = [isinstance(lanes.dtype, types.Float) for lanes in (source, target)]
+    widens = target.dtype.bitwidth > source.dtype.bitwidth
     if all(is_float):
-        widens = target.dtype.bitwidth > source.dtype.bitwidth
         return (builder.fpext if widens else builder.fptrunc)(value, vector)
+    if not any(is_float):
+        return (builder.sext if widens else builder.trunc)(value, vector)
     return (builder.fptosi if is_float[0] else builder.sitofp)(value, vector)
 
 
@@ -93,7 +95,11 @@ def _arithmetic(on_floats: str, on_integers: str) -> Any:
 
 
 def _comparison(symbol: str) -> Any:
-    return lambda builder, left, right, _: builder.fcmp_ordered(symbol, left, right, flags=["nsz"])
+    return lambda builder, left, right, is_float: (
+        builder.fcmp_ordered(symbol, left, right, flags=["nsz"])
+        if is_float
+        else builder.icmp_signed(symbol, left, right)
+    )
 
 
 def _choice(symbol: str) -> Any:

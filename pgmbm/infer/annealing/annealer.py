@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pgmbm.backends.interface import Start, Update, kernel_weights
+from pgmbm.backends.interface import FORBIDDEN, Start, Update, kernel_weights
 from pgmbm.infer.annealing.schedule import Schedule, default_schedule, move_costs
 from pgmbm.infer.runtime import Runtime, bursts
 from pgmbm.ir.arguments import Array
@@ -43,8 +43,9 @@ class Annealer:
         # A descent must feel the smallest weight beside the largest.
         smallest = max(sizes[sizes > 0].min(), 1e-12 * sizes.max()) if sizes.any() else 1.0
         self._strict_weights = kernel_weights(weights / _power_of_two(smallest))
-        self._sufficient_penalty = 2 * sizes.sum()
+        self._sufficient_penalty = 2 * sizes.sum()  # no violation can pay for this
         self._penalty = _first_penalty(model) if len(sizes) < len(weights) else math.inf
+        self._is_too_soft = False
         precision = np.zeros(model.units.n_slots)
         gaussians = model.units.gaussians
         precision[model.units.first_slot[gaussians]] = model.units.sigma[gaussians] ** -2.0
@@ -65,21 +66,23 @@ class Annealer:
         kernels, count = self.kernels, max(reads, MIN_CHAINS)
         chains = self._chains(count, initial, rng)
         runs = self._betas(count, sweeps, deadline)
-        if descend:
-            if sweeps:
-                self._cool(chains, runs, rng)
-            values = self._descend(chains)
-        else:
+        if not descend:
             for betas in runs:
                 kernels.sweep(chains, self._weights, betas, update=Update.METROPOLIS)
-            values = kernels.read(chains)
+        elif sweeps:
+            self._cool(chains, runs, rng)
+        if sweeps and self._penalty < self._sufficient_penalty:
+            # Judged before the descent, which would mend constraints blindly.
+            best = kernels.score(chains, self._weights).argmax()
+            self._is_too_soft = kernels.score(chains, self._strict_weights)[best] < -FORBIDDEN / 2
+        values = self._descend(chains) if descend else kernels.read(chains)
         return self.model.units.values_from_slots(values[:reads])
 
     def stiffen(self, rng: np.random.Generator) -> bool:
-        """Raise the penalty on hard constraints, unless no violation can pay as it is."""
-        if self._penalty > self._sufficient_penalty:
+        """Raise the penalty on hard constraints, if breaking one paid best in the last run."""
+        if not self._is_too_soft:
             return False
-        self._penalty *= _STIFFENING
+        self._penalty, self._is_too_soft = _STIFFENING * self._penalty, False
         self._calibrate(rng)
         return True
 

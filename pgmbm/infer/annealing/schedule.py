@@ -1,6 +1,5 @@
 """Temperatures: the user's, or a range read off the cost of leaving the model's local minima."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +9,6 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.plan import Plan
-
-# At the hot end, a move that costs more than 90% of all moves is taken once in e^_HOT_EXPONENT.
-_HOT_QUANTILE = 0.9
-_HOT_EXPONENT = 6.0
-# At the cold end, this share of all uphill moves is taken.
-_COLD_ACCEPTANCE = 2e-3
-_MIN_RATIO = 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +20,8 @@ class Schedule:
     @classmethod
     def of(cls, temperatures: Any) -> "Schedule":
         """Check what a user gave."""
+        if isinstance(temperatures, Schedule):
+            return temperatures
         try:
             values = np.array(temperatures, np.float64)
         except (TypeError, ValueError):
@@ -58,18 +52,15 @@ class Schedule:
 
 
 def default_schedule(costs: Array) -> Schedule:
-    """The range for a model in whose local minima single moves raise the energy by `costs`."""
+    """The range for a model in whose local minima single moves raise the energy by `costs`.
+
+    At the hot end even a dear move is taken about once in a hundred tries. At the cold end a
+    cheap one is rarer than that, and a typical one all but never happens.
+    """
     costs = costs[costs > 1e-12 * costs.max(initial=0)]  # the rest are ties, blurred by rounding
-    if not len(costs):
-        return Schedule(np.array([1.0, 1 / _MIN_RATIO]))
-    costs = np.sort(costs[:: 1 + len(costs) // 100_000])
-    low, high = math.log(costs[0] / 100), math.log(costs[-1])
-    for _ in range(16):
-        cold = math.exp(middle := (low + high) / 2)
-        is_too_hot = np.exp(-np.minimum(costs / cold, 50)).mean() > _COLD_ACCEPTANCE
-        low, high = (low, middle) if is_too_hot else (middle, high)
-    hot = costs[int(_HOT_QUANTILE * len(costs))] / _HOT_EXPONENT
-    return Schedule(np.array([max(hot, _MIN_RATIO * cold), cold]))
+    cheap, typical, dear = np.quantile(costs if len(costs) else 1.0, [0.1, 0.5, 0.9])
+    cold = min(cheap / 6, typical / 10)
+    return Schedule(np.array([max(dear / 4.5, 4 * cold), cold]))
 
 
 def move_costs(plan: Plan, weights: Array, slot_values: Array) -> Array:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,38 +11,16 @@ import numpy as np
 from pgmbm.infer.annealing.annealer import Annealer
 from pgmbm.infer.annealing.problem import Problem, pose
 from pgmbm.infer.annealing.schedule import Schedule
+from pgmbm.infer.annealing.solutions import Solutions, judge, quick_energies
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
 from pgmbm.ir.data import full_states
-from pgmbm.ir.energy import energies
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model, require_numeric
 
 READS, SWEEPS = 64, 1000
 _FIRST_ROUND, _GROWTH = 4, 4
 _MAX_STIFFENINGS = 3
-
-
-@dataclass(frozen=True, eq=False)
-class Solutions:
-    """What annealing found. Nothing here is proven to be optimal."""
-
-    #: (reads, units), with columns in the order of the model's labels.
-    states: Array
-    #: In float64, on the model as given. Infinite where a read breaks a hard constraint.
-    energies: Array
-    best_state: Array
-    best_energy: float
-    #: Whether each read keeps every hard constraint.
-    feasible: Array
-    #: The best state's value in the problem's own terms, such as a cut; else its energy.
-    objective: float
-    backend: str
-    #: Sweeps of each chain, over all rounds.
-    sweeps: int
-
-    def __repr__(self) -> str:
-        return f"<Solutions: {len(self.states):,} reads, best energy {self.best_energy:.10g}>"
 
 
 def anneal(
@@ -94,33 +72,14 @@ def anneal(
             count, length, source, initial=starts, descend=descend, deadline=deadline
         )
 
-    def stiffen() -> bool:
-        return annealer.stiffen(source)
-
+    stiffen = partial(annealer.stiffen, source)
     if seconds is None:
         states, done = _until_feasible(problem, run, stiffen, sweeps or 0)
     else:
-        run(1)  # compiles the kernels, which may not take the search's half of the time
+        run(1)  # compiles the kernels, which must not eat into the last half of the time
         deadline = max(started + seconds, time.perf_counter() + seconds / 2)
         states, done = _until_deadline(problem, run, stiffen, sweeps, deadline)
-    return solutions(problem, states, annealer.kernels.name, done)
-
-
-def solutions(problem: Problem, states: Array, backend: str, sweeps: int) -> Solutions:
-    """Lift states of `problem.model`, and judge them on the original."""
-    states = problem.lift(states)
-    found = energies(problem.original, states)
-    feasible = found < np.inf
-    if not feasible.any():
-        warn(
-            f"each of the {len(found)} reads breaks a hard constraint; give more sweeps or "
-            f"seconds, or check that the constraints and the evidence can hold together"
-        )
-    best = np.where(feasible, problem.sign * found, np.inf).argmin()
-    energy = float(found[best])
-    _, scale, shift = problem.original.notes.objective or ("energy", 1.0, 0.0)
-    objective = scale * energy + shift
-    return Solutions(states, found, states[best], energy, feasible, objective, backend, sweeps)
+    return judge(problem, annealer, states, done)
 
 
 def _count_reads(reads: int | None, starts: Array | None) -> int:
@@ -140,14 +99,10 @@ def _until_feasible(
     problem: Problem, run: Callable[[int], Array], stiffen: Callable[[], bool], sweeps: int
 ) -> tuple[Array, int]:
     states, rounds = run(sweeps), 1
-    is_constrained = any(np.isinf(group.weights).any() for group in problem.model.table_groups)
-    while (
-        is_constrained
-        and rounds <= _MAX_STIFFENINGS
-        and np.isinf(energies(problem.model, states)).all()
-        and stiffen()
-    ):
-        states, rounds = run(sweeps), rounds + 1
+    while rounds <= _MAX_STIFFENINGS and stiffen():
+        again, rounds = run(sweeps), rounds + 1
+        is_better = quick_energies(problem.model, again) < quick_energies(problem.model, states)
+        states = np.where(is_better[:, None], again, states)
     return states, rounds * sweeps
 
 
@@ -165,7 +120,7 @@ def _until_deadline(
     while True:
         before = time.perf_counter()
         states = run(length, deadline - 2 * margin)
-        found = energies(problem.model, states)
+        found = quick_energies(problem.model, states)
         kept, lowest = np.concatenate([kept, states]), np.append(lowest, found)
         best = np.argsort(lowest, kind="stable")[: len(states)]
         kept, lowest, done = kept[best], lowest[best], done + length
@@ -174,7 +129,7 @@ def _until_deadline(
         left = deadline - time.perf_counter() - 2 * margin
         if left <= margin or _is_proven(lowest[0], problem.bound):
             return kept, done
-        if np.isinf(found).all() and length >= SWEEPS:
+        if length >= SWEEPS:
             stiffen()
         if sweeps is None:
             affordable = max(1, int(length * left / took))

@@ -1,0 +1,139 @@
+"""Annealing two-state units in integers, which fit more chains in a register and in the cache.
+
+Fields are summed in 16 bits. The Metropolis thresholds come from a table of exponential
+quantiles, so that one random number serves all the chains of a pack.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pgmbm.backends.numba.chains import Chains
+from pgmbm.backends.numba.jit import kernel
+from pgmbm.backends.numba.lanes import (
+    aligned_zeros,
+    cast,
+    filled,
+    load,
+    packed,
+    store,
+    total,
+    where,
+)
+from pgmbm.backends.numba.rounding import HOTTEST, LARGEST, Rounded
+from pgmbm.backends.numba.sites import ONE, SPIN, THREE, TWO, product_at, site_at, unsigned
+from pgmbm.backends.numba.threads import threaded
+from pgmbm.ir.arguments import Array
+
+_QUANTILE_BITS = 12
+# A threshold is the top half of the product of a quantile and a temperature, scaled by these.
+_HEAT_SCALE = LARGEST / HOTTEST
+_QUANTILE_SCALE = 2**16 / _HEAT_SCALE
+# A linear congruential generator (Knuth's MMIX), whose top bits pick the thresholds.
+_MULTIPLIER, _INCREMENT = np.uint64(6364136223846793005), np.uint64(1442695040888963407)
+_SHIFT = np.uint64(64 - _QUANTILE_BITS)
+# The more sites, the rarer it is for a chain to lose a state that is much better than its next.
+_SITES_PER_LOOK = 256
+
+
+def cool(
+    run: Callable[..., None],
+    rounded: Rounded,
+    chains: Chains,
+    runs: Iterable[Array],
+    rng: np.random.Generator,
+) -> None:
+    links, higher, sites, scale = rounded
+    # Processors add bytes but do not multiply them. The extra row holds the padding's zeros.
+    vector = packed(np.int8 if higher is None else np.int16, chains.width)
+    values, best = aligned_zeros((2, chains.n_packs, chains.values.shape[1] + 1), vector)
+    values["lanes"][:, :-1] = best["lanes"][:, :-1] = chains.cells
+    leads = chains.per_chain(np.empty(0), np.int32, idle=0)
+    seeds = rng.integers(2**64, size=chains.n_packs, dtype=np.uint64)
+    held = (values, best, leads, seeds, _thresholds(chains.width), links, higher, sites)
+    for betas in runs:
+        heats = np.minimum(_HEAT_SCALE * scale / betas, LARGEST).astype(np.int16)
+        run(_sweep, chains.n_packs, *held, heats)
+    chains.cells[:] = best["lanes"][:, :-1]
+
+
+@cache
+def _thresholds(width: int) -> Array:
+    """Overlapping windows on a table, in which every lane meets every quantile once."""
+    count = 2**_QUANTILE_BITS
+    quantiles = -np.log((np.arange(count) + 0.5) / count) * _QUANTILE_SCALE
+    # Windows start on even entries, for alignment. The shuffle is a constant, not a draw.
+    table = np.random.default_rng(0).permuted(np.tile(quantiles, (2, 1)), axis=1).T
+    table = np.resize(table, 2 * count + width).astype(np.int16)
+    return np.ndarray(count, packed(np.int16, width), table.data, strides=(4,))
+
+
+@kernel(inline=True)
+def _field(row: Any, links: Any, higher: Any, x: Any) -> Any:
+    spans, bundles, weights = links
+    found, span = cast(filled(x, 0), np.int16), TWO * TWO * row
+    at, end = unsigned(spans[span]), spans[span + ONE]
+    while at < end:
+        rows, together = bundles[at].rows, filled(x, 0)
+        for member in range(len(rows)):
+            together += load(x, rows[member])
+        found += cast(together, np.int16) * bundles[at].weight
+        at += ONE
+    if higher is not None:
+        at, end = unsigned(spans[span + TWO]), spans[span + THREE]
+        while at < end:
+            weight = weights[higher[at]]
+            product, at = product_at(x, higher, at)
+            found += product * weight
+    return found
+
+
+@kernel(inline=True)
+def _flip(site: Any, threshold: Any, links: Any, higher: Any, x: Any) -> Any:
+    """Flip the lanes in which that costs no more than `threshold`; return what it cost."""
+    kind, row, mirror = site
+    old = load(x, row)
+    new = (0 if kind == SPIN else 1) - old
+    cost = _field(row, links, higher, x) * (old - new)
+    if higher is not None and mirror:
+        low, high = load(x, mirror), load(x, mirror + ONE)
+        cost += (_field(mirror + ONE, links, higher, x) - _field(mirror, links, higher, x)) * (
+            high - low
+        )
+        store(x, mirror, where(cost > threshold, low, high))
+        store(x, mirror + ONE, where(cost > threshold, high, low))
+    store(x, row, where(cost > threshold, old, new))
+    return where(cost > threshold, 0, cost)
+
+
+@threaded
+def _sweep(
+    pack: int,
+    values: Any,
+    bests: Any,
+    leads: Any,
+    seeds: Any,
+    thresholds: Any,
+    links: Any,
+    higher: Any,
+    sites: Any,
+    heats: Any,
+) -> None:
+    """A sweep at each of `heats`. A chain's lead is its score less that of its best state."""
+    x, best, lead, seed = values[pack], bests[pack], load(leads, pack), seeds[pack]
+    count = len(sites) // 3
+    for step in range(len(heats)):
+        heat = filled(lead, heats[step])
+        for number in range(count):
+            seed = seed * _MULTIPLIER + _INCREMENT
+            threshold = cast(load(thresholds, seed >> _SHIFT), np.int32) * heat >> 16
+            lead -= _flip(site_at(sites, number), cast(threshold, np.int16), links, higher, x)
+        is_due = (len(heats) - 1 - step) % (1 + count // _SITES_PER_LOOK) == 0
+        if is_due and total(where(lead > 0, 1, 0)):
+            for row in range(unsigned(len(x))):
+                store(best, row, where(lead > 0, load(x, row), load(best, row)))
+            lead = where(lead > 0, 0, lead)
+    store(leads, pack, lead)
+    seeds[pack] = seed
