@@ -1,0 +1,1 @@
+"""Fused float64 kernels for exact inference."""

@@ -1,0 +1,7 @@
+"""Fused leaves."""
+
+from pgmbm.backends.scipy.exact.leaves import Leaves
+
+
+class FusedLeaves(Leaves):
+    pass

@@ -1,0 +1,268 @@
+"""The choice among the ways to sum a model exactly.
+
+Every plan fixes some units: those that the caller clamps, those that hard zeros force, and
+*sliced* ones, whose states are tried in turn. One method then sums the rest.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmbm.ir.adjacency import primal_edges
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.model import Model
+from pgmbm.ir.unit_types import Kind
+from pgmbm.lower.elimination.cost import (
+    BLAS_SECONDS,
+    ELEMENT_SECONDS,
+    MAX_BITS,
+    Budget,
+    Cost,
+    Machine,
+)
+from pgmbm.lower.elimination.fold import Fold, distinct_rows, fold
+from pgmbm.lower.elimination.forced import forced_states
+from pgmbm.lower.elimination.layers import Layers, find_core, split_layers
+from pgmbm.lower.elimination.schedule import Schedule, schedule
+from pgmbm.lower.elimination.search import HOPELESS_BITS, find_order
+from pgmbm.lower.elimination.tabulate import Tables, tabulate
+
+CLOSED_FORM, NORMAL = "closed form", "multivariate normal"
+ENUMERATION, ELIMINATION = "enumeration", "elimination"
+
+_NONE = np.empty(0, np.int64)
+_ENUMERATION_OVERHEAD = 2e-4
+#: Rows in a typical batch, which share the overhead of an elimination step.
+_BATCH = 128
+#: The search for an order takes no more than this share of the budget.
+_SEARCH_SHARE = 0.05
+#: An order this many times over the budget will not be saved by searching on.
+_OUT_OF_REACH = 1e3
+
+
+class Buckets(NamedTuple):
+    tables: Tables
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: Of log Z, for all the rows at stake.
+    cost: Cost
+    sliced: Array
+    #: The part of `cost.seconds` that does not grow with the rows.
+    start_seconds: float = 0.0
+    #: Bytes if the tables are kept for a pass back through them, and the part of those that
+    #: every further row or slice in a batch takes again.
+    stored_memory: float = 0.0
+    column_memory: float = 0.0
+    #: Both are None where nothing needed building, or the plan was too costly to build.
+    fold: Fold | None = None
+    structure: Layers | Buckets | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model with some units clamped, to be summed for `n_rows` rows of their values."""
+
+    model: Model
+    clamped: Array
+    n_rows: int
+
+    @cached_property
+    def forced(self) -> tuple[Array, Array]:
+        """The units, clamped ones aside, that have one possible state, and its number."""
+        states = forced_states(self.model)
+        states[self.clamped] = -1
+        return np.flatnonzero(states >= 0), states[states >= 0]
+
+    @cached_property
+    def is_free(self) -> Array:
+        is_free = np.ones(self.model.n_units, bool)
+        is_free[self.clamped] = is_free[self.forced[0]] = False
+        return is_free
+
+    @cached_property
+    def is_gaussian(self) -> Array:
+        return self.model.units.kind == Kind.GAUSSIAN
+
+    @cached_property
+    def bits(self) -> Array:
+        return np.log2(np.maximum(self.model.units.n_states, 1))
+
+    @cached_property
+    def edges(self) -> Array:
+        """The pairs of free units that share a factor."""
+        edges = primal_edges(self.model)
+        return edges[self.is_free[edges[:, 0]] & self.is_free[edges[:, 1]]]
+
+    def fold(self, sliced: Array) -> Fold:
+        return fold(self.model, np.concatenate([self.clamped, self.forced[0], sliced]))
+
+    def count(self, units: Array) -> int:
+        """The joint states of these discrete units."""
+        if self.bits[units].sum() > MAX_BITS:
+            return 2 ** int(MAX_BITS)
+        return math.prod(self.model.units.n_states[units].tolist())
+
+
+def plan(problem: Problem, budget: Budget, machine: Machine, *, stores: bool = False) -> Plan:
+    """The fastest plan within the budget, or else the fastest found: check `cost.fits`.
+
+    If it `stores`, the plan leaves room for the tables that a pass back needs.
+    """
+    gaussian_ends = problem.is_gaussian[problem.edges]
+    if (gaussian_ends[:, 0] & gaussian_ends[:, 1]).any():
+        return _normal(problem)
+    if len(problem.edges) == 0 and not _holds_table(problem, problem.is_free):
+        return _closed_form(problem, _NONE)
+    plans = list(_enumerations(problem, machine))
+    rival = min((p.cost.seconds for p in plans if p.cost.fits(budget)), default=np.inf)
+    plans.append(_elimination(problem, budget, machine, rival, stores))
+    return min(plans, key=lambda p: (not p.cost.fits(budget), p.cost.is_partial, p.cost.seconds))
+
+
+def _holds_table(problem: Problem, mask: Array) -> bool:
+    return any(mask[group.index].any() for group in problem.model.table_groups)
+
+
+def _folding_seconds(model: Model) -> float:
+    """For one row and slice."""
+    return model.units.n_slots * ELEMENT_SECONDS + model.n_parameters * 10 * BLAS_SECONDS
+
+
+def _closed_form(problem: Problem, sliced: Array) -> Plan:
+    slices, model = problem.count(sliced), problem.model
+    seconds = _folding_seconds(model) * problem.n_rows * slices
+    return Plan(Cost(CLOSED_FORM, len(sliced), seconds, 64.0 * model.units.n_slots, slices), sliced)
+
+
+def _normal(problem: Problem) -> Plan:
+    """Coupled Gaussians are integrated jointly, in every state of the discrete units."""
+    model = problem.model
+    sliced = np.flatnonzero(problem.is_free & ~problem.is_gaussian)
+    is_integrated = problem.is_free & problem.is_gaussian
+    size, slices = float(is_integrated.sum()), problem.count(sliced)
+    is_gated = any(
+        (is_integrated[model.units.slot_unit[group.index]].sum(axis=1) == 2).any()
+        for order, group in model.products.items()
+        if order > 2
+    )
+    factoring = 2 * size**3 * BLAS_SECONDS + 10 * size**2 * ELEMENT_SECONDS
+    each = _folding_seconds(model) + size**2 * BLAS_SECONDS + len(problem.edges) * ELEMENT_SECONDS
+    seconds = factoring + (each + is_gated * factoring) * problem.n_rows * slices
+    method = f"{NORMAL} over {size:.0f} coupled Gaussian units in each discrete state"
+    cost = Cost(method, len(sliced), seconds, 40 * size**2, slices)
+    return Plan(cost, sliced, factoring, column_memory=is_gated * cost.memory)
+
+
+def _enumerations(problem: Problem, machine: Machine) -> Iterator[Plan]:
+    """Plans that try every state of a core and sum the other units in closed form."""
+    in_core = find_core(problem.edges, problem.bits, problem.is_gaussian)
+    if in_core is None:
+        return
+    if not _holds_table(problem, problem.is_free & ~in_core):
+        yield _closed_form(problem, np.flatnonzero(in_core))
+    # A matrix product would turn a hard zero into NaN.
+    for group in problem.model.table_groups:
+        if np.isinf(group.weights[problem.is_free[group.index].any(axis=1)]).any():
+            return
+    folded = problem.fold(_NONE)
+    if layers := split_layers(folded.reduced, in_core[folded.free]):
+        high, low, n_leaves = layers.high, layers.low, len(layers.leaves)
+        rank = min(len(high.features), len(low.features)) + n_leaves - layers.n_two_state
+        each = ELEMENT_SECONDS + rank * BLAS_SECONDS + layers.n_two_state * machine.leaf
+        held = layers.spread.shape[0] + sum(
+            half.size * (len(half.features) + 3 * n_leaves) for half in (high, low)
+        )
+        seconds = each * high.size * low.size + held * ELEMENT_SECONDS / 4 + _ENUMERATION_OVERHEAD
+        width = len(high.units) + len(low.units)
+        cost = Cost(ENUMERATION, width, seconds * problem.n_rows, 24.0 * held)
+        yield Plan(cost, _NONE, fold=folded, structure=layers)
+
+
+def _elimination(
+    problem: Problem, budget: Budget, machine: Machine, rival: float, stores: bool
+) -> Plan:
+    """Search for an order, and slice it to fit unless `rival` seconds are fewer already."""
+    discrete = np.flatnonzero(problem.is_free & ~problem.is_gaussian)
+    n_rows = problem.n_rows
+
+    def seconds(work: float) -> float:
+        return n_rows * work * machine.entry + len(discrete) * machine.step * (1 + n_rows / _BATCH)
+
+    def stake(work: float) -> float:
+        saving = min(rival / 4, n_rows * work * machine.entry)
+        return saving if saving < _OUT_OF_REACH * budget.seconds else 0.0
+
+    def hopeless(width: int, bits: float) -> Plan:
+        entries = 2 ** min(bits, MAX_BITS)
+        return Plan(Cost(ELIMINATION, width, seconds(entries), 4 * entries, is_partial=True), _NONE)
+
+    links = problem.edges[problem.is_gaussian[problem.edges].any(axis=1)]
+    links = np.where(problem.is_gaussian[links[:, :1]], links, links[:, ::-1])
+    field_bits = np.bincount(links[:, 0], problem.bits[links[:, 1]]).max(initial=0)
+    if field_bits > HOPELESS_BITS:
+        return hopeless(int(np.bincount(links[:, 0]).max()), field_bits)
+    edges = (np.cumsum(problem.is_free & ~problem.is_gaussian) - 1)[_discrete_edges(problem, links)]
+    limit = _SEARCH_SHARE * budget.seconds
+    order = find_order(edges, problem.bits[discrete], machine, stake, limit)
+    if order.units is None:
+        return hopeless(order.width, order.bits)
+    cost = Cost(ELIMINATION, order.width, seconds(order.work), 8 * 2**order.bits)
+    if cost.seconds > min(rival, budget.seconds):
+        return Plan(cost, _NONE)
+    return _sliced_to_fit(problem, discrete[order.units], budget, machine, stores)
+
+
+def _discrete_edges(problem: Problem, links: Array) -> Array:
+    """The graph once the Gaussians are integrated, given its (Gaussian, neighbour) links."""
+    from scipy.sparse import csr_array, triu
+
+    if len(links) == 0:
+        return problem.edges
+    incidence = csr_array((np.ones(len(links)), links.T), shape=(problem.model.n_units,) * 2)
+    joined = np.column_stack(triu(incidence.T @ incidence, k=1).nonzero())
+    direct = problem.edges[~problem.is_gaussian[problem.edges].any(axis=1)]
+    return distinct_rows(np.concatenate([direct, joined]))[0]
+
+
+def _sliced_to_fit(
+    problem: Problem, order: Array, budget: Budget, machine: Machine, stores: bool
+) -> Plan:
+    """Keep slicing the unit that is in the most table entries, until the rest fits in memory."""
+    sliced = _NONE
+    while True:
+        folded = problem.fold(sliced)
+        tables = tabulate(folded.reduced)
+        n_states, rest = folded.reduced.units.n_states, np.searchsorted(folded.free, order)
+        steps = schedule(rest, n_states, tables.starts, tables.scopes, machine)
+        found = _scheduled(problem, sliced, folded, Buckets(tables, steps), machine)
+        if stores:
+            found = replace(found, cost=replace(found.cost, memory=found.stored_memory))
+        if found.cost.fits(budget) or found.cost.seconds > budget.seconds or len(order) <= 1:
+            return found
+        entries = np.repeat(steps.sizes.astype(float), np.diff(steps.scope_starts))
+        unit = folded.free[np.bincount(steps.scopes, entries).argmax()]
+        sliced, order = np.append(sliced, unit), order[order != unit]
+
+
+def _scheduled(
+    problem: Problem, sliced: Array, folded: Fold, buckets: Buckets, machine: Machine
+) -> Plan:
+    tables, steps = buckets
+    slices = problem.count(sliced)
+    overhead, terms = len(steps.summed) * machine.step, tables.n_terms
+    start = overhead + 10 * terms * ELEMENT_SECONDS
+    each = steps.work.sum() * machine.entry + terms * ELEMENT_SECONDS + overhead / _BATCH
+    kept, reused = 8.0 * steps.kept[-1], 8.0 * steps.reused[-1]
+    scratch = machine.scratch * steps.work.max(initial=0)
+    stored = 2 * scratch + max(kept + reused, 3 * reused)
+    width = int(np.diff(steps.scope_starts)[steps.n_given :][steps.summed >= 0].max(initial=0))
+    seconds, memory = start + each * problem.n_rows * slices, 64 * terms + scratch + reused
+    cost = Cost(ELIMINATION, width, seconds, memory, slices)
+    return Plan(cost, sliced, start, 64 * terms + stored, stored, folded, buckets)

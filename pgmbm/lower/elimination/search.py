@@ -1,0 +1,104 @@
+"""The search for a cheap elimination order."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.lower.elimination.cost import Machine
+from pgmbm.lower.elimination.greedy import eliminate_greedily
+
+#: No product above 2^this entries could ever be summed, so no order is followed past one.
+HOPELESS_BITS = 56.0
+#: The search goes on until it has taken this share of the time that its best order needs.
+_SHARE = 0.3
+_MAX_PEELS = 8
+
+
+class Order(NamedTuple):
+    #: None if every attempt reached a hopeless step, which the other fields then describe.
+    units: Array | None
+    #: Entries in all products; neighbours and bits of the largest.
+    work: float
+    width: int
+    bits: float
+
+
+class _Heuristic(NamedTuple):
+    bias: Array
+    fill_weight: float = 0.0
+    size_weight: float = 0.0
+
+
+def find_order(
+    edges: Array,
+    bits: Array,
+    machine: Machine,
+    stake: Callable[[float], float],
+    max_seconds: float,
+) -> Order:
+    """The best order found for this graph, whose unit u has 2^bits[u] states.
+
+    `stake(work)` is the seconds that a better order could save. Effort is counted, not timed,
+    so the result is the same on every run.
+    """
+    if dense := _dense_core(edges, bits):
+        return dense
+    first, second = np.ascontiguousarray(edges.T)
+    eliminate = machine.compile(eliminate_greedily)
+    best, spent = Order(None, np.inf, len(bits), np.inf), 0.0
+    for attempt, heuristic in enumerate(_heuristics(edges, len(bits))):
+        limit = min(HOPELESS_BITS, np.log2(best.work + 1))
+        units, work, width, widest, effort = eliminate(first, second, bits, *heuristic, limit)
+        spent += effort * machine.search
+        if len(units) == len(bits):
+            if work < best.work:
+                best = Order(np.array(units, np.int64), work, width, widest)
+        elif best.units is None and widest < best.bits:
+            best = Order(None, np.inf, width, widest)
+        # A sweep is always tried before giving up: on a lattice nothing else comes near it.
+        if best.units is None and attempt == 0:
+            continue
+        if best.units is None or spent >= min(max_seconds, _SHARE * stake(best.work)):
+            break
+    return best
+
+
+def _dense_core(edges: Array, bits: Array) -> Order | None:
+    """Look for a subgraph in which every unit has too many neighbours to go first."""
+    for _ in range(_MAX_PEELS):
+        ends = edges.ravel()
+        size = np.bincount(ends, bits[edges[:, ::-1]].ravel(), len(bits))
+        is_heavy = size > HOPELESS_BITS
+        if not is_heavy.any():
+            break
+        if is_heavy[ends].all():
+            width = int(np.bincount(ends, minlength=len(bits))[is_heavy].min())
+            return Order(None, np.inf, width, float((size + bits)[is_heavy].min()))
+        edges = edges[is_heavy[edges[:, 0]] & is_heavy[edges[:, 1]]]
+    return None
+
+
+def _heuristics(edges: Array, n: int) -> Iterator[_Heuristic]:
+    """Minimum degree, a sweep and minimum fill, then random blends of them without end."""
+    yield _Heuristic(np.zeros(n), size_weight=1.0)
+    sweep = _sweep(edges, n)
+    yield _Heuristic(sweep)
+    yield _Heuristic(np.zeros(n), 1.0, 0.01)
+    rng = np.random.default_rng(0)
+    while True:
+        for noise in (0.5, 2.0, 5.0):
+            yield _Heuristic(noise * rng.random(n), 1.0, rng.choice([0.0, 0.01, -0.5, -1.0]))
+        drift = rng.choice([-1, 1]) * 2 ** rng.uniform(2, 8) * sweep / n
+        yield _Heuristic(drift + rng.random(n), 1.0)
+
+
+def _sweep(edges: Array, n: int) -> Array:
+    """Each unit's rank in a breadth-first order from the rim, which keeps the front short."""
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+    ends = (edges.ravel(), edges[:, ::-1].ravel())
+    graph = csr_array((np.ones(edges.size, bool), ends), shape=(n, n))
+    return np.argsort(reverse_cuthill_mckee(graph, symmetric_mode=True)).astype(np.float64)
