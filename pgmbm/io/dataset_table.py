@@ -60,6 +60,11 @@ DATASETS: dict[str, Dataset] = {
         _splits((1200, ""), (297, ""), (300, "")),
         grey_levels=16,
     ),
+    "letters": Dataset(
+        "Generated here, after Farguell et al. 2006; not public data",
+        2505,
+        _splits((2400, ""), (2400, ""), (2400, "")),
+    ),
     "mnist": Dataset(
         "LeCun, Cortes & Burges",
         784,

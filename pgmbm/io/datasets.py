@@ -6,22 +6,35 @@ import os
 import tempfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pgmbm.io.atomic import replacing
 from pgmbm.io.data_file import read_table
 from pgmbm.io.dataset_table import DATASETS, Download
+from pgmbm.io.letters import noisy_letters
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.errors import FileError, one_of
+from pgmbm.ir.errors import FileError, InvalidValueError, one_of
 
 __all__ = ["DATASETS", "load_dataset"]
 
 
-def load_dataset(name: str, split: str = "train") -> Array:
-    """One split, an example a row, unscaled: uint8, except for `music`."""
+def load_dataset(name: str, split: str = "train", **options: Any) -> Array:
+    """One split, an example a row, unscaled: uint8, except for `music`.
+
+    Only `letters`, which is generated, takes `options`: those of `noisy_letters`.
+    """
     dataset = DATASETS[one_of("data set", name, DATASETS)]
     one_of(f"split of {name}:", split, dataset.splits)
+    if name == "letters":
+        for option in options:
+            one_of("option of letters:", option, noisy_letters.__kwdefaults__ or ())
+        return noisy_letters(split, **options)
+    if options:
+        raise InvalidValueError(
+            f"{name} is fixed data and takes no options, but was given {', '.join(options)}"
+        )
     if name == "digits":
         return _digits(split)
     for path in _places(name, split):
