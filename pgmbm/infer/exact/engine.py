@@ -35,7 +35,7 @@ class Runner:
     batch: int
 
     def batches(self, rows: Array) -> Iterator[tuple[slice, Array]]:
-        """Some rows, and the values of all fixed units: those rows again for each of some slices."""
+        """Some rows, and all fixed values: those rows again for each of some slices."""
         slices = self.plan.cost.slices
         n_slices = min(slices, self.batch)
         n_rows = self.batch // n_slices

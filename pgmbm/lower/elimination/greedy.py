@@ -1,4 +1,7 @@
-"""One greedy elimination order, in the subset of Python that a backend can also compile."""
+"""One greedy elimination order, in the subset of Python that a backend can also compile.
+
+`[0][:0]` is an empty list whose type a compiler can tell.
+"""
 
 import heapq
 from typing import Any
@@ -23,11 +26,11 @@ def eliminate_greedily(
     product, and the effort spent. The order stops short at a product above `max_bits`.
     """
     n = len(bits)
-    neighbours = [[unit for _ in range(0)] for unit in range(n)]
+    neighbours = [[unit][:0] for unit in range(n)]
     edges = {-1}
     size, fill = [0.0] * n, [0.0] * n
     is_gone, is_stale = [False] * n, [False] * n
-    stale = [unit for unit in range(0)]
+    stale = [0][:0]
 
     def touch(unit: int) -> None:
         if not is_stale[unit]:
@@ -60,7 +63,7 @@ def eliminate_greedily(
     queue = [(score[unit], unit) for unit in range(n)]
     heapq.heapify(queue)
 
-    order = [unit for unit in range(0)]
+    order = [0][:0]
     work, width, widest = 0.0, 0, 0.0
     while len(order) < n:
         queued, unit = heapq.heappop(queue)

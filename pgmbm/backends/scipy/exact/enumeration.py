@@ -121,7 +121,8 @@ class Enumeration:
             shares = shares.reshape(log_weights.shape)
             by_high[block] = shares @ self.low_features.T
             on_high[:, block], on = grid.leaves.margins(grid.high[two_state, block], shares)
-            log_z, (old, new) = normalise(np.array([log_z, block_sum]))
+            total, (old, new) = normalise(np.array([log_z, block_sum]))
+            log_z = float(total)
             on_low, by_low = old * on_low + new * on, old * by_low + new * shares.sum(axis=0)
             log_sums.append(np.full(len(shares), block_sum))
         scale = np.exp(np.concatenate(log_sums) - log_z)

@@ -1,0 +1,139 @@
+"""One elimination step, a block of its result at a time, so that its product is never stored.
+
+The result's last axes form a block. Where each input is read within a block is the same for
+all blocks, and is listed once; only each input's start moves from one block to the next.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmbm.backends.numba.jit import kernel
+from pgmbm.ir.arguments import Array
+from pgmbm.lower.elimination.schedule import Schedule
+
+_BLOCK = 512
+
+
+class Layout(NamedTuple):
+    inputs: Array
+    result: int
+    #: Of the summed unit, or 1.
+    n_states: int
+    n_blocks: int
+    #: The sizes of the axes outside a block, and each input's strides along those. The last
+    #: column is for the summed unit.
+    shape: Array
+    strides: Array
+    #: (inputs, entries of a block)
+    within: Array
+
+
+@kernel()
+def lay_out(schedule: Schedule, step: int) -> Layout:
+    starts, n_states = schedule.scope_starts, schedule.n_states
+    result, unit = len(schedule.sizes) - len(schedule.summed) + step, schedule.summed[step]
+    inputs = schedule.inputs[schedule.input_starts[step] : schedule.input_starts[step + 1]]
+    axes = schedule.scopes[starts[result] : starts[result + 1]]
+    n_outer, block = len(axes), 1
+    while n_outer and (block == 1 or block * n_states[axes[n_outer - 1]] <= _BLOCK):
+        n_outer -= 1
+        block *= n_states[axes[n_outer]]
+    shape = np.empty(n_outer, np.int64)
+    for axis in range(n_outer):
+        shape[axis] = n_states[axes[axis]]
+
+    strides = np.zeros((len(inputs), len(axes) + 1), np.int64)
+    within = np.zeros((len(inputs), block), np.uint64)
+    for k, table in enumerate(inputs):
+        stride = 1
+        for i in range(starts[table + 1] - 1, starts[table] - 1, -1):
+            axis = 0
+            while axis < len(axes) and axes[axis] != schedule.scopes[i]:
+                axis += 1
+            strides[k, axis] = stride
+            stride *= n_states[schedule.scopes[i]]
+        done = 1
+        for axis in range(len(axes) - 1, n_outer - 1, -1):
+            for i in range(done, done * n_states[axes[axis]]):
+                within[k, i] = within[k, i - done] + np.uint64(strides[k, axis])
+            done *= n_states[axes[axis]]
+    count = n_states[unit] if unit >= 0 else 1
+    return Layout(inputs, result, count, schedule.sizes[result] // block, shape, strides, within)
+
+
+@kernel(inline=True)
+def find_block(layout: Layout, block: int, starts: Array) -> None:
+    """Where this block starts within each input."""
+    for k in range(len(starts)):
+        starts[k] = 0
+    for axis in range(len(layout.shape) - 1, -1, -1):
+        size = layout.shape[axis]
+        block, state = (block >> 1, block & 1) if size == 2 else (block // size, block % size)
+        for k in range(len(starts)):
+            starts[k] += state * layout.strides[k, axis]
+
+
+@kernel(inline=True)
+def start_of(layout: Layout, places: Array, starts: Array, k: int, state: int) -> int:
+    """Where input k is read from for a block, in this state of the summed unit."""
+    return places[layout.inputs[k]] + starts[k] + state * layout.strides[k, -1]
+
+
+@kernel()
+def combine(
+    layout: Layout, tables: Array, places: Array, starts: Array, is_log: bool, joint: Array
+) -> None:
+    """A block of the step's product, as (states of the summed unit, entries)."""
+    for state in range(layout.n_states):
+        out = joint[state]
+        for k in range(len(starts)):
+            source, at = tables[start_of(layout, places, starts, k, state) :], layout.within[k]
+            if k == 0:
+                for i in range(len(out)):
+                    out[i] = source[at[i]]
+            elif is_log:
+                for i in range(len(out)):
+                    out[i] += source[at[i]]
+            else:
+                for i in range(len(out)):
+                    out[i] *= source[at[i]]
+
+
+@kernel(inline=True)
+def contract_pair(layout: Layout, tables: Array, places: Array, starts: Array, out: Array) -> None:
+    """The usual step, in one loop: two inputs and a two-state unit."""
+    a = tables[places[layout.inputs[0]] + starts[0] :]
+    b = tables[places[layout.inputs[1]] + starts[1] :]
+    c, d = a[layout.strides[0, -1] :], b[layout.strides[1, -1] :]
+    first, second = layout.within[0], layout.within[1]
+    for i in range(len(out)):
+        out[i] = a[first[i]] * b[second[i]] + c[first[i]] * d[second[i]]
+
+
+@kernel(inline=True)
+def largest(joint: Array, out: Array) -> None:
+    for i in range(len(out)):
+        out[i] = joint[0, i]
+    for state in range(1, len(joint)):
+        for i in range(len(out)):
+            out[i] = joint[state, i] if joint[state, i] > out[i] else out[i]
+
+
+@kernel(inline=True)
+def add_up(joint: Array, out: Array) -> None:
+    for i in range(len(out)):
+        out[i] = joint[0, i]
+    for state in range(1, len(joint)):
+        for i in range(len(out)):
+            out[i] += joint[state, i]
+
+
+@kernel()
+def leave_logs(joint: Array, top: Array) -> None:
+    """Turn log-weights into weights relative to `top`, the largest over the summed unit."""
+    largest(joint, top)
+    for state in range(len(joint)):
+        for i in range(len(top)):
+            value = joint[state, i]
+            joint[state, i] = 1.0 if value == top[i] else np.exp(value - top[i])
