@@ -397,8 +397,6 @@ def test_prediction_says_what_it_needs():
 @pytest.mark.parametrize("options", [{}, {"k": 4}, {"temperatures": [1] * 8 + [3, 30]}])
 def test_annealing_has_the_exact_gradient_as_its_mean(backend, options):
     model, rows = mixed_model()
-    # The last sweeps are at 1, so that the chains are in equilibrium when they are measured.
-    options = {"temperatures": [8, 4, 2] + [1] * 8} | options
     copies = np.tile(rows, (200, 1))
     found = gradient(model, copies, method="annealing", backend=backend, **options)
     assert found == pytest.approx(gradient(model, rows), abs=5.5 * np.sqrt(2 / len(copies)))

@@ -7,6 +7,7 @@ import numpy as np
 from pgmbm.backends.interface import Update
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.expectations import posterior_means, slot_means
+from pgmbm.infer.fractions import refuse_fractions_in_tables
 from pgmbm.infer.query import Query
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
@@ -17,7 +18,10 @@ from pgmbm.ir.units import Role, Units
 
 
 def transform(query: Query, data: Any) -> Array:
-    return _plain(query, posterior_means(query, data, Role.HIDDEN))
+    units = query.model.units
+    rows = as_rows(units.take(units.observed), data, "observed")
+    refuse_fractions_in_tables(query.model, units.observed, rows)
+    return _plain(query, posterior_means(query, rows, Role.HIDDEN))
 
 
 def reconstruct(query: Query, data: Any) -> Array:
@@ -50,7 +54,8 @@ def predict_proba(query: Query, inputs: Any) -> Array:
     outputs, means = _output_means(query, inputs)
     if (outputs.kind == Kind.GAUSSIAN).any():
         raise InvalidValueError("Gaussian outputs have no probabilities; predict gives their means")
-    return np.where(outputs.kind[outputs.slot_unit] == Kind.SPIN, (1 + means) / 2, means)
+    is_spin = outputs.kind[outputs.slot_unit] == Kind.SPIN
+    return np.where(is_spin, (1 + means) / 2, means).clip(0, 1)
 
 
 def predict(query: Query, inputs: Any) -> Array:
@@ -64,6 +69,7 @@ def _output_means(query: Query, inputs: Any) -> tuple[Units, Array]:
         raise InvalidValueError("prediction needs a model with units whose role is 'input'")
     rows = as_rows(units.take(units.inputs), inputs, "input")
     check_values(units.take(units.inputs), rows, fractions=True)
+    refuse_fractions_in_tables(query.model, units.inputs, rows)
     visible = np.flatnonzero(units.role == Role.VISIBLE)
     means = _plain(query, slot_means(query, units.inputs, rows))
     return units.take(visible), means[:, units.slots(visible)]

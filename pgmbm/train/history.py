@@ -27,10 +27,13 @@ class MomentCheck:
     largest_gap: float
     #: The gap that chance alone exceeds somewhere in 1 of 20 data sets.
     allowed_gap: float
-    #: The factors past `allowed_gap`, the worst first.
+    #: The trained factors past `allowed_gap`, the worst first.
     unmet: tuple[Scope, ...]
-    #: Factors whose moment in the data is at the edge of its range, so that only the weight
-    #: decay keeps their weights finite.
+    #: The same for frozen factors, and (x, x) for a sigma that was not learnt. A factor frozen at
+    #: weight 0 thus asks whether the model explains a moment that it does not hold.
+    unmet_frozen: tuple[Scope, ...]
+    #: Factors over units with a joint state that the data lacks and the model can rule out, so
+    #: that only the weight decay keeps their weights finite.
     unbounded: tuple[Scope, ...]
 
     @property

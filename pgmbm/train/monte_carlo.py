@@ -154,12 +154,16 @@ class Annealed(MonteCarlo):
 
     def __init__(self, job: Job) -> None:
         given = job.options.temperatures or 20
-        cooling = np.geomspace(10, 1, given) if isinstance(given, int) else np.array(given, float)
-        self._betas = 1 / cooling
+        if isinstance(given, int):
+            # Chains lag behind a falling temperature, so they then rest at 1 for as long again.
+            given = [*np.geomspace(10, 1, given).tolist(), *[1.0] * given]
+        self._betas = np.sort(1 / np.array(given, float))
         super().__init__(job)
         self._negative = self.free.chains(job.batch_size, job.rng)
+        self._sampled = [(self.free, self._negative)]
         if not self.clamped.plan.is_closed_form:
             self.clamped_betas = self._betas
+            self._sampled.append((self.clamped, self.positive))
 
     def sweeps_per_step(self) -> float:
         return len(self._betas) + 3 * super().sweeps_per_step()
@@ -169,7 +173,7 @@ class Annealed(MonteCarlo):
         self.free.sweep(self._negative, weights, self._betas, soften=True)
         total = self.subtract(weights, batch, self._negative, batch.shares).astype(float)
         for _ in range(k - 1):
-            for kernels, chains in ((self.clamped, self.positive), (self.free, self._negative)):
+            for kernels, chains in self._sampled:
                 kernels.harden(chains, chains, weights)
                 kernels.sweep(chains, weights, soften=True)
             total += self.subtract(weights, batch, self._negative, batch.shares)

@@ -46,53 +46,85 @@ class Momentum:
         return slope
 
 
+class _Point(NamedTuple):
+    """The penalised log-likelihood at `values`, and its gradient."""
+
+    values: Array
+    slope: Slope
+    height: float
+    ascent: Array
+
+
 class LBFGS:
-    """Limited-memory BFGS with a backtracking search, for an objective free of noise.
+    """Limited-memory BFGS within bounds, for an objective free of noise.
 
     scipy's own driver runs to the end in one call, and cannot back away from weights that leave
     Gaussian units without a distribution.
     """
 
-    def __init__(self, coordinates: Coordinates, memory: int = 20) -> None:
+    _MEMORY, _MAX_TRIALS = 20, 50
+
+    def __init__(self, coordinates: Coordinates) -> None:
         self._coordinates = coordinates
-        self._moves: deque[tuple[Array, Array]] = deque(maxlen=memory)
-        self._slope: Slope | None = None
+        #: Each step, and how much the ascent fell over it.
+        self._steps: deque[tuple[Array, Array]] = deque(maxlen=self._MEMORY)
+        self._here: _Point | None = None
         self.is_done = False
 
     def step(self, objective: Objective, rate: float, momentum: float) -> Slope:
-        coordinates, values = self._coordinates, self._coordinates.values
-        slope = self._slope or objective(values)
-        height, ascent = self._penalised(values, slope)
-        move = coordinates.within_bounds(values, self._direction(ascent))
-        for _ in range(40):
-            trial = values + move
-            coordinates.project(trial)
-            promise = ascent @ (trial - values)
-            if promise <= 1e-15 * max(1, abs(height)):
-                break
-            self._slope = objective(trial)
-            new_height, new_ascent = self._penalised(trial, self._slope)
-            if new_height >= height + 1e-4 * promise:
-                if (trial - values) @ (ascent - new_ascent) > 0:
-                    self._moves.append((trial - values, ascent - new_ascent))
-                values[:] = trial
-                return slope
-            move /= 2
-        self._slope, self.is_done = slope, not self._moves
-        self._moves.clear()  # the next step tries the plain gradient
-        return slope
+        here = self._here or self._point(objective, self._coordinates.values.copy())
+        there = self._search(objective, here)
+        if there is here and self._steps:
+            self._steps.clear()  # what is left is to try the plain gradient
+            there = self._search(objective, here)
+        self._steps.append((there.values - here.values, here.ascent - there.ascent))
+        self._here, self.is_done = there, there is here
+        self._coordinates.values[:] = there.values
+        return here.slope
 
-    def _penalised(self, values: Array, slope: Slope) -> tuple[float, Array]:
+    def _point(self, objective: Objective, values: Array) -> _Point:
+        slope, pull = objective(values), self._coordinates.decay * values
         assert slope.log_likelihood is not None
-        pull = self._coordinates.decay * values
-        ascent = self._coordinates.within_bounds(values, slope.gradient - pull)
-        return slope.log_likelihood - float(pull @ values) / 2, ascent
+        height = slope.log_likelihood - float(pull @ values) / 2
+        return _Point(values, slope, height, slope.gradient - pull)
 
-    def _direction(self, ascent: Array) -> Array:
+    def _search(self, objective: Objective, here: _Point) -> _Point:
+        """Double, then bisect, to a step that meets the weak Wolfe conditions; or stay `here`."""
+        direction, best = self._direction(here), here
+        short, length, long = 0.0, 1.0, np.inf
+        for _ in range(self._MAX_TRIALS):
+            values = here.values + length * direction
+            self._coordinates.project(values)
+            move = values - here.values
+            promise = here.ascent @ move
+            if abs(promise) <= 1e-15 * max(1, abs(here.height)):  # lost in rounding
+                break
+            there = self._point(objective, values)
+            if best.height < there.height < np.inf and there.height >= here.height + 1e-4 * promise:
+                best, short = there, length
+                if there.ascent @ move <= 0.9 * promise:
+                    break
+            elif np.array_equal(values, best.values):  # bounds hold it there
+                break
+            else:
+                long = length
+            length = min(2 * length, (short + long) / 2)
+        return best
+
+    def _direction(self, here: _Point) -> Array:
+        """The quasi-Newton step for the coordinates that no bound holds."""
         from scipy.optimize import LbfgsInvHessProduct
 
-        if not self._moves:
+        ascent = self._coordinates.within_bounds(here.values, here.ascent)
+        is_loose = ascent == here.ascent
+        steps = list(self._steps)
+        if not is_loose.all():
+            steps = [(move * is_loose, fall * is_loose) for move, fall in steps]
+        steps = [(move, fall) for move, fall in steps if move @ fall > 0]
+        if not steps:
             return ascent / max(1.0, float(np.linalg.norm(ascent)))
-        moves, changes = map(np.array, zip(*self._moves, strict=True))
-        scale = (moves[-1] @ changes[-1]) / (changes[-1] @ changes[-1])
-        return scale * LbfgsInvHessProduct(moves, scale * changes).matvec(ascent)
+        moves, falls = map(np.array, zip(*steps, strict=True))
+        scale = (moves[-1] @ falls[-1]) / (falls[-1] @ falls[-1])
+        falls *= scale  # scipy starts from the identity, not from this multiple of it
+        direction = scale * LbfgsInvHessProduct(moves, falls).matvec(ascent)
+        return self._coordinates.within_bounds(here.values, direction)

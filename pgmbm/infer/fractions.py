@@ -1,0 +1,20 @@
+"""Where a value between two states has no meaning."""
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.model import Model
+
+
+def refuse_fractions_in_tables(model: Model, clamped: Array, rows: Array) -> None:
+    """A product can take a unit's mean in place of its state, but a table must be looked up."""
+    for group in model.table_groups if rows.dtype.kind == "f" else ():
+        columns = np.flatnonzero(np.isin(clamped, group.index))
+        values = rows[:, columns]
+        if len(faults := np.argwhere(values > np.floor(values))):
+            row, column = faults[0]
+            raise InvalidValueError(
+                f"column {model.units.label(clamped[columns[column]])!r}: found "
+                f"{values[row, column]:g}, but a unit of a table needs a state; binarize the data"
+            )
