@@ -90,8 +90,10 @@ def test_the_gradient_is_that_of_the_brute_force_likelihood(model, seed):
     rows = possible_rows(model, rng, 4)
     options = {"learning_rate": rate, "sigma": "learn", **PLAIN_STEP}
     start = fit(model, rows, **options | {"epochs": 0})[0]  # within sigma's floor
-    trained, history = fit(start, rows, **options)
-    assert history[0].log_likelihood == pytest.approx(brute_log_likelihood(start, rows))
+    # A first step that stays put leaves the second to the moments that were kept from it.
+    trained, history = fit(start, rows, **options | {"epochs": 2, "learning_rate": [0, rate]})
+    expected = brute_log_likelihood(start, rows)
+    assert [epoch.log_likelihood for epoch in history] == pytest.approx([expected] * 2)
 
     is_seen = model.units.role[model.units.gaussians] == Role.VISIBLE
     before, after = (

@@ -7,9 +7,12 @@ import numpy as np
 from pgmbm.backends.interface import momentum_step
 from pgmbm.infer import exact
 from pgmbm.infer.fractions import refuse_fractions_in_tables
+from pgmbm.ir.adjacency import unit_scopes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.model import Model
+from pgmbm.ir.parameters import split
 from pgmbm.ir.units import Role
 from pgmbm.train.estimator import Batch, Job
 from pgmbm.train.history import MomentCheck
@@ -36,16 +39,21 @@ class Exact:
         refuse_fractions_in_tables(job.model, units.observed, job.rows)
         self._inputs = job.rows.compress(units.role[units.observed] == Role.INPUT, axis=1)
         self._is_whole_batch = job.batch_size == len(job.rows)
-        #: Then the clamped moments never change, and are found once.
-        self._is_data_constant = self._is_whole_batch and not len(units.hidden)
-        self._data_moments: Array | None = None
-        passes = 3 * max(1, job.n_steps)
-        self._free_engine = job.runtime.engine(
-            job.model, units.inputs, job.batch_size if len(units.inputs) else 1, passes
+        passes, size = 3 * max(1, job.n_steps), job.batch_size
+        engine = job.runtime.engine
+        self._free_engine = engine(
+            job.model, units.inputs, size if len(units.inputs) else 1, passes
         )
-        self._clamped_engine = job.runtime.engine(
-            job.model, units.observed, job.batch_size, 1 if self._is_data_constant else passes
+        self._clamped_engine = engine(
+            job.model, units.observed, size, 1 if self._is_whole_batch else passes
         )
+        # Over all the rows, only factors that hold a hidden unit change their clamped moments.
+        # The moments of the others are kept from the first step.
+        self._constant_moments: Array | None = None
+        self._varying, self._varying_engine = np.empty(0, int), None
+        if self._is_whole_batch and len(units.hidden):
+            part, self._varying = _hidden_part(job.model)
+            self._varying_engine = engine(part, units.observed, size, passes)
         self.backend = self._free_engine.backend
 
     def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
@@ -74,15 +82,20 @@ class Exact:
         return compare(self._job.model, clamped, free, effective_rows, fixed)
 
     def _clamped(self, parameters: Array, batch: Batch) -> _Phase:
-        if (known := self._data_moments) is not None:
-            is_allowed = parameters != -np.inf
-            score = parameters[is_allowed] @ known[is_allowed]
-            return _Phase(self._job.model.offset + float(score), known)
         rows = self._picked(self._job.rows, batch)
-        phase = _solve(self._clamped_engine, parameters, rows, batch.shares)
-        if self._is_data_constant:
-            self._data_moments = phase.moments
-        return phase
+        if self._constant_moments is None:
+            phase = _solve(self._clamped_engine, parameters, rows, batch.shares)
+            if self._is_whole_batch:
+                self._constant_moments = phase.moments.copy()
+                self._constant_moments[self._varying] = 0
+            return phase
+        moments = self._constant_moments.copy()
+        log_z = self._job.model.offset + float(np.where(moments != 0, parameters, 0) @ moments)
+        if self._varying_engine is None:
+            return _Phase(log_z, moments)
+        varying = _solve(self._varying_engine, parameters[self._varying], rows, batch.shares)
+        moments[self._varying] = varying.moments
+        return _Phase(log_z + varying.log_z, moments)
 
     def _free(self, parameters: Array, batch: Batch) -> _Phase:
         inputs, shares = self._picked(self._inputs, batch), batch.shares
@@ -97,3 +110,19 @@ class Exact:
 def _solve(engine: exact.Engine, parameters: Array, rows: Array, shares: Array) -> _Phase:
     log_z, moments = exact.moments(engine, parameters, rows, shares)
     return _Phase(float(shares @ log_z), moments)
+
+
+def _hidden_part(model: Model) -> tuple[Model, Array]:
+    """The model of only the factors that hold a hidden unit, and its parameters' positions."""
+    is_hidden = model.units.role == Role.HIDDEN
+    is_kept = np.ones(model.n_parameters + len(model.units.gaussians), bool)
+    groups = []
+    for group, scope, mask in zip(
+        model.factor_groups, unit_scopes(model), split(model, is_kept)[0], strict=True
+    ):
+        holds_hidden = is_hidden[scope].any(axis=1)
+        mask[~holds_hidden] = False
+        groups.append(group.take(holds_hidden))
+    products = {group.order: group for group in groups[: len(model.products)] if len(group)}
+    tables = tuple(filter(len, groups[len(model.products) :]))
+    return Model(model.units, 0.0, products, tables), np.flatnonzero(is_kept)
