@@ -260,7 +260,9 @@ def test_a_timed_search_uses_its_time_and_no_more(monkeypatch, slowdown):
 
     monkeypatch.setattr(Schedule, "at", tick)
     monkeypatch.setattr(solve.time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(annealer, "bursts", lambda _, __, n: (slice(i, i + 1) for i in range(n)))
+    monkeypatch.setattr(
+        annealer, "bursts", lambda _, __, n, ___: (slice(i, i + 1) for i in range(n))
+    )
     model = glass(8)
     found = anneal(model, SCIPY, reads=5, seconds=10, rng=0)
     assert 9.5 < now[0] <= 10.05

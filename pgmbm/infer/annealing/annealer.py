@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,9 @@ MIN_CHAINS = 8
 _PILOT_CHAINS = 32
 # Only strongly coupled Gaussians, or ties that rounding breaks both ways, get this far.
 _MAX_DESCENT = 10_000
-_STIFFENING = 8
+_STIFFENING = 3
+# Against a deadline, the clock is read this many times as often as Python usually gets a turn.
+_CLOCK_RATE = 4
 
 
 class Annealer:
@@ -37,6 +40,7 @@ class Annealer:
         """`job` is the chains and sweeps to come, which decide the backend."""
         self.model = model
         self.kernels = runtime.kernels(lower(model), *job)
+        self.sweeps_made = 0
         self._given = schedule
         weights = parameters(model)
         sizes = np.abs(weights[weights > -np.inf])
@@ -102,7 +106,7 @@ class Annealer:
         few = next(row_chunks(len(minima), self.model.units.n_slots + self.model.n_parameters))
         return move_costs(self.kernels.plan, weights, minima[few])
 
-    def _chains(self, count: int, initial: Array | None, rng: np.random.Generator) -> object:
+    def _chains(self, count: int, initial: Array | None, rng: np.random.Generator) -> Any:
         chains = self.kernels.chains(count, rng)
         if initial is None:
             self.kernels.sweep(chains, self._strict_weights, np.zeros(1), start=self._anywhere)
@@ -113,12 +117,15 @@ class Annealer:
 
     def _betas(self, count: int, sweeps: int, deadline: float) -> Iterator[Array]:
         started = time.perf_counter()
-        for steps in bursts(self.kernels, count, sweeps):
+        for steps in bursts(
+            self.kernels, count, sweeps, 1 if deadline == math.inf else _CLOCK_RATE
+        ):
             due = sweeps * (time.perf_counter() - started) / max(deadline - started, 1e-9)
             if steps.stop >= min(due, sweeps):
+                self.sweeps_made += steps.stop - steps.start
                 yield self._unit / self.schedule.at(steps, sweeps)
 
-    def _descend(self, chains: object, limit: int = _MAX_DESCENT) -> Array:
+    def _descend(self, chains: Any, limit: int = _MAX_DESCENT) -> Array:
         """Give each unit its best state until none moves. Returns (chains, slots) values."""
         has_gaussians = len(self.model.units.gaussians) > 0
         before = self.kernels.read(chains)
@@ -143,7 +150,7 @@ def _power_of_two(scale: float) -> float:
 
 
 def _first_penalty(model: Model) -> float:
-    """More than any one move can gain, and no more: chains must still cross broken states."""
+    """Mild beside what a move can gain, since chains get about by crossing broken states."""
     units = model.units
     swing = np.zeros(len(units))
     for group in model.products.values():
@@ -151,7 +158,7 @@ def _first_penalty(model: Model) -> float:
     for group in model.table_groups:
         entries = np.ma.masked_invalid(group.weights.reshape(len(group), -1))
         np.add.at(swing, group.index, entries.ptp(axis=1).filled(0)[:, None])
-    return 1.25 * swing.max() or 1.0
+    return swing.max() / 6 or 1.0
 
 
 def _with_penalty(model: Model, penalty: float) -> Array:

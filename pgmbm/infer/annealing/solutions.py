@@ -37,7 +37,7 @@ class Solutions:
         return f"<Solutions: {len(self.states):,} reads, best energy {self.best_energy:.10g}>"
 
 
-def judge(problem: Problem, annealer: Annealer, states: Array, sweeps: int) -> Solutions:
+def judge(problem: Problem, annealer: Annealer, states: Array) -> Solutions:
     """Lift states of `problem.model`, and find their energies in the original."""
     states = problem.lift(states)
     found = quick_energies(problem.original, states)
@@ -58,7 +58,7 @@ def judge(problem: Problem, annealer: Annealer, states: Array, sweeps: int) -> S
         feasible=feasible,
         objective=float(scale * found[best] + shift),
         backend=annealer.kernels.name,
-        sweeps=sweeps,
+        sweeps=annealer.sweeps_made,
         temperatures=(first, last),
     )
 

@@ -20,7 +20,9 @@ from pgmbm.ir.model import Model, require_numeric
 
 READS, SWEEPS = 64, 1000
 _FIRST_ROUND, _GROWTH = 4, 4
-_MAX_STIFFENINGS = 3
+_MAX_STIFFENINGS = 5
+# A shorter round may break constraints out of haste, whatever the penalty.
+_TELLING_ROUND = 200
 
 
 def anneal(
@@ -74,12 +76,12 @@ def anneal(
 
     stiffen = partial(annealer.stiffen, source)
     if seconds is None:
-        states, done = _until_feasible(problem, run, stiffen, sweeps or 0)
+        states = _until_feasible(problem, run, stiffen, sweeps or 0)
     else:
         run(1)  # compiles the kernels, which must not eat into the last half of the time
         deadline = max(started + seconds, time.perf_counter() + seconds / 2)
-        states, done = _until_deadline(problem, run, stiffen, sweeps, deadline)
-    return judge(problem, annealer, states, done)
+        states = _until_deadline(problem, run, stiffen, sweeps, deadline)
+    return judge(problem, annealer, states)
 
 
 def _count_reads(reads: int | None, starts: Array | None) -> int:
@@ -97,13 +99,15 @@ def _count_reads(reads: int | None, starts: Array | None) -> int:
 
 def _until_feasible(
     problem: Problem, run: Callable[[int], Array], stiffen: Callable[[], bool], sweeps: int
-) -> tuple[Array, int]:
-    states, rounds = run(sweeps), 1
-    while rounds <= _MAX_STIFFENINGS and stiffen():
-        again, rounds = run(sweeps), rounds + 1
+) -> Array:
+    states = run(sweeps)
+    for _ in range(_MAX_STIFFENINGS):
+        if not stiffen():
+            break
+        again = run(sweeps)
         is_better = quick_energies(problem.model, again) < quick_energies(problem.model, states)
         states = np.where(is_better[:, None], again, states)
-    return states, rounds * sweeps
+    return states
 
 
 def _until_deadline(
@@ -112,9 +116,9 @@ def _until_deadline(
     stiffen: Callable[[], bool],
     sweeps: int | None,
     deadline: float,
-) -> tuple[Array, int]:
+) -> Array:
     """Short rounds solve easy problems at once, and the last takes most of the time."""
-    length, done = _FIRST_ROUND if sweeps is None else sweeps, 0
+    length = _FIRST_ROUND if sweeps is None else sweeps
     kept, lowest = np.empty((0, problem.model.n_units), np.float32), np.empty(0)
     margin = 0.0  # what a round takes besides its sweeps, and so about what finishing takes
     while True:
@@ -123,13 +127,13 @@ def _until_deadline(
         found = quick_energies(problem.model, states)
         kept, lowest = np.concatenate([kept, states]), np.append(lowest, found)
         best = np.argsort(lowest, kind="stable")[: len(states)]
-        kept, lowest, done = kept[best], lowest[best], done + length
+        kept, lowest = kept[best], lowest[best]
         took = time.perf_counter() - before
         margin = margin or took
         left = deadline - time.perf_counter() - 2 * margin
         if left <= margin or _is_proven(lowest[0], problem.bound):
-            return kept, done
-        if length >= SWEEPS:
+            return kept
+        if length >= _TELLING_ROUND:
             stiffen()
         if sweeps is None:
             affordable = max(1, int(length * left / took))
