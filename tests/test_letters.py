@@ -1,8 +1,14 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import pgmbm
 from pgmbm import PgmbmError, load_dataset
 from pgmbm.io.datasets import DATASETS
+
+ROOT = Path(__file__).parents[1]
 
 
 def clean():
@@ -58,3 +64,36 @@ def test_splits_and_seeds_have_independent_noise():
 def test_bad_options_are_refused(name, options, message):
     with pytest.raises(PgmbmError, match=message):
         load_dataset(name, **options)
+
+
+@pytest.fixture(scope="module")
+def benchmark():
+    return runpy.run_path(str(ROOT / "benchmarks/letters.py"))
+
+
+def test_the_experiment_prints_both_tables_and_resumes(benchmark, tmp_path, capsys):
+    def run(*flags):
+        benchmark["main"](["--quick", "--cache", str(tmp_path), *flags])
+        return capsys.readouterr()
+
+    first = run()
+    assert "| annealed Monte Carlo | over 4.0 | 1 of 1 |" in first.out
+    assert "| our recipe, 1 hidden |" in first.out
+    assert "| paper: Boltzmann machine | 94.58 |" in first.out
+    assert run() == (first.out, "")
+    assert run("--fresh").err.count("\n") == first.err.count("\n") > 0
+
+
+def test_settings_are_chosen_without_the_test_rows(benchmark, tmp_path):
+    def learner(case, accuracy):
+        assert case.scored_on == "valid"
+        return benchmark["Outcome"](accuracy, 0, 1, 0, True)
+
+    experiment = benchmark["Experiment"](benchmark["Size"](), tmp_path / "runs.json", fresh=True)
+    assert experiment.chosen(learner, benchmark["grid"](accuracy=[1, 3, 2])) == {"accuracy": 3}
+
+
+def test_the_spec_beats_the_papers_accuracy():
+    with pytest.warns(pgmbm.PgmbmWarning, match="infinite"):
+        result = pgmbm.run(ROOT / "specs/letters.yaml", overrides={"backend": "scipy"})
+    assert result.metrics["test_accuracy"] > 0.9458
