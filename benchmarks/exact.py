@@ -9,6 +9,7 @@ runs/exact/, so a run resumes where it stopped; --fresh discards them.
 """
 
 import argparse
+import contextlib
 import csv
 import json
 import math
@@ -251,12 +252,23 @@ def time_start_up():
 
 def in_subprocess(function, *arguments, environment=None):
     command = [sys.executable, __file__, "--worker", json.dumps([function.__name__, *arguments])]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    if done.returncode == -signal.SIGALRM:
+    with tempfile.TemporaryFile("w+") as output:
+        # A peer's own pool of processes would outlive it, so its whole session is ended.
+        worker = subprocess.Popen(
+            command, stdout=output, stderr=output, env=environment, start_new_session=True
+        )
+        try:
+            code = worker.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(worker.pid, signal.SIGKILL)
+        output.seek(0)
+        lines = output.read().splitlines()
+    if code == -signal.SIGALRM:
         return {"status": "time"}
-    if done.returncode:
-        return {"status": "failed", "error": done.stderr.strip().splitlines()[-1:]}
-    return json.loads(done.stdout.splitlines()[-1])
+    if code:
+        return {"status": "failed", "error": lines[-1:]}
+    return json.loads(next(line for line in lines if line.startswith('{"')))
 
 
 def work(request):

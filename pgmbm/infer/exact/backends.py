@@ -32,7 +32,7 @@ def _compiled(function: Any) -> Any:
 
 MACHINES = {
     "scipy": Machine(_interpreted, search=2e-7, step=8e-5, entry=2e-8, leaf=1.2e-8, scratch=32),
-    "numba": Machine(_compiled, search=1.5e-8, step=2e-6, entry=1e-9, leaf=1.5e-10, scratch=0),
+    "numba": Machine(_compiled, search=3e-8, step=2e-6, entry=1e-9, leaf=1.5e-10, scratch=0),
 }
 
 

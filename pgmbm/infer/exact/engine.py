@@ -13,6 +13,7 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.lower.elimination.cost import Budget, Cost, refusal
 from pgmbm.lower.elimination.fold import Fold
+from pgmbm.lower.elimination.layers import Layers
 from pgmbm.lower.elimination.plan import CLOSED_FORM, Plan, Problem, plan
 
 #: About what it takes to import numba and load its cached kernels.
@@ -33,6 +34,7 @@ class Runner:
     solver: Solver
     #: How many pairs of a row and a slice go to the solver at once.
     batch: int
+    blas_threads: int | None
 
     def batches(self, rows: Array) -> Iterator[tuple[slice, Array]]:
         """Some rows, and all fixed values: those rows again for each of some slices."""
@@ -103,9 +105,13 @@ class Engine:
         fold = chosen.fold or self.problem.fold(chosen.sliced)
         solver = make_solver(fold.reduced, chosen.structure, self.backend, self.threads)
         entries = sum(cut.entries[:, 0].size for cut in fold.cuts)
-        each = 8 * (fold.n_sources + 4 * (fold.n_targets + entries)) + chosen.column_memory
+        sources = (16 if fold.monomials else 2) * fold.n_sources
+        each = sources + 32 * (fold.n_targets + entries) + chosen.column_memory
         batch = min(_BATCH_BYTES, self.budget.memory) / each
-        return Runner(self.problem, chosen, fold, solver, max(1, int(batch)))
+        # BLAS's threads spin between products, on the cores that the kernels' threads need.
+        has_kernel = isinstance(chosen.structure, Layers) and chosen.structure.n_two_state > 0
+        blas_threads = 1 if has_kernel and self.backend == "numba" else self.threads
+        return Runner(self.problem, chosen, fold, solver, max(1, int(batch)), blas_threads)
 
 
 def prepare(

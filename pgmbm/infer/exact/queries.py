@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pgmbm.backends.dense import blas_threads
 from pgmbm.backends.scipy.exact.folding import Folded, Folder
 from pgmbm.backends.scipy.exact.solver import Spread, choose, finite, log_sum, merge, mix, normalise
 from pgmbm.infer.exact.engine import Engine, Runner
@@ -53,8 +54,9 @@ class _Query:
         self.folder = Folder(self.fold, np.asarray(parameters, np.float64))
 
     def batches(self) -> Iterator[_Batch]:
-        for part, values in self.runner.batches(self.rows):
-            yield _Batch(part, values, self.folder.apply(values))
+        with blas_threads(self.runner.blas_threads):
+            for part, values in self.runner.batches(self.rows):
+                yield _Batch(part, values, self.folder.apply(values))
 
     def log_partition(self) -> Array:
         """Without the offset."""

@@ -39,9 +39,7 @@ _ENUMERATION_OVERHEAD = 2e-4
 #: Rows in a typical batch, which share the overhead of an elimination step.
 _BATCH = 128
 #: The search for an order takes no more than this share of the budget.
-_SEARCH_SHARE = 0.05
-#: An order this many times over the budget will not be saved by searching on.
-_OUT_OF_REACH = 1e3
+_SEARCH_SHARE = 0.02
 
 
 class Buckets(NamedTuple):
@@ -196,8 +194,7 @@ def _elimination(
         return n_rows * work * machine.entry + len(discrete) * machine.step * (1 + n_rows / _BATCH)
 
     def stake(work: float) -> float:
-        saving = min(rival / 4, n_rows * work * machine.entry)
-        return saving if saving < _OUT_OF_REACH * budget.seconds else 0.0
+        return min(rival / 4, n_rows * work * machine.entry)
 
     def hopeless(width: int, bits: float) -> Plan:
         entries = 2 ** min(bits, MAX_BITS)

@@ -4,6 +4,7 @@ A step multiplies some tables and sums out at most one unit. Every table feeds o
 those over no units, whose product is Z. A step's result has its axes in elimination order.
 """
 
+import heapq
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +76,11 @@ def list_steps(n_states: Any, given_starts: Any, given_scopes: Any) -> tuple[lis
     buckets = [[unit][:0] for unit in range(n)]
     seen = [-1] * n
 
+    def ascending(keyed: list[tuple[int, int]]) -> list[int]:
+        # A heap compiles ten times faster than `sorted`.
+        heapq.heapify(keyed)
+        return [heapq.heappop(keyed)[1] for _ in range(len(keyed))]
+
     def add_table(scope: list[int]) -> int:
         size = 1
         for unit in scope:
@@ -107,7 +113,7 @@ def list_steps(n_states: Any, given_starts: Any, given_scopes: Any) -> tuple[lis
                 limit = whole
             mark += 1
             group, left, scope, size = [0][:0], [0][:0], [0][:0], 1
-            for _, table in sorted([(sizes[table], table) for table in waiting]):
+            for table in ascending([(sizes[table], table) for table in waiting]):
                 grown = size
                 for i in range(starts[table], starts[table + 1]):
                     if seen[scopes[i]] != mark:
@@ -122,7 +128,7 @@ def list_steps(n_states: Any, given_starts: Any, given_scopes: Any) -> tuple[lis
                         seen[scopes[i]] = mark
                         scope.append(scopes[i])
             if len(group) > 1 or not left:
-                scope.sort()
+                scope = ascending([(other, other) for other in scope])
                 inputs.extend(group)
                 input_starts.append(len(inputs))
                 summed.append(-1 if left else unit)

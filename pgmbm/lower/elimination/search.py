@@ -13,7 +13,12 @@ from pgmbm.lower.elimination.greedy import eliminate_greedily
 HOPELESS_BITS = 56.0
 #: The search goes on until it has taken this share of the time that its best order needs.
 _SHARE = 0.3
+#: It also ends after this many attempts without a better order, or if the basic heuristics
+#: leave this many times its own time limit at stake, which no search would close.
+_PATIENCE, _OUT_OF_REACH = 200, 1e5
 _MAX_PEELS = 8
+#: A greedy order is quicker to try than a contraction on a graph of fewer edges.
+_MIN_CONTRACTED_EDGES = 100_000
 
 
 class Order(NamedTuple):
@@ -43,24 +48,27 @@ def find_order(
     `stake(work)` is the seconds that a better order could save. Effort is counted, not timed,
     so the result is the same on every run.
     """
-    if dense := _dense_core(edges, bits):
+    if dense := _dense_core(edges, bits) or _dense_minor(edges, bits):
         return dense
     first, second = np.ascontiguousarray(edges.T)
     eliminate = machine.compile(eliminate_greedily)
-    best, spent = Order(None, np.inf, len(bits), np.inf), 0.0
+    best, spent, improved = Order(None, np.inf, len(bits), np.inf), 0.0, 0
     for attempt, heuristic in enumerate(_heuristics(edges, len(bits))):
         limit = min(HOPELESS_BITS, np.log2(best.work + 1))
         units, work, width, widest, effort = eliminate(first, second, bits, *heuristic, limit)
         spent += effort * machine.search
         if len(units) == len(bits):
             if work < best.work:
-                best = Order(np.array(units, np.int64), work, width, widest)
+                best, improved = Order(np.array(units, np.int64), work, width, widest), attempt
         elif best.units is None and widest < best.bits:
             best = Order(None, np.inf, width, widest)
         # A sweep is always tried before giving up: on a lattice nothing else comes near it.
         if best.units is None and attempt == 0:
             continue
         if best.units is None or spent >= min(max_seconds, _SHARE * stake(best.work)):
+            break
+        is_lost = attempt >= 2 and stake(best.work) > _OUT_OF_REACH * max_seconds
+        if is_lost or attempt - improved > _PATIENCE:
             break
     return best
 
@@ -77,6 +85,26 @@ def _dense_core(edges: Array, bits: Array) -> Order | None:
             width = int(np.bincount(ends, minlength=len(bits))[is_heavy].min())
             return Order(None, np.inf, width, float((size + bits)[is_heavy].min()))
         edges = edges[is_heavy[edges[:, 0]] & is_heavy[edges[:, 1]]]
+    return None
+
+
+def _dense_minor(edges: Array, bits: Array) -> Order | None:
+    """Contracting edges never raises a graph's width, and soon makes a tangled one dense."""
+    rng, n = np.random.default_rng(0), len(bits)
+    while len(edges) >= _MIN_CONTRACTED_EDGES:
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        # Each unit merges along the last of its edges in a random order.
+        edges, partner = edges.take(rng.permutation(len(edges)), axis=0), np.arange(n)
+        partner[edges.ravel()] = edges[:, ::-1].ravel()
+        merges = coo_array((np.ones(n, bool), (np.arange(n), partner)), shape=(n, n))
+        n, group = connected_components(merges, directed=False)
+        first, second = group.astype(np.int64)[edges].T
+        keys = np.sort((np.minimum(first, second) * n + np.maximum(first, second))[first != second])
+        edges = np.column_stack(np.divmod(keys[np.diff(keys, prepend=-1) > 0], n))
+        if dense := _dense_core(edges, np.full(n, bits.min())):
+            return dense
     return None
 
 

@@ -112,6 +112,33 @@ def contract_pair(layout: Layout, tables: Array, places: Array, starts: Array, o
 
 
 @kernel(inline=True)
+def undo_pair(
+    layout: Layout,
+    tables: Array,
+    kept: Array,
+    marginals: Array,
+    reused: Array,
+    starts: Array,
+    above: Array,
+) -> None:
+    """Share the marginal `above` of a block of `contract_pair` among its inputs' entries."""
+    left, right = layout.inputs[0], layout.inputs[1]
+    a, b = tables[kept[left] + starts[0] :], tables[kept[right] + starts[1] :]
+    p, q = marginals[reused[left] + starts[0] :], marginals[reused[right] + starts[1] :]
+    a_on, b_on = np.uint64(layout.strides[0, -1]), np.uint64(layout.strides[1, -1])
+    first, second = layout.within[0], layout.within[1]
+    for i in range(len(first)):
+        if above[i] > 0:
+            j, k = first[i], second[i]
+            off, on = a[j] * b[k], a[j + a_on] * b[k + b_on]
+            ratio = above[i] / (off + on)
+            p[j] += off * ratio
+            p[j + a_on] += on * ratio
+            q[k] += off * ratio
+            q[k + b_on] += on * ratio
+
+
+@kernel(inline=True)
 def largest(joint: Array, out: Array) -> None:
     for i in range(len(out)):
         out[i] = joint[0, i]

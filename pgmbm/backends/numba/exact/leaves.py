@@ -12,6 +12,7 @@ from pgmbm.backends.scipy.exact.leaves import Leaves
 from pgmbm.ir.arguments import Array
 
 _MAX_LOG = 700.0
+_MIN_THREADED_SUMS = 2**24
 # Leaves are taken four at a time, on tiles of the grid that stay in the first-level cache.
 _MAX_FIELD, _TILE_ROWS, _TILE_COLUMNS = _MAX_LOG / 4 - 1, 8, 256
 
@@ -27,7 +28,7 @@ class FusedLeaves(Leaves):
     def add_log_sums(self, high: Array, grid: Array) -> None:
         odds, wild = self._odds(high)
         bounds = np.log1p(odds.max(axis=1))
-        with team(self.threads) as threads:
+        with team(self._threads_for(high)) as threads:
             _log_sums(odds, self.low_odds, bounds, grid, threads)
         Leaves(self.low[wild], None).add_log_sums(high[wild], grid)
 
@@ -42,10 +43,13 @@ class FusedLeaves(Leaves):
     def margins(self, high: Array, shares: Array) -> tuple[Array, Array]:
         odds, wild = self._odds(high)
         by_high, by_low = np.empty(high.shape), np.zeros(self.low.shape)
-        with team(self.threads) as threads:
+        with team(self._threads_for(high)) as threads:
             _margins(odds, self.low_odds, shares, by_high, by_low, threads)
         by_high[wild], by_low[wild] = Leaves(self.low[wild], None).margins(high[wild], shares)
         return by_high, by_low
+
+    def _threads_for(self, high: Array) -> int | None:
+        return self.threads if high.size * self.low.shape[1] >= _MIN_THREADED_SUMS else 1
 
     def _odds(self, high: Array) -> tuple[Array, Array]:
         fields = high + self.shift

@@ -17,6 +17,7 @@ from pgmbm.backends.numba.exact.blocks import (
     lay_out,
     leave_logs,
     start_of,
+    undo_pair,
 )
 from pgmbm.backends.numba.jit import kernel
 from pgmbm.ir.arguments import Array
@@ -26,7 +27,8 @@ LINEAR, LOG_SUM, LOG_MAX = 0, 1, 2
 _MAX_LOG = 690.0
 #: A table is rescaled only when its greatest entry has drifted this far from 1, in logs.
 _MAX_DRIFT = 20.0
-_MIN_THREADED_ENTRIES = 2**15
+#: Waking a thread can take a millisecond on a busy computer.
+_MIN_THREADED_ENTRIES = 2**20
 _SIGN_OFF = 2**63 - 1
 
 
@@ -178,11 +180,14 @@ def backward(
                 found[reused[table] : reused[table] + schedule.sizes[table]] = 0.0
             for block in range(layout.n_blocks):
                 find_block(layout, block, starts)
+                above = found[reused[layout.result] + block * size :]
+                if not is_log and len(starts) == 2 and layout.n_states == 2:
+                    undo_pair(layout, tables[column], kept, found, reused, starts, above)
+                    continue
                 combine(layout, tables[column], kept, starts, is_log, joint)
                 if is_log:
                     leave_logs(joint, ratio)
                 add_up(joint, ratio)
-                above = found[reused[layout.result] + block * size :]
                 for i in range(size):
                     ratio[i] = above[i] / (ratio[i] if ratio[i] > 0 else 1.0)
                 for state in range(layout.n_states):

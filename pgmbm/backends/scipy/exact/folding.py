@@ -1,5 +1,6 @@
 """Folding rows of fixed values into parameters, and expectations back out."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +12,16 @@ from pgmbm.lower.elimination.fold import Cut, Fold
 
 # BLAS is about this many times faster for each entry than a sparse product, and than a gather.
 _OVER_SPARSE, _OVER_GATHER = 12, 60
+_CACHED_ENTRIES = 2**16
 
 
 class Folded(NamedTuple):
     #: (reduced parameters, rows), and the score of the fixed units alone, without the offset.
     theta: Array
     constant: Array
-    #: (rows, sources), and for each cut the (tables, free states, rows) entries that were read.
+    #: (rows, sources), in the rows' own type where it can hold them.
     sources: Array
+    #: For each cut, the (tables, free states, rows) entries that were read.
     entries: list[Array]
 
 
@@ -28,7 +31,7 @@ class Folder:
     def __init__(self, fold: Fold, parameters: Array) -> None:
         self.fold, self.parameters = fold, parameters
         self.base = np.bincount(fold.unlinked_targets, parameters[fold.unlinked], fold.n_targets)
-        self.matrix = _matrix(fold, parameters[fold.links.products])
+        self.transposed = _matrix(fold, parameters[fold.links.products]).T
         gaussians, fixed = fold.model.units.gaussians, fold.fixed_units
         squares = len(parameters) - len(gaussians) + np.arange(len(gaussians))
         self.free_squares = squares[np.isin(gaussians, fold.free)]
@@ -41,10 +44,13 @@ class Folder:
         sources = _sources(fold, values)
         totals = np.empty((fold.n_targets, n))
         totals[:] = self.base[:, None]
-        totals[fold.links.targets] += self.matrix @ sources.T
+        linked = np.empty((len(fold.links.targets), n))
+        for part, wide in _widened(sources, len(linked)):
+            linked[:, part] = (wide @ self.transposed).T
+        totals[fold.links.targets] += linked
         theta, constant = [totals[: fold.constant]], totals[fold.constant]
         constant += np.einsum("ar,ra->r", totals[fold.constant + 1 :], sources[:, fold.anchors])
-        constant += sources[:, self.squared_slots] ** 2 @ parameters[self.fixed_squares]
+        constant += self._squares(sources) @ parameters[self.fixed_squares]
         entries = [_entries(cut, values) for cut in fold.cuts]
         for read in entries:
             # A free unit has two states or more, so one entry means that none is left.
@@ -74,14 +80,25 @@ class Folder:
                 shares, start = expected[start:stop].reshape(read.shape), stop
             np.add.at(total, read.ravel(), (shares * weights).ravel())
         total[self.free_squares] += expected[start:] @ weights
-        total[self.fixed_squares] += weights @ sources[:, self.squared_slots] ** 2
+        total[self.fixed_squares] += weights @ self._squares(sources)
+
+    def _squares(self, sources: Array) -> Array:
+        return np.square(sources[:, self.squared_slots], dtype=np.float64)
+
+
+def _widened(sources: Array, n_targets: int) -> Iterator[tuple[slice, Array]]:
+    """Rows in float64, so few at a time that they stay in cache, unless the matrix is larger."""
+    step = max(1, n_targets, _CACHED_ENTRIES // max(1, sources.shape[1]))
+    for start in range(0, len(sources), step):
+        part = slice(start, start + step)
+        yield part, np.asarray(sources[part], np.float64)
 
 
 def _matrix(fold: Fold, weights: Array) -> Any:
     links = fold.links
     shape = (len(links.targets), fold.n_sources)
     if shape[0] * shape[1] <= _OVER_SPARSE * len(weights):
-        matrix = np.zeros(shape)
+        matrix = np.zeros(shape, order="F")
         matrix[links.rows, links.sources] = weights
         return matrix
     from scipy.sparse import csr_array
@@ -98,10 +115,9 @@ def _sources(fold: Fold, values: Array) -> Array:
         indicators = np.flatnonzero(units.kind[units.slot_unit] == Kind.CATEGORICAL)
         states = indicators - units.first_slot[units.slot_unit[indicators]]
         values[:, indicators] = values[:, indicators] == states
-    slots = np.asarray(values, np.float64)
     if not fold.monomials:
-        return slots
-    slots = np.ascontiguousarray(slots.T)
+        return values
+    slots = np.ascontiguousarray(values.T, np.float64)
     return np.concatenate([slots, *(products_at(slots, index) for index in fold.monomials)]).T
 
 
@@ -114,8 +130,11 @@ def _linked_moments(fold: Fold, targets: Array, sources: Array) -> Array:
     """(targets @ sources), at the links only."""
     links = fold.links
     if len(targets) * fold.n_sources <= _OVER_GATHER * len(links.rows):
-        return (targets @ sources)[links.rows, links.sources]
-    by_source, found = np.ascontiguousarray(sources.T), np.empty(len(links.rows))
+        products = np.zeros((len(targets), fold.n_sources))
+        for part, wide in _widened(sources, 4 * len(targets)):
+            products += targets[:, part] @ wide
+        return products[links.rows, links.sources]
+    by_source, found = np.ascontiguousarray(sources.T, np.float64), np.empty(len(links.rows))
     for part in row_chunks(len(found), 16 * len(sources)):
         pairs = targets[links.rows[part]], by_source[links.sources[part]]
         found[part] = np.einsum("lr,lr->l", *pairs)
