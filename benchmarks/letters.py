@@ -115,8 +115,8 @@ def boltzmann(case: Case, code: str, hidden: int, spread: float, **training: Any
     rng = np.random.default_rng(case.seed)
     program = pgmbm.compile(machine(code, hidden, spread, rng))
     with warnings.catch_warnings():
-        # Codes 24 to 31 are unused, so the first two bits are never on together.
-        warnings.filterwarnings("ignore", "the best weight is infinite", pgmbm.PgmbmWarning)
+        # Codes 24 to 31 are unused, so some optima are infinite; runs cut off are in the tables.
+        warnings.filterwarnings("ignore", "the best weight is infinite|the moments are not met")
         history = program.fit(
             case.rows("train", code), epochs=case.max_epochs, rng=rng, progress=False, **training
         )

@@ -177,7 +177,7 @@ def planted():
 @pytest.mark.parametrize("options", [{"epochs": 300, "learning_rate": 0.5}, LBFGS])
 def test_planted_couplings_are_recovered(planted, options):
     truth, start, rows = planted
-    model, history = fit(start, rows, **options)
+    model, history = fit(start, rows, tolerance=1e-6, **options)
     statistics = np.hstack([rows[:, truth.factors(m)[0]].prod(axis=2) for m in (1, 2, 3)])
     errors = np.sqrt(np.diag(np.linalg.inv(np.cov(statistics.T))) / len(rows))  # Cramér-Rao
     assert errors.max() < 0.015
@@ -194,6 +194,17 @@ def test_an_unfinished_fit_has_unmet_moments(planted):
     assert not history.converged
     assert not history.moments.met
     assert gaps[history.moments.unmet[0]] == max(gaps.values())
+
+
+def test_a_rate_that_overshoots_is_reported():
+    rows = draw(Model.from_terms({("a", "b"): 0.3}, unit_type="spin"), 2000)
+    with pytest.warns(PgmbmWarning, match="lower learning_rate"):
+        assert not fit(blank("ab", 2), rows, epochs=50, learning_rate=4)[1].moments.met
+
+
+def test_a_model_too_wide_to_sum_is_refused():
+    with pytest.raises(pgmbm.BudgetError, match=r'width.*method="cd"'):
+        fit(blank(range(60), 2), np.ones((2, 60)))
 
 
 def test_the_true_model_meets_the_moments_at_the_stated_rate():
@@ -243,7 +254,7 @@ def test_lbfgs_finds_the_optimum_within_bounds(planted):
     _, start, rows = planted
     bounds = {"weight_bound": 0.2, "bias_bound": 0.1}
     model, history = fit(start, rows, **bounds, **LBFGS)
-    slow, _ = fit(start, rows, epochs=150, learning_rate=0.5, **bounds)
+    slow, _ = fit(start, rows, epochs=60, learning_rate=0.5, **bounds)
     assert history.converged
     assert len(history) < 40
     assert np.abs(model.factors(2)[1]).max() == 0.2

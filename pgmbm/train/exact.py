@@ -1,5 +1,6 @@
 """Exact learning: both phases from the exact engine, batched over patterns."""
 
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from pgmbm.infer.fractions import refuse_fractions_in_tables
 from pgmbm.ir.adjacency import unit_scopes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
-from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.errors import BudgetError, InvalidValueError, warn
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import split
 from pgmbm.ir.units import Role
@@ -40,13 +41,14 @@ class Exact:
         self._inputs = job.rows.compress(units.role[units.observed] == Role.INPUT, axis=1)
         self._is_whole_batch = job.batch_size == len(job.rows)
         passes, size = 3 * max(1, job.n_steps), job.batch_size
+        n_free_rows = size if len(units.inputs) else 1
+        clamped_passes = 1 if self._is_whole_batch else passes
         engine = job.runtime.engine
-        self._free_engine = engine(
-            job.model, units.inputs, size if len(units.inputs) else 1, passes
-        )
-        self._clamped_engine = engine(
-            job.model, units.observed, size, 1 if self._is_whole_batch else passes
-        )
+        try:
+            self._free_engine = engine(job.model, units.inputs, n_free_rows, passes)
+            self._clamped_engine = engine(job.model, units.observed, size, clamped_passes)
+        except BudgetError as error:
+            raise BudgetError(f'{error}. In fit, method="cd" is one that samples') from None
         # Over all the rows, only factors that hold a hidden unit change their clamped moments.
         # The moments of the others are kept from the first step.
         self._constant_moments: Array | None = None
@@ -54,6 +56,7 @@ class Exact:
         if self._is_whole_batch and len(units.hidden):
             part, self._varying = _hidden_part(job.model)
             self._varying_engine = engine(part, units.observed, size, passes)
+        self._last_gradients: deque[Array] = deque(maxlen=2)
         self.backend = self._free_engine.backend
 
     def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
@@ -68,7 +71,10 @@ class Exact:
             if not len(self._job.model.units.gaussians):
                 raise
             return Slope(np.full(len(parameters), np.nan), -np.inf)
-        return Slope(clamped.moments - free.moments, clamped.log_z - free.log_z)
+        gradient = clamped.moments - free.moments
+        if self._is_whole_batch and self._job.options.optimizer == "momentum":
+            self._last_gradients.append(gradient.copy())
+        return Slope(gradient, clamped.log_z - free.log_z)
 
     def check(self, parameters: Array, row_weights: Array, fixed: Array) -> MomentCheck:
         """Compare the model's moments with those of all the data."""
@@ -79,7 +85,18 @@ class Exact:
             clamped += self._clamped(parameters, batch).moments
             free += self._free(parameters, batch).moments
         effective_rows = row_weights.sum() ** 2 / (row_weights**2).sum()
-        return compare(self._job.model, clamped, free, effective_rows, fixed)
+        check = compare(self._job.model, clamped, free, effective_rows, fixed)
+        if not check.met and self._is_swinging(clamped - free, fixed):
+            warn(
+                "the moments are not met, and each step overshoots the last: "
+                "lower learning_rate, or use optimizer='lbfgs'"
+            )
+        return check
+
+    def _is_swinging(self, gradient: Array, fixed: Array) -> bool:
+        """Whether each of the last two steps turned the gradient round."""
+        last = np.delete([*self._last_gradients, gradient], fixed, axis=1)
+        return len(last) == 3 and bool(((last[1:] * last[:-1]).sum(axis=1) < 0).all())
 
     def _clamped(self, parameters: Array, batch: Batch) -> _Phase:
         rows = self._picked(self._job.rows, batch)
