@@ -128,7 +128,8 @@ def _look_up(model: Model, moments: dict[int, Array], index: Array) -> Array:
 
 def _scopes(model: Model, positions: Array) -> tuple[Scope, ...]:
     """The keys that `Program.moments` has for these parameters, without spelling out the rest."""
-    units, found, first = model.units, {}, 0
+    units, first = model.units, 0
+    found: dict[int, Scope] = {}
     for group in model.factor_groups:
         inside = positions[(first <= positions) & (positions < first + group.weights.size)]
         rows, *states = np.unravel_index(inside - first, group.weights.shape)
