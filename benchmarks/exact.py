@@ -88,9 +88,9 @@ def check(name, backend="numba"):
     theta, start, met = parameters(model), time.perf_counter(), {}
     try:
         engine = exact.prepare(model, clamped, backend=backend)
-        log_z = exact.log_partition(engine, theta, row)[0]
         probabilities = state_probabilities(model, exact.marginals(engine, theta, row)[0][0])
         score = -model.energy(exact.most_probable(engine, theta, row)[0])
+        log_z = exact.log_partition(engine, theta, row)[0]
     except BudgetError:
         return {"cost": "refused", "met": met, "seconds": time.perf_counter() - start}
     for answer in read_csv("answers.csv"):

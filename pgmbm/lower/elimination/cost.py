@@ -12,7 +12,7 @@ from pgmbm.ir.errors import BudgetError
 class Budget:
     """Limits on one exact query: estimated `seconds`, and bytes of working `memory`."""
 
-    seconds: float = 60.0
+    seconds: float = 20.0
     memory: float = 3e9
 
     def __post_init__(self) -> None:
