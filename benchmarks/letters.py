@@ -45,10 +45,12 @@ def grid(**choices: Sequence[Any]) -> list[Settings]:
     return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
 
 
-RECIPES = grid(code=["bits", "category"], spread=[0.01, 1.0], weight_decay=[0.01, 1.0])
-PERCEPTRONS = grid(
-    code=["bits", "category"], width=[5, 50, 250], activation=["identity", "tanh"], alpha=[1e-4, 1]
-)
+CODES = ["bits", "category"]
+RECIPES = grid(code=CODES, spread=[0.01, 1.0], weight_decay=[0.01, 1.0])
+PERCEPTRONS = [
+    *grid(code=CODES, width=[5, 50], activation=["identity", "tanh"], alpha=[1e-4, 1]),
+    *grid(code=CODES, width=[250], activation=["tanh"], alpha=[1e-4]),
+]
 
 
 class Size(NamedTuple):
@@ -57,11 +59,11 @@ class Size(NamedTuple):
     seeds: int = 3
     copies: int = 100
     max_epochs: int = 200
-    #: Of the candidate settings, every so-manieth is tried.
+    #: The step through the lists of candidate settings.
     stride: int = 1
 
 
-QUICK = Size(noises=(0.2,), hidden=(1,), seeds=1, copies=2, max_epochs=4, stride=7)
+QUICK = Size(noises=(0.2,), hidden=(1,), seeds=1, copies=2, max_epochs=4, stride=5)
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,6 @@ class Case:
 
 class Outcome(NamedTuple):
     accuracy: float
-    log_likelihood: float
     epochs: int
     seconds: float
     converged: bool
@@ -122,10 +123,9 @@ def boltzmann(case: Case, code: str, hidden: int, spread: float, **training: Any
         )
     rows = case.rows(case.scored_on, code)
     is_right = (program.predict(rows[:, :PIXELS]) == rows[:, PIXELS:]).all(axis=1)
-    score = program.log_likelihood(rows).value if case.scored_on == "valid" else np.nan
     # The first epoch may compile kernels.
     seconds = float(np.mean([epoch.seconds for epoch in history[1:] or history]))
-    return Outcome(100 * is_right.mean(), score, len(history), seconds, history.converged)
+    return Outcome(100 * is_right.mean(), len(history), seconds, history.converged)
 
 
 def literal(case: Case, hidden: int, method: str) -> Outcome:
@@ -148,7 +148,6 @@ def ours(case: Case, hidden: int, **recipe: Any) -> Outcome:
 
 def perceptron(case: Case, code: str, width: int, **settings: Any) -> Outcome:
     from sklearn.exceptions import ConvergenceWarning
-    from sklearn.metrics import log_loss
     from sklearn.neural_network import MLPClassifier
 
     def split(name: str) -> tuple[Array, Array]:
@@ -163,14 +162,8 @@ def perceptron(case: Case, code: str, width: int, **settings: Any) -> Outcome:
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         network.fit(*split("train"))
     seconds = (time.perf_counter() - began) / network.n_iter_
-    pixels, labels = split(case.scored_on)
-    shares = network.predict_proba(pixels).astype(float)
-    if code == "bits":
-        loss = CODE_BITS * log_loss(labels.ravel(), shares.ravel())
-    else:
-        loss = log_loss(labels, shares / shares.sum(axis=1, keepdims=True))
-    accuracy, epochs = 100 * network.score(pixels, labels), network.n_iter_
-    return Outcome(accuracy, -loss, epochs, seconds, epochs < case.max_epochs)
+    accuracy, epochs = 100 * network.score(*split(case.scored_on)), network.n_iter_
+    return Outcome(accuracy, epochs, seconds, epochs < case.max_epochs)
 
 
 class Experiment:
@@ -199,12 +192,15 @@ class Experiment:
     def chosen(
         self, learner: Callable[..., Outcome], candidates: list[Settings], **fixed: Any
     ) -> Settings:
-        """The best on validation rows at the highest noise: by accuracy, then by likelihood."""
+        """The best on validation rows at the highest noise: by accuracy, then by fewest epochs."""
         size = self.size
         case = Case(max(size.noises), 0, size.copies, size.max_epochs, scored_on="valid")
-        return max(
-            candidates[:: size.stride], key=lambda s: self.run(learner, case, **s, **fixed)[:2]
-        )
+
+        def merit(settings: Settings) -> tuple[float, int]:
+            outcome = self.run(learner, case, **settings, **fixed)
+            return outcome.accuracy, -outcome.epochs
+
+        return max(candidates[:: size.stride], key=merit)
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -214,7 +210,7 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def effort_table(experiment: Experiment) -> str:
     rows, cap = [], experiment.size.max_epochs
     for method, name in (("exact", "exact"), ("annealing", "annealed Monte Carlo")):
-        accuracy, _, epochs, seconds, converged = np.transpose(
+        accuracy, epochs, seconds, converged = np.transpose(
             experiment.tested(literal, 0.2, hidden=1, method=method)
         )
         paper_epochs, paper_seconds = PAPER_EFFORT[method]

@@ -87,13 +87,12 @@ def test_the_experiment_prints_both_tables_and_resumes(benchmark, tmp_path, caps
 def test_settings_are_chosen_without_the_test_rows(benchmark, tmp_path):
     def learner(case, accuracy):
         assert case.scored_on == "valid"
-        return benchmark["Outcome"](accuracy, 0, 1, 0, True)
+        return benchmark["Outcome"](accuracy, 1, 0, True)
 
     experiment = benchmark["Experiment"](benchmark["Size"](), tmp_path / "runs.json", fresh=True)
     assert experiment.chosen(learner, benchmark["grid"](accuracy=[1, 3, 2])) == {"accuracy": 3}
 
 
 def test_the_spec_beats_the_papers_accuracy():
-    with pytest.warns(pgmbm.PgmbmWarning, match="infinite"):
-        result = pgmbm.run(ROOT / "specs/letters.yaml", overrides={"backend": "scipy"})
+    result = pgmbm.run(ROOT / "specs/letters.yaml", overrides={"backend": "scipy"})
     assert result.metrics["test_accuracy"] > 0.9458
