@@ -44,7 +44,7 @@ from pgmbm.interop.dimod import to_bqm, to_polynomial
 RESULTS = Path(__file__).parents[1] / "runs" / "annealing"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 PEERS = {"gset": ("dwave", "openjij"), "cnf": ("openjij",), "labs": ("openjij",)}
-LABS_LENGTHS = (20, 30, 40, 50)
+LABS_LENGTHS = (20, 25, 30, 35, 40)
 TARGET_SWEEPS, TARGET_READS = 1000, 64
 # Downward first, as a good time found early spares long reads.
 SWEEP_COUNTS = [round(1000 * 2.0**power) for power in (*range(0, -9, -1), *range(1, 6))]
@@ -183,7 +183,9 @@ def time_to_target(solvers: dict[tuple[str, str], Solver], target: float) -> dic
             read = nearest["read"] * sweeps / nearest["sweeps"]
             cost = nearest["cost"] - nearest["read"] + read
             is_too_short = sweeps < nearest["sweeps"] and not nearest["rate"] and cost > SLOW_READ
-            if read >= limit or is_too_short:
+            # Two doublings without a gain end the search upward.
+            is_too_long = sweeps > 4 * max(best[name].get("sweeps", sweeps), TARGET_SWEEPS)
+            if read >= limit or is_too_short or is_too_long:
                 continue
         earlier.append(found := trial(solvers[name, setting], sweeps, target, cost, limit))
         if found["seconds"] < best[name]["seconds"]:

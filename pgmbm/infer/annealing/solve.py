@@ -20,6 +20,8 @@ from pgmbm.ir.model import Model, require_numeric
 
 READS, SWEEPS = 64, 1000
 _FIRST_ROUND, _GROWTH = 4, 4
+# The last descent and the energies are given this many times as long as a very short round.
+_RESERVE = 1.5
 _MAX_STIFFENINGS = 5
 # A shorter round may break constraints out of haste, whatever the penalty.
 _TELLING_ROUND = 200
@@ -120,23 +122,26 @@ def _until_deadline(
     """Short rounds solve easy problems at once, and the last takes most of the time."""
     length = _FIRST_ROUND if sweeps is None else sweeps
     kept, lowest = np.empty((0, problem.model.n_units), np.float32), np.empty(0)
-    margin = 0.0  # what a round takes besides its sweeps, and so about what finishing takes
+    margin = 0.0  # the time of a round of _FIRST_ROUND sweeps
     while True:
         before = time.perf_counter()
-        states = run(length, deadline - 2 * margin)
+        states = run(length, deadline - _RESERVE * margin)
         found = quick_energies(problem.model, states)
         kept, lowest = np.concatenate([kept, states]), np.append(lowest, found)
         best = np.argsort(lowest, kind="stable")[: len(states)]
         kept, lowest = kept[best], lowest[best]
         took = time.perf_counter() - before
-        margin = margin or took
-        left = deadline - time.perf_counter() - 2 * margin
-        if left <= margin or _is_proven(lowest[0], problem.bound):
+        margin = margin or (
+            took if sweeps is None else took * _FIRST_ROUND / max(sweeps, _FIRST_ROUND)
+        )
+        left = deadline - time.perf_counter() - _RESERVE * margin
+        if left <= margin / 2 or _is_proven(lowest[0], problem.bound):
             return kept
         if length >= _TELLING_ROUND:
             stiffen()
         if sweeps is None:
-            affordable = max(1, int(length * left / took))
+            # Rather too long than too short, as a round that is late skips sweeps.
+            affordable = max(1, int(length * left / max(took - margin, took / 4)))
             length = affordable if affordable < 2 * _GROWTH * length else _GROWTH * length
 
 
