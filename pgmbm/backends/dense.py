@@ -1,7 +1,8 @@
 """The dense blocks of a plan, as BLAS products on (rows, chains) arrays. Both backends use it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -39,35 +40,44 @@ def feeds(layout: Layout, units: Array) -> list[Feed]:
     return found
 
 
-def fill_fields(incoming: Sequence[Feed], weights: Array, values: Array, fields: Array) -> None:
-    if len(incoming) == 1:
-        (feed,) = incoming
-        np.matmul(feed.matrix(weights), values[feed.source], out=fields[feed.target])
-        return
-    for feed in incoming:
-        fields[feed.target] = 0
-    for feed in incoming:
-        fields[feed.target] += feed.matrix(weights) @ values[feed.source]
+@dataclass(frozen=True)
+class Products:
+    blocks: tuple[Block, ...]
+    #: matmul(left, right, out)
+    matmul: Callable[[Array, Array, Array], Any] = np.matmul
 
+    def fill_fields(
+        self, incoming: Sequence[Feed], weights: Array, values: Array, fields: Array
+    ) -> None:
+        if len(incoming) == 1:
+            (feed,) = incoming
+            self.matmul(feed.matrix(weights), values[feed.source], fields[feed.target])
+            return
+        for feed in incoming:
+            fields[feed.target] = 0
+        for feed in incoming:
+            fields[feed.target] += self._product(feed.matrix(weights), values[feed.source])
 
-def score(blocks: Iterable[Block], weights: Array, values: Array, ignored: Array) -> Array:
-    """The blocks' part of each chain's score, leaving out the rows under the mask `ignored`."""
-    total = np.zeros(values.shape[1])
-    for block in blocks:
-        if not (ignored[block.left].all() or ignored[block.right].all()):
-            left, right = (values[s] * ~ignored[s, None] for s in (block.left, block.right))
-            total += (left * (block.matrix(weights) @ right)).sum(axis=0, dtype=np.float64)
-    return total
+    def score(self, weights: Array, values: Array, ignored: Array) -> Array:
+        """The blocks' part of each chain's score, leaving out the rows under the mask `ignored`."""
+        total = np.zeros(values.shape[1])
+        for block in self.blocks:
+            if not (ignored[block.left].all() or ignored[block.right].all()):
+                left, right = (values[s] * ~ignored[s, None] for s in (block.left, block.right))
+                total += (left * self._product(block.matrix(weights), right)).sum(0, dtype=float)
+        return total
 
+    def contrast(self, first: Array, second: Array, shares: Array, gradient: Array) -> None:
+        """Fill the blocks' part of `gradient`. `shares` covers the chains of both, with signs."""
+        for block in self.blocks:
+            left, right = (np.hstack([first[s], second[s]]) for s in (block.left, block.right))
+            right *= shares
+            self.matmul(left, right.T, block.matrix(gradient))
 
-def contrast(
-    blocks: Iterable[Block], first: Array, second: Array, shares: Array, gradient: Array
-) -> None:
-    """Fill the blocks' part of `gradient`. `shares` covers the chains of both, with signs."""
-    for block in blocks:
-        left, right = (np.hstack([first[s], second[s]]) for s in (block.left, block.right))
-        right *= shares
-        np.matmul(left, right.T, out=block.matrix(gradient))
+    def _product(self, left: Array, right: Array) -> Array:
+        out = np.empty((len(left), right.shape[1]), left.dtype)
+        self.matmul(left, right, out)
+        return out
 
 
 def blas_threads(threads: int | None) -> AbstractContextManager[Any]:

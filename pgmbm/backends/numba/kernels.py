@@ -9,6 +9,7 @@ import numpy as np
 from pgmbm.backends import dense
 from pgmbm.backends.interface import UNIT_BETA, Kernels, Start, Update
 from pgmbm.backends.numba import fixed_point, sums, sweeps
+from pgmbm.backends.numba.blas import matmul
 from pgmbm.backends.numba.chains import Chains
 from pgmbm.backends.numba.lanes import packed
 from pgmbm.backends.numba.rounding import round_off
@@ -36,6 +37,7 @@ class NumbaKernels(Kernels[Chains]):
         self._written: tuple[Array, Array] = (plan.free, self._sites)
         self._sums = np.empty((0, 0), np.float32)
 
+        self._dense = dense.Products(layout.blocks, partial(matmul, threads))
         self._feeds = dense.feeds(layout, plan.free)
         self._summed_rows = layout.rows_of(plan.summed)
         is_moving = layout.rows_of(plan.free)
@@ -52,8 +54,7 @@ class NumbaKernels(Kernels[Chains]):
         return list_terms(self.plan.unsummed_terms)
 
     def _run(self, kernel: Any, n_items: int, *arguments: Any) -> None:
-        # BLAS has a pool of its own, and two pools would spin against each other.
-        kernel(1 if self._layout.blocks else self.threads, n_items, *arguments)
+        kernel(self.threads, n_items, *arguments)
 
     def chains(self, count: int, rng: np.random.Generator) -> Chains:
         return Chains(self._layout, count, rng)
@@ -119,7 +120,7 @@ class NumbaKernels(Kernels[Chains]):
         scores = chains.per_chain(np.empty(0), np.float64)
         self._run(sums.score, chains.n_packs, chains.values, self._terms, weights, scores)
         nothing = np.zeros(self._layout.n_rows, bool)
-        in_blocks = dense.score(self._layout.blocks, weights, chains.matrix, nothing)
+        in_blocks = self._dense.score(weights, chains.matrix, nothing)
         return scores.view(np.float64)[: chains.count] + in_blocks
 
     def contrast(self, first: Chains, first_shares: Array, second: Chains, shares: Array) -> Array:
@@ -136,7 +137,7 @@ class NumbaKernels(Kernels[Chains]):
             return np.add.reduce(self._sums)
         parts = first.matrix[:, : len(first_shares)], second.matrix[:, : len(shares)]
         signed = np.append(first_shares, -shares).astype(np.float32)
-        dense.contrast(blocks, *parts, signed, self._sums[0])
+        self._dense.contrast(*parts, signed, self._sums[0])
         return self._sums[0]
 
     def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
@@ -150,7 +151,7 @@ class NumbaKernels(Kernels[Chains]):
             self._run(sweeps.importance, chains.n_packs, *common, *rule)
 
         def add_block_scores(beta_change: float) -> None:
-            scores = dense.score(self._layout.blocks, weights, chains.matrix, self._summed_rows)
+            scores = self._dense.score(weights, chains.matrix, self._summed_rows)
             log_weights[:] += beta_change * scores
 
         if not self._feeds:
@@ -176,11 +177,12 @@ class NumbaKernels(Kernels[Chains]):
             return super().cooler(weights, hot, cold)
         return partial(fixed_point.cool, self._run, rounded)
 
-    momentum_step = staticmethod(sums.momentum_step)
+    def momentum_step(self, values: Array, *arguments: Any) -> None:  # type: ignore[override]
+        self._run(sums.momentum_step, -(-len(values) // sums.STEP_RUN), values, *arguments)
 
     def _feed(self, feeds: list[dense.Feed], chains: Chains, weights: Array) -> None:
         if feeds:
-            dense.fill_fields(feeds, weights, chains.matrix, chains.outside_matrix)
+            self._dense.fill_fields(feeds, weights, chains.matrix, chains.outside_matrix)
 
     def _arguments(
         self, chains: Chains, weights: Array, sites: Array, start: Start | None, betas: Array

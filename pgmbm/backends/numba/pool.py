@@ -63,6 +63,10 @@ def _yield_address() -> int:
 @kernel(inline=True)
 def run(board: Any, threads: int, n_items: int, task: int, payload: int) -> None:
     """Call task(payload, item) for every item, and return when all are done."""
+    if threads == 1:
+        for item in range(n_items):
+            _call(task, payload, item)
+        return
     board[_TASK], board[_PAYLOAD], board[_ITEMS], board[_THREADS] = task, payload, n_items, threads
     for seat in range(threads):
         board[_NEXT + _LINE * seat] = seat * n_items // threads

@@ -10,6 +10,8 @@ from pgmbm.backends.numba.sites import ONE, THREE, TWO, product_at, unsigned
 from pgmbm.backends.numba.threads import threaded
 
 _RUN = unsigned(3 * 256)
+#: The parameters that one thread moves at a time.
+STEP_RUN = 2**15
 
 
 @kernel(inline=True)
@@ -70,10 +72,10 @@ def contrast(part: int, first: Any, second: Any, shares: Any, terms: Any, sums: 
             out[parameter] = out[parameter] + found if adds else found
 
 
-@kernel()
+@threaded
 def momentum_step(
-    values: Any, velocity: Any, gradient: Any, decay: Any, rate: float, momentum: float
+    part: int, values: Any, velocity: Any, gradient: Any, decay: Any, rate: float, momentum: float
 ) -> None:
-    for i in range(len(values)):
+    for i in range(unsigned(part * STEP_RUN), unsigned(min(len(values), (part + 1) * STEP_RUN))):
         velocity[i] = momentum * velocity[i] + rate * (gradient[i] - decay[i] * values[i])
         values[i] += velocity[i]

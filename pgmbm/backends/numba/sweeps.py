@@ -226,19 +226,18 @@ def write(
     """Set sites from rows `pick` of `data`. `cells` is `values` as (pack, row, lane) scalars."""
     x, stream, width = values[pack], streams[pack], cells.shape[2]
     mine, count = pick[pack * width : (pack + 1) * width], len(sites) // 3
-    for first in range(0, count, 64):  # a strip of rows that stays in L1 while it is transposed
-        stop = min(first + 64, count)
-        for lane in range(len(mine)):
-            example = data[unsigned(mine[lane])]
-            for column in range(unsigned(first), unsigned(stop)):
-                cells[unsigned(pack), site_at(sites, column)[1], unsigned(lane)] = example[column]
-        for column in range(first, stop):
-            kind, row, detail = site_at(sites, column)
-            value = load(x, row)
-            if kind <= SPIN and (draw or detail):
-                high = high_share_of(value, low_value(kind))
-                high = draw_bit(high, stream) if draw else high
-                set_two_state(x, row, detail, low_value(kind), high)
-            elif kind == CATEGORICAL:
-                for state in range(detail):
-                    store(x, row + state, where(value == state, 1, 0))
+    # All lanes read their rows in step, so their cache misses overlap.
+    for column in range(unsigned(count)):
+        scalars = cells[pack, site_at(sites, column)[1]]
+        for lane in range(unsigned(len(mine))):
+            scalars[lane] = data[unsigned(mine[lane]), column]
+    for column in range(count):
+        kind, row, detail = site_at(sites, column)
+        value = load(x, row)
+        if kind <= SPIN and (draw or detail):
+            high = high_share_of(value, low_value(kind))
+            high = draw_bit(high, stream) if draw else high
+            set_two_state(x, row, detail, low_value(kind), high)
+        elif kind == CATEGORICAL:
+            for state in range(detail):
+                store(x, row + state, where(value == state, 1, 0))

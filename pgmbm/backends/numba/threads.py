@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pgmbm.backends.numba.jit import kernel, source_digest
+from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.pool import board_for, run, task_type, thread_count
 
 
@@ -25,7 +25,7 @@ def threaded(function: Any) -> Callable[..., None]:
     """
     # numba's cache can key on a global that is a kernel, but not on a closure's.
     entry = FunctionType(_entry.__code__, {**globals(), "_body": kernel(inline=True)(function)})
-    entry.__qualname__ = f"{function.__qualname__}_{source_digest(function)}"
+    entry.__qualname__ = f"{function.__module__}.{function.__qualname__}"
     compiled = kernel()(entry)
 
     @wraps(function)
@@ -40,12 +40,12 @@ _body: Any = None
 
 
 def _entry(board: Any, threads: int, n_items: int, *arguments: Any) -> None:
-    task, payload = _bind(_body, arguments)
+    task, payload = bind(_body, arguments)
     run(board, threads, n_items, task, payload)
 
 
 @intrinsic
-def _bind(typing: Any, function: Any, arguments: Any) -> Any:
+def bind(typing: Any, function: Any, arguments: Any) -> Any:
     """The addresses of task(payload, item) and of a payload in the caller's frame."""
     call = function.get_call_type(typing, (types.intp, *arguments), {})
 

@@ -18,7 +18,7 @@ class Fields:
         self.rows = np.flatnonzero(is_mine)
         #: Where each of the layout's rows stands among this colour's.
         self.place = np.cumsum(is_mine) - 1
-        self._feeds = dense.feeds(layout, units)
+        self._dense, self._feeds = dense.Products(layout.blocks), dense.feeds(layout, units)
         pairs, *higher = plan.incidences(units)
         self._pairs = self._matrix(pairs, pairs.others[:, 0], layout.n_rows), pairs.parameter
         self._higher = [
@@ -43,6 +43,6 @@ class Fields:
                 fields[:, chains] += matrix @ products_at(values[:, chains], part.others)
         if self._feeds:
             from_blocks = np.zeros(values.shape, weights.dtype)
-            dense.fill_fields(self._feeds, weights, values, from_blocks)
+            self._dense.fill_fields(self._feeds, weights, values, from_blocks)
             fields += from_blocks[self.rows]
         return fields

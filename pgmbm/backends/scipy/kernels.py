@@ -51,7 +51,7 @@ class ScipyKernels(Kernels[Chains]):
 
     def __init__(self, plan: Plan, threads: int | None = None) -> None:
         super().__init__(plan, threads)
-        self._layout = plan.layout
+        self._layout, self._dense = plan.layout, dense.Products(plan.layout.blocks)
         self._fields = [Fields(plan, units) for units in plan.colours]
         self._batches = [list(plan.layout.units.batches(units)) for units in plan.colours]
         self._summed_rows = plan.layout.rows_of(plan.summed)
@@ -117,7 +117,7 @@ class ScipyKernels(Kernels[Chains]):
         for rows, parameter in self._layout.terms:
             for some in row_chunks(len(rows), 16 * len(signed)):
                 gradient[parameter[some]] = products_at(values, rows[some]) @ signed
-        dense.contrast(self._layout.blocks, *parts, signed, gradient)
+        self._dense.contrast(*parts, signed, gradient)
         return gradient
 
     def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
@@ -185,7 +185,7 @@ class ScipyKernels(Kernels[Chains]):
     def _score(
         self, terms: Iterable[Terms], ignored: Array, values: Array, weights: Array
     ) -> Array:
-        total = dense.score(self._layout.blocks, weights, values, ignored)
+        total = self._dense.score(weights, values, ignored)
         for rows, parameter in terms:
             for some in row_chunks(len(rows), 16 * len(total)):
                 total += weights[parameter[some]] @ products_at(values, rows[some])

@@ -5,14 +5,14 @@ as long as a bound shows that the product cannot overflow.
 """
 
 import numpy as np
-from numba import prange
 
-from pgmbm.backends.numba.jit import kernel, team
+from pgmbm.backends.numba.jit import kernel
+from pgmbm.backends.numba.threads import threaded
 from pgmbm.backends.scipy.exact.leaves import Leaves
 from pgmbm.ir.arguments import Array
 
 _MAX_LOG = 700.0
-_MIN_THREADED_SUMS = 2**24
+_MIN_THREADED_SUMS = 2**20
 # Leaves are taken four at a time, on tiles of the grid that stay in the first-level cache.
 _MAX_FIELD, _TILE_ROWS, _TILE_COLUMNS = _MAX_LOG / 4 - 1, 8, 256
 
@@ -28,8 +28,8 @@ class FusedLeaves(Leaves):
     def add_log_sums(self, high: Array, grid: Array) -> None:
         odds, wild = self._odds(high)
         bounds = np.log1p(odds.max(axis=1))
-        with team(self._threads_for(high)) as threads:
-            _log_sums(odds, self.low_odds, bounds, grid, threads)
+        strips = -(-len(grid) // _TILE_ROWS)
+        _log_sums(self._threads_for(high), strips, odds, self.low_odds, bounds, grid)
         Leaves(self.low[wild], None).add_log_sums(high[wild], grid)
 
     def add_maxima(self, high: Array, grid: Array) -> None:
@@ -43,8 +43,7 @@ class FusedLeaves(Leaves):
     def margins(self, high: Array, shares: Array) -> tuple[Array, Array]:
         odds, wild = self._odds(high)
         by_high, by_low = np.empty(high.shape), np.zeros(self.low.shape)
-        with team(self._threads_for(high)) as threads:
-            _margins(odds, self.low_odds, shares, by_high, by_low, threads)
+        _margins(self._threads_for(high), len(odds), odds, self.low_odds, shares, by_high, by_low)
         by_high[wild], by_low[wild] = Leaves(self.low[wild], None).margins(high[wild], shares)
         return by_high, by_low
 
@@ -58,39 +57,33 @@ class FusedLeaves(Leaves):
         return np.exp(fields), wild
 
 
-@kernel(parallel=True)
-def _log_sums(high: Array, low: Array, bounds: Array, grid: Array, threads: int) -> None:
-    if threads == 1:
-        _log_sums_part(high, low, bounds, grid, 0, len(grid))
-        return
-    for part in prange(threads):
-        start, stop = len(grid) * part // threads, len(grid) * (part + 1) // threads
-        _log_sums_part(high, low, bounds, grid, np.int64(start), np.int64(stop))
+@threaded
+def _log_sums(strip: int, high: Array, low: Array, bounds: Array, grid: Array) -> None:
+    top = strip * _TILE_ROWS
+    _strip_log_sums(high, low, bounds, grid, top, min(_TILE_ROWS, len(grid) - top))
 
 
 @kernel()
-def _log_sums_part(
-    high: Array, low: Array, bounds: Array, grid: Array, start: int, stop: int
+def _strip_log_sums(
+    high: Array, low: Array, bounds: Array, grid: Array, top: int, rows: int
 ) -> None:
     n, tile = len(high), np.ones((_TILE_ROWS, _TILE_COLUMNS))
     for left in range(0, grid.shape[1], _TILE_COLUMNS):
-        right = min(left + _TILE_COLUMNS, grid.shape[1])
-        for top in range(start, stop, _TILE_ROWS):
-            rows, bound = min(_TILE_ROWS, stop - top), 0.0
-            for j in range(0, n, 4):
+        right, bound = min(left + _TILE_COLUMNS, grid.shape[1]), 0.0
+        for j in range(0, n, 4):
+            for row in range(rows):
+                _multiply_four(high, low, j, top + row, left, right, tile[row])
+            for k in range(j, min(j + 4, n)):
+                bound += bounds[k]
+            ahead = bound
+            for k in range(j + 4, min(j + 8, n)):
+                ahead += bounds[k]
+            if j + 4 >= n or ahead > _MAX_LOG:
+                bound = 0.0
                 for row in range(rows):
-                    _multiply_four(high, low, j, top + row, left, right, tile[row])
-                for k in range(j, min(j + 4, n)):
-                    bound += bounds[k]
-                ahead = bound
-                for k in range(j + 4, min(j + 8, n)):
-                    ahead += bounds[k]
-                if j + 4 >= n or ahead > _MAX_LOG:
-                    bound = 0.0
-                    for row in range(rows):
-                        for i in range(right - left):
-                            grid[top + row, left + i] += np.log(tile[row, i])
-                            tile[row, i] = 1.0
+                    for i in range(right - left):
+                        grid[top + row, left + i] += np.log(tile[row, i])
+                        tile[row, i] = 1.0
 
 
 @kernel(inline=True)
@@ -111,16 +104,9 @@ def _multiply_four(
         product[i] *= (1 + p * a[i]) * (1 + q * b[i]) * ((1 + r * c[i]) * (1 + s * d[i]))
 
 
-@kernel(parallel=True)
-def _margins(
-    high: Array, low: Array, shares: Array, by_high: Array, by_low: Array, threads: int
-) -> None:
-    if threads == 1:
-        for j in range(len(high)):
-            _leaf_margins(high[j], low[j], shares, by_high[j], by_low[j])
-        return
-    for j in prange(len(high)):
-        _leaf_margins(high[j], low[j], shares, by_high[j], by_low[j])
+@threaded
+def _margins(j: int, high: Array, low: Array, shares: Array, by_high: Array, by_low: Array) -> None:
+    _leaf_margins(high[j], low[j], shares, by_high[j], by_low[j])
 
 
 @kernel()

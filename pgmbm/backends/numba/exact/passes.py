@@ -6,7 +6,7 @@ import numpy as np
 
 from pgmbm.backends.numba.exact import steps
 from pgmbm.backends.numba.exact.steps import LINEAR, LOG_MAX, LOG_SUM
-from pgmbm.backends.numba.jit import team
+from pgmbm.backends.numba.pool import board_for, thread_count
 from pgmbm.backends.scipy.exact.passes import Passes
 from pgmbm.backends.scipy.exact.solver import Spread, finite
 from pgmbm.ir.arguments import Array
@@ -68,11 +68,12 @@ class FusedPasses(Passes):
         return tables[:, places[self.roots]].sum(axis=1), tables
 
     def _run(self, places: Array, domain: int, tables: Array, ranges: Array, scale: Array) -> bool:
-        with team(self.threads) as threads:
-            return all(
-                steps.forward(self.schedule, places, run, domain, tables, ranges, scale, threads)
-                for run in self.runs
-            )
+        is_large = self.schedule.sizes.max(initial=0) * len(tables) >= steps.MIN_THREADED_ENTRIES
+        threads, held = thread_count(self.threads) if is_large else 1, (tables, ranges, scale)
+        return all(
+            steps.forward(self.schedule, places, run, domain, *held, board_for(threads), threads)
+            for run in self.runs
+        )
 
     def _states(
         self, tables: Array, domain: int, columns: Array, rng: np.random.Generator | None

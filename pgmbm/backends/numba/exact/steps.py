@@ -5,7 +5,6 @@ above 0 and of its greatest. They prove, before each step, that no product leave
 """
 
 import numpy as np
-from numba import prange
 
 from pgmbm.backends.numba.exact.blocks import (
     Layout,
@@ -20,6 +19,8 @@ from pgmbm.backends.numba.exact.blocks import (
     undo_pair,
 )
 from pgmbm.backends.numba.jit import kernel
+from pgmbm.backends.numba.pool import run
+from pgmbm.backends.numba.threads import bind
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.elimination.schedule import Schedule
 
@@ -27,8 +28,7 @@ LINEAR, LOG_SUM, LOG_MAX = 0, 1, 2
 _MAX_LOG = 690.0
 #: A table is rescaled only when its greatest entry has drifted this far from 1, in logs.
 _MAX_DRIFT = 20.0
-#: Waking a thread can take a millisecond on a busy computer.
-_MIN_THREADED_ENTRIES = 2**20
+MIN_THREADED_ENTRIES = 2**15
 _SIGN_OFF = 2**63 - 1
 
 
@@ -50,7 +50,7 @@ def enter_linear(places: Array, n_given: int, tables: Array, ranges: Array, scal
             ranges[column, table, 0], ranges[column, table, 1] = least - top, 0.0
 
 
-@kernel(parallel=True)
+@kernel()
 def forward(
     schedule: Schedule,
     places: Array,
@@ -59,6 +59,7 @@ def forward(
     tables: Array,
     ranges: Array,
     scale: Array,
+    board: Array,
     threads: int,
 ) -> bool:
     """Run the steps, adding to `scale` the logs divided out. False if the range is too wide."""
@@ -68,15 +69,9 @@ def forward(
         if domain == LINEAR and not _is_safe(layout.inputs, ranges):
             return False
         size = schedule.sizes[layout.result]
-        parts = threads if size * len(tables) >= _MIN_THREADED_ENTRIES else 1
-        if parts == 1:
-            _fill(layout, places, domain, tables, extremes[0], parts - 1, parts)
-        else:
-            # A parallel loop cannot take in a tuple of arrays.
-            inputs, result, n_states, n_blocks, shape, strides, within = layout
-            for part in prange(parts):
-                own = Layout(inputs, result, n_states, n_blocks, shape, strides, within)
-                _fill(own, places, domain, tables, extremes[part], np.int64(part), parts)
+        parts = threads if size * len(tables) >= MIN_THREADED_ENTRIES else 1
+        task, payload = bind(_fill, (parts, layout, places, domain, tables, extremes))
+        run(board, parts, parts, task, payload)
         if domain == LINEAR:
             start = places[layout.result]
             for column in range(len(tables)):
@@ -119,13 +114,7 @@ def _rescale(entries: Array, extremes: Array, found: Array) -> float:
 
 @kernel()
 def _fill(
-    layout: Layout,
-    places: Array,
-    domain: int,
-    tables: Array,
-    extremes: Array,
-    part: int,
-    parts: int,
+    part: int, parts: int, layout: Layout, places: Array, domain: int, tables: Array, found: Array
 ) -> None:
     """One part of a step's result, and the bits of its extremes in each column.
 
@@ -134,7 +123,7 @@ def _fill(
     """
     size, count = layout.within.shape[1], len(tables) * layout.n_blocks
     starts, joint = np.empty(len(layout.inputs), np.int64), np.empty((layout.n_states + 1, size))
-    joint, top = joint[:-1], joint[-1]
+    joint, top, extremes = joint[:-1], joint[-1], found[part]
     for column in range(len(tables)):
         extremes[column, 0], extremes[column, 1] = _SIGN_OFF, 0
     for item in range(count * part // parts, count * (part + 1) // parts):
