@@ -144,6 +144,8 @@ class Program:
 
     def anneal(self, **options: Any) -> annealing.Solutions:
         """Search for states of low energy. See docs/annealing.md for the options."""
+        for name in options:
+            one_of("option", name, annealing.anneal.__kwdefaults__ or ())
         with self._runtime.blas_threads():
             return annealing.anneal(self._model, self._runtime, **options)
 

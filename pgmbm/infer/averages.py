@@ -1,25 +1,23 @@
 """Averages over chains in equilibrium, with errors from the spread between chains."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
-from pgmbm.infer.draws import draw, sampler_for
+from pgmbm.infer.draws import Draws, draw, sampler_for
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.query import Query
+from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
 
-_GROUPS, _MAX_CELLS, _MAX_SWEEPS = 32, 2**24, 2**20
+_GROUPS, _MAX_SWEEPS = 32, 2**20
+# What one run may record; a longer run is thinned.
+_MAX_CELLS, _MAX_DRAWS, _MIN_DRAWS_EACH = 2**24, 2**16, 20
 
-#: (draws, rows, slots) values -> their summary, an array of any fixed shape
-Statistic = Callable[[Array], Array]
-
-
-class _Defaults(NamedTuple):
-    chains: int
-    sweeps: int
-    burn_in: int
+#: (draws, rows, slots) values -> a mean over the draws
+Statistic: TypeAlias = Callable[[Array], Array]
 
 
 def average(
@@ -31,56 +29,58 @@ def average(
     *,
     pool_rows: bool = False,
 ) -> Estimate[Array]:
-    """`finish` of the mean of a statistic, which must itself be a mean over the draws.
+    """`finish` of the mean of a statistic, whose first axis is the rows unless it pools them.
 
-    The statistic's first axis is the rows, unless `pool_rows` has it sum over them. The error is
-    the jackknife's over groups of chains, or over stretches of time where chains are few.
+    The error is the jackknife's over groups of chains, or over stretches of time where chains are
+    few. With a `target_error`, further runs are averaged in until it is met.
     """
-    effort = query.effort
-    default = _Defaults(64, 4000, 1000) if len(rows) == 1 else _Defaults(4, 200, 100)
-    each, sweeps = effort.chains or default.chains, effort.sweeps or default.sweeps
-    sampler = sampler_for(query, clamped, each * len(rows), sweeps)
+    effort, is_single = query.effort, len(rows) == 1
+    each = effort.chains or (64 if is_single else 4)
+    sweeps, target = effort.sweeps or (4000 if is_single else 200), effort.target_error or np.inf
+    planned = sweeps if effort.target_error is None else _MAX_SWEEPS
+    sampler = sampler_for(query, clamped, each * len(rows), planned)
+    total, n_draws, spent = np.zeros(()), 0, 0
     while True:
-        affordable = np.clip(
-            _MAX_CELLS // (each * max(1, sampler.units.n_slots)), 20, 64_000 // each + 20
-        )
-        thin = effort.thin or max(1, -(-sweeps // int(affordable)))
-        count = max(2, sweeps // thin)
-        parts, worst = [], None
-        complaints: list[str] = []
-        for group in sampler.row_groups(len(rows), each * count):
-            draws = draw(
-                sampler, rows[group], each, count, thin, burn_in=max(default.burn_in, sweeps // 4)
-            )
-            parts.append(
-                _group_means(draws.slots, statistic, _GROUPS if len(rows) == 1 else max(2, each))
-            )
-            complaints += draws.complaints
-            if worst is None or draws.diagnostics["r_hat"] > worst.diagnostics["r_hat"]:
-                worst = draws
+        count, thin = _spacing(sampler, each, sweeps)
+        parts, worst = _run(sampler, rows, each, count, thin, statistic)
         means = np.sum(parts, axis=0) if pool_rows else np.concatenate(parts, axis=1)
-        value, stderr = _jackknife(means, finish)
-        shortfall = (stderr.max(initial=0) / (effort.target_error or np.inf)) ** 2
-        if shortfall > 1 and sweeps < _MAX_SWEEPS:
-            sweeps = min(_MAX_SWEEPS, int(sweeps * np.clip(1.3 * shortfall, 2, 8)))
-            continue
-        missed = (
-            f"the error is still {stderr.max():.2g} after {sweeps} sweeps"
-            if shortfall > 1
-            else None
-        )
-        assert worst is not None
-        diagnostics = {**worst.diagnostics, "chains": each, "sweeps": sweeps}
-        return estimate(value, stderr, worst.method, diagnostics, [*complaints[:1], missed])
+        total, n_draws, spent = total + count * means, n_draws + count, spent + sweeps
+        value, stderr = _jackknife(total / n_draws, finish)
+        error = stderr.max(initial=0)
+        is_met = error <= target and not worst.complaints
+        if is_met or effort.target_error is None or spent >= _MAX_SWEEPS:
+            break
+        if worst.complaints:
+            total, n_draws = np.zeros(()), 0
+        if worst.complaints or thin == 1:
+            sweeps *= 2
+    missed = f"the error is still {error:.2g} after {spent} sweeps" if error > target else None
+    diagnostics = {**worst.diagnostics, "chains": each, "sweeps": spent}
+    return estimate(value, stderr, worst.method, diagnostics, [*worst.complaints, missed])
 
 
-def _group_means(slots: Array, statistic: Statistic, groups: int) -> Array:
-    """Equal groups of (draws, rows, chains, slots) values, cut from the chains laid end to end."""
-    count, n_rows, each, n_slots = slots.shape
-    in_line = slots.transpose(2, 0, 1, 3).reshape(each * count, n_rows, n_slots)
-    groups = min(groups, each * count)
-    size = len(in_line) // groups
-    return np.array([statistic(in_line[g * size : (g + 1) * size]) for g in range(groups)])
+def _spacing(sampler: Sampler, each: int, sweeps: int) -> tuple[int, int]:
+    """How many draws to take from a chain, and the sweeps between them."""
+    room = min(_MAX_DRAWS, _MAX_CELLS // max(1, sampler.units.n_slots)) // each
+    thin = sampler.query.effort.thin or -(-sweeps // max(_MIN_DRAWS_EACH, room))
+    return max(2, sweeps // thin), thin
+
+
+def _run(
+    sampler: Sampler, rows: Array, each: int, count: int, thin: int, statistic: Statistic
+) -> tuple[list[Array], Draws]:
+    """The group means for each run of rows, and the diagnostics of the worst run."""
+    is_single = len(rows) == 1
+    burn_in = max(1000 if is_single else 100, count * thin // 4)
+    groups = _GROUPS if is_single else max(2, each)
+    parts, runs = [], []
+    for some in sampler.row_groups(len(rows), each * count):
+        draws = draw(sampler, rows[some], each, count, thin, burn_in=burn_in)
+        in_line = draws.slots.transpose(2, 0, 1, 3).reshape(each * count, *draws.slots.shape[1::2])
+        pieces = np.array_split(in_line, min(groups, len(in_line)))
+        parts.append(np.array([statistic(piece) for piece in pieces]))
+        runs.append(replace(draws, slots=np.empty(0)))
+    return parts, max(runs, key=lambda run: (len(run.complaints), run.diagnostics["r_hat"]))
 
 
 def _jackknife(means: Array, finish: Callable[[Array], Array]) -> tuple[Array, Array]:

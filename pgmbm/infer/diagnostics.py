@@ -34,7 +34,7 @@ def mixing(draws: Array, is_discrete: Array) -> Mixing:
     squared = (n - 1) / n + between / within
     worst = np.argsort(squared)[-_SERIES_EXAMINED:]
     r_hat = float(np.sqrt(max(1, squared.max())))
-    ess = float(_effective_sizes(halves[:, :, worst], (squared * within)[worst]).min())
+    ess = float(_effective_sizes(halves[:, :, worst], between[worst], floor[worst]).min())
 
     chance = (8 * np.sqrt(2 / (m - 1)) + 40 / (m - 1)) / n
     if r_hat**2 < 1.2 + chance and ess >= min(100, total / 20):
@@ -45,17 +45,13 @@ def mixing(draws: Array, is_discrete: Array) -> Mixing:
     return Mixing(r_hat, ess, complaint)
 
 
-def _effective_sizes(chains: Array, variance: Array) -> Array:
-    """By Geyer's initial positive sequence, from the variogram pooled over chains."""
+def _effective_sizes(chains: Array, between: Array, floor: Array) -> Array:
+    """By Geyer's initial positive sequence. A gap between chains is a correlation at every lag."""
     n, m, _ = chains.shape
-    centred = chains - chains.mean(axis=0, dtype=float)
-    spectrum = np.fft.rfft(centred, 2 * n, axis=0)
-    covariance = np.fft.irfft((np.abs(spectrum) ** 2).mean(axis=1), axis=0)[:n] / n
-    correlation = 1 - (covariance[0] - covariance) / variance
+    spectrum = np.fft.rfft(chains - chains.mean(axis=0, dtype=float), 2 * n, axis=0)
+    covariance = np.fft.irfft((np.abs(spectrum) ** 2).mean(axis=1), axis=0)[:n] / n + between
+    correlation = covariance / (covariance[0] + floor)
+    correlation[0] = 1
     pairs = correlation[: n - 1 : 2] + correlation[1:n:2]
     time = 2 * (pairs * np.logical_and.accumulate(pairs > 0)).sum(axis=0) - 1
-    return np.where(
-        covariance[0] > 0,
-        n * m / np.maximum(time, 1),
-        np.where(chains.std(axis=(0, 1)) > 0, m / 2, n * m),
-    )
+    return n * m / np.maximum(time, 1)

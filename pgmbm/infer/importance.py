@@ -46,7 +46,7 @@ def forward(query: Query, clamped: Array, rows: Array) -> Sums:
     effort, is_single = query.effort, len(rows) == 1
     each = _chains(query, 128 if is_single else _chains_per_row(len(rows)))
     steps = effort.sweeps or (STEPS if is_single else 500)
-    job = steps * (1 if effort.target_error is None else 10)
+    job = steps if effort.target_error is None else _MAX_STEPS
     path = Path(Sampler(query, clamped, each * len(rows), job), rows)
     while True:
         betas, parts = path.betas(steps), []

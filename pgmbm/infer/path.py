@@ -64,22 +64,28 @@ class Path:
         """At the training data's base rates where the model has them, else at its own means."""
         sampler, units = self.sampler, self.sampler.units
         rates, smoothing = sampler.query.model.notes.base_rates, _DATA_SMOOTHING
+        doubt = 0.0
         if rates is None or np.isnan(rates[units.slots(sampler.plan.free)]).all():
             chains = sampler.chains_from(sampler.neutral_start, self._pilot_rows, 1)
             sampler.cool(chains, _PILOT_CHAINS, _FITTING_SWEEPS)
             values = sampler.kernels.read(chains).astype(float)
             rates, smoothing = np.column_stack([values.mean(0), values.var(0)]), _FITTED_SMOOTHING
+            doubt = 3 / np.sqrt(_PILOT_CHAINS)
         field, precision = sampler.neutral_start
         for batch in units.batches(sampler.plan.free):
             mean, variance = np.split(rates[batch.slots], 2, axis=2)
             own = precision[batch.slots, None]
             neutral = batch.type.mean(np.zeros_like(mean), own)
-            mean = np.where(np.isnan(mean), neutral, mean)
+            # A lean that is only noise would tip a symmetric model toward one of its modes.
+            lean = np.nan_to_num(mean - neutral)
+            lean -= np.clip(
+                lean, *np.multiply.outer([-doubt, doubt], np.nan_to_num(variance) ** 0.5)
+            )
             if isinstance(batch.type, Gaussian):
                 own = 1 / np.fmax(variance, 1 / own)
             else:
-                mean += smoothing * (neutral - mean)
-            field[batch.slots, None] = batch.type.field_for(mean, own)
+                lean *= 1 - smoothing
+            field[batch.slots, None] = batch.type.field_for(neutral + lean, own)
             precision[batch.slots, None] = own
         # The kernels hold the start in float32, and its log normaliser must be of what they hold.
         return Start(*np.array([field, precision], np.float32).astype(float))

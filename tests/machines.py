@@ -1,0 +1,53 @@
+"""Small fixed models that several test files use."""
+
+import itertools
+
+import numpy as np
+
+from pgmbm import Model, State, Unit
+
+
+def mixed(gaussian=True, hard=False):
+    """Every unit type, products up to order 4, and tables."""
+    units = {
+        "a": Unit("spin"),
+        "b": Unit("binary"),
+        "c": Unit("categorical", states=3),
+        "h": Unit("binary", role="hidden"),
+        "s": Unit("spin", role="hidden"),
+    }
+    terms = {
+        (): 0.3,
+        ("a",): 0.2,
+        ("a", "h"): 0.8,
+        ("b", "s"): -0.7,
+        ("h", "s"): 0.5,
+        ("a", "b", "s"): 0.6,
+        (State("c", 2), "h"): -0.9,
+        (State("c", 0), "a", "b", "h"): 1.1,
+    }
+    if gaussian:
+        units |= {"x": Unit("gaussian", sigma=0.7), "y": Unit("gaussian", "hidden", sigma=1.2)}
+        terms |= {("x",): 0.4, ("x", "h"): 0.9, ("x", "y", "a"): 0.3, ("y", State("c", 1)): -0.5}
+    table = np.array([[0.4, -0.3, 0.1], [-0.6, 0.5, 0.2]])
+    if hard:
+        table[0, 1] = table[1, 2] = -np.inf
+    return Model.from_terms(terms, units=units, tables={("a", "c"): table, ("s",): [0.3, -0.2]})
+
+
+def torus(side, coupling=1.0):
+    cells = list(itertools.product(range(side), repeat=2))
+    bonds = [((i, j), ((i + 1) % side, j)) for i, j in cells]
+    bonds += [((i, j), (i, (j + 1) % side)) for i, j in cells]
+    return Model.from_terms(dict.fromkeys(bonds, coupling), unit_type="spin")
+
+
+def clique(size, coupling):
+    pairs = itertools.combinations(range(size), 2)
+    return Model.from_terms(dict.fromkeys(pairs, coupling), unit_type="spin")
+
+
+def prototypes(rng, n_rows=400, width=8, noise=0.05):
+    """Noisy copies of three patterns."""
+    patterns = np.array([np.arange(width) % 2, np.arange(width) // 4 % 2, np.arange(width) < 3])
+    return patterns[rng.integers(3, size=n_rows)] ^ (rng.random((n_rows, width)) < noise)

@@ -1,0 +1,136 @@
+"""AIS and RAISE against exact sums."""
+
+import numpy as np
+import pytest
+
+import pgmbm
+from pgmbm import Budget, Model, PgmbmError, PgmbmWarning, Unit
+from pgmbm.backends import BACKENDS
+from pgmbm.ir import reference
+from tests.machines import mixed, prototypes, torus
+
+on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
+SIGMAS = 5.5
+NO_EXACT = Budget(seconds=1e-9)
+
+
+def assert_close(found, truth, largest_error):
+    assert not found.exact
+    assert (np.abs(found.value - truth) < SIGMAS * found.stderr).all()
+    assert np.max(found.stderr) < largest_error
+
+
+@on_each_backend
+def test_three_temperatures_are_unbiased(backend):
+    model = Model.from_terms({("v", "h"): 3.0, ("v",): -1.0})
+    program = pgmbm.compile(model, backend=backend)
+    found = program.log_partition(method="ais", sweeps=2, chains=400_000, rng=0)
+    assert found.diagnostics["sweeps"] == 2
+    assert_close(found, np.log(9.756936), 0.002)
+
+
+@on_each_backend
+@pytest.mark.parametrize("hard", [False, True])
+@pytest.mark.parametrize(("evidence", "temperature"), [(None, 1), ({"x": 0.5, "c": 1}, 0.6)])
+def test_a_mixed_high_order_model(backend, hard, evidence, temperature):
+    model = mixed(hard=hard)
+    found = pgmbm.compile(model, backend=backend).log_partition(
+        evidence, method="ais", temperature=temperature, sweeps=100, chains=2000, rng=0
+    )
+    assert_close(
+        found, reference.enumerate_states(model, evidence, temperature).log_partition, 0.02
+    )
+
+
+@pytest.mark.parametrize("summed", [Unit("gaussian", "hidden"), Unit("categorical", "hidden", 4)])
+def test_every_type_can_be_summed_out(summed):
+    h = pgmbm.State("h", 1) if summed.states else "h"
+    model = Model.from_terms({("a", h): 1.5, ("b", h): -1.0, ("a",): 0.3}, units={"h": summed})
+    found = pgmbm.compile(model, backend="numba").log_partition(method="ais", sweeps=300, rng=0)
+    assert_close(found, reference.enumerate_states(model).log_partition, 0.02)
+
+
+def test_a_trained_gxbm_agrees_with_enumeration():
+    rng = np.random.default_rng(0)
+    rows = 2 * prototypes(rng, width=12) + rng.normal(scale=0.5, size=(400, 12))
+    program = pgmbm.compile(pgmbm.gxbm(12, 8, data=rows, rng=0))
+    program.fit(rows, epochs=100, learning_rate=0.02, sigma="learn", rng=0)
+    truth = reference.enumerate_states(program.model).log_partition
+    assert program.log_partition().value == pytest.approx(truth)
+    assert_close(program.log_partition(method="ais", rng=0), truth, 0.02)
+
+
+def test_a_trained_mnist_rbm_with_20_hidden_units(data_folder):
+    rows = pgmbm.load_dataset("mnist_binarized")[:20_000]
+    program = pgmbm.compile(pgmbm.rbm(784, 20, rng=0))
+    program.fit(rows, method="pcd", epochs=5, rng=0)
+    truth = program.log_partition()
+    assert truth.exact
+    assert program.log_partition(method="ais", rng=0).value == pytest.approx(truth.value, abs=0.1)
+
+
+def test_the_critical_ising_torus():
+    """Kaufman's closed form for a finite torus."""
+    side, k = 16, np.log(1 + np.sqrt(2)) / 2
+    waves = np.cos(np.pi * np.arange(2 * side) / side)
+    gamma = np.arccosh(np.maximum(1, np.cosh(2 * k) / np.tanh(2 * k) - waves)) * side / 2
+    parts = [np.prod(2 * f(gamma[first::2])) for first in (0, 1) for f in (np.cosh, np.sinh)]
+    truth = side**2 / 2 * np.log(2 * np.sinh(2 * k)) + np.log(sum(parts) / 2)
+    found = pgmbm.compile(torus(side)).log_partition(method="ais", temperature=1 / k, rng=0)
+    assert found.value == pytest.approx(truth, abs=0.1)
+    assert_close(found, truth, 0.03)
+
+
+def test_a_hasty_run_warns_and_a_target_error_makes_it_grow():
+    program = pgmbm.compile(torus(10, 0.6))
+    with pytest.warns(PgmbmWarning, match="not to be trusted"):
+        hasty = program.log_partition(method="ais", sweeps=3, rng=0)
+    assert hasty.warnings
+    grown = program.log_partition(method="ais", sweeps=3, target_error=0.02, rng=0)
+    assert_close(grown, program.log_partition().value, 0.02)
+
+
+def test_auto_says_when_it_was_not_exact():
+    found = pgmbm.compile(torus(4), budget=NO_EXACT).log_partition(sweeps=100, rng=0)
+    assert (found.exact, found.method) == (False, "ais")
+    with pytest.raises(pgmbm.BudgetError, match="ais"):
+        pgmbm.compile(torus(4), budget=NO_EXACT).log_partition(method="exact")
+
+
+ROWS = np.array([[1, 0, 2, 0.3], [-1, 1, np.nan, -1], [1, 1, 0, 2], [-1, 0, 0, 0]])
+
+
+@on_each_backend
+@pytest.mark.parametrize("method", ["ais", "raise"])
+def test_likelihoods_of_a_deep_and_lateral_model(backend, method):
+    truth = pgmbm.compile(mixed()).log_prob(ROWS)
+    program = pgmbm.compile(mixed(), backend=backend, budget=NO_EXACT)
+    found = program.log_prob(ROWS, method=method, sweeps=200, rng=0)
+    assert found.method == method
+    assert_close(found, truth.value, 0.15)
+
+
+@pytest.mark.parametrize("method", ["ais", "raise"])
+def test_likelihoods_given_inputs(method):
+    model = mixed()
+    units = {**model.units, "b": Unit(role="input")}
+    program = pgmbm.compile(Model.from_terms(model.terms(), units=units, tables=model.tables))
+    found = program.log_likelihood(ROWS, method=method, sweeps=200, rng=0)
+    assert_close(found, program.log_likelihood(ROWS).value, 0.1)
+
+
+def test_short_runs_bracket_the_truth():
+    """With too few steps, AIS flatters a likelihood and RAISE is conservative."""
+    program = pgmbm.compile(torus(10, 0.5))
+    rows = program.sample(100, rng=0)
+    with pytest.warns(PgmbmWarning):
+        high = program.log_likelihood(rows, method="ais", sweeps=2, chains=8, rng=0)
+    low = program.log_likelihood(rows, method="raise", sweeps=2, chains=2, rng=0)
+    assert low.value < program.log_likelihood(rows).value < high.value
+
+
+def test_constraints_that_cannot_hold_are_an_error():
+    differ = [[-np.inf, 0], [0, -np.inf]]
+    model = Model.from_terms({}, tables=dict.fromkeys([(0, 1), (1, 2), (0, 2)], differ))
+    with pytest.raises(PgmbmError, match="hard constraints"):
+        pgmbm.compile(model).log_partition(method="ais", sweeps=50)

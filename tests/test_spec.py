@@ -1,0 +1,217 @@
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+
+import pgmbm
+from pgmbm import PgmbmError, State, passes
+from pgmbm.passes.registry import PASSES
+from pgmbm.spec.document import read
+from pgmbm.spec.parse import parse
+from pgmbm.spec.schema import json_schema
+from tests.machines import prototypes
+
+SPECS = sorted((Path(__file__).parents[1] / "specs").glob("*.yaml"))
+
+YAML = """\
+version: 1
+data:
+  train: {path: rows.csv}
+  test: {path: rows.csv, rows: [0, 50]}
+model:
+  units:
+    v: {type: binary}
+    h: {role: hidden, size: 4}
+passes:
+  - dense: {between: [v, h]}
+train:
+  epochs: 3
+  learning_rate: 1e-1
+  momentum: {1: 0.5, 3: 0.9}
+evaluate:
+  - log_likelihood: {on: test}
+"""
+TOML = """\
+passes = [{dense = {between = ["v", "h"]}}]
+evaluate = [{log_likelihood = {on = "test"}}]
+[data]
+train = {path = "rows.csv"}
+test = {path = "rows.csv", rows = [0, 50]}
+[model.units]
+v = {type = "binary"}
+h = {role = "hidden", size = 4}
+[train]
+epochs = 3
+learning_rate = 1e-1
+momentum = {1 = 0.5, 3 = 0.9}
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    rows = prototypes(np.random.default_rng(0))
+    np.savetxt(tmp_path / "rows.csv", rows, "%d", ",", header=",".join("abcdefgi"), comments="")
+    (tmp_path / "spec.yaml").write_text(YAML)
+    return tmp_path
+
+
+def test_a_run_writes_what_reproduces_it(folder):
+    result = pgmbm.run(folder / "spec.yaml", out=folder / "out")
+    assert result.model.observed_labels == tuple("abcdefgi")
+    assert (result.metrics["n_weights"], len(result.history)) == (32, 3)
+    rows = np.loadtxt(folder / "rows.csv", delimiter=",", skiprows=1)[:50]
+    expected = pgmbm.compile(result.model).log_likelihood(rows).value
+    assert result.metrics["test_log_likelihood"] == pytest.approx(expected)
+    assert json.loads((folder / "out/metrics.json").read_text()) == result.metrics
+    assert pgmbm.load(folder / "out/model.npz") == result.model
+    assert pgmbm.run(folder / "out/spec.yaml").model == result.model
+
+
+def test_yaml_toml_json_and_windows_text_read_alike(folder):
+    (folder / "spec.toml").write_text(TOML)
+    (folder / "spec.json").write_text(json.dumps(read(folder / "spec.yaml").content, indent="\t"))
+    (folder / "notepad.yml").write_bytes(YAML.replace("\n", "\r\n").encode("utf-16"))
+    expected = pgmbm.run(folder / "spec.yaml").model
+    for name in ("spec.toml", "spec.json", "notepad.yml"):
+        assert pgmbm.run(folder / name).model == expected
+
+
+def test_overrides(folder):
+    overrides = {"model.units.h.size": 2, "passes.0.dense.scale": 0, "train.epochs": 0}
+    result = pgmbm.run(folder / "spec.yaml", overrides=overrides)
+    assert (result.model.n_weights, len(result.history)) == (16, 0)
+    with pytest.raises(PgmbmError, match=r"override: train\.epoch: .*did you mean 'epochs'"):
+        pgmbm.run(folder / "spec.yaml", overrides={"train.epoch": 1})
+    with pytest.raises(PgmbmError, match="passes is a list of 1"):
+        pgmbm.run(folder / "spec.yaml", overrides={"passes.3.dense": {}})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("epochs", "epocs", r"line 12: train\.epocs: unknown key 'epocs'; did you mean 'epochs'"),
+        ("dense", "dence", r"line 10: .*unknown pass 'dence'; did you mean 'dense'"),
+        ("between", "betwen", r"line 10: .*did you mean 'between'"),
+        ("[v, h]", "[v, hh]", r"line 10: .*did you mean 'h'"),
+        ("evaluate", "evalute", r"line 15: .*did you mean 'evaluate'"),
+        ("on: test", "on: valid", r"line 16: .*needs data\.valid"),
+        ("size: 4", "size: four", r"line 8: model\.units\.h\.size: .*integer.*'four'"),
+        ("type: binary", "type: spin", r"line 4: data\.test: .*a spin is -1 or \+1"),
+        ("type: binary", "size: 9", r"8 columns, but the model has 9"),
+        ("epochs: 3", "epochs: -3", r"line 11: train: epochs must be"),
+        ("version: 1", "version: 2", r"line 1: version"),
+        ("{path: rows.csv}", "{path: none.csv}", r"line 3: .*none\.csv"),
+        ("{path: rows.csv}", "{dataset: mnst}", r"line 3: .*did you mean 'mnist'"),
+        ("  epochs: 3", "\tepochs: 3", r"line 12: .*not tabs"),
+        ("  epochs: 3", "  epochs: 3\n  epochs: 4", r"line 13: .*duplicate key"),
+        ("version: 1", "version: !!python/object/apply:os.getpid []", r"line 1: not valid YAML"),
+    ],
+)
+def test_a_bad_spec_names_the_line_and_keeps_the_last_result(folder, old, new, message):
+    (folder / "out").mkdir()
+    (folder / "out/model.npz").write_text("earlier")
+    (folder / "spec.yaml").write_text(YAML.replace(old, new))
+    with pytest.raises(PgmbmError, match=message):
+        pgmbm.run(folder / "spec.yaml", out=folder / "out")
+    assert [path.read_text() for path in (folder / "out").iterdir()] == ["earlier"]
+
+
+def test_an_unknown_key_in_toml_has_its_line(folder):
+    (folder / "spec.toml").write_text(TOML.replace("epochs", "epocs"))
+    with pytest.raises(PgmbmError, match="line 10"):
+        parse(folder / "spec.toml")
+
+
+def test_aliases_that_explode_or_hold_themselves_are_refused(tmp_path):
+    lines = ["a0: &a0 [1, 1]"] + [f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]" for i in range(60)]
+    for text, message in (("\n".join(lines), "aliases expand"), ("a: &a [*a]", "holds itself")):
+        (tmp_path / "spec.yaml").write_text(text)
+        with pytest.raises(PgmbmError, match=message):
+            parse(tmp_path / "spec.yaml")
+
+
+def test_a_failed_evaluation_keeps_the_trained_model_apart(folder):
+    overrides = {"model.units.h.size": 80, "evaluate": ["accuracy"]}
+    with pytest.raises(PgmbmError, match="input"):
+        pgmbm.run(folder / "spec.yaml", overrides=overrides, out=folder / "out")
+    assert [path.name for path in (folder / "out").iterdir()] == ["unscored.npz"]
+
+
+def test_terms_tables_and_symbols(tmp_path):
+    (tmp_path / "spec.yaml").write_text("""\
+model:
+  units:
+    a: {type: spin}
+    colour: {type: categorical, states: 3}
+  terms:
+    - {units: [a, {unit: colour, state: 2}], weight: 2*beta, frozen: true}
+    - {units: [], weight: 0.5}
+  tables:
+    - {units: [colour], values: [0, -.inf, 1]}
+parameters: {beta: 0.25}
+evaluate: [log_z]
+""")
+    result = pgmbm.run(tmp_path / "spec.yaml", out=tmp_path / "out")
+    assert result.model.terms() == {(): 0.5, ("a", State("colour", 2)): 0.5}
+    assert result.model.frozen == [("a", State("colour", 2))]
+    assert result.metrics["log_z"] == pytest.approx(0.5 + np.log(2 + 2 * np.e * np.cosh(0.5)))
+    assert pgmbm.run(tmp_path / "out/spec.yaml").model == result.model
+
+
+def test_grey_levels_become_spins_on_request(tmp_path):
+    np.save(tmp_path / "rows.npy", np.array([[0, 255]] * 300, np.uint8))
+    source = {"path": tmp_path / "rows.npy", "grey_levels": 255, "binarize": "sample"}
+    result = pgmbm.run(
+        {
+            "data": {"train": source | {"spins": True}},
+            "model": {"units": {"v": {"type": "spin"}}},
+            "train": {"epochs": 100, "learning_rate": 0.5},
+        }
+    )
+    assert pgmbm.compile(result.model).map().state.tolist() == [-1, 1]
+
+
+def test_a_registered_pass_is_usable_and_checked(monkeypatch):
+    @dataclass(frozen=True)
+    class Scale:
+        by: float = 1.0
+
+        def apply(self, model, *, data=None, rng=None):
+            index, weights = model.factors(2)
+            return model.with_factors(index, self.by * weights)
+
+    monkeypatch.setitem(PASSES, "scale", Scale)
+    passes.register("scale", Scale)
+    spec = {"model": {"terms": [{"units": ["a", "b"], "weight": 1}]}}
+    assert pgmbm.run(spec | {"passes": [{"scale": {"by": 3}}]}).model.terms() == {("a", "b"): 3}
+    with pytest.raises(PgmbmError, match="did you mean 'by'"):
+        pgmbm.run(spec | {"passes": [{"scale": {"byy": 3}}]})
+
+
+def test_the_json_schema_accepts_our_specs_and_rejects_a_stray_key():
+    validator = jsonschema.Draft202012Validator(json_schema())
+    validator.check_schema(validator.schema)
+    for path in SPECS:
+        content = json.loads(json.dumps(read(path).content))
+        validator.validate(content)
+        assert not validator.is_valid(content | {"train": {"epocs": 1}})
+
+
+@pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")
+@pytest.mark.parametrize("path", SPECS, ids=lambda path: path.stem)
+def test_every_spec_runs_at_a_small_size(path, request):
+    spec, overrides = parse(path).spec, {}
+    if spec.train is not None:
+        overrides["train.epochs"] = 1
+        if spec.data.train.dataset not in (None, "digits", "letters"):
+            request.getfixturevalue("data_folder")
+            overrides |= {"data.train.rows": [0, 200], "data.test.rows": [0, 50]}
+    for number, step in enumerate(spec.evaluate):
+        if step.log_likelihood is not None:
+            overrides[f"evaluate.{number}.log_likelihood.sweeps"] = 20
+    metrics = pgmbm.run(path, overrides=overrides).metrics
+    assert metrics["n_weights"] > 0
+    assert all(np.isfinite(value) for value in metrics.values() if isinstance(value, float))
