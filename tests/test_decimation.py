@@ -91,7 +91,7 @@ def test_models_with_gaussians_are_reduced_exactly_or_refused(model, data, tempe
         assert any(model.units[u].type == "gaussian" for u in model.labels if u not in removed)
     else:
         assert_same_marginal(model, reduced, temperature)
-        assert_same_minima(model, Decimate(removed, maximise=True).rewrite(model))
+        assert_same_minima(model, Decimate(removed, maximize=True).rewrite(model))
 
 
 def test_inputs_and_one_state_units_may_be_neighbours():
@@ -104,9 +104,9 @@ def test_inputs_and_one_state_units_may_be_neighbours():
 
 @given(discrete_models, st.data())
 def test_maximising_keeps_minima_and_lifts_to_them(model, data):
-    maximise = Decimate(some_labels(data, model), maximise=True)
-    rewrite = maximise.rewrite(model)
-    assert (maximise.preserves, rewrite.model.notes.decimated_at) == (Preserves.MINIMA, None)
+    step = Decimate(some_labels(data, model), maximize=True)
+    rewrite = step.rewrite(model)
+    assert (step.preserves, rewrite.model.notes.decimated_at) == (Preserves.MINIMA, None)
     assert_same_minima(model, rewrite)
 
 

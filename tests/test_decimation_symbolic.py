@@ -47,7 +47,7 @@ def test_star_triangle_is_the_corrected_equation_11():
 @given(
     models(types=DISCRETE, hard_zeros=True, max_units=4, max_order=3),
     st.data(),
-    st.sampled_from([{}, {"maximise": True}, {"tables": True}]),
+    st.sampled_from([{}, {"maximize": True}, {"tables": True}]),
 )
 def test_symbolic_equals_numeric(model, data, options):
     values = {"T": 0.8, "shift": 0.0}
@@ -90,7 +90,7 @@ def test_terms_print_as_text_that_parses_and_as_latex():
 
 
 def test_closed_forms_are_saved_with_the_model(tmp_path):
-    for options in ({"temperature": "1/beta"}, {"maximise": True}):
+    for options in ({"temperature": "1/beta"}, {"maximize": True}):
         reduced = Decimate(["s", 0], **options).apply(star(A, B, C))
         reduced.save(tmp_path / "model.npz")
         loaded = load(tmp_path / "model.npz")

@@ -30,7 +30,7 @@ class Decimate(Pass):
     #: A number, or an expression in symbols.
     temperature: float | str | Any = 1.0
     #: Keep the lowest energy of each remaining state instead, whatever the temperature.
-    maximise: bool = False
+    maximize: bool = False
     #: Refuse to go through factors of higher order. 2 is standard decimation.
     max_order: int | None = None
     #: Leave what discrete units give as log-tables, rather than as products.
@@ -46,7 +46,7 @@ class Decimate(Pass):
 
     @property
     def preserves(self) -> Preserves:  # type: ignore[override]
-        return Preserves.MINIMA if self.maximise else Preserves.MARGINAL
+        return Preserves.MINIMA if self.maximize else Preserves.MARGINAL
 
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
         return self.rewrite(model).model
@@ -57,13 +57,13 @@ class Decimate(Pass):
         reduction = Reduction(model)
         if not pending.any():
             return reduction.finish()
-        temperature = 0.0 if self.maximise else _as_temperature(self.temperature)
+        temperature = 0.0 if self.maximize else _as_temperature(self.temperature)
         _warn_of_other_temperature(model, temperature)
         is_symbolic = not isinstance(temperature, float) or _touches_symbols(reduction, pending)
         is_gaussian = model.units.kind == Kind.GAUSSIAN
         self._remove_gaussians(reduction, pending & is_gaussian, temperature, is_symbolic)
         self._remove_discrete(reduction, pending & ~is_gaussian, temperature, is_symbolic)
-        notes = {} if self.maximise else {"decimated_at": temperature, "objective": None}
+        notes = {} if self.maximize else {"decimated_at": temperature, "objective": None}
         return reduction.finish(can_lift=not is_symbolic, **notes)
 
     def _remove_gaussians(
