@@ -2,7 +2,7 @@
 
 Both sweep the two colours of the grid at beta = 0.35, on all cores. thrml is compiled as one jitted
 function over all chains, and gets the best of several chain counts; pgmbm is timed through
-`Program.trace`, lowering and diagnostics included. The mean bond of each is checked against the other.
+`Program.trace`, lowering included. The mean bonds that the two give must agree.
 """
 
 import statistics

@@ -1,6 +1,7 @@
 """A query's model bound to kernels, with some units clamped row by row."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.lower.layout import Layout
 from pgmbm.lower.plan import lower
+from pgmbm.lower.rewriting import with_cheapest_factors
 
 _MAX_CELLS = 2**23
 
@@ -21,7 +23,9 @@ class Sampler:
         self, query: Query, clamped: Array, chains: int, sweeps: float, layout: Layout | None = None
     ) -> None:
         """`chains` and `sweeps` give the size of the whole job, by which a backend is chosen."""
-        self.query, self.clamped, self.units = query, clamped, query.model.units
+        self.model = with_cheapest_factors(query.model)
+        query = replace(query, model=self.model)
+        self.query, self.clamped, self.units = query, clamped, self.model.units
         self.plan = lower(query.model, clamped, layout)
         self.kernels = query.runtime.kernels(self.plan, chains, sweeps)
         self._is_forbidden = query.parameters == -np.inf

@@ -10,13 +10,12 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import condition
 from pgmbm.ir.data import evidence_arrays, user_states
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, with_parameters
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
+from pgmbm.lower.rewriting import with_cheapest_factors
 from pgmbm.passes.decimation import Rewrite, maximise_low_degree
-from pgmbm.passes.expansion import table_products
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +69,7 @@ def pose(
     if reduce and (smaller := maximise_low_degree(free)).model.n_units < free.n_units:
         free, rewrite = smaller.model, smaller
         bound = max(bound, _lowest_conceivable(free))
-    return Problem(model, _with_cheapest_factors(free), sign, bound, fixed, values, rewrite)
+    return Problem(model, with_cheapest_factors(free), sign, bound, fixed, values, rewrite)
 
 
 def _upside_down(model: Model) -> Model:
@@ -97,19 +96,3 @@ def _lowest_conceivable(model: Model) -> float:
     for group in model.table_groups:
         score += group.weights.reshape(len(group), -1).max(axis=1).sum()
     return -float(score)
-
-
-def _with_cheapest_factors(model: Model) -> Model:
-    """Turn full tables into products. Kernels skip zeros, so clauses are cheaper as they are."""
-    if not model.table_groups:
-        return model
-    products, tables = list(model.products.values()), list[Factors]()
-    for group in model.table_groups:
-        entries = group.weights.reshape(len(group), -1)
-        is_full = 2 * np.count_nonzero(entries, axis=1) > entries.shape[1]
-        expands = is_full & np.isfinite(entries).all(axis=1)
-        tables.append(group.take(~expands))
-        if expands.any():
-            products += table_products(model.units, group.take(expands))
-    products = [group.take(group.weights != 0) for group in products]
-    return assemble(model.units, products, tables, model.offset)
