@@ -13,9 +13,6 @@ from pgmbm.ir.units import Group, Unit, Units
 from pgmbm.passes import XBM, Dense
 from pgmbm.passes.spread import column_deviations
 
-#: The least sigma taken from data, as a share of the median of the columns that vary.
-_SIGMA_FLOOR = 1e-2
-
 
 def rbm(
     n_visible: int, n_hidden: int, *, data: Any = None, rng: Seed = None, **options: Any
@@ -81,7 +78,7 @@ def _visible(unit_type: str, size: int) -> Units:
 def _gaussians(size: int, sigma: Any, data: Any) -> Units:
     units = _visible("gaussian", size)
     if isinstance(sigma, str) and sigma == "data":
-        return units.with_columns(sigma=sigma_from_data(units, data))
+        return units.with_columns(sigma=_sigma_from_data(units, data))
     try:
         return units.with_columns(sigma=np.broadcast_to(np.asarray(sigma, float), size).copy())
     except (TypeError, ValueError):
@@ -90,14 +87,9 @@ def _gaussians(size: int, sigma: Any, data: Any) -> Units:
         ) from None
 
 
-def sigma_from_data(columns: Units, data: Any) -> Array:
-    """Each column's standard deviation. A constant column, whose density has no bound, is floored.
-
-    Columns that do vary keep their own scale, however small beside the others.
-    """
+def _sigma_from_data(columns: Units, data: Any) -> Array:
+    """Each column's standard deviation. A constant one keeps 1: a tiny sigma makes fit diverge."""
     if data is None:
         raise InvalidValueError('sigma="data" needs data')
     deviations = column_deviations(columns, data)
-    varies = deviations > 0
-    floor = _SIGMA_FLOOR * np.median(deviations[varies]) if varies.any() else 1.0
-    return np.where(varies, deviations, floor)
+    return np.where(deviations > 0, deviations, 1.0)

@@ -8,8 +8,10 @@ import pytest
 
 from pgmbm import Model, PgmbmWarning, Unit, passes
 from pgmbm.io import delimited
-from pgmbm.io.data_file import Table, read_table, rows_for, write_table
+from pgmbm.io.data_file import Table, read_table, write_table
+from pgmbm.ir.data import as_rows, observed_rows
 from pgmbm.ir.errors import FileError, InvalidValueError
+from pgmbm.ir.units import Units
 from pgmbm.machines import rbm
 
 PLAIN = "a,é,c\n1,0.5,-2\n0,1234.25,nan\n"
@@ -109,10 +111,14 @@ def test_numpy_files(tmp_path, saved):
             read_table(saved((tmp_path / name).read_bytes()[:-4]))
 
 
+def rows_for(labels, table):
+    return as_rows(Units.listed(dict.fromkeys(labels, Unit())), table, "observed")
+
+
 def test_columns_are_matched_by_name():
     table = Table(np.array([[0, 1, 0]]), ["x1", "x10", "2"])
     assert rows_for(["x10", 2, "x1"], table).tolist() == [[1, 0, 0]]
-    assert rows_for(rbm(3, 1).observed_labels, table).tolist() == [[0, 1, 0]]
+    assert observed_rows(rbm(3, 1).units, table).tolist() == [[0, 1, 0]]
     assert rows_for("abc", Table(table.values)).tolist() == [[0, 1, 0]]
     with pytest.raises(InvalidValueError, match="no column named 'x3'"):
         rows_for(["x1", "x3"], table)

@@ -134,8 +134,9 @@ def test_aliases_that_explode_or_hold_themselves_are_refused(tmp_path):
 
 
 def test_a_failed_evaluation_keeps_the_trained_model_apart(folder):
-    overrides = {"model.units.h.size": 80, "evaluate": ["accuracy"]}
-    with pytest.raises(PgmbmError, match="input"):
+    overrides = {"model.units.h.size": 80, "evaluate": [{"log_z": {"method": "exact"}}]}
+    np.savetxt(folder / "rows.csv", np.eye(60), delimiter=",")
+    with pytest.raises(pgmbm.BudgetError):
         pgmbm.run(folder / "spec.yaml", overrides=overrides, out=folder / "out")
     assert [path.name for path in (folder / "out").iterdir()] == ["unscored.npz"]
 

@@ -208,11 +208,11 @@ def test_machines():
     assert gxbm(30, 20, sigma=2, n_weights=200, rng=0).units["v[0]"] == Unit("gaussian", sigma=2)
 
 
-def test_sigma_from_data_has_a_floor_for_constant_columns():
+def test_sigma_from_data_leaves_constant_columns_at_one():
     rows = [[0, 0.1, 1.5], [0, 0.1, -0.5], [0, 0.1, 2]]
     spread = np.std([1.5, -0.5, 2])
     found = grbm(3, 1, sigma="data", data=rows).units.sigma[:3]
-    np.testing.assert_allclose(found, [spread / 100, spread / 100, spread])
+    np.testing.assert_allclose(found, [1, 1, spread])
 
 
 @pytest.mark.parametrize(

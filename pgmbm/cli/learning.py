@@ -70,8 +70,11 @@ def score(
     if out is not None:
         write_table(out, np.column_stack([each.value, each.stderr]), ["log_prob", "stderr"])
     found = mean_of(each)
-    content = {"log_likelihood": found.value, "n_rows": len(rows), **described(found)}
-    return Answer(content, f"log-likelihood {with_error(found)}, over {len(rows):,} rows")
+    counts = {"n_rows": len(rows), "n_missing": int(np.isnan(rows).sum())}
+    text = f"log-likelihood {with_error(found)}, over {len(rows):,} rows"
+    if counts["n_missing"]:
+        text += f"; missing values summed out: {counts['n_missing']:,}"
+    return Answer({"log_likelihood": found.value, **counts, **described(found)}, text)
 
 
 @command("schema")

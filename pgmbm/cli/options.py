@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from pgmbm.ir.errors import FileError, InvalidValueError
+from pgmbm.ir.errors import FileError, InvalidValueError, one_of
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
@@ -35,7 +35,11 @@ class Loaded(Machine):
     param: Parameters = None
 
     def load(self) -> "Model":
+        from pgmbm.io.formats import FORMATS, load
+
         values = symbol_values(self.param)
+        if self.format:
+            one_of("format", self.format, [*FORMATS, "spec"])
         if self.format == "spec" or (
             not self.format and self.model.suffix.lower() in _SPEC_SUFFIXES
         ):
@@ -45,8 +49,6 @@ class Loaded(Machine):
             return untrained_model(
                 self.model, seed | {f"parameters.{k}": v for k, v in values.items()}
             )
-        from pgmbm.io.formats import load
-
         model = load(self.model, self.format)
         return model.substitute(values) if values else model
 
@@ -102,22 +104,32 @@ class Given:
 
     def values(self, model: "Model") -> dict["Label", Any]:
         found = {} if self.evidence is None else _read_evidence(self.evidence, model)
-        pairs = assignments("--given", self.given)
-        return found | {label_for(model.units, k): number("--given", v) for k, v in pairs.items()}
+        for text in self.given or ():
+            ((name, written),) = assignments("--given", [text]).items()
+            label, value = label_for(model.units, name), number("--given", written)
+            if found.setdefault(label, value) != value:
+                raise InvalidValueError(f"{label!r} is given as {found[label]} and as {value}")
+        return found
 
 
 def _read_evidence(path: Path, model: "Model") -> dict["Label", Any]:
+    from pgmbm.io.strict_json import from_json
     from pgmbm.io.text import read_text
     from pgmbm.io.uai import read_evidence
+    from pgmbm.ir.data import evidence_arrays
 
     text = read_text(path)
-    if not text.lstrip().startswith("{"):
+    if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
         return dict(read_evidence(path, model))
     try:
-        named = json.loads(text)
-    except ValueError as error:
+        named = from_json(text)
+        if not isinstance(named, dict):
+            raise ValueError('expected labels and their values, as in {"a": 1}')
+        found = {label_for(model.units, name): value for name, value in named.items()}
+        evidence_arrays(model.units, found)
+    except (ValueError, RecursionError) as error:
         raise FileError(f"{path}: {error}") from None
-    return {label_for(model.units, name): value for name, value in named.items()}
+    return found
 
 
 def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:
@@ -141,10 +153,12 @@ def number(flag: str, text: str) -> float:
 
 def label_for(units: "Units", text: str) -> "Label":
     """The label that this text spells: itself, or else the integer or tuple that it is in JSON."""
+    from pgmbm.io.text import composed
     from pgmbm.ir.units import as_label
 
-    if text in units:
-        return text
+    for spelling in (text, composed(text)):
+        if spelling in units:
+            return spelling
     try:
         return as_label(json.loads(text))
     except ValueError:
@@ -158,4 +172,5 @@ def labels_for(units: "Units", text: str) -> list[Any]:
     try:
         return list(json.loads(text))
     except ValueError as error:
-        raise InvalidValueError(f"{text!r} is not a JSON list of labels: {error}") from None
+        fault = f"{text!r} is not a JSON list of labels ({error})"
+        raise InvalidValueError(f"{fault}; quote the names, or leave out the brackets") from None

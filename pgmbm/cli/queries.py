@@ -111,7 +111,7 @@ def sample(
     how: How,
     count: Annotated[int, Option("-n", "--n", help="How many rows.")] = 10,
     hidden: Annotated[bool, Option("--hidden", help="Give the hidden units too.")] = False,
-    out: Annotated[Path | None, Option(help="A .csv or .npy file, in place of stdout.")] = None,
+    out: Annotated[Path | None, Option(help="A .csv, .tsv, .npy or .npz file.")] = None,
 ) -> Answer:
     """Draw rows from the model, as CSV."""
     from pgmbm.io.data_file import write_table
@@ -163,11 +163,14 @@ def thermo(
 def _temperatures(text: str) -> list[float]:
     import numpy as np
 
+    from pgmbm.ir.arguments import positive
+
     if text.count(":") != 2:
         return [number("--temperatures", part) for part in text.strip("[] ").split(",")]
     first, last, count = (number("--temperatures", part) for part in text.split(":"))
     if not (count.is_integer() and 1 <= count <= 10**6):
         raise InvalidValueError(f"--temperatures FIRST:LAST:COUNT needs a whole COUNT, not {count}")
+    first, last = positive("a temperature", first), positive("a temperature", last)
     return np.linspace(first, last, int(count)).tolist()
 
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from pgmbm.cli.command import Answer, command, tell
 from pgmbm.cli.options import Loaded, labels_for
 from pgmbm.cli.printing import metric_lines, table
-from pgmbm.ir.errors import BudgetError
+from pgmbm.ir.errors import BudgetError, InvalidValueError
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
@@ -76,7 +76,9 @@ def decimate(
     model = loaded.load()
     if symbolic and not model.symbols:
         model = _with_named_weights(model)
-    step = Decimate(labels_for(model.units, units), temperature, maximize, max_order, tables)
+    if not (labels := labels_for(model.units, units)):
+        raise InvalidValueError("--units names no unit")
+    step = Decimate(labels, temperature, maximize, max_order, tables)
     smaller = step.apply(model)
     if out is not None:
         write(smaller, out, None if out.suffix else "npz")

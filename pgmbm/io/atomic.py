@@ -9,16 +9,18 @@ from os import PathLike
 from pathlib import Path
 from typing import BinaryIO
 
+from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError
 
 
 @contextmanager
 def replacing(path: str | PathLike[str]) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` if the block ends without an exception."""
+    target = as_path(path)
     try:
-        if Path(path).exists() and not Path(path).is_file():
+        if target.exists() and not target.is_file():
             # A device or pipe must be written to, not replaced; a folder fails here.
-            with Path(path).open("wb") as file:
+            with target.open("wb") as file:
                 yield file
         else:
             with _beside(Path(os.path.realpath(path))) as file:

@@ -1,11 +1,14 @@
 """Tables of numbers in .npy, .npz and text files."""
 
+import codecs
 import csv
+import gzip
 import io
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -16,11 +19,11 @@ import numpy as np
 from pgmbm.io.atomic import replacing
 from pgmbm.io.delimited import read_delimited
 from pgmbm.io.text import protect
+from pgmbm.io.tokens import plain_suffix
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.data import as_rows
 from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import FileError, InvalidValueError, unknown
-from pgmbm.ir.units import Group, Label, Unit, Units
+from pgmbm.ir.units import Label
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +66,7 @@ def read_table(path: str | PathLike[str], key: str | None = None) -> Table:
             f"{path} holds {values.dtype} of shape {values.shape}; "
             f"expected numbers, with one example a row"
         )
-    return Table(np.atleast_2d(values))
+    return Table(values[:, None] if values.ndim == 1 else values)
 
 
 def _from_archive(path: str | PathLike[str], key: str | None) -> Array:
@@ -78,49 +81,46 @@ def _from_archive(path: str | PathLike[str], key: str | None) -> Array:
         return archive[key or names[0]]
 
 
-def rows_for(labels: Sequence[Label] | Units, table: Table) -> Array:
-    """The table's values with a column for each label: by name if it has a header.
-
-    Labels such as v[0], v[1], ... are positions, so they also take a header of other names.
-    """
-    if isinstance(labels, Units):
-        return as_rows(labels, table, "observed")
-    are_positions = all(re.fullmatch(r".*\[\d+\]", str(label)) for label in labels)
-    if are_positions and set(map(str, labels)).isdisjoint(table.columns or ()):
-        table = Table(table.values)
-    units = Units.uniform(Group("", tuple(labels)), Unit(), len(labels))
-    return as_rows(units, table, "observed")
-
-
 def write_table(
     target: str | PathLike[str] | TextIO, values: Any, labels: Sequence[Label] | None = None
 ) -> None:
-    """Write CSV to a text stream or a file; a path that ends in .npy gets the values alone."""
+    """Write CSV to a text stream, or a file as its name says: .npy, .npz, .tsv, .gz or CSV."""
     values = np.asarray(values)
     if values.ndim != 2 or (labels is not None and len(labels) != values.shape[1]):
         raise InvalidValueError(f"values of shape {values.shape} do not have a column per label")
     if not isinstance(target, str | PathLike):
         target.writelines(_csv_chunks(values, labels))
         return
+    suffix = Path(target).suffix.lower()
     with replacing(target) as file:
-        if Path(target).suffix.lower() == ".npy":
+        if suffix == ".npy":
             np.save(file, values, allow_pickle=False)
-            return
-        if not all(str(label).isascii() for label in labels or ()):
-            file.write("\ufeff".encode())  # without it, Excel takes UTF-8 for a local code page
-        file.writelines(chunk.encode() for chunk in _csv_chunks(values, labels))
+        elif suffix == ".npz":
+            np.savez(file, data=values)
+        else:
+            packed = gzip.GzipFile("", "wb", fileobj=file, mtime=0) if suffix == ".gz" else None
+            with packed or nullcontext(file) as stream:
+                if not all(str(label).isascii() for label in labels or ()):
+                    stream.write(codecs.BOM_UTF8)  # or Excel takes UTF-8 for a local code page
+                delimiter = "\t" if plain_suffix(target) == ".tsv" else ","
+                stream.writelines(text.encode() for text in _csv_chunks(values, labels, delimiter))
 
 
-def _csv_chunks(values: Array, labels: Sequence[Label] | None) -> Iterator[str]:
+def _csv_chunks(
+    values: Array, labels: Sequence[Label] | None, delimiter: str = ","
+) -> Iterator[str]:
     if labels is not None:
         names = [protect(str(label)) for label in labels]
-        is_plain = not re.search(r"[\s;|]", "".join(names))
+        is_plain = not re.search(r"[\s,;|]", "".join(names))
         header = io.StringIO()
         csv.writer(
-            header, lineterminator="\n", quoting=csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL
+            header,
+            delimiter=delimiter,
+            lineterminator="\n",
+            quoting=csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL,
         ).writerow(names)
         yield header.getvalue()
     if values.dtype == bool:
         values = values.view(np.uint8)
     for rows in row_chunks(*values.shape):
-        yield "".join(",".join(map(repr, row)) + "\n" for row in values[rows].tolist())
+        yield "".join(delimiter.join(map(repr, row)) + "\n" for row in values[rows].tolist())

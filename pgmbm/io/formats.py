@@ -7,7 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from pgmbm.io import cnf, coo, gset, model_file, qubo, uai
-from pgmbm.io.tokens import FilePath, plain_suffix, read_text
+from pgmbm.io.tokens import FilePath, plain_suffix, read_tokens
+from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of
 from pgmbm.ir.model import Model
 
@@ -46,7 +47,12 @@ _FIRST_LINES = {
 
 def load(path: FilePath, format: str | None = None) -> Model:
     """Read a model. Without `format`, the extension decides, or else the content."""
-    name = one_of("format", format, FORMATS) if format else _by_suffix(path) or _by_content(path)
+    if format:
+        name = one_of("format", format, FORMATS)
+    elif as_path(path).is_file() and zipfile.is_zipfile(path):  # `save` takes any extension
+        name = "npz"
+    else:
+        name = _by_suffix(path) or _by_content(path)
     return FORMATS[name].read(path)
 
 
@@ -67,9 +73,7 @@ def _by_suffix(path: FilePath) -> str | None:
 
 
 def _by_content(path: FilePath) -> str:
-    if zipfile.is_zipfile(path):
-        return "npz"
-    text = read_text(path)
+    text = read_tokens(path).text
     if coo.VARTYPE.search(text):
         return "coo"
     first = re.search(rb"(?m)^[ \t]*([^cC#\s][^#\n]*)", text)

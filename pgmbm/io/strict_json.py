@@ -1,4 +1,4 @@
-"""JSON that every parser reads."""
+"""JSON that every parser reads alike."""
 
 import json
 import math
@@ -9,6 +9,20 @@ from typing import Any
 def to_json(content: Any, indent: int | None = None) -> str:
     """Arrays become lists, and a number that is not finite becomes null."""
     return json.dumps(_strict(content), indent=indent)
+
+
+def from_json(text: str) -> Any:
+    """As `json.loads`, but a repeated key is a `ValueError` too, since one value would be lost."""
+    return json.loads(text, object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} appears twice")
+        found[key] = value
+    return found
 
 
 def _strict(value: Any) -> Any:

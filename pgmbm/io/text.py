@@ -9,9 +9,9 @@ import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
 from os import PathLike
-from pathlib import Path
 from typing import NamedTuple
 
+from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError
 
 _MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "missing", "?", ".")
@@ -41,13 +41,14 @@ class Record(NamedTuple):
 
 def read_lines(path: str | PathLike[str]) -> list[str]:
     """The lines of a text file. Comment lines, which start with #, are blanked."""
-    return ["" if _is_comment(line) else line for line in read_text(path).split("\n")]
+    text = read_text(path, "save a table as CSV")
+    return ["" if _is_comment(line) else line for line in text.split("\n")]
 
 
-def read_text(path: str | PathLike[str]) -> str:
+def read_text(path: str | PathLike[str], remedy: str = "is it the right file?") -> str:
     """A file's text with Unix line ends, however it was encoded or gzipped."""
     try:
-        content = Path(path).read_bytes()
+        content = as_path(path).read_bytes()
         if content.startswith(b"\x1f\x8b"):
             content = gzip.decompress(content)
         text = _decode(content)
@@ -55,7 +56,7 @@ def read_text(path: str | PathLike[str]) -> str:
         reason = getattr(error, "strerror", None) or f"it is truncated or damaged ({error})"
         raise FileError(f"cannot read {path}: {reason}") from None
     if "\0" in text:
-        raise FileError(f"{path} is not a text file; save a table as CSV")
+        raise FileError(f"{path} is not a text file; {remedy}")
     return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 

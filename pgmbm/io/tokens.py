@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import re
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from pgmbm.io.atomic import replacing
+from pgmbm.io.text import read_text
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.factors import Factors
@@ -28,32 +27,6 @@ FilePath: TypeAlias = str | PathLike[str]
 _MAX_UNMENTIONED = 10**7
 #: What word processors and DOS put in place of blanks and signs.
 _LOOKALIKES = {"\xa0": " ", "\u202f": " ", "\ufeff": " ", "\x1a": " ", "\u2212": "-"}
-
-
-def read_text(path: FilePath) -> bytes:
-    """A file's text as UTF-8 with Unix line ends, however it was encoded or gzipped."""
-    try:
-        raw = Path(path).read_bytes()
-        if raw.startswith(b"\x1f\x8b"):
-            raw = gzip.decompress(raw)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise FileError(f"cannot read {path}: {reason}") from None
-    # Bytes that do not decode are harmless in a comment, and are refused as numbers elsewhere.
-    text = raw.decode(_encoding(raw), errors="replace")
-    for found, meant in {"\r\n": "\n", "\r": "\n", **_LOOKALIKES}.items():
-        text = text.replace(found, meant)
-    return text.encode()
-
-
-def _encoding(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if raw[1:4:2] == b"\0\0":
-        return "utf-16-le"
-    return "utf-16-be" if raw[0:4:2] == b"\0\0" else "utf-8"
 
 
 def write_lines(path: FilePath, lines: Iterable[object]) -> None:
@@ -184,7 +157,10 @@ class Tokens:
 
 
 def read_tokens(path: FilePath) -> Tokens:
-    return Tokens(path, read_text(path))
+    text = read_text(path)
+    for found, meant in _LOOKALIKES.items():
+        text = text.replace(found, meant)
+    return Tokens(path, text.encode())
 
 
 def _number(word: bytes) -> float:

@@ -1,7 +1,10 @@
 """Types and checks for the arguments that many functions share."""
 
 import math
+from collections.abc import Mapping
 from numbers import Integral, Real
+from os import PathLike
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,6 +37,19 @@ def positive(name: str, value: object, *, or_zero: bool = False) -> float:
         bound = "0 or more" if or_zero else "above 0"
         raise InvalidValueError(f"{name} must be a finite number, {bound}, not {value!r}")
     return number
+
+
+def mapping(name: str, value: object) -> Mapping[Any, Any]:
+    """None stands for an empty one."""
+    if value is not None and not isinstance(value, Mapping):
+        raise InvalidValueError(f"{name} must be a mapping, not {type(value).__name__}")
+    return {} if value is None else value
+
+
+def as_path(value: object) -> Path:
+    if not isinstance(value, str | PathLike) or "\0" in str(value):
+        raise InvalidValueError(f"expected the path of a file, not {repr(value)[:60]}")
+    return Path(value)
 
 
 def read_only(*arrays: Array) -> None:

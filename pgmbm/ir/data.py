@@ -1,7 +1,10 @@
 """Checks on the values that users give for units: data rows, full states and evidence."""
 
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Real
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -44,24 +47,41 @@ def evidence_arrays(units: Units, evidence: Mapping[Any, Any] | None) -> tuple[A
     """{label: value} as ascending unit indices and their checked values."""
     if evidence is None:
         evidence = {}
+    if _is_series(evidence):
+        evidence = dict(evidence.items())
     if not isinstance(evidence, Mapping):
         raise InvalidValueError(f"evidence must map labels to values, not be {evidence!r}")
-    for label, value in evidence.items():
-        if not isinstance(value, Real | np.bool_):
-            raise InvalidValueError(f"the value for {label!r} must be a number, not {value!r}")
     index = np.array([units.index(label) for label in evidence], np.int64)
+    numbers = np.array([_number(label, value) for label, value in evidence.items()], np.float64)
     order = np.argsort(index)
-    index, values = index[order], np.array(list(evidence.values()), np.float64)[order]
+    index, values = index[order], numbers[order]
     check_values(units.take(index), values[None])
     return index, values
 
 
+def _number(label: Any, value: Any) -> float:
+    if isinstance(value, Real | np.bool_):
+        with suppress(OverflowError):
+            return float(value)
+    raise InvalidValueError(f"the value for {label!r} must be a number, not {repr(value)[:40]}")
+
+
+def _is_series(data: Any) -> bool:
+    return hasattr(data, "to_frame") and hasattr(data, "iloc")
+
+
 def as_rows(columns: Units, data: Any, adjective: str) -> Array:
-    """A numeric (rows, len(columns)) array. A DataFrame is matched to the units by name."""
+    """A numeric (rows, len(columns)) array. A DataFrame, or one row of it, is matched by name."""
+    if isinstance(data, str | PathLike):
+        raise InvalidValueError(f"data must be a table of numbers, not the name {str(data)!r}")
     if getattr(data, "columns", None) is not None:
         data = _match_by_name(columns, data)
+    elif _is_series(data):
+        data = _match_by_name(columns, data.to_frame().T)
     elif hasattr(data, "toarray"):
         data = data.toarray()
+    elif np.ma.is_masked(data):
+        data = np.where(data.mask, np.nan, data.data)
     try:
         rows = np.asarray(data)
         if rows.dtype.kind not in "biufc":
@@ -86,16 +106,25 @@ def _match_by_name(columns: Units, frame: Any) -> Any:
     position |= {name: i for i, name in enumerate(names)}
     found = [position.get(label, position.get(str(label))) for label in columns.labels]
     if None not in found:
-        if repeated := {names[i] for i in found if i is not None and names.count(names[i]) > 1}:
+        counts = Counter(names)
+        if repeated := {names[i] for i in found if i is not None and counts[names[i]] > 1}:
             raise InvalidValueError(f"the data has two columns named {repeated.pop()!r}")
-        return np.asarray(frame.iloc[:, found] if hasattr(frame, "iloc") else frame[:, found])
+        return _values(frame.iloc[:, found] if hasattr(frame, "iloc") else frame[:, found])
     has_own_names = any(columns.groups[group].labels for group in np.unique(columns.group))
     if not has_own_names and set(found) == {None}:
-        return np.asarray(frame)  # v[0], v[1], ... are positions, not names
+        return _values(frame)  # v[0], v[1], ... are positions, not names
     if names == list(range(len(names))):
-        return np.asarray(frame)
+        return _values(frame)
     absent = columns.labels[found.index(None)]
     raise InvalidValueError(f"the data has no column named {absent!r}; it has {names[:12]}")
+
+
+def _values(frame: Any) -> Array:
+    """The missing value of pandas' nullable types becomes NaN."""
+    values = np.asarray(frame)
+    if values.dtype == object and hasattr(frame, "isna"):
+        return np.where(frame.isna(), np.nan, values)
+    return values
 
 
 def check_values(

@@ -33,6 +33,10 @@ class Factors:
     def __post_init__(self) -> None:
         read_only(self.index, self.weights, self.frozen)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Through the constructor, so that a copy's arrays are read-only too."""
+        return Factors, (self.index, self.weights, self.frozen)
+
     @classmethod
     def of(cls, index: Any, weights: Any, frozen: Any = False) -> Factors:
         """Check and copy arrays from outside. A single weight or flag serves all factors."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.ir import graphs, printer, symbols, terms
-from pgmbm.ir.arguments import Array
+from pgmbm.ir.arguments import Array, mapping, whole
 from pgmbm.ir.data import full_states
 from pgmbm.ir.energy import energies
 from pgmbm.ir.errors import InvalidValueError, one_of
@@ -61,7 +61,7 @@ class Model:
         Labels missing from `units` are visible units of `unit_type`. `tables` maps labels to an
         array of log-weights with an axis for each. `frozen` lists keys that training leaves alone.
         """
-        return _from_terms(terms, Unit(unit_type), units or {}, tables or {}, frozen)
+        return _from_terms(terms, Unit(unit_type), units, tables, frozen)
 
     @classmethod
     def from_graph(
@@ -139,7 +139,7 @@ class Model:
 
     def factors(self, order: int) -> tuple[Array, Array]:
         """The (n, order) slot indices and n weights of the products of this order, read-only."""
-        if order not in self.products:
+        if whole("order", order, minimum=0) not in self.products:
             return np.empty((0, order), np.int64), np.empty(0)
         return self.products[order].index, self.products[order].weights
 
@@ -158,7 +158,8 @@ class Model:
 
     def substitute(self, values: Mapping[Any, Any]) -> Model:
         """Bind symbols, given by name, to numbers or other expressions."""
-        named = {one_of("symbol", str(name), self.symbols): v for name, v in values.items()}
+        known, values = self.symbols, mapping("the values of symbols", values)
+        named = {one_of("symbol", str(name), known): value for name, value in values.items()}
 
         def bind(groups: Iterable[Factors]) -> list[Factors]:
             return [g.with_weights(symbols.substitute(g.weights, named)) for g in groups]
@@ -236,16 +237,11 @@ def require_numeric(model: Model) -> None:
         )
 
 
-def _from_terms(
-    weights: Mapping[Any, Any],
-    default: Unit,
-    given: Mapping[Label, Unit],
-    tables: Mapping[Any, Any],
-    frozen: Iterable[Any],
-) -> Model:
-    for name, argument in (("terms", weights), ("units", given), ("tables", tables)):
-        if not isinstance(argument, Mapping):
-            raise InvalidValueError(f"{name} must be a mapping, not {type(argument).__name__}")
+def _from_terms(weights: Any, default: Unit, given: Any, tables: Any, frozen: Any) -> Model:
+    weights, given = mapping("terms", weights), mapping("units", given)
+    tables = mapping("tables", tables)
+    if not isinstance(frozen, Iterable):
+        raise InvalidValueError(f"frozen must be a list of terms' or tables' keys, not {frozen!r}")
     weighted = [(terms.as_scope(key), weight) for key, weight in weights.items()]
     tabulated = [(terms.as_scope(key), table) for key, table in tables.items()]
     scopes = [scope for scope, _ in weighted + tabulated]

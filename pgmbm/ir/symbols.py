@@ -51,6 +51,9 @@ def substitute(weights: Array, values: Mapping[str, Any]) -> Array:
     """Replace symbols, matched by name, with numbers or expressions."""
     if weights.dtype != object:
         return weights
+    for name, value in values.items():
+        if as_weights(value).size != 1:
+            raise InvalidValueError(f"the symbol {name} takes one value, not {value!r}")
     bound = {name: _as_expression(as_weights(value).item()) for name, value in values.items()}
 
     def bind(weight: Any) -> Any:

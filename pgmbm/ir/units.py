@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from functools import cached_property
 from numbers import Integral
@@ -103,6 +103,10 @@ class Units(Mapping[Label, Unit]):
 
     def __post_init__(self) -> None:
         read_only(self.kind, self.role, self.n_states, self.sigma, self.group, self.position)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Through the constructor, so that a copy is read-only too and carries no caches."""
+        return Units, tuple(getattr(self, column.name) for column in fields(self))
 
     @classmethod
     def uniform(cls, group: Group, unit: Unit, size: int) -> Units:
@@ -213,7 +217,10 @@ class Units(Mapping[Label, Unit]):
             named = [i for i, group in enumerate(self.groups) if group.name == selection != ""]
             if named:
                 return np.flatnonzero(np.isin(self.group, named))
-            if selection in self._indices:
+            # Only a listed label can hide a role, so the others need not be spelt out.
+            listed = (group.labels for group in self.groups if group.labels is not None)
+            may_be_label = selection not in ROLES or any(selection in each for each in listed)
+            if may_be_label and selection in self._indices:
                 return np.array([self._indices[selection]])
             if selection in ROLES:
                 return np.flatnonzero(self.role == ROLES[selection])
@@ -224,8 +231,15 @@ class Units(Mapping[Label, Unit]):
             isinstance(selection, tuple) and as_label(selection) in self._indices
         ):
             return np.array([self.index(selection)])
-        parts = [self.select(as_label(part)) for part in selection]
-        chosen = np.concatenate([np.empty(0, np.int64), *parts])
+        of_many = {*ROLES, *(group.name for group in self.groups)}
+        found: list[int] = []
+        for part in selection:
+            name = part if type(part) in (str, int) else as_label(part)
+            if name not in of_many and name in self._indices:
+                found.append(self._indices[name])
+            else:
+                found += self.select(name).tolist()
+        chosen = np.array(found, np.int64)
         return chosen[np.sort(np.unique(chosen, return_index=True)[1])]
 
     @cached_property

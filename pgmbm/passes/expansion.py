@@ -4,6 +4,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.factors import Factors, row_keys
+from pgmbm.ir.profiles import slot_profiles
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
@@ -66,17 +67,8 @@ def products_table(units: Units, group: Factors) -> list[Factors]:
         alike = group.take(rows)
         signs = np.ones(len(alike), np.int8)
         for axis, n_states in enumerate(shapes[first]):
-            values = _slot_by_state(units, alike.index[:, axis], n_states)
+            values = slot_profiles(units, alike.index[:, axis], n_states).astype(np.int8)
             signs = signs[..., None] * values.reshape(len(alike), *[1] * axis, n_states)
         weights = alike.weights.reshape(len(alike), *[1] * group.order) * signs
         tables.append(Factors(owners[rows], weights, alike.frozen))
     return tables
-
-
-def _slot_by_state(units: Units, slots: Array, n_states: int) -> Array:
-    """The value of each slot in each state of its unit: (slots, n_states)."""
-    owners = units.slot_unit[slots]
-    kinds = units.kind[owners]
-    on = np.where(kinds == Kind.CATEGORICAL, slots - units.first_slot[owners], 1)
-    off = np.where(kinds == Kind.SPIN, -1, 0)
-    return np.where(np.arange(n_states) == on[:, None], 1, off[:, None]).astype(np.int8)

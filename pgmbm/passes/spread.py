@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.data_file import Table
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import as_rows
 from pgmbm.ir.energy import row_chunks
@@ -53,10 +52,8 @@ def _chunks(columns: Units, data: Any) -> Iterator[Array]:
         for chunk in row_chunks(*rows.shape):
             yield rows[chunk].astype(np.float64)
         return
-    places = Table(np.arange(data.shape[1])[None], list(data.columns))
-    (order,) = as_rows(columns, places, "observed")
     for chunk in row_chunks(*data.shape):
-        yield as_rows(columns, np.asarray(data.iloc[chunk, order]), "observed").astype(np.float64)
+        yield as_rows(columns, data.iloc[chunk], "observed").astype(np.float64)
 
 
 def _sparse_squares(columns: Units, data: Any) -> tuple[Array, Array, Array]:

@@ -1,6 +1,6 @@
 """A spec's model, before and after its passes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,10 @@ import numpy as np
 from pgmbm.io.data_file import Table
 from pgmbm.io.formats import load
 from pgmbm.ir import expressions, terms
-from pgmbm.ir.errors import InvalidValueError, one_of
+from pgmbm.ir.errors import InvalidValueError, one_of, unknown
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
-from pgmbm.ir.units import Group, Role, State, Unit, Units, as_label
+from pgmbm.ir.units import Group, Label, Role, State, Unit, Units, as_label
 from pgmbm.passes.registry import run_passes
 from pgmbm.spec.parse import Parsed
 from pgmbm.spec.schema import ModelSection, StateOf, chosen
@@ -35,7 +35,9 @@ def build_model(parsed: Parsed, data: Mapping[str, Rows], rng: np.random.Generat
             model = _bind(model, spec.parameters, unused)  # a pass may bring a symbol of its own
     with parsed.at("parameters"):
         for name in unused:
-            one_of("symbol", name, model.symbols)
+            one_of(
+                "symbol", name, [*model.symbols, *(k for k in spec.parameters if k not in unused)]
+            )
     return model
 
 
@@ -49,10 +51,14 @@ def _bind(model: Model, values: Mapping[str, float], unused: dict[str, float]) -
 def _declared(section: ModelSection, table: Table | None, *, with_biases: bool) -> Model:
     weighted = [(_scope(term.units), _weight(term.weight)) for term in section.terms]
     tabulated = [(_scope(entry.units), _weight(entry.values)) for entry in section.tables]
-    units = _units(section, table)
+    scopes = [scope for scope, _ in weighted + tabulated]
+    named = dict.fromkeys(m.unit if isinstance(m, State) else m for scope in scopes for m in scope)
+    units = _units(section, table, named)
     if section.unit_type or not section.units:
-        scopes = [scope for scope, _ in weighted + tabulated]
         units = terms.collect_units(scopes, units, Unit(section.unit_type or "binary"))
+    elif stray := [label for label in named if label not in units]:
+        fault = unknown("unit", stray[0], units.labels[:10_000])
+        raise InvalidValueError(f"{fault} (to leave units undeclared, give unit_type)")
 
     frozen_terms, frozen_tables = (
         {frozenset(_scope(entry.units)) for entry in entries if entry.frozen}
@@ -80,12 +86,14 @@ def _weight(value: Any) -> Any:
     return expressions.parse(value) if isinstance(value, str) else value
 
 
-def _units(section: ModelSection, table: Table | None) -> Units:
+def _units(section: ModelSection, table: Table | None, named: Collection[Label]) -> Units:
     """An entry without a size is one unit, unless it is the one left to take the data's columns."""
     sizes = {name: group.size for name, group in section.units.items()}
     observed = [name for name, group in section.units.items() if group.role != "hidden"]
     unsized = [name for name in observed if sizes[name] is None]
-    if table is not None and len(unsized) == 1 and str(unsized[0]) not in (table.columns or ()):
+    header = list(table.columns or ()) if table is not None else []
+    is_open = len(unsized) == 1 and unsized[0] not in named and str(unsized[0]) not in header
+    if table is not None and is_open:
         width, taken = table.values.shape[1], sum(sizes[name] or 0 for name in observed)
         if width <= taken:
             raise InvalidValueError(
@@ -94,15 +102,15 @@ def _units(section: ModelSection, table: Table | None) -> Units:
         sizes[unsized[0]] = width - taken
 
     # Groups take the header's names, unless terms are there to speak of v[0], v[1], ...
-    header = list(table.columns or ()) if table is not None else []
+    positions = tuple(f"{name}[" for name in observed)
     takes_header = (
         len(header) == len(set(header)) == sum(sizes[name] or 1 for name in observed)
         and set(header).isdisjoint(map(str, sizes))
-        and not _names_positions(section)
+        and not any(str(label).startswith(positions) for label in named)
     )
     parts = []
     for name, group in section.units.items():
-        unit, size = Unit(group.type, group.role, group.states, group.sigma), sizes[name]
+        unit, size = group.unit(), sizes[name]
         labels = None
         if takes_header and name in observed:
             labels, header = tuple(header[: size or 1]), header[size or 1 :]
@@ -111,13 +119,3 @@ def _units(section: ModelSection, table: Table | None) -> Units:
         else:
             parts.append(Units.uniform(Group(str(name), labels), unit, size))
     return Units.concatenate(parts)
-
-
-def _names_positions(section: ModelSection) -> bool:
-    prefixes = tuple(f"{name}[" for name, group in section.units.items() if group.role != "hidden")
-    scopes = [entry.units for entry in section.terms] + [entry.units for entry in section.tables]
-    return any(
-        str(getattr(member, "unit", member)).startswith(prefixes)
-        for scope in scopes
-        for member in scope
-    )

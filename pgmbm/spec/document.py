@@ -1,7 +1,6 @@
 """YAML, JSON and TOML text as plain data, and the line that a key stands on."""
 
 import io
-import json
 import re
 import tomllib
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, SequenceNode
 
+from pgmbm.io.strict_json import from_json
 from pgmbm.io.text import read_text
 from pgmbm.ir.errors import FileError, InvalidValueError
 
@@ -30,13 +30,15 @@ class Document:
         """The file and line of a key, or of the nearest enclosing one that was written."""
         if self.path is None:
             return "spec"
-        line = (_toml_line if self.path.suffix == ".toml" else _yaml_line)(self.text, keys)
+        line = (_toml_line if self.path.suffix.lower() == ".toml" else _yaml_line)(self.text, keys)
         return f"{self.path}, line {line}" if line else str(self.path)
 
 
 def read(path: Path) -> Document:
-    text = read_text(path)
-    parsers: dict[str, Callable[[str], Any]] = {".json": _parse_json, ".toml": tomllib.loads}
+    text = read_text(path, "a spec is YAML, TOML or JSON")
+    if not text.strip():
+        raise FileError(f"{path} is empty")
+    parsers: dict[str, Callable[[str], Any]] = {".json": from_json, ".toml": tomllib.loads}
     parse = parsers.get(path.suffix.lower(), parse_yaml)
     try:
         return Document(parse(text), path, text)
@@ -55,7 +57,7 @@ def parse_yaml(text: str) -> Any:
         problem = getattr(error, "problem", None) or str(error)
         hint = "; indent with spaces, not tabs" if "'\\t'" in problem else ""
         raise InvalidValueError(f"{where}not valid YAML: {problem}{hint}") from None
-    except (TypeError, AssertionError) as error:
+    except (TypeError, ValueError, AssertionError) as error:
         raise InvalidValueError(f"not valid YAML: {error}") from None
     if _size(content, {}) > MAX_VALUES:
         raise InvalidValueError(f"its aliases expand to more than {MAX_VALUES:,} values")
@@ -67,18 +69,6 @@ def format_yaml(content: Any) -> str:
     writer.representer.sort_base_mapping_type_on_output = False
     writer.dump(content, text)
     return text.getvalue()
-
-
-def _parse_json(text: str) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in found:
-                raise ValueError(f"the key {key!r} appears twice")
-            found[key] = value
-        return found
-
-    return json.loads(text, object_pairs_hook=without_repeats)
 
 
 def _size(value: Any, known: dict[int, int]) -> int:

@@ -17,12 +17,22 @@ Metrics: TypeAlias = dict[str, Any]
 _HOW = {"method", "temperature", "chains", "sweeps", "target_error"}
 
 
+def metric_name(entry: schema.Evaluation) -> str:
+    if entry.name:
+        return entry.name
+    if isinstance(entry, schema.LogLikelihood):
+        return f"{entry.on}_log_likelihood" + "_raise" * (entry.method == "raise")
+    if isinstance(entry, schema.Accuracy):
+        return f"{entry.on}_accuracy"
+    return "log_z" if isinstance(entry, schema.LogPartition) else "topology"
+
+
 def _log_likelihood(
     program: Program, entry: schema.LogLikelihood, table: Table, seed: int
 ) -> Metrics:
     table = replace(table, values=table.values[: entry.rows])
     found = program.log_likelihood(table, rng=seed, **entry.model_dump(include=_HOW))
-    name = entry.name or f"{entry.on}_log_likelihood" + "_raise" * (entry.method == "raise")
+    name = metric_name(entry)
     shared = {
         key: found.diagnostics[key]
         for key in ("log_z", "log_z_stderr", "ess")
@@ -36,7 +46,7 @@ def _log_likelihood(
 
 def _log_z(program: Program, entry: schema.LogPartition, _: None, seed: int) -> Metrics:
     found = program.log_partition(rng=seed, **entry.model_dump(include=_HOW))
-    return _described(entry.name or "log_z", found)
+    return _described(metric_name(entry), found)
 
 
 def _described(name: str, found: Estimate[float]) -> Metrics:
@@ -48,13 +58,13 @@ def _accuracy(program: Program, entry: schema.Accuracy, table: Table, seed: int)
     units = program.model.units
     rows, is_input = observed_rows(units, table), units.role[units.observed] == Role.INPUT
     is_right = program.predict(rows[:, is_input], rng=seed) == rows[:, ~is_input]
-    return {entry.name or f"{entry.on}_accuracy": float(is_right.all(axis=1).mean())}
+    return {metric_name(entry): float(is_right.all(axis=1).mean())}
 
 
 def _topology(program: Program, entry: schema.Topology, _: None, seed: int) -> Metrics:
     found = topology_statistics(program.model, seed)
     names = ("exponent", "mean_path", "mean_path_exact", "clustering", "clustering_exact")
-    return {f"{entry.name or 'topology'}_{name}": getattr(found, name) for name in names}
+    return {f"{metric_name(entry)}_{name}": getattr(found, name) for name in names}
 
 
 MEASURES: dict[type, Callable[[Program, Any, Any, int], Metrics]] = {

@@ -1,6 +1,5 @@
 """The folder that a run writes."""
 
-import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,7 +24,7 @@ def check_writable(folder: Path) -> None:
 
 def write(folder: Path, spec: Spec, model: Model, metrics: Mapping[str, Any]) -> None:
     texts = {
-        "spec.yaml": format_yaml(json.loads(json.dumps(_resolved(spec), default=_plain))),
+        "spec.yaml": format_yaml(_plain(_resolved(spec))),
         "metrics.json": to_json(metrics, indent=2) + "\n",
     }
     folder.mkdir(parents=True, exist_ok=True)
@@ -41,4 +40,10 @@ def _resolved(spec: Spec) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    """In the types that YAML writes. An integer key stays one, since it may be a label."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, int | float | None) else str(value)

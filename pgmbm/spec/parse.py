@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
+from pgmbm.ir.arguments import as_path, mapping
 from pgmbm.ir.errors import InvalidValueError, PgmbmError
 from pgmbm.spec.document import Document, read
 from pgmbm.spec.schema import Spec, spec_type
@@ -33,17 +34,18 @@ class Parsed:
 
 def parse(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Parsed:
     """`overrides` maps dotted keys, such as "train.epochs" or "passes.0.xbm.phi", to values."""
-    document = Document(source) if isinstance(source, Mapping) else read(Path(source))
+    document = Document(source) if isinstance(source, Mapping) else read(as_path(source))
     if not isinstance(document.content, Mapping):
         raise InvalidValueError(f"{document.place(())}: a spec is a mapping with the key 'model'")
     content = _anchored(document.content, document.path.parent if document.path else Path())
-    for key, value in (overrides or {}).items():
+    overrides = {str(key): value for key, value in mapping("overrides", overrides).items()}
+    for key, value in overrides.items():
         value = _anchored({key.split(".")[-1]: copy.deepcopy(value)}, Path())
         _override(content, key, *value.values())
     try:
         return Parsed(spec_type().model_validate(content), document)
     except ValidationError as error:
-        raise InvalidValueError(_explain(error, content, document, overrides or {})) from None
+        raise InvalidValueError(_explain(error, content, document, overrides)) from None
 
 
 def _anchored(value: Any, folder: Path) -> Any:
@@ -54,7 +56,10 @@ def _anchored(value: Any, folder: Path) -> Any:
         return value
     found = {key: _anchored(item, folder) for key, item in value.items()}
     if isinstance(found.get("path"), str | PathLike):
-        found["path"] = str((folder / Path(found["path"]).expanduser()).absolute())
+        path = Path(found["path"])
+        with suppress(RuntimeError):  # ~name is no user's home, so it is a file's name
+            path = path.expanduser()
+        found["path"] = str((folder / path).absolute())
     return found
 
 
@@ -88,11 +93,15 @@ def _explain(
     message = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "missing":
         message = f"the key {fault['loc'][-1]!r} is missing"
-    elif fault["type"] not in ("value_error", "unknown_key"):
+    elif fault["type"] not in ("value_error", "unknown_key", "flag"):
         message = message.partition(" or instance of")[0].partition(" or an instance of")[0]
         message = f"{message[0].lower()}{message[1:]}, not {repr(fault['input'])[:60]}"
     dotted = _dotted(keys)
-    was_set = any(f"{dotted}.".startswith(f"{key}.") for key in overrides)
+    is_new = fault["type"] == "unknown_key"  # which an override makes on the way to its value
+    was_set = any(
+        f"{dotted}.".startswith(f"{key}.") or (is_new and key.startswith(f"{dotted}."))
+        for key in overrides
+    )
     return ": ".join(
         filter(None, ["override" if was_set else document.place(keys), dotted, message])
     )
@@ -101,7 +110,7 @@ def _explain(
 def _written(content: Any, fault: Any) -> list[Any]:
     """The keys of a fault's location that are in the spec, without pydantic's names of types."""
     keys = []
-    for key in (*fault["loc"], *([fault["ctx"]["key"]] if fault["type"] == "unknown_key" else [])):
+    for key in (*fault["loc"], *([fault["ctx"]["key"]] if "key" in fault.get("ctx", ()) else [])):
         is_item = isinstance(content, list) and isinstance(key, int) and key < len(content)
         if is_item or (isinstance(content, dict) and key in content):
             keys.append(key)

@@ -3,21 +3,21 @@
 import dataclasses
 from collections.abc import Mapping
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pgmbm.io.data_file import Table
+from pgmbm.ir.arguments import as_path
 from pgmbm.ir.data import observed_rows
-from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model
 from pgmbm.program import Program, compile
 from pgmbm.spec import outputs
 from pgmbm.spec.build import build_model
-from pgmbm.spec.evaluations import MEASURES, Metrics
+from pgmbm.spec.evaluations import MEASURES, Metrics, metric_name
 from pgmbm.spec.parse import Parsed, SpecSource, parse
-from pgmbm.spec.schema import chosen
+from pgmbm.spec.schema import Accuracy, chosen
 from pgmbm.spec.sources import Rows, load_data
 from pgmbm.train.history import History
 
@@ -41,12 +41,14 @@ def run(
 
     With `out`, write model.npz, metrics.json and the resolved spec.yaml there once all is done.
     """
-    parsed, folder = parse(spec, overrides), None if out is None else Path(out)
+    parsed, folder = parse(spec, overrides), None if out is None else as_path(out)
     if folder is not None:
         outputs.check_writable(folder)
     building, training, binarizing, evaluating = _streams(parsed)
     data = load_data(parsed)
     model = build_model(parsed, data, building)
+    _check_model(parsed, model)
+    _check_evaluations(parsed, model)
     scored = _rows_to_score(parsed, model, data, binarizing)
     metrics: Metrics = {"n_units": model.n_units, "n_weights": model.n_weights}
     history = None
@@ -77,6 +79,29 @@ def untrained_model(spec: SpecSource, overrides: Mapping[str, Any]) -> Model:
 def _streams(parsed: Parsed) -> list[np.random.Generator]:
     """One for each stage, so that a change to one leaves the draws of the others alone."""
     return np.random.default_rng(parsed.spec.seed).spawn(4)
+
+
+def _check_model(parsed: Parsed, model: Model) -> None:
+    trains = parsed.spec.train is not None
+    if (trains or parsed.spec.evaluate) and (names := model.symbols):
+        with parsed.at("model"):
+            raise InvalidValueError(
+                f"it has unbound symbols ({', '.join(names)}); give them values under "
+                f"parameters, or with --param {names[0]}=1"
+            )
+    if trains and len(model.units.hidden) and not model.n_weights:
+        warn("the hidden units are joined to nothing; add terms, or a pass such as dense")
+
+
+def _check_evaluations(parsed: Parsed, model: Model) -> None:
+    names = set()
+    for number, entry in enumerate(map(chosen, parsed.spec.evaluate)):
+        with parsed.at("evaluate", number):
+            if (name := metric_name(entry)) in names:
+                raise InvalidValueError(f"an earlier entry gives {name} too; give this one a name")
+            if isinstance(entry, Accuracy) and not len(model.units.inputs):
+                raise InvalidValueError("accuracy needs units whose role is input")
+        names.add(name)
 
 
 def _rows_to_score(
@@ -135,7 +160,14 @@ def _evaluate(parsed: Parsed, program: Program, scored: Mapping[str, Table], see
     for number, step in enumerate(parsed.spec.evaluate):
         entry = chosen(step)
         with parsed.at("evaluate", number):
-            metrics |= MEASURES[type(entry)](
+            found = MEASURES[type(entry)](
                 program, entry, scored.get(getattr(entry, "on", "")), seed
             )
+        # The log Z behind a likelihood gives way to one that was asked for.
+        is_asked = "log_z_exact" in metrics
+        metrics = metrics | found | (_log_z_of(metrics) if is_asked else {})
     return metrics
+
+
+def _log_z_of(metrics: Metrics) -> Metrics:
+    return {name: metrics[name] for name in ("log_z", "log_z_stderr")}

@@ -2,12 +2,13 @@
 
 import dataclasses
 from functools import cache, partial
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, get_args, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 from pydantic_core import PydanticCustomError
 
 from pgmbm.ir.errors import unknown
+from pgmbm.ir.units import Unit
 from pgmbm.passes.registry import PASSES
 from pgmbm.train.options import Training
 
@@ -25,13 +26,34 @@ def _known_keys(names: list[str], what: str, value: Any) -> Any:
     return value
 
 
+def _checked_fields(types: dict[str, Any], value: Any) -> Any:
+    """Refuse unknown keys, and true or false where pydantic would read them as 1 or 0."""
+    _known_keys(list(types), "key", value)
+    for key, item in value.items() if isinstance(value, dict) else ():
+        has_flag = bool in map(type, item if isinstance(item, list) else [item])
+        if has_flag and not _takes_flags(types[key]):
+            message = "true and false are not valid here; write a number, or a name in quotes"
+            raise PydanticCustomError("flag", message, {"key": key})
+    return value
+
+
+def _takes_flags(annotation: Any) -> bool:
+    return annotation in (bool, Any, object) or any(map(_takes_flags, get_args(annotation)))
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
 
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, value: Any) -> Any:
-        return _known_keys(list(cls.model_fields), "key", value)
+        fields = cls.model_fields
+        _checked_fields({name: field.annotation for name, field in fields.items()}, value)
+        if not isinstance(value, dict):
+            return value
+        # A heading with nothing under it, as when its lines are commented out, is an empty one.
+        headings = [k for k, f in fields.items() if isinstance(f.default, list | dict | Section)]
+        return {k: item for k, item in value.items() if item is not None or k not in headings}
 
 
 class Source(Section):
@@ -55,6 +77,12 @@ class Source(Section):
     def _has_one_origin(self) -> "Source":
         if (self.dataset is None) == (self.path is None):
             raise ValueError("give either dataset or path")
+        if self.dataset is None and (self.split is not None or self.options):
+            raise ValueError("split and options go with dataset; key names an .npz file's array")
+        if self.path is None and self.key is not None:
+            raise ValueError("key goes with path; split names a part of a data set")
+        if misplaced := {"name", "split"} & set(self.options):
+            raise ValueError(f"{min(misplaced)} is no option of a data set")
         return self
 
 
@@ -73,6 +101,16 @@ class UnitGroup(Section):
     size: Count | None = None
     states: Count | None = None
     sigma: Positive = 1.0
+
+    @model_validator(mode="after")
+    def _describes_a_unit(self) -> "UnitGroup":
+        if self.type == "categorical" and self.states is None:
+            raise ValueError("a categorical unit needs its number of states, as in states: 3")
+        self.unit()
+        return self
+
+    def unit(self) -> Unit:
+        return Unit(self.type, self.role, self.states, self.sigma)
 
 
 class StateOf(Section):
@@ -189,8 +227,12 @@ def _spec_type(passes: tuple[tuple[str, type], ...]) -> type[Spec]:
 def _checked(options: type) -> Any:
     if not dataclasses.is_dataclass(options):
         return options
-    names = [field.name for field in dataclasses.fields(options)]
-    return Annotated[options, BeforeValidator(partial(_known_keys, names, "key"))]
+    try:
+        hints = get_type_hints(options)
+    except NameError:  # a user's pass may name types that only its own scope knows
+        hints = {}
+    types = {field.name: hints.get(field.name, Any) for field in dataclasses.fields(options)}
+    return Annotated[options, BeforeValidator(partial(_checked_fields, types))]
 
 
 def _steps(what: str, kinds: dict[str, type]) -> Any:
