@@ -269,6 +269,29 @@ def test_a_timed_search_uses_its_time_and_no_more(monkeypatch, slowdown):
     assert found.energies.tolist() == pytest.approx([all_energies(model).min()] * 5)
 
 
+def test_a_timed_search_mostly_sweeps_even_if_descents_are_slow(monkeypatch):
+    now = [0.0]
+    at, descend = Schedule.at, annealer.Annealer._descend
+
+    def tick(self, steps, sweeps):
+        now[0] += (steps.stop - steps.start) * 0.01
+        return at(self, steps, sweeps)
+
+    def slowly(*arguments):
+        now[0] += 1
+        return descend(*arguments)
+
+    monkeypatch.setattr(Schedule, "at", tick)
+    monkeypatch.setattr(annealer.Annealer, "_descend", slowly)
+    monkeypatch.setattr(solve.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(
+        annealer, "bursts", lambda _, __, n, ___: (slice(i, i + 1) for i in range(n))
+    )
+    found = anneal(glass(8), SCIPY, reads=5, seconds=10, rng=0)
+    assert found.sweeps > 500
+    assert now[0] <= 10
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -279,6 +302,7 @@ def test_a_timed_search_uses_its_time_and_no_more(monkeypatch, slowdown):
         ({"temperatures": "hot"}, r"\(hot, cold\)"),
         ({"temperatures": (1, 2)}, "swap them"),
         ({"temperatures": (1, 0)}, "above 0"),
+        ({"temperatures": (1e300, 1e-300)}, "narrow the range"),
         ({"initial": [1, 0, 1]}, "a spin is"),
         ({"initial": np.ones((2, 3)), "reads": 3}, "2 states, but there are 3 reads"),
         ({"evidence": {7: 1}}, "unknown unit"),

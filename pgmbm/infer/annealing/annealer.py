@@ -21,6 +21,8 @@ MIN_CHAINS = 8
 _PILOT_CHAINS = 32
 # Only strongly coupled Gaussians, or ties that rounding breaks both ways, get this far.
 _MAX_DESCENT = 10_000
+# In units of the smallest weight, which a larger sum could round away.
+_LARGEST_TELLING_SCORE = 2.0**45
 _STIFFENING = 3
 # Against a deadline, the clock is read this many times as often as Python usually gets a turn.
 _CLOCK_RATE = 4
@@ -40,13 +42,18 @@ class Annealer:
         """`job` is the chains and sweeps to come, which decide the backend."""
         self.model = model
         self.kernels = runtime.kernels(lower(model), *job)
-        self.sweeps_made = 0
+        self.sweeps_made, self.seconds_sweeping = 0, 0.0
         self._given = schedule
         weights = parameters(model)
         sizes = np.abs(weights[weights > -np.inf])
         # A descent must feel the smallest weight beside the largest.
         smallest = max(sizes[sizes > 0].min(), 1e-12 * sizes.max()) if sizes.any() else 1.0
         self._strict_weights = kernel_weights(weights / _power_of_two(smallest))
+        self._score_tells_all = (
+            not len(model.units.gaussians)
+            and not self.kernels.plan.layout.blocks
+            and np.abs(self._strict_weights).sum(dtype=float) < _LARGEST_TELLING_SCORE
+        )
         self._sufficient_penalty = 2 * sizes.sum()  # no violation can pay for this
         self._penalty = _first_penalty(model) if len(sizes) < len(weights) else math.inf
         self._is_too_soft = False
@@ -116,19 +123,31 @@ class Annealer:
         return chains
 
     def _betas(self, count: int, sweeps: int, deadline: float) -> Iterator[Array]:
-        started = time.perf_counter()
+        started, last_burst = time.perf_counter(), 0.0
         for steps in bursts(
             self.kernels, count, sweeps, 1 if deadline == math.inf else _CLOCK_RATE
         ):
-            due = sweeps * (time.perf_counter() - started) / max(deadline - started, 1e-9)
+            now = time.perf_counter()
+            due = sweeps * (now + last_burst - started) / max(deadline - started, 1e-9)
             if steps.stop >= min(due, sweeps):
                 self.sweeps_made += steps.stop - steps.start
                 yield self._unit / self.schedule.at(steps, sweeps)
+                last_burst = time.perf_counter() - now
+        self.seconds_sweeping += time.perf_counter() - started
 
     def _descend(self, chains: Any, limit: int = _MAX_DESCENT) -> Array:
         """Give each unit its best state until none moves. Returns (chains, slots) values."""
         has_gaussians = len(self.model.units.gaussians) > 0
+        # Scores are far cheaper to compare than states, but can round a small gain away.
+        scores = self.kernels.score(chains, self._strict_weights)
+        for _ in range(limit):
+            self.kernels.sweep(chains, self._strict_weights, update=Update.DESCEND)
+            earlier, scores = scores, self.kernels.score(chains, self._strict_weights)
+            if (scores <= earlier).all():
+                break
         before = self.kernels.read(chains)
+        if self._score_tells_all and np.array_equal(scores, earlier):
+            return before
         for _ in range(limit):
             self.kernels.sweep(chains, self._strict_weights, update=Update.DESCEND)
             after = self.kernels.read(chains)

@@ -10,6 +10,9 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.plan import Plan
 
+# Kernels hold inverse temperatures in float32.
+_WIDEST_RATIO = 1e30
+
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
@@ -32,6 +35,11 @@ class Schedule:
             )
         if len(faulty := values[~((values > 0) & np.isfinite(values))]):
             raise InvalidValueError(f"temperatures must be finite and above 0, not {faulty[0]:g}")
+        if values.min() < values.max() / _WIDEST_RATIO:
+            raise InvalidValueError(
+                f"temperatures from {values.max():g} to {values.min():g} are more than "
+                f"{_WIDEST_RATIO:g} times apart; narrow the range"
+            )
         if len(values) == 2 and values[0] < values[1]:
             raise InvalidValueError(
                 f"temperatures are (hot, cold), but {values[0]:g} is below {values[1]:g}; swap them"

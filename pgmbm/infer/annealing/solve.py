@@ -20,7 +20,7 @@ from pgmbm.ir.model import Model, require_numeric
 
 READS, SWEEPS = 64, 1000
 _FIRST_ROUND, _GROWTH = 4, 4
-# The last descent and the energies are given this many times as long as a very short round.
+# The last descent and the final energies are given this many times a round's time between sweeps.
 _RESERVE = 1.5
 _MAX_STIFFENINGS = 5
 # A shorter round may break constraints out of haste, whatever the penalty.
@@ -80,9 +80,7 @@ def anneal(
     if seconds is None:
         states = _until_feasible(problem, run, stiffen, sweeps or 0)
     else:
-        run(1)  # compiles the kernels, which must not eat into the last half of the time
-        deadline = max(started + seconds, time.perf_counter() + seconds / 2)
-        states = _until_deadline(problem, run, stiffen, sweeps, deadline)
+        states = _until_deadline(problem, annealer, run, stiffen, sweeps, started, seconds)
     return judge(problem, annealer, states)
 
 
@@ -114,35 +112,52 @@ def _until_feasible(
 
 def _until_deadline(
     problem: Problem,
+    annealer: Annealer,
     run: Callable[[int, float], Array],
     stiffen: Callable[[], bool],
     sweeps: int | None,
-    deadline: float,
+    started: float,
+    seconds: float,
 ) -> Array:
     """Short rounds solve easy problems at once, and the last takes most of the time."""
-    length = _FIRST_ROUND if sweeps is None else sweeps
+    length = _FIRST_ROUND if sweeps is None else min(sweeps, _FIRST_ROUND)
     kept, lowest = np.empty((0, problem.model.n_units), np.float32), np.empty(0)
-    margin = 0.0  # the time of a round of _FIRST_ROUND sweeps
+    deadline = cold_by = math.inf
     while True:
-        before = time.perf_counter()
-        states = run(length, deadline - _RESERVE * margin)
-        found = quick_energies(problem.model, states)
-        kept, lowest = np.concatenate([kept, states]), np.append(lowest, found)
-        best = np.argsort(lowest, kind="stable")[: len(states)]
-        kept, lowest = kept[best], lowest[best]
-        took = time.perf_counter() - before
-        margin = margin or (
-            took if sweeps is None else took * _FIRST_ROUND / max(sweeps, _FIRST_ROUND)
-        )
-        left = deadline - time.perf_counter() - _RESERVE * margin
-        if left <= margin / 2 or _is_proven(lowest[0], problem.bound):
+        before, is_first = time.perf_counter(), deadline == math.inf
+        sweeps_before, sweeping_before = annealer.sweeps_made, annealer.seconds_sweeping
+        states = run(length, cold_by)
+        if sweeps in (None, length):
+            kept, lowest = _best_reads(kept, lowest, states, quick_energies(problem.model, states))
+        now, sweeping = time.perf_counter(), annealer.seconds_sweeping - sweeping_before
+        overhead = now - before - sweeping
+        if is_first:
+            # This round compiled the kernels, which must not eat into the last half of the time.
+            deadline = max(started + seconds, now + seconds / 2)
+            overhead = min(overhead, (deadline - now) / 3)
+        cold_by = deadline - _RESERVE * overhead
+        pace = max(sweeping, 1e-9) / max(1, annealer.sweeps_made - sweeps_before)
+        is_late = not is_first and cold_by - now <= overhead + _FIRST_ROUND * pace
+        if is_late or (len(lowest) and _is_proven(lowest[0], problem.bound)):
             return kept
         if length >= _TELLING_ROUND:
             stiffen()
-        if sweeps is None:
-            # Rather too long than too short, as a round that is late skips sweeps.
-            affordable = max(1, int(length * left / max(took - margin, took / 4)))
-            length = affordable if affordable < 2 * _GROWTH * length else _GROWTH * length
+        length = _next_length(length, cold_by - now, pace, overhead) if sweeps is None else sweeps
+
+
+def _best_reads(kept: Array, lowest: Array, states: Array, found: Array) -> tuple[Array, Array]:
+    both = np.append(lowest, found)
+    best = np.argsort(both, kind="stable")[: len(states)]
+    return np.concatenate([kept, states])[best], both[best]
+
+
+def _next_length(length: int, left: float, pace: float, overhead: float) -> int:
+    """A few times longer, or all that is left if two more rounds would not pay."""
+    affordable = left / pace
+    if affordable < 2 * _GROWTH * length or left < 2 * _GROWTH * overhead:
+        # Rather too long than too short, as a round that is late skips sweeps.
+        return max(1, math.ceil(1.2 * affordable))
+    return _GROWTH * length
 
 
 def _is_proven(energy: float, bound: float) -> bool:
