@@ -113,6 +113,8 @@ class Program:
         self, temperatures: Any, evidence: Evidence = None, **how: Any
     ) -> Thermodynamics:
         """Free energy, energy, entropy and heat capacity at each temperature, with errors."""
+        if "temperature" in how:
+            raise InvalidValueError("thermodynamics takes a list of temperatures, not temperature")
         how["rng"] = generator(how.get("rng"))
         at = partial(self._query, (*CHAINS, "ais"), **how)
         with self._runtime.blas_threads():

@@ -219,3 +219,81 @@ def test_independent_draws_of_rare_states_raise_no_alarm(draws, chains):
     rates = np.geomspace(1e-4, 0.5, 2000)
     values = np.random.default_rng(0).random((draws, chains, len(rates))) < rates
     assert mixing(values.astype(np.float32), np.ones(len(rates), bool)).complaint is None
+
+
+def test_a_short_run_grows_to_its_target_error():
+    program = pgmbm.compile(Model.from_terms({"a": 0.0, "b": 0.0}), backend="scipy")
+    found = program.marginals(method="gibbs", chains=1, sweeps=5, target_error=0.04, rng=0)
+    assert found.stderr["a"][1] <= 0.04
+    assert abs(found.value["a"][1] - 0.5) < SIGMAS * 0.04
+
+
+def test_a_state_that_was_never_drawn_still_has_an_error():
+    program = pgmbm.compile(Model.from_terms({"a": -30.0, "b": 1.0}), backend="scipy")
+    how = {"method": "gibbs", "chains": 10, "sweeps": 100, "burn_in": 4, "rng": 0}
+    marginals, moments = program.marginals({"b": 1}, **how), program.moments(**how)
+    assert marginals.value["a"][1] == moments.value["a",] == 0
+    assert marginals.stderr["a"][1] == moments.stderr["a",] == pytest.approx(1e-3)
+    assert marginals.stderr["b"][1] == 0
+
+
+def test_one_frozen_chain_warns():
+    program = pgmbm.compile(clique(2, 800.0), backend="scipy")
+    with pytest.warns(PgmbmWarning, match="no unit ever changed"):
+        program.marginals(method="gibbs", chains=1, sweeps=1000, burn_in=4, rng=0)
+
+
+def test_gaussian_evidence_keeps_its_digits():
+    model = Model.from_terms({("x", "b"): 1e-9}, units={"x": Unit("gaussian", sigma=1e9)})
+    program, how = pgmbm.compile(model), {"method": "gibbs", "sweeps": 20, "burn_in": 4, "rng": 0}
+    mean, variance = program.marginals({"x": 1234567891.0}, **how).value["x"]
+    assert mean == pytest.approx(1234567891.0, abs=1e-3)
+    assert variance == 0
+
+
+def test_a_gaussian_that_float32_cannot_resolve_warns():
+    program = pgmbm.compile(Model.from_terms({"x": 1e9}, unit_type="gaussian"))
+    with pytest.warns(PgmbmWarning, match="'x' is near 1e\\+09"):
+        program.marginals(method="gibbs", sweeps=20, burn_in=8, rng=0)
+
+
+@on_each_backend
+def test_cooling_does_not_hide_a_mode_far_from_zero(backend):
+    """x is near 10 with probability 0.73, and otherwise near 0."""
+    model = Model.from_terms({("x", "h"): 10.0, "h": -49.0}, units={"x": Unit("gaussian")})
+    with pytest.warns(PgmbmWarning, match="not mixed"):
+        found = pgmbm.compile(model, backend=backend).marginals(method="gibbs", sweeps=100, rng=0)
+    assert 0.2 < found.value["h"][1] < 0.95
+
+
+@by_each_method
+def test_chains_that_miss_the_allowed_states_are_replaced_with_a_warning(method):
+    table = np.full((2,) * 9, -np.inf)
+    table[(1,) * 9] = 0
+    program = pgmbm.compile(Model.from_terms({}, tables={tuple(range(9)): table}), backend="scipy")
+    with pytest.warns(PgmbmWarning) as caught:
+        trace = program.trace(2, method=method, chains=256, burn_in=4 * (method == "gibbs"), rng=0)
+    assert (trace.states == 1).all()
+    assert any("copies" in str(warning.message) for warning in caught)
+
+
+@by_each_method
+@pytest.mark.parametrize(
+    ("unit_type", "temperature"), [("binary", 1e-45), ("binary", 1e-310), ("gaussian", 1e45)]
+)
+def test_temperatures_beyond_the_chains_are_refused(method, unit_type, temperature):
+    program = pgmbm.compile(Model.from_terms({"x": 1.0}, unit_type=unit_type))
+    with pytest.raises(PgmbmError, match="temperature"):
+        program.marginals(method=method, temperature=temperature)
+
+
+def test_arguments_are_neither_ignored_nor_left_to_numpy():
+    program = pgmbm.compile(clique(2, 0.1))
+    with pytest.warns(PgmbmWarning, match="sweeps has no effect"):
+        program.trace(1, sweeps=5, burn_in=0)
+    with pytest.raises(PgmbmError, match="list of temperatures"):
+        program.thermodynamics([1], temperature=2)
+    with pytest.raises(PgmbmError, match="a temperature must be"):
+        program.thermodynamics([[1], [1, 2]])
+    with pytest.raises(PgmbmError):
+        program.trace(1, initial=[[1], [1, 1]])

@@ -11,6 +11,7 @@ from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.query import Query
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.unit_types import Kind
 
 _GROUPS, _MAX_SWEEPS = 32, 2**20
 # What one run may record; a longer run is thinned.
@@ -28,11 +29,15 @@ def average(
     finish: Callable[[Array], Array] = lambda mean: mean,
     *,
     pool_rows: bool = False,
+    resolution: Array | float = 0.0,
 ) -> Estimate[Array]:
     """`finish` of the mean of a statistic, whose first axis is the rows unless it pools them.
 
     The error is the jackknife's over groups of chains, or over stretches of time where chains are
     few. With a `target_error`, further runs are averaged in until it is met.
+
+    A state that was never drawn shows no spread. So no error is less than one draw's share of
+    `resolution`, which is how far one draw can move each result.
     """
     effort, is_single = query.effort, len(rows) == 1
     each = effort.chains or (64 if is_single else 4)
@@ -46,13 +51,15 @@ def average(
         means = np.sum(parts, axis=0) if pool_rows else np.concatenate(parts, axis=1)
         total, n_draws, spent = total + count * means, n_draws + count, spent + sweeps
         value, stderr = _jackknife(total / n_draws, finish)
+        stderr = np.maximum(stderr, resolution / (each * n_draws))
         error = stderr.max(initial=0)
         is_met = error <= target and not worst.complaints
         if is_met or effort.target_error is None or spent >= _MAX_SWEEPS:
             break
-        if worst.complaints:
+        # Too few draws to fill the groups cannot be averaged with a longer run's.
+        if worst.complaints or each * count < _GROUPS:
             total, n_draws = np.zeros(()), 0
-        if worst.complaints or thin == 1:
+        if not n_draws or thin == 1:
             sweeps *= 2
     missed = f"the error is still {error:.2g} after {spent} sweeps" if error > target else None
     diagnostics = {**worst.diagnostics, "chains": each, "sweeps": spent}
@@ -62,7 +69,7 @@ def average(
 def _spacing(sampler: Sampler, each: int, sweeps: int) -> tuple[int, int]:
     """How many draws to take from a chain, and the sweeps between them."""
     room = min(_MAX_DRAWS, _MAX_CELLS // max(1, sampler.units.n_slots)) // each
-    thin = sampler.query.effort.thin or -(-sweeps // max(_MIN_DRAWS_EACH, room))
+    thin = max(sampler.query.effort.thin or 1, -(-sweeps // max(_MIN_DRAWS_EACH, room)))
     return max(2, sweeps // thin), thin
 
 
@@ -78,9 +85,18 @@ def _run(
         draws = draw(sampler, rows[some], each, count, thin, burn_in=burn_in)
         in_line = draws.slots.transpose(2, 0, 1, 3).reshape(each * count, *draws.slots.shape[1::2])
         pieces = np.array_split(in_line, min(groups, len(in_line)))
-        parts.append(np.array([statistic(piece) for piece in pieces]))
+        parts.append(np.array([statistic(_as_given(sampler, p, rows[some])) for p in pieces]))
         runs.append(replace(draws, slots=np.empty(0)))
     return parts, max(runs, key=lambda run: (len(run.complaints), run.diagnostics["r_hat"]))
+
+
+def _as_given(sampler: Sampler, slots: Array, rows: Array) -> Array:
+    """With clamped Gaussians at their values in float64, which chains do not hold."""
+    is_gaussian = sampler.units.kind[sampler.clamped] == Kind.GAUSSIAN
+    if is_gaussian.any():
+        slots = slots.astype(float)
+        slots[..., sampler.units.first_slot[sampler.clamped[is_gaussian]]] = rows[:, is_gaussian]
+    return slots
 
 
 def _jackknife(means: Array, finish: Callable[[Array], Array]) -> tuple[Array, Array]:

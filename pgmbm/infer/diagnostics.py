@@ -26,6 +26,7 @@ def mixing(draws: Array, is_discrete: Array) -> Mixing:
     if draws.shape[2] == 0:
         return Mixing(1.0, total, None)
     halves = np.concatenate([draws[:n], draws[-n:]], axis=1)
+    halves = halves - draws[0, 0]  # float32 sums would lose the spread beside a large mean
     m = halves.shape[1]
     # The added variance keeps a few chance repeats of a rare state from passing for a stuck chain.
     floor = np.where(is_discrete, 8 / (m * n), 1e-300)

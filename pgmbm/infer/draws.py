@@ -1,11 +1,12 @@
 """Draws from chains in equilibrium: plain Gibbs sampling, or parallel tempering."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pgmbm.backends.interface import kernel_weights
+from pgmbm.backends.interface import FORBIDDEN, kernel_weights
 from pgmbm.infer.diagnostics import mixing
 from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import bursts
@@ -18,6 +19,9 @@ from pgmbm.ir.unit_types import Kind
 
 BURN_IN = 1000
 _FIRST_RUNGS = 16
+# With fewer chains than this, all may well have frozen in the same one of two states.
+_TELLING_CHAINS, _FROZEN_DRAWS = 8, 1000
+_MAX_WEIGHT, _MAX_SIGMA = 1e30, 1e15
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,28 @@ class Draws:
 
 
 def sampler_for(query: Query, clamped: Array, chains: int, sweeps: int) -> Sampler:
+    _require_within_float32(query, clamped)
     rungs = _FIRST_RUNGS if query.method == "tempering" else 1
     burn_in = BURN_IN if query.effort.burn_in is None else query.effort.burn_in
     return Sampler(query, clamped, chains * rungs, burn_in + sweeps)
+
+
+def _require_within_float32(query: Query, clamped: Array) -> None:
+    units = query.model.units
+    free = np.setdiff1d(units.gaussians, clamped)
+    if len(faulty := free[np.abs(np.log(units.sigma[free])) > np.log(_MAX_SIGMA)]):
+        raise InvalidValueError(
+            f"at this temperature {units.label(faulty[0])!r} has a sigma of "
+            f"{units.sigma[faulty[0]]:.3g}, but chains need {1 / _MAX_SIGMA:g} to {_MAX_SIGMA:g}; "
+            f"rescale the unit, or use an exact method"
+        )
+    is_finite = query.parameters > -np.inf
+    limit = _MAX_WEIGHT if is_finite.all() else FORBIDDEN / 1000
+    if (largest := np.abs(query.parameters[is_finite]).max(initial=0)) > limit:
+        raise InvalidValueError(
+            f"at this temperature a weight is {largest:.3g}, but chains need at most {limit:g}; "
+            f"raise the temperature, or use anneal or an exact method"
+        )
 
 
 def draw(
@@ -59,10 +82,37 @@ def draw(
     complaints = []
     if complaint:
         other = "" if method == "tempering" else ", or method 'tempering'"
-        complaints.append(f"{complaint}; try more sweeps, burn_in or thin{other}")
+        complaints.append(f"{complaint}; try longer chains, more burn_in or thin{other}")
     if diagnostics.get("swap_rate", 1) < 0.02:
         complaints.append("some temperatures hardly swap, so the chains may be stuck")
+    elif not complaint and method == "gibbs" and each < _TELLING_CHAINS and _is_frozen(series):
+        complaints.append(
+            f"no unit ever changed, and {each} chains are too few to show whether other states "
+            f"matter; try more chains, or method 'tempering'"
+        )
+    if (share := diagnostics.get("allowed_share", 1)) < 0.5:
+        complaints.append(
+            f"only {share:.0%} of the chains found a state that the hard constraints allow, and "
+            f"the others are copies of those, so errors may be too small; try more burn_in"
+        )
+    complaints += _unresolved_gaussians(sampler, slots[-1])
     return Draws(slots, method, {"r_hat": r_hat, "ess": ess, **diagnostics}, tuple(complaints))
+
+
+def _is_frozen(series: Array) -> bool:
+    return len(series) >= _FROZEN_DRAWS and series.size > 0 and (series == series[0]).all()
+
+
+def _unresolved_gaussians(sampler: Sampler, slots: Array) -> list[str]:
+    """A complaint about the first Gaussian whose noise is lost in the rounding of its value."""
+    units = sampler.units
+    free = np.intersect1d(units.gaussians, sampler.plan.free)
+    sizes = np.abs(slots[..., units.first_slot[free]]).max(axis=(0, 1))
+    return [
+        f"{units.label(free[i])!r} is near {sizes[i]:.3g}, where the chains' float32 cannot "
+        f"resolve its sigma of {units.sigma[free[i]]:.3g}; centre that unit"
+        for i in np.flatnonzero(np.spacing(sizes) > units.sigma[free] / 4)[:1]
+    ]
 
 
 def _begin(sampler: Sampler, rows: Array, each: int, rungs: int, initial: Any) -> Any:
@@ -84,29 +134,49 @@ def _gibbs(
     kernels, total = sampler.kernels, len(rows) * each
     chains = _begin(sampler, rows, each, 1, initial)
     cooling = burn_in // 2 if initial is None else 0
-    sampler.cool(chains, total, cooling)
-    sampler.sweep(chains, total, sampler.weights, np.ones(burn_in - cooling))
-    _replace_forbidden(sampler, chains, len(rows), each)
+    # Cooling holds Gaussians near zero, which favours the modes there. Plain heat favours none.
+    reheating = cooling // 2 if len(sampler.units.gaussians) else 0
+    sampler.cool(chains, total, cooling - reheating)
+    warmest = first_betas(sampler.query.model, 2)[0] if reheating else 1
+    sampler.sweep(chains, total, sampler.soft_weights, np.geomspace(warmest, 1, reheating))
+    # Copies of a chain are given the last quarter to part ways.
+    sampler.sweep(chains, total, sampler.weights, np.ones(burn_in - cooling - burn_in // 4))
+    diagnostics = _replace_forbidden(sampler, chains, (len(rows), each, 1))
+    sampler.sweep(chains, total, sampler.weights, np.ones(burn_in // 4))
     parts = [
         kernels.trace(chains, sampler.weights, some.stop - some.start, thin)
         for some in bursts(kernels, total, count, thin)
     ]
-    return np.concatenate(parts), {}
+    return np.concatenate(parts), diagnostics
 
 
-def _replace_forbidden(sampler: Sampler, chains: Any, n_rows: int, each: int) -> None:
-    """Restart chains that break a hard constraint from others of their row that do not."""
-    is_allowed = sampler.are_allowed(chains, n_rows * each).reshape(n_rows, each)
+def _replace_forbidden(
+    sampler: Sampler, chains: Any, shape: tuple[int, int, int]
+) -> dict[str, float]:
+    """Restart chains that break a hard constraint from others of their ladder, or else row.
+
+    `shape` is (rows, ladders, rungs). Gives the share of ladders that had an allowed state.
+    """
+    is_allowed = sampler.are_allowed(chains, math.prod(shape)).reshape(shape)
     if is_allowed.all():
-        return
-    if not is_allowed.any(axis=1).all():
+        return {}
+    has_allowed = np.asarray(is_allowed.any(axis=2))
+    if not has_allowed.any(axis=1).all():
         raise no_allowed_state()
-    allowed_first = np.argsort(~is_allowed, axis=1, kind="stable")
-    turn = np.arange(each) % is_allowed.sum(axis=1, keepdims=True)
-    pick = np.take_along_axis(allowed_first, turn, axis=1) + each * np.arange(n_rows)[:, None]
-    sampler.kernels.write(
-        chains, np.arange(len(sampler.units)), sampler.states(chains), pick.ravel()
-    )
+    pick = np.arange(is_allowed.size).reshape(shape)
+    pick = np.take_along_axis(pick, _donors(is_allowed), axis=2)
+    pick = np.take_along_axis(pick, _donors(has_allowed)[..., None], axis=1)
+    everyone = np.arange(len(sampler.units))
+    sampler.kernels.write(chains, everyone, sampler.states(chains), pick.ravel())
+    return {"allowed_share": float(has_allowed.mean())}
+
+
+def _donors(is_allowed: Array) -> Array:
+    """Along the last axis: each allowed place itself, and for the others those in turn."""
+    places = np.arange(is_allowed.shape[-1])
+    allowed_first = np.argsort(~is_allowed, axis=-1, kind="stable")
+    turn = places % np.maximum(1, is_allowed.sum(axis=-1, keepdims=True))
+    return np.where(is_allowed, places, np.take_along_axis(allowed_first, turn, axis=-1))
 
 
 def _tempering(
@@ -123,12 +193,19 @@ def _tempering(
         if burn_in >= share:
             tempering.advance(weights, burn_in // share)
             tempering = tempering.resized()
-    tempering.advance(weights, burn_in // 2)
+    tempering.advance(weights, burn_in // 4)
+    shape = (len(rows), each, len(tempering.betas))
+    diagnostics = _replace_forbidden(sampler, tempering.chains, shape)
+    tempering.advance(weights, burn_in // 4)
     records = np.empty((count, len(rows) * each, sampler.units.n_slots), np.float32)
+    n_mended = 0
     for record in records:
         tempering.advance(weights, thin)
-        if not sampler.are_allowed(tempering.chains, tempering.lanes.size)[tempering.coldest].all():
-            raise no_allowed_state()
+        is_allowed = sampler.are_allowed(tempering.chains, tempering.lanes.size)
+        if not is_allowed[tempering.coldest].all():
+            # Only a ladder too coarse to be in equilibrium hands a forbidden state down.
+            _replace_forbidden(sampler, tempering.chains, shape)
+            n_mended += 1
         record[:] = kernels.read(tempering.chains)[tempering.coldest]
-    swap_rate = 1 - float(tempering.rejection_rates.max())
-    return records, {"rungs": len(tempering.betas), "swap_rate": swap_rate}
+    swap_rate = 0.0 if n_mended else 1 - float(tempering.rejection_rates.max())
+    return records, {"rungs": len(tempering.betas), "swap_rate": swap_rate, **diagnostics}

@@ -11,11 +11,12 @@ from pgmbm.infer import exact
 from pgmbm.infer.averages import average
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.query import Query, by_missing_pattern, given
+from pgmbm.ir.adjacency import unit_scopes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import observed_rows
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
-from pgmbm.ir.parameters import mean_statistics
+from pgmbm.ir.parameters import mean_statistics, split
 from pgmbm.ir.terms import Scope, product_scopes
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Label, Role, State, Units
@@ -28,7 +29,7 @@ def slot_means(query: Query, clamped: Array, rows: Array) -> Estimate[Array]:
         value = np.hstack(found)
         return estimate(value, np.broadcast_to(0.0, value.shape), "exact")
     units = query.model.units
-    gaussians = units.first_slot[units.gaussians]
+    gaussians, is_free = units.first_slot[units.gaussians], ~np.isin(units.gaussians, clamped)
 
     def first_and_second(slots: Array) -> Array:
         squares = slots[..., gaussians].astype(float) ** 2
@@ -36,9 +37,17 @@ def slot_means(query: Query, clamped: Array, rows: Array) -> Estimate[Array]:
 
     def centred(means: Array) -> Array:
         variances = means[:, units.n_slots :] - means[:, gaussians] ** 2
-        return np.hstack([means[:, : units.n_slots], np.maximum(variances, 0)])
+        return np.hstack([means[:, : units.n_slots], np.maximum(variances, 0) * is_free])
 
-    return average(query, clamped, rows, first_and_second, centred)
+    resolution = np.append(_jumps(units, clamped)[units.slot_unit], np.zeros(len(gaussians)))
+    return average(query, clamped, rows, first_and_second, centred, resolution=resolution)
+
+
+def _jumps(units: Units, clamped: Array) -> Array:
+    """How far each unit's slots move when it changes state: 0 if Gaussian or unable to."""
+    jumps = (units.n_states > 1) * np.where(units.kind == Kind.SPIN, 2.0, 1.0)
+    jumps[clamped] = 0
+    return jumps
 
 
 def marginals(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[dict[Label, Array]]:
@@ -110,7 +119,11 @@ def _summed_moments(query: Query, clamped: Array, rows: Array) -> Estimate[Array
         states = model.units.values_from_slots(np.concatenate(slots))
         return mean_statistics(model, states) * slots.shape[1]
 
-    return average(query, clamped, rows, statistics, pool_rows=True)
+    jumps, resolution = _jumps(model.units, clamped), np.zeros_like(query.parameters)
+    for scopes, part in zip(unit_scopes(model), split(model, resolution)[0], strict=True):
+        part.T[:] = jumps[scopes].max(axis=1, initial=0)
+    resolution[query.parameters == -np.inf] = 0
+    return average(query, clamped, rows, statistics, pool_rows=True, resolution=resolution)
 
 
 def statistic_scopes(model: Model) -> list[Scope]:

@@ -91,9 +91,14 @@ def ask(
         )
     if temperature != 1:
         model = replace(model, notes=replace(model.notes, base_rates=None))
-    return Query(
-        at_temperature(model, temperature), runtime, method, Effort(**effort), generator(rng)
-    )
+    try:
+        with np.errstate(over="raise"):
+            model = at_temperature(model, temperature)
+    except FloatingPointError:
+        raise InvalidValueError(
+            f"the weights overflow at temperature {temperature:g}; raise it, or use map or anneal"
+        ) from None
+    return Query(model, runtime, method, Effort(**effort), generator(rng))
 
 
 def given(model: Model, evidence: Mapping[Any, Any] | None) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from pgmbm.infer import exact
 from pgmbm.infer.draws import draw, sampler_for
 from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array, whole
-from pgmbm.ir.data import user_states
+from pgmbm.ir.data import full_states, user_states
 from pgmbm.ir.errors import warn
 
 # Fewer draws from a chain would tell too little about its mixing.
@@ -51,9 +51,13 @@ def trace(
 ) -> Trace:
     """The query's effort overrules `chains` and `thin`."""
     units, effort = query.model.units, query.effort
+    for name in ("sweeps", "target_error"):
+        if getattr(effort, name) is not None:
+            warn(f"{name} has no effect on draws; burn_in and thin set the sweeps that chains make")
     clamped, row = given(query.model, evidence)
-    if initial is not None and np.ndim(initial) == 2 and len(initial) > 1:
-        chains = len(initial)
+    if initial is not None:
+        initial = full_states(units, initial)[0]
+        chains = len(initial) if len(initial) > 1 else chains
     chains, thin = effort.chains or chains, effort.thin or thin
     sampler = sampler_for(query, clamped, chains, whole("draws", count) * thin)
     draws = draw(sampler, row, chains, count, thin, initial=initial)
@@ -71,6 +75,8 @@ def sample(query: Query, count: int, evidence: Mapping[Any, Any] | None) -> tupl
     found = query.exactly(exact.sample, *given(query.model, evidence), count, query.rng)
     if found is not None:
         return user_states(units, found[0]), "exact"
+    if not count:
+        return user_states(units, np.empty((0, len(units)))), query.method
     chains = query.effort.chains or int(
         np.clip(count, 16, 32 if query.method == "tempering" else 256)
     )

@@ -31,7 +31,7 @@ def thermodynamics(
     at: Callable[[float], Query], temperatures: Any, evidence: Mapping[Any, Any] | None
 ) -> Thermodynamics:
     """`at` gives the query at a temperature."""
-    listed = np.array([positive("a temperature", t) for t in np.ravel(temperatures).tolist()])
+    listed = np.array([positive("a temperature", t) for t in np.array(temperatures, object).flat])
     if not len(listed):
         raise InvalidValueError("give at least one temperature")
     queries = [at(temperature) for temperature in listed]
@@ -81,7 +81,7 @@ def _sampled(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[Array
         return np.array([[energy.mean(), (energy**2).mean()]])
 
     def cumulants(means: Array) -> Array:
-        return np.array([means[0, 0] - log_z.value, means[0, 1] - means[0, 0] ** 2])
+        return np.array([means[0, 0] - log_z.value, max(0, means[0, 1] - means[0, 0] ** 2)])
 
     method = "tempering" if query.method == "tempering" else "gibbs"
     found = average(replace(query, method=method), *given(model, evidence), powers, cumulants)
