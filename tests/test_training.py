@@ -250,3 +250,20 @@ def test_progress_shows_rate_and_time_on_stderr(capsys):
     out, err = capsys.readouterr()
     assert out == ""
     assert all(part in err for part in ("epoch 2", "rows/s", ":00"))
+
+
+@pytest.mark.parametrize("method", ["cd", "pcd", "tempering"])
+@pytest.mark.parametrize(("unit_type", "low"), [("binary", 0), ("spin", -1)])
+def test_a_forbidden_row_is_refused_but_a_fraction_is_not(method, unit_type, low):
+    tables = {("a", "b"): [[0, -np.inf], [0, 0]]}
+    program = pgmbm.compile(Model.from_terms({}, unit_type=unit_type, tables=tables))
+    program.fit([[1, 1], [0.5, 1], [1, low]], method=method, epochs=1, rng=0)
+    with pytest.raises(PgmbmError, match=r"table over \('a', 'b'\) forbids"):
+        program.fit([[1, 1], [low, 1]], method=method)
+
+
+def test_temperatures_may_come_from_numpy():
+    assert Training(temperatures=np.array([1.0, 2.0])).temperatures == [1.0, 2.0]
+    assert isinstance(Training(temperatures=np.int64(4)).temperatures, int)
+    with pytest.raises(PgmbmError, match="number of temperatures"):
+        Training(temperatures=2.5)

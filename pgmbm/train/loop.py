@@ -25,6 +25,7 @@ from pgmbm.train.options import Training
 from pgmbm.train.preparation import (
     break_symmetry,
     gaussian_deviations,
+    require_allowed,
     weighted_rows,
     with_base_rates,
 )
@@ -54,6 +55,7 @@ def train(
         raise InvalidValueError("training needs a model with visible units and factors")
     rows = observed_rows(model.units, data, fractions=True)
     rows, row_weights = weighted_rows(rows, sample_weight)
+    require_allowed(model, rows)
     model = break_symmetry(with_base_rates(model, rows, row_weights), rng)
     job = Job(model, rows, options, runtime, rng)
     estimator = ESTIMATORS.get(options.method, monte_carlo.Outside)(job)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
 
 import numpy as np
 
@@ -59,10 +59,12 @@ class Training:
         for name in ("tolerance", "weight_bound", "bias_bound"):
             if getattr(self, name) is not None:
                 positive(name, getattr(self, name))
-        if isinstance(self.temperatures, int):
-            whole("temperatures", self.temperatures, minimum=2)
+        if self.temperatures is not None and not np.iterable(self.temperatures):
+            count = whole("the number of temperatures", self.temperatures, minimum=2)
+            object.__setattr__(self, "temperatures", count)
         elif self.temperatures is not None:
-            listed = [positive("each of temperatures", t) for t in self.temperatures]
+            listed = [positive("each of temperatures", t) for t in cast(Any, self.temperatures)]
+            object.__setattr__(self, "temperatures", listed)
             if min(listed, default=0) != 1:
                 raise InvalidValueError(f"the lowest of temperatures must be 1, not in {listed}")
         if self.optimizer == "lbfgs" and (

@@ -36,6 +36,29 @@ def weighted_rows(rows: Array, sample_weight: Any) -> tuple[Array, Array]:
     return rows, weights / weights.mean()
 
 
+def require_allowed(model: Model, rows: Array) -> None:
+    """Refuse a row that a table over observed units forbids: it has no likelihood to raise."""
+    units = model.units
+    column = np.full(len(units), -1)
+    column[units.observed] = np.arange(len(units.observed))
+    for group in model.table_groups:
+        is_hard = (group.weights == -np.inf).reshape(len(group), -1).any(axis=1)
+        hard = group.take(is_hard & (column[group.index] >= 0).all(axis=1))
+        lowest = np.where(units.kind[hard.index] == Kind.SPIN, -1, 0)
+        for chunk in row_chunks(len(rows), hard.index.size) if len(hard) else ():
+            values = rows[chunk][:, column[hard.index]].astype(float)
+            is_whole = ((values == lowest) | ((values > 0) & (values % 1 == 0))).all(axis=2)
+            numbers = np.moveaxis(values.clip(min=0).astype(int), 2, 0)
+            is_broken = is_whole & (hard.weights[(np.arange(len(hard)), *numbers)] == -np.inf)
+            if is_broken.any():
+                row, table = np.argwhere(is_broken)[0]
+                scope = tuple(units.label(index) for index in hard.index[table])
+                raise InvalidValueError(
+                    f"a row of the data breaks a hard constraint: the table over {scope} forbids "
+                    f"the values {values[row, table].astype(int).tolist()}; leave such rows out"
+                )
+
+
 def with_base_rates(model: Model, rows: Array, row_weights: Array) -> Model:
     """Note the mean and variance of each observed slot in the data."""
     units = model.units
