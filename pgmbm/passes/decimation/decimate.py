@@ -40,6 +40,9 @@ class Decimate(Pass):
 
     def __post_init__(self) -> None:
         _as_temperature(self.temperature)
+        for name in ("maximize", "tables"):
+            if not isinstance(value := getattr(self, name), bool | np.bool_):
+                raise InvalidValueError(f"{name} must be true or false, not {value!r}")
         whole("max_entries", self.max_entries)
         if self.max_order is not None:
             whole("max_order", self.max_order)
@@ -168,7 +171,11 @@ def _touches_symbols(reduction: Reduction, pending: Array) -> bool:
 
 def _warn_of_other_temperature(model: Model, temperature: Any) -> None:
     earlier = model.notes.decimated_at
-    if earlier is not None and earlier != temperature:
+    if earlier is None or earlier == temperature:
+        return
+    # A substituted temperature may differ in its last digit from the same one written out.
+    are_numbers = isinstance(earlier, float) and isinstance(temperature, float)
+    if not (are_numbers and math.isclose(earlier, temperature, rel_tol=1e-12)):
         now = f"decimating it at {temperature}" if temperature != 0 else "maximising it"
         warn(
             f"the model was decimated at temperature {earlier} and stands for its original there "

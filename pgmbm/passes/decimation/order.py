@@ -130,5 +130,6 @@ def _too_large(units: Units, unit: int, links: Links, entries: float, limit: flo
     return BudgetError(
         f"removing {units.label(unit)!r}, which by then has {links.degree[unit]} neighbours, "
         f"brings the tables to {entries:.3g} entries ({entries * 8 / 2**30:.3g} GiB), over "
-        f"max_entries={limit:,}; remove fewer units, or raise max_entries"
+        f"max_entries={limit:,}; remove fewer units, or raise max_entries. For log Z or marginals, "
+        f"use log_partition or marginals of the compiled model, which search for a better order"
     )
