@@ -26,10 +26,10 @@ def engine_for(model, clamped, method, backend):
     if problem.is_gaussian[problem.edges].all(axis=1).any() or not problem.is_free.any():
         return None
     if method in ("elimination", "sliced"):
-        found = plan._elimination(problem, budget, machine, np.inf, stores=False)
+        found = plan._elimination(problem, budget, machine, np.inf, plan.LOG_Z)
         if method == "sliced":
             tight = exact.Budget(memory=found.cost.memory * 0.6)
-            found = plan._elimination(problem, tight, machine, np.inf, stores=False)
+            found = plan._elimination(problem, tight, machine, np.inf, plan.LOG_Z)
     else:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(layers, "_LOW_BITS", 2)

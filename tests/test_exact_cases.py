@@ -209,7 +209,9 @@ def test_many_narrow_rows(dense, n_clamped):
     ids=repr,
 )
 def test_hopeless_models_are_refused_with_the_cost(model, width):
-    with pytest.raises(BudgetError, match=rf"width {width}\b.* of memory.*ais.*larger budget"):
+    with pytest.raises(
+        BudgetError, match=rf"width {width}\b.* of memory.*larger budget.*ais.*anneal"
+    ):
         exact.prepare(model, [])
 
 

@@ -11,7 +11,7 @@ from pgmbm.infer.exact.backends import MACHINES, make_solver
 from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
-from pgmbm.lower.elimination.cost import Budget, Cost, refusal
+from pgmbm.lower.elimination.cost import Budget, Cost, Task, refusal
 from pgmbm.lower.elimination.fold import Fold
 from pgmbm.lower.elimination.layers import Layers
 from pgmbm.lower.elimination.plan import CLOSED_FORM, Plan, Problem, plan
@@ -20,8 +20,6 @@ from pgmbm.lower.elimination.plan import CLOSED_FORM, Plan, Problem, plan
 _NUMBA_START_SECONDS = 0.6
 #: Planning in plain Python takes longer than that on a larger graph.
 _MAX_INTERPRETED_EDGES = 50_000
-#: Rows are taken in batches of about this many bytes.
-_BATCH_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -77,41 +75,42 @@ class Engine:
         """Of `log_partition` on all the rows at stake."""
         return self.plan.cost
 
-    def runner(self, n_rows: int, passes: float = 1.0, *, stores: bool = False) -> Runner:
-        """For a query that takes as long as `passes` times log Z, if the budget allows it."""
-        chosen = self._storing_plan if stores else self.plan
-        seconds = passes * (chosen.start_seconds + n_rows * self._row_seconds(chosen))
-        _require(chosen, replace(chosen.cost, seconds=seconds), self.budget)
-        return self._runner if chosen is self.plan else self._storing_runner
-
-    def _row_seconds(self, chosen: Plan) -> float:
-        return (chosen.cost.seconds - chosen.start_seconds) / self.problem.n_rows
-
-    @cached_property
-    def _storing_plan(self) -> Plan:
-        if self.plan.stored_memory <= self.budget.memory:
-            return self.plan
-        return plan(self.problem, self.budget, MACHINES[self.backend], stores=True)
-
-    @cached_property
-    def _runner(self) -> Runner:
-        return self._ready(self.plan)
+    def runner(self, n_rows: int, task: Task) -> Runner:
+        """For this task on this many rows, if the budget allows it."""
+        if task in self._runners:
+            chosen = self._runners[task].plan
+        elif self.plan.room.least(task) <= self.budget.memory:
+            chosen = self.plan
+        else:
+            chosen = plan(self.problem, self.budget, MACHINES[self.backend], task)
+        each = (chosen.cost.seconds - chosen.start_seconds) / self.problem.n_rows
+        seconds = task.passes * (chosen.start_seconds + n_rows * each)
+        memory = chosen.room.least(task) or chosen.cost.memory
+        _require(chosen, replace(chosen.cost, seconds=seconds, memory=memory), self.budget)
+        if task not in self._runners:
+            self._runners[task] = self._ready(chosen, task)
+        return self._runners[task]
 
     @cached_property
-    def _storing_runner(self) -> Runner:
-        return self._ready(self._storing_plan)
+    def _runners(self) -> dict[Task, Runner]:
+        return {}
 
-    def _ready(self, chosen: Plan) -> Runner:
+    def _solver(self, chosen: Plan) -> tuple[Fold, Solver]:
+        for runner in self._runners.values():
+            if runner.plan is chosen:
+                return runner.fold, runner.solver
         fold = chosen.fold or self.problem.fold(chosen.sliced)
-        solver = make_solver(fold.reduced, chosen.structure, self.backend, self.threads)
+        return fold, make_solver(fold.reduced, chosen.structure, self.backend, self.threads)
+
+    def _ready(self, chosen: Plan, task: Task) -> Runner:
+        fold, solver = self._solver(chosen)
         entries = sum(cut.entries[:, 0].size for cut in fold.cuts)
         sources = (16 if fold.monomials else 2) * fold.n_sources
-        each = sources + 32 * (fold.n_targets + entries) + chosen.column_memory
-        batch = min(_BATCH_BYTES, self.budget.memory) / each
+        batch = chosen.room.batch(task, self.budget, sources + 32 * (fold.n_targets + entries))
         # BLAS's threads spin between products, on the cores that the kernels' threads need.
         has_kernel = isinstance(chosen.structure, Layers) and chosen.structure.n_two_state > 0
         blas_threads = 1 if has_kernel and self.backend == "numba" else self.threads
-        return Runner(self.problem, chosen, fold, solver, max(1, int(batch)), blas_threads)
+        return Runner(self.problem, chosen, fold, solver, batch, blas_threads)
 
 
 def prepare(

@@ -10,14 +10,12 @@ import numpy as np
 
 from pgmbm.backends.dense import blas_threads
 from pgmbm.backends.scipy.exact.folding import Folded, Folder
-from pgmbm.backends.scipy.exact.solver import Spread, choose, finite, log_sum, merge, mix, normalise
+from pgmbm.backends.scipy.exact.solver import Spread, choose, finite, merge, mix, normalise
 from pgmbm.infer.exact.engine import Engine, Runner
 from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
 from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.errors import InvalidValueError
-
-# The time of a query, as a multiple of that of log Z.
-_MOMENT_PASSES, _TRACE_PASSES, _SPREAD_PASSES = 3, 2, 8
+from pgmbm.lower.elimination.cost import LOG_Z, MOMENTS, SPREAD, STATES
 
 
 class _Batch(NamedTuple):
@@ -60,22 +58,33 @@ class _Query:
 
     def log_partition(self) -> Array:
         """Without the offset."""
-        log_z = np.full(len(self.rows), -np.inf)
+        top, total = self._slice_sums()
+        return top + np.log(total)
+
+    def _slice_sums(self) -> tuple[Array, Array]:
+        """Z as exp(top) * total: in a large log Z, rounding would hide how many slices tie."""
+        top, total = np.full(len(self.rows), -np.inf), np.zeros(len(self.rows))
         for batch in self.batches():
-            found = log_sum(batch.whole(self.solver.log_partition(batch.folded.theta)))
-            log_z[batch.rows] = np.logaddexp(log_z[batch.rows], found)
-        return log_z
+            found, old = batch.whole(self.solver.log_partition(batch.folded.theta)), top[batch.rows]
+            new = np.maximum(old, found.max(axis=0))
+            total[batch.rows] *= np.exp(old - finite(new))
+            total[batch.rows] += np.exp(found - finite(new)).sum(axis=0)
+            top[batch.rows] = new
+        return top, np.maximum(total, 1)
 
     def posteriors(self, log_z: Array) -> Iterator[tuple[_Batch, Array, Array]]:
         """Each batch, its (slices, rows) probabilities and expected statistics. Fills `log_z`."""
         if self.is_sliced:
-            log_z[:] = self.log_partition()
+            top, total = self._slice_sums()
+            log_z[:] = top + np.log(total)
         for batch in self.batches():
             free_part, expected = self.solver.moments(batch.folded.theta)
             log_weights = batch.whole(free_part)
-            if not self.is_sliced:
-                log_z[batch.rows] = log_weights[0]
-            yield batch, np.exp(log_weights - finite(log_z[batch.rows])), expected
+            if self.is_sliced:
+                shares = np.exp(log_weights - finite(top[batch.rows])) / total[batch.rows]
+            else:
+                log_z[batch.rows], shares = log_weights[0], np.ones(log_weights.shape)
+            yield batch, shares, expected
         self.require_possible(log_z)
 
     def states(self, fixed: Array, free: Array) -> Array:
@@ -96,7 +105,7 @@ class _Query:
 
 def log_partition(engine: Engine, parameters: Array, rows: Array) -> Array:
     """The log of the total weight of the states that agree with each row; -inf if none has any."""
-    query = _Query(engine.runner(len(rows)), parameters, rows)
+    query = _Query(engine.runner(len(rows), LOG_Z), parameters, rows)
     return query.log_partition() + query.model.offset
 
 
@@ -104,7 +113,7 @@ def moments(
     engine: Engine, parameters: Array, rows: Array, row_weights: Array
 ) -> tuple[Array, Array]:
     """`log_partition`, and the sum over rows of weight * E[statistics | row]."""
-    query = _Query(engine.runner(len(rows), _MOMENT_PASSES, stores=True), parameters, rows)
+    query = _Query(engine.runner(len(rows), MOMENTS), parameters, rows)
     log_z, total = np.empty(len(rows)), np.zeros(len(parameters))
     for batch, shares, expected in query.posteriors(log_z):
         weights = (shares * row_weights[batch.rows]).ravel()
@@ -114,7 +123,7 @@ def moments(
 
 def marginals(engine: Engine, parameters: Array, rows: Array) -> tuple[Array, Array]:
     """For each row, the mean of every slot and the variance of every modelled Gaussian."""
-    query = _Query(engine.runner(len(rows), _MOMENT_PASSES, stores=True), parameters, rows)
+    query = _Query(engine.runner(len(rows), MOMENTS), parameters, rows)
     units, fold = query.model.units, query.fold
     fixed, free = units.slots(fold.fixed), units.slots(fold.free)
     is_free = np.isin(units.gaussians, fold.free)
@@ -129,12 +138,14 @@ def marginals(engine: Engine, parameters: Array, rows: Array) -> tuple[Array, Ar
         means[batch.rows] += slots.take(order, axis=1)
         variances[batch.rows, is_free] += squares
     variances[:, is_free] -= means[:, units.first_slot[units.gaussians[is_free]]] ** 2
-    return means, variances
+    # Far from 0 that difference loses digits, but it cannot be less than sigma^2.
+    floor = -0.5 / np.asarray(parameters)[query.model.n_parameters :]
+    return means, np.maximum(variances, floor * is_free)
 
 
 def most_probable(engine: Engine, parameters: Array, rows: Array) -> Array:
     """For each row, a (units,) state of lowest energy among those that agree with it."""
-    query = _Query(engine.runner(len(rows), _TRACE_PASSES, stores=True), parameters, rows)
+    query = _Query(engine.runner(len(rows), STATES), parameters, rows)
     best, states = np.full(len(rows), -np.inf), np.empty((len(rows), query.model.n_units))
     for batch in query.batches():
         free_part, free = query.solver.maximise(batch.folded.theta)
@@ -149,7 +160,7 @@ def most_probable(engine: Engine, parameters: Array, rows: Array) -> Array:
 
 def sample(engine: Engine, parameters: Array, rows: Array, n_samples: int, rng: Seed) -> Array:
     """(rows, n_samples, units) independent states, each from the distribution given its row."""
-    query = _Query(engine.runner(len(rows), _TRACE_PASSES, stores=True), parameters, rows)
+    query = _Query(engine.runner(len(rows), STATES), parameters, rows)
     rng, n_samples = generator(rng), whole("n_samples", n_samples, minimum=0)
     log_z = np.full(len(rows), -np.inf)
     states = np.empty((len(rows), n_samples, query.model.n_units))
@@ -180,7 +191,7 @@ def energy_moments(
 ) -> tuple[Array, Array, Array]:
     """For each row: log Z, and the mean and variance of the energy, at this temperature."""
     temperature = positive("temperature", temperature)
-    runner = engine.runner(len(rows), _SPREAD_PASSES, stores=True)
+    runner = engine.runner(len(rows), SPREAD)
     query = _Query(runner, parameters / temperature, rows)
     total = np.zeros((3, len(rows)))
     total[0] = -np.inf

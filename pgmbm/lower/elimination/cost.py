@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pgmbm.ir.arguments import positive
 from pgmbm.ir.errors import BudgetError
+
+#: Rows are taken in batches of about this many bytes.
+_BATCH_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,42 @@ class Cost:
         )
 
 
+class Task(NamedTuple):
+    """What a kind of query takes: time as a multiple of log Z's, and copies of each `Room`."""
+
+    passes: int
+    kept: int
+    reused: int
+    scratch: int
+
+
+LOG_Z, STATES = Task(1, 0, 1, 1), Task(2, 1, 0, 1)
+MOMENTS, SPREAD = Task(3, 1, 1, 2), Task(8, 0, 3, 2)
+
+
+class Room(NamedTuple):
+    """The bytes that a plan works in."""
+
+    #: Whatever the task and the batch.
+    fixed: float
+    #: For each row or slice in a batch: all tables, those alive at once, and temporaries.
+    kept: float = 0.0
+    reused: float = 0.0
+    scratch: float = 0.0
+
+    def column(self, task: Task) -> float:
+        return task.kept * self.kept + task.reused * self.reused + task.scratch * self.scratch
+
+    def least(self, task: Task) -> float:
+        return self.fixed + self.column(task)
+
+    def batch(self, task: Task, budget: Budget, folding: float = 0.0) -> int:
+        """How many rows or slices to take at once, if each takes `folding` more bytes."""
+        # One batch is still held while the next is made, with its temporaries.
+        spare = min(_BATCH_BYTES, (budget.memory - self.fixed) / 3)
+        return max(1, int(spare / max(1.0, folding + self.column(task))))
+
+
 @dataclass(frozen=True)
 class Machine:
     """How a backend runs the planner's own loops, and the seconds that its operations take."""
@@ -75,13 +114,13 @@ MAX_BITS = 900.0
 def refusal(cost: Cost, budget: Budget) -> BudgetError:
     return BudgetError(
         f"exact inference is too costly ({cost}); the budget is {budget.seconds:g} s and "
-        f'{_size(budget.memory)}. Estimate instead, with method="ais" or by sampling, '
-        f"or give a larger budget"
+        f'{_size(budget.memory)}. Give a larger budget, or estimate: method="ais" for log Z, '
+        f'method="gibbs" for averages and samples, anneal for the best state'
     )
 
 
 def _size(n_bytes: float) -> str:
-    for name, unit in (("GB", 1e9), ("MB", 1e6)):
+    for name, unit in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if n_bytes >= unit:
             return f"{n_bytes / unit:.3g} {name}"
     return f"{n_bytes / 1e3:.3g} kB"

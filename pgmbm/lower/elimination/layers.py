@@ -21,6 +21,9 @@ MAX_CORE_BITS = 40
 # The low half is the kernels' inner loop. It is longer only to keep the high half this short.
 _LOW_BITS, _HIGH_BITS = 10, 15
 
+#: The core's states are taken in blocks of about this many, which stay in cache.
+BLOCK_STATES = 2**17
+
 
 class Literals(NamedTuple):
     """Functions of one unit, 1 in the given state and `off` in the others.

@@ -6,7 +6,7 @@ Every plan fixes some units: those that the caller clamps, those that hard zeros
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,14 +19,17 @@ from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.elimination.cost import (
     BLAS_SECONDS,
     ELEMENT_SECONDS,
+    LOG_Z,
     MAX_BITS,
     Budget,
     Cost,
     Machine,
+    Room,
+    Task,
 )
 from pgmbm.lower.elimination.fold import Fold, distinct_rows, fold
 from pgmbm.lower.elimination.forced import forced_states
-from pgmbm.lower.elimination.layers import Layers, find_core, split_layers
+from pgmbm.lower.elimination.layers import BLOCK_STATES, Layers, find_core, split_layers
 from pgmbm.lower.elimination.schedule import Schedule, schedule
 from pgmbm.lower.elimination.search import HOPELESS_BITS, find_order
 from pgmbm.lower.elimination.tabulate import Tables, tabulate
@@ -34,9 +37,9 @@ from pgmbm.lower.elimination.tabulate import Tables, tabulate
 CLOSED_FORM, NORMAL = "closed form", "multivariate normal"
 ENUMERATION, ELIMINATION = "enumeration", "elimination"
 
-_NONE = np.empty(0, np.int64)
+_NONE, _NO_ROOM = np.empty(0, np.int64), Room(0.0)
 _ENUMERATION_OVERHEAD = 2e-4
-#: Rows in a typical batch, which share the overhead of an elimination step.
+#: Rows in a typical batch, which share the overhead of an elimination step if memory allows.
 _BATCH = 128
 #: The search for an order takes no more than this share of the budget.
 _SEARCH_SHARE = 0.02
@@ -49,15 +52,12 @@ class Buckets(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    #: Of log Z, for all the rows at stake.
+    #: The time is log Z's, for all the rows at stake. The memory is that of the task planned for.
     cost: Cost
     sliced: Array
     #: The part of `cost.seconds` that does not grow with the rows.
     start_seconds: float = 0.0
-    #: Bytes if the tables are kept for a pass back through them, and the part of those that
-    #: every further row or slice in a batch takes again.
-    stored_memory: float = 0.0
-    column_memory: float = 0.0
+    room: Room = _NO_ROOM
     #: Both are None where nothing needed building, or the plan was too costly to build.
     fold: Fold | None = None
     structure: Layers | Buckets | None = None
@@ -108,19 +108,16 @@ class Problem:
         return math.prod(self.model.units.n_states[units].tolist())
 
 
-def plan(problem: Problem, budget: Budget, machine: Machine, *, stores: bool = False) -> Plan:
-    """The fastest plan within the budget, or else the fastest found: check `cost.fits`.
-
-    If it `stores`, the plan leaves room for the tables that a pass back needs.
-    """
+def plan(problem: Problem, budget: Budget, machine: Machine, task: Task = LOG_Z) -> Plan:
+    """The fastest plan with room for the task, or else the fastest found: check `cost.fits`."""
     gaussian_ends = problem.is_gaussian[problem.edges]
     if (gaussian_ends[:, 0] & gaussian_ends[:, 1]).any():
-        return _normal(problem)
+        return _normal(problem, task)
     if len(problem.edges) == 0 and not _holds_table(problem, problem.is_free):
         return _closed_form(problem, _NONE)
     plans = list(_enumerations(problem, machine))
     rival = min((p.cost.seconds for p in plans if p.cost.fits(budget)), default=np.inf)
-    plans.append(_elimination(problem, budget, machine, rival, stores))
+    plans.append(_elimination(problem, budget, machine, rival, task))
     return min(plans, key=lambda p: (not p.cost.fits(budget), p.cost.is_partial, p.cost.seconds))
 
 
@@ -136,10 +133,11 @@ def _folding_seconds(model: Model) -> float:
 def _closed_form(problem: Problem, sliced: Array) -> Plan:
     slices, model = problem.count(sliced), problem.model
     seconds = _folding_seconds(model) * problem.n_rows * slices
-    return Plan(Cost(CLOSED_FORM, len(sliced), seconds, 64.0 * model.units.n_slots, slices), sliced)
+    room = Room(64.0 * model.units.n_slots)
+    return Plan(Cost(CLOSED_FORM, len(sliced), seconds, room.fixed, slices), sliced, room=room)
 
 
-def _normal(problem: Problem) -> Plan:
+def _normal(problem: Problem, task: Task) -> Plan:
     """Coupled Gaussians are integrated jointly, in every state of the discrete units."""
     model = problem.model
     sliced = np.flatnonzero(problem.is_free & ~problem.is_gaussian)
@@ -154,8 +152,10 @@ def _normal(problem: Problem) -> Plan:
     each = _folding_seconds(model) + size**2 * BLAS_SECONDS + len(problem.edges) * ELEMENT_SECONDS
     seconds = factoring + (each + is_gated * factoring) * problem.n_rows * slices
     method = f"{NORMAL} over {size:.0f} coupled Gaussian units in each discrete state"
-    cost = Cost(method, len(sliced), seconds, 40 * size**2, slices)
-    return Plan(cost, sliced, factoring, column_memory=is_gated * cost.memory)
+    room = Room(0.0, scratch=40 * size**2) if is_gated else Room(40 * size**2)
+    return Plan(
+        Cost(method, len(sliced), seconds, room.least(task), slices), sliced, factoring, room
+    )
 
 
 def _enumerations(problem: Problem, machine: Machine) -> Iterator[Plan]:
@@ -179,12 +179,15 @@ def _enumerations(problem: Problem, machine: Machine) -> Iterator[Plan]:
         )
         seconds = each * high.size * low.size + held * ELEMENT_SECONDS / 4 + _ENUMERATION_OVERHEAD
         width = len(high.units) + len(low.units)
-        cost = Cost(ENUMERATION, width, seconds * problem.n_rows, 24.0 * held)
-        yield Plan(cost, _NONE, fold=folded, structure=layers)
+        block = min(high.size * low.size, max(BLOCK_STATES, low.size))
+        fields = min(block * layers.n_two_state, max(block, BLOCK_STATES))
+        room = Room(24.0 * held + 64 * block + machine.scratch * fields)
+        cost = Cost(ENUMERATION, width, seconds * problem.n_rows, room.fixed)
+        yield Plan(cost, _NONE, room=room, fold=folded, structure=layers)
 
 
 def _elimination(
-    problem: Problem, budget: Budget, machine: Machine, rival: float, stores: bool
+    problem: Problem, budget: Budget, machine: Machine, rival: float, task: Task
 ) -> Plan:
     """Search for an order, and slice it to fit unless `rival` seconds are fewer already."""
     discrete = np.flatnonzero(problem.is_free & ~problem.is_gaussian)
@@ -213,7 +216,7 @@ def _elimination(
     cost = Cost(ELIMINATION, order.width, seconds(order.work), 8 * 2**order.bits)
     if cost.seconds > min(rival, budget.seconds):
         return Plan(cost, _NONE)
-    return _sliced_to_fit(problem, discrete[order.units], budget, machine, stores)
+    return _sliced_to_fit(problem, discrete[order.units], budget, machine, task)
 
 
 def _discrete_edges(problem: Problem, links: Array) -> Array:
@@ -229,7 +232,7 @@ def _discrete_edges(problem: Problem, links: Array) -> Array:
 
 
 def _sliced_to_fit(
-    problem: Problem, order: Array, budget: Budget, machine: Machine, stores: bool
+    problem: Problem, order: Array, budget: Budget, machine: Machine, task: Task
 ) -> Plan:
     """Keep slicing the unit that is in the most table entries, until the rest fits in memory."""
     sliced = _NONE
@@ -238,9 +241,7 @@ def _sliced_to_fit(
         tables = tabulate(folded.reduced)
         n_states, rest = folded.reduced.units.n_states, np.searchsorted(folded.free, order)
         steps = schedule(rest, n_states, tables.starts, tables.scopes, machine)
-        found = _scheduled(problem, sliced, folded, Buckets(tables, steps), machine)
-        if stores:
-            found = replace(found, cost=replace(found.cost, memory=found.stored_memory))
+        found = _scheduled(problem, sliced, folded, Buckets(tables, steps), budget, machine, task)
         if found.cost.fits(budget) or found.cost.seconds > budget.seconds or len(order) <= 1:
             return found
         entries = np.repeat(steps.sizes.astype(float), np.diff(steps.scope_starts))
@@ -249,17 +250,23 @@ def _sliced_to_fit(
 
 
 def _scheduled(
-    problem: Problem, sliced: Array, folded: Fold, buckets: Buckets, machine: Machine
+    problem: Problem,
+    sliced: Array,
+    folded: Fold,
+    buckets: Buckets,
+    budget: Budget,
+    machine: Machine,
+    task: Task,
 ) -> Plan:
     tables, steps = buckets
     slices = problem.count(sliced)
     overhead, terms = len(steps.summed) * machine.step, tables.n_terms
-    start = overhead + 10 * terms * ELEMENT_SECONDS
-    each = steps.work.sum() * machine.entry + terms * ELEMENT_SECONDS + overhead / _BATCH
-    kept, reused = 8.0 * steps.kept[-1], 8.0 * steps.reused[-1]
     scratch = machine.scratch * steps.work.max(initial=0)
-    stored = 2 * scratch + max(kept + reused, 3 * reused)
+    room = Room(64.0 * terms, 8.0 * steps.kept[-1], 8.0 * steps.reused[-1], scratch)
+    batch = min(_BATCH, room.batch(task, budget))
+    start = overhead * (1 - 1 / batch) + 10 * terms * ELEMENT_SECONDS
+    each = steps.work.sum() * machine.entry + terms * ELEMENT_SECONDS + overhead / batch
     width = int(np.diff(steps.scope_starts)[steps.n_given :][steps.summed >= 0].max(initial=0))
-    seconds, memory = start + each * problem.n_rows * slices, 64 * terms + scratch + reused
-    cost = Cost(ELIMINATION, width, seconds, memory, slices)
-    return Plan(cost, sliced, start, 64 * terms + stored, stored, folded, buckets)
+    seconds = start + each * problem.n_rows * slices
+    cost = Cost(ELIMINATION, width, seconds, room.least(task), slices)
+    return Plan(cost, sliced, start, room, folded, buckets)

@@ -8,6 +8,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.elimination.cost import Machine
 from pgmbm.lower.elimination.greedy import eliminate_greedily
+from pgmbm.lower.elimination.sweeps import breadth_first_sweep, straight_sweep
 
 #: No product above 2^this entries could ever be summed, so no order is followed past one.
 HOPELESS_BITS = 56.0
@@ -17,6 +18,8 @@ _SHARE = 0.3
 #: leave this many times its own time limit at stake, which no search would close.
 _PATIENCE, _OUT_OF_REACH = 200, 1e5
 _MAX_PEELS = 8
+#: What a straight sweep takes to find.
+_DRAWING_SECONDS, _DRAWING_EDGE_SECONDS = 1e-2, 1e-5
 #: A greedy order is quicker to try than a contraction on a graph of fewer edges.
 _MIN_CONTRACTED_EDGES = 100_000
 
@@ -53,7 +56,8 @@ def find_order(
     first, second = np.ascontiguousarray(edges.T)
     eliminate = machine.compile(eliminate_greedily)
     best, spent, improved = Order(None, np.inf, len(bits), np.inf), 0.0, 0
-    for attempt, heuristic in enumerate(_heuristics(edges, len(bits))):
+    heuristics = _heuristics(edges, len(bits), lambda: stake(best.work))
+    for attempt, heuristic in enumerate(heuristics):
         limit = min(HOPELESS_BITS, np.log2(best.work + 1))
         units, work, width, widest, effort = eliminate(first, second, bits, *heuristic, limit)
         spent += effort * machine.search
@@ -67,7 +71,7 @@ def find_order(
             continue
         if best.units is None or spent >= min(max_seconds, _SHARE * stake(best.work)):
             break
-        is_lost = attempt >= 2 and stake(best.work) > _OUT_OF_REACH * max_seconds
+        is_lost = attempt >= 3 and stake(best.work) > _OUT_OF_REACH * max_seconds
         if is_lost or attempt - improved > _PATIENCE:
             break
     return best
@@ -108,25 +112,17 @@ def _dense_minor(edges: Array, bits: Array) -> Order | None:
     return None
 
 
-def _heuristics(edges: Array, n: int) -> Iterator[_Heuristic]:
-    """Minimum degree, a sweep and minimum fill, then random blends of them without end."""
+def _heuristics(edges: Array, n: int, at_stake: Callable[[], float]) -> Iterator[_Heuristic]:
+    """Minimum degree, a sweep, minimum fill and another sweep, then random blends without end."""
     yield _Heuristic(np.zeros(n), size_weight=1.0)
-    sweep = _sweep(edges, n)
+    sweep = breadth_first_sweep(edges, n)
     yield _Heuristic(sweep)
     yield _Heuristic(np.zeros(n), 1.0, 0.01)
+    if _SHARE * at_stake() > _DRAWING_SECONDS + len(edges) * _DRAWING_EDGE_SECONDS:
+        yield _Heuristic(straight_sweep(edges, n))
     rng = np.random.default_rng(0)
     while True:
         for noise in (0.5, 2.0, 5.0):
             yield _Heuristic(noise * rng.random(n), 1.0, rng.choice([0.0, 0.01, -0.5, -1.0]))
         drift = rng.choice([-1, 1]) * 2 ** rng.uniform(2, 8) * sweep / n
         yield _Heuristic(drift + rng.random(n), 1.0)
-
-
-def _sweep(edges: Array, n: int) -> Array:
-    """Each unit's rank in a breadth-first order from the rim, which keeps the front short."""
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import reverse_cuthill_mckee
-
-    ends = (edges.ravel(), edges[:, ::-1].ravel())
-    graph = csr_array((np.ones(edges.size, bool), ends), shape=(n, n))
-    return np.argsort(reverse_cuthill_mckee(graph, symmetric_mode=True)).astype(np.float64)

@@ -12,10 +12,10 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.energy import products_at
 from pgmbm.ir.unit_types import UNIT_TYPES, Kind
 from pgmbm.ir.units import Units
-from pgmbm.lower.elimination.layers import Half, Layers, Literals
+from pgmbm.lower.elimination.layers import BLOCK_STATES, Half, Layers, Literals
 
-# A block holds no more states than stay in cache, nor more leaf sums than take a moment.
-_BLOCK_STATES, _BLOCK_SUMS = 2**17, 2**26
+# A block holds no more leaf sums than take a moment.
+_BLOCK_SUMS = 2**26
 
 
 class _Grid(NamedTuple):
@@ -46,7 +46,7 @@ class Enumeration:
         self.two_state = slice(layers.n_two_state)
         self.gaussian = slice(layers.n_two_state, None)
         self.gather = layers.spread.T
-        states = min(_BLOCK_STATES, _BLOCK_SUMS // max(1, layers.n_two_state))
+        states = min(BLOCK_STATES, _BLOCK_SUMS // max(1, layers.n_two_state))
         step = max(1, states // layers.low.size)
         self.blocks = [slice(start, start + step) for start in range(0, layers.high.size, step)]
 

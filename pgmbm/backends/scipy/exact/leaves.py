@@ -6,10 +6,12 @@ import numpy as np
 
 from pgmbm.backends.scipy.exact.independent import two_state_variance
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.unit_types import UNIT_TYPES, Kind
+from pgmbm.lower.elimination.layers import BLOCK_STATES
 
 _BIT, _NO_PRECISION = UNIT_TYPES[Kind.BINARY], np.empty(0)
+#: exp of this is still a float.
+_MAX_LOG = 700.0
 
 
 class Leaves:
@@ -20,8 +22,22 @@ class Leaves:
 
     def add_log_sums(self, high: Array, grid: Array) -> None:
         """grid += sum_j log(1 + exp(field))"""
-        for _, field in self._fields(high):
-            grid += _BIT.log_normaliser(field[:, None], _NO_PRECISION).sum(axis=0)
+        bound = 1 + high.max(initial=0) + self.low.max(initial=0)
+        if bound > _MAX_LOG:
+            for _, field in self._fields(high):
+                grid += _BIT.log_normaliser(field[:, None], _NO_PRECISION).sum(axis=0)
+            return
+        # Products are far cheaper than logs, so take as many as cannot overflow before each log.
+        product, room = np.ones(grid.shape), _MAX_LOG
+        for part in self._parts(high, int(_MAX_LOG / bound)):
+            terms = np.exp(high[part, :, None]) * np.exp(self.low[part, None, :])
+            terms += 1
+            if len(terms) * bound > room:
+                grid += np.log(product)
+                product[:], room = 1, _MAX_LOG
+            product *= terms.prod(axis=0)
+            room -= len(terms) * bound
+        grid += np.log(product)
 
     def add_maxima(self, high: Array, grid: Array) -> None:
         """grid += sum_j max(0, field)"""
@@ -43,5 +59,10 @@ class Leaves:
         return by_high, by_low
 
     def _fields(self, high: Array) -> Iterator[tuple[slice, Array]]:
-        for part in row_chunks(len(high), 16 * high.shape[1] * self.low.shape[1]):
+        for part in self._parts(high, len(high)):
             yield part, high[part, :, None] + self.low[part, None, :]
+
+    def _parts(self, high: Array, most: int) -> Iterator[slice]:
+        """Runs of at most `most` leaves, whose fields stay in cache."""
+        step = max(1, min(most, BLOCK_STATES // (high.shape[1] * self.low.shape[1])))
+        return (slice(start, start + step) for start in range(0, len(high), step))
