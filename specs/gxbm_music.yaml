@@ -1,10 +1,9 @@
-# A GXBM on the Geographical Origin of Music features. Likelihoods are of standardised values.
+# A GXBM on the Geographical Origin of Music features.
 version: 1
 seed: 0
 data:
   train: {dataset: music, rows: [0, 950]}
   test: {dataset: music, split: train, rows: [950, 1059]}
-  standardize: true
 model:
   units:
     v: {type: gaussian, role: visible}
@@ -18,5 +17,6 @@ train:
   batch_size: 32
   learning_rate: {start: 0.01, end: 0}
   sigma: learn
+  standardize: true
 evaluate:
   - log_likelihood: {on: test}

@@ -74,7 +74,7 @@ def test_odd_labels_are_sampled_but_not_converted():
 def test_a_missing_dimod_names_the_extra():
     code = "import sys; sys.modules['dimod'] = None; import pgmbm.interop.dimod"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pgmbm[dimod]" in result.stderr
+    assert ".[dimod]" in result.stderr
 
 
 @pytest.mark.parametrize("vartype", ["SPIN", "BINARY"])

@@ -134,3 +134,20 @@ def test_constraints_that_cannot_hold_are_an_error():
     model = Model.from_terms({}, tables=dict.fromkeys([(0, 1), (1, 2), (0, 2)], differ))
     with pytest.raises(PgmbmError, match="hard constraints"):
         pgmbm.compile(model).log_partition(method="ais", sweeps=50)
+
+
+def test_a_gaussian_mode_far_from_the_start_is_found():
+    model = Model.from_terms({("x", "h"): 10, ("h",): -49}, units={"x": Unit("gaussian")})
+    found = pgmbm.compile(model, backend="numba").log_partition(method="ais", rng=0)
+    assert_close(found, reference.enumerate_states(model).log_partition, 0.1)
+
+
+def test_rounding_of_large_energies_is_in_the_error_of_raise():
+    program = pgmbm.compile(Model.from_terms({("x",): 1e4}, unit_type="gaussian"))
+    found = program.log_prob([[1e4 + 1]], method="raise", rng=0)
+    assert_close(found, program.log_prob([[1e4 + 1]]).value, 100)
+
+
+def test_no_rows_have_no_scores():
+    model = Model.from_terms({("x", "y"): 1.0}, units={"x": Unit(role="input")})
+    assert pgmbm.compile(model).log_prob(np.empty((0, 2)), method="ais").value.shape == (0,)

@@ -8,12 +8,14 @@ from hypothesis import given, settings
 
 from pgmbm import Model, Unit
 from pgmbm.backends import BACKENDS, build
-from pgmbm.backends.interface import Start, Update, kernel_weights
+from pgmbm.backends.interface import Kernels, Phases, Start, Update, kernel_weights
+from pgmbm.backends.numba.kernels import NumbaKernels
 from pgmbm.ir import reference
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.parameters import mean_statistics, parameters
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import lower
+from tests.machines import mixed
 from tests.strategies import models, random_states, seeds
 
 ROLES = ("visible", "hidden", "input")
@@ -192,3 +194,22 @@ def test_the_thread_count_does_not_change_the_result():
         kernels.sweep(chains, weights_of(model), np.ones(5))
         found.append(kernels.contrast(chains, np.ones(400) / 3, chains, np.ones(100) / 7))
     assert np.array_equal(*found)
+
+
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_the_fused_training_step_equals_its_parts(is_persistent):
+    model = mixed()
+    layout, observed = lay_out(model, trainable=True), model.units.observed
+    data = random_states(model, np.random.default_rng(0), 400)[:, observed]
+    shares, found = (np.full(310, 1 / 310), np.full(350, 1 / 350)), []
+    for step in (Kernels.divergence, NumbaKernels.divergence):
+        rng = np.random.default_rng(1)
+        free, clamped = (NumbaKernels(lower(model, units, layout)) for units in (None, observed))
+        chains = free.chains(350, rng), free.chains(350, rng)
+        free.write(chains[1], observed, data, np.arange(350))
+        phases = Phases(clamped, observed, data, False, np.array([0.5, 1]), *chains, is_persistent)
+        found.append(
+            [step(free, phases, weights_of(model), np.arange(310), k, shares) for k in (1, 3)]
+        )
+    assert np.abs(found[0]).max() > 0.1
+    assert np.array(found[0]) == pytest.approx(np.array(found[1]), abs=1e-6)

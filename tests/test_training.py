@@ -13,6 +13,7 @@ from pgmbm.ir import reference
 from pgmbm.ir.parameters import parameters, with_parameters
 from pgmbm.train.coordinates import Coordinates
 from pgmbm.train.options import Training
+from pgmbm.train.standardising import Scaling, rescaled
 from tests.machines import mixed, prototypes
 from tests.strategies import models, random_states, seeds
 
@@ -267,3 +268,25 @@ def test_temperatures_may_come_from_numpy():
     assert isinstance(Training(temperatures=np.int64(4)).temperatures, int)
     with pytest.raises(PgmbmError, match="number of temperatures"):
         Training(temperatures=2.5)
+
+
+@given(models(roles=("visible", "hidden", "input")), seeds)
+def test_rescaling_keeps_every_energy(model, seed):
+    rng, is_real = np.random.default_rng(seed), model.units.n_states == 0
+    scaling = Scaling(is_real * rng.normal(size=len(is_real)), rng.uniform(0.5, 3) ** is_real)
+    states = random_states(model, rng)
+    found = rescaled(model, scaling).energy(scaling.shift + scaling.scale * states)
+    assert found == pytest.approx(model.energy(states))
+
+
+def test_standardized_training_speaks_the_data_s_own_units():
+    rng = np.random.default_rng(0)
+    small = 2 * prototypes(rng, width=4) + rng.normal(size=(400, 4))
+    scores = []
+    for rows in (small, 1000 + 10 * small):
+        program = pgmbm.compile(pgmbm.grbm(4, 3, rng=0))
+        for _ in range(2):
+            program.fit(rows, standardize=True, sigma="learn", rng=0)
+        scores.append(program.log_likelihood(rows).value)
+    assert scores[0] - scores[1] == pytest.approx(4 * np.log(10), abs=0.01)
+    assert program.sample(2000, rng=0).mean(axis=0) == pytest.approx(rows.mean(axis=0), abs=4)

@@ -170,11 +170,12 @@ def test_standardize_matches_columns_by_name(folder):
     (folder / "train.csv").write_text("x,y\n0,10\n2,30\n")
     (folder / "test.csv").write_text("y,x\n20,1\n")
     spec = {
-        "data": {"train": {"path": "train.csv"}, "test": {"path": "test.csv"}, "standardize": True},
+        "data": {"train": {"path": "train.csv"}, "test": {"path": "test.csv"}},
+        "train": {"epochs": 0, "standardize": True},
         "model": {"units": {"v": {"type": "gaussian"}}},
         "evaluate": ["log_likelihood"],
     }
-    assert pgmbm.run(spec).metrics["test_log_likelihood"] == pytest.approx(-np.log(2 * np.pi))
+    assert pgmbm.run(spec).metrics["test_log_likelihood"] == pytest.approx(-np.log(20 * np.pi))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ exp(beta score + (1 - beta) start's score), where a missing start counts as zero
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from enum import IntEnum
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -41,6 +41,21 @@ class Start(NamedTuple):
 
     field: Array
     precision: Array
+
+
+class Phases(NamedTuple):
+    """The two phases of contrastive divergence: all that stays the same from batch to batch."""
+
+    #: Kernels on the same layout, with `units` clamped to rows of `data`.
+    clamped: "Kernels[Any]"
+    units: Array
+    data: Array
+    draw: bool
+    clamped_betas: Array
+    positive: Any
+    negative: Any
+    #: Whether the negative chains go on from their own softened states, not the positive ones'.
+    is_persistent: bool
 
 
 def kernel_weights(parameters: Array, penalty: float = FORBIDDEN) -> Array:
@@ -125,6 +140,18 @@ class Kernels(ABC, Generic[Chains]):
 
         The last colour is summed out of the weights, and is drawn first in each step.
         """
+
+    def divergence(
+        self, phases: Phases, weights: Array, pick: Array, k: int, shares: tuple[Array, Array]
+    ) -> Array:
+        """The `contrast` of rows `pick` with the negative chains after k sweeps, both softened."""
+        clamped, positive, negative = phases.clamped, phases.positive, phases.negative
+        clamped.write(positive, phases.units, phases.data, pick, draw=phases.draw)
+        clamped.sweep(positive, weights, phases.clamped_betas, soften=True)
+        owner, source = (self, negative) if phases.is_persistent else (clamped, positive)
+        owner.harden(source, negative, weights)
+        self.sweep(negative, weights, np.ones(k), soften=True)
+        return self.contrast(positive, shares[0], negative, shares[1])
 
     def trace(self, chains: Chains, weights: Array, count: int, thin: int) -> Array:
         """The (count, chains, slots) values after every `thin` sweeps."""

@@ -134,11 +134,7 @@ def _gibbs(
     kernels, total = sampler.kernels, len(rows) * each
     chains = _begin(sampler, rows, each, 1, initial)
     cooling = burn_in // 2 if initial is None else 0
-    # Cooling holds Gaussians near zero, which favours the modes there. Plain heat favours none.
-    reheating = cooling // 2 if len(sampler.units.gaussians) else 0
-    sampler.cool(chains, total, cooling - reheating)
-    warmest = first_betas(sampler.query.model, 2)[0] if reheating else 1
-    sampler.sweep(chains, total, sampler.soft_weights, np.geomspace(warmest, 1, reheating))
+    sampler.cool(chains, total, cooling)
     # Copies of a chain are given the last quarter to part ways.
     sampler.sweep(chains, total, sampler.weights, np.ones(burn_in - cooling - burn_in // 4))
     diagnostics = _replace_forbidden(sampler, chains, (len(rows), each, 1))

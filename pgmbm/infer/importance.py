@@ -18,6 +18,8 @@ from pgmbm.ir.errors import InvalidValueError
 _DEFAULT_ERROR, _DEFAULT_WORK = 0.03, 5e11
 #: A requested error is given up at this many times the first run's work.
 _MAX_GROWTH = 1000
+#: The share of a log-weight that sums in float32 may be off by.
+_ROUNDING = 1e-6
 
 
 class Sums(NamedTuple):
@@ -81,12 +83,16 @@ def reverse(query: Query, clamped: Array, rows: Array) -> Sums:
     up = fitted_path(Sampler(query, clamped, 0, 0, free.plan.layout), rows, up_steps)
     given = rows[: len(rows) if len(inputs) else 1, np.isin(clamped, inputs)]
     down = fitted_path(free, given, steps)
-    parts = []
+    parts, sizes = [], []
     for some in _for_chains(free, rows, each):
         chains, log_weights = _climb(up, some, up.betas(up_steps))
+        sizes.append(np.abs(log_weights - free.model.offset))
         log_weights += down.anneal(chains, len(some), down.betas(steps)[::-1])
         parts.append(log_weights - down.log_start)
-    return _summarise(parts, each, steps, free)
+    sums = _summarise(parts, each, steps, free)
+    # A log-probability is the difference of two sums, and is rounded as they are.
+    rounding = _ROUNDING * np.concatenate(sizes).reshape(-1, each).min(axis=1)
+    return sums._replace(stderr=np.hypot(sums.stderr, rounding))
 
 
 def _chains(query: Query, n_rows: int) -> int:
@@ -116,6 +122,6 @@ def _summarise(parts: list[Array], each: int, steps: int, sampler: Sampler) -> S
     mean = weights.mean(axis=1)
     value = top + np.log(mean)
     spread = weights.std(axis=1, ddof=1) / mean / np.sqrt(each)
-    rounding = 1e-6 * (len(sampler.units) + np.abs(value - sampler.model.offset))
+    rounding = _ROUNDING * (len(sampler.units) + np.abs(value - sampler.model.offset))
     ess = weights.sum(axis=1) ** 2 / (weights**2).sum(axis=1)
     return Sums(value, np.hypot(spread, rounding), ess, each, steps)

@@ -64,8 +64,8 @@ def log_prob(query: Query, data: Any) -> Estimate[Array]:
             found = _row_sums(query.preferring_exact(), clamped, values, "the rows' weights")
             value[numbers], error[numbers] = found[:2]
             complaints.append(found[2])
-    if query.method == "raise":
-        return estimate(value, error, "raise")
+    if query.method == "raise" or not len(rows):
+        return estimate(value, error, "raise" if len(rows) else "exact")
 
     if len(units.inputs):
         inputs = rows[:, units.role[units.observed] == Role.INPUT]

@@ -9,6 +9,7 @@ import numpy as np
 from pgmbm.backends.interface import Start, kernel_weights
 from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import bursts
+from pgmbm.infer.tempering import GAUSSIAN_BETA
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.lower.layout import Layout
@@ -67,9 +68,12 @@ class Sampler:
 
     def cool(self, chains: Any, count: int, sweeps: int) -> None:
         """Anneal from where every state is alike down to beta = 1, under soft constraints."""
-        betas, start = np.geomspace(self.warmest_beta, 1, sweeps), self.neutral_start
-        for some in bursts(self.kernels, count, sweeps):
+        # Cooling holds Gaussians near zero, which favours the modes there. Plain heat favours none.
+        reheating = sweeps // 2 if len(self.units.gaussians) else 0
+        betas, start = np.geomspace(self.warmest_beta, 1, sweeps - reheating), self.neutral_start
+        for some in bursts(self.kernels, count, len(betas)):
             self.kernels.sweep(chains, self.soft_weights, betas[some], start=start)
+        self.sweep(chains, count, self.soft_weights, np.geomspace(GAUSSIAN_BETA, 1, reheating))
 
     def are_allowed(self, chains: Any, count: int) -> Array:
         """Which chains keep every hard constraint."""

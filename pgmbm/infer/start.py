@@ -14,7 +14,7 @@ _CHAINS, _MIN_STEPS, _STEP_SHARE = 128, 30, 1 / 16
 # Means are mixed with uniform ones, so that no state is out of the start's reach.
 _DATA_SMOOTHING, _OWN_SMOOTHING = 0.02, 0.2
 #: By this many nats a pilot from the model's own means must win, to be preferred.
-_MARGIN = 1.0
+_MARGIN = 0.7
 
 
 def fitted_path(sampler: Sampler, rows: Array, steps: int) -> Path:
@@ -29,16 +29,18 @@ def fitted_path(sampler: Sampler, rows: Array, steps: int) -> Path:
     path, pilot_steps = Path(sampler, rows, start), int(steps * _STEP_SHARE)
     if len(rows) > 1 or pilot_steps < _MIN_STEPS or sampler.plan.is_closed_form:
         return path
-    found, slots = _pilot(path, pilot_steps)
+    chains = sampler.chains_from(start, path.pilot_rows(_CHAINS), 1)
+    sampler.cool(chains, _CHAINS, pilot_steps)
+    slots = sampler.kernels.read(chains)
     own_rates = np.column_stack([slots.mean(axis=0, dtype=float), slots.var(axis=0, dtype=float)])
     rival = replace(path, start=_at_means(sampler, own_rates, _OWN_SMOOTHING))
-    return rival if _pilot(rival, pilot_steps)[0] > found + _MARGIN else path
+    return rival if _pilot(rival, pilot_steps) > _pilot(path, pilot_steps) + _MARGIN else path
 
 
-def _pilot(path: Path, steps: int) -> tuple[float, Array]:
-    """A log Z that a single lucky chain does not sway, and the chains' final slots."""
-    chains, log_weights = path.climb(path.pilot_rows(_CHAINS), path.betas(steps))
-    return float(np.logaddexp.reduce(np.sort(log_weights)[:-1])), path.sampler.kernels.read(chains)
+def _pilot(path: Path, steps: int) -> float:
+    """A log Z that a single lucky chain does not sway."""
+    _, log_weights = path.climb(path.pilot_rows(_CHAINS), path.betas(steps))
+    return float(np.logaddexp.reduce(np.sort(log_weights)[:-1]))
 
 
 def _at_means(sampler: Sampler, rates: Array, smoothing: float) -> Start:

@@ -13,12 +13,14 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 
 MAX_RUNGS = 128
+#: The hottest that Gaussian units are made: their deviations grow tenfold.
+GAUSSIAN_BETA = 0.01
 
 
 def first_betas(model: Model, count: int) -> Array:
     """A ladder to tune from. It starts at 0, unless Gaussian units need a finite variance."""
     if len(model.units.gaussians):
-        return np.geomspace(0.01, 1, count)
+        return np.geomspace(GAUSSIAN_BETA, 1, count)
     return np.linspace(0, 1, count) ** 2
 
 

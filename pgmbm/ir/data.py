@@ -136,8 +136,12 @@ def check_values(
     high = np.where(is_gaussian, np.finfo(float).max, columns.n_states - 1.0)
     is_real = is_gaussian | (fractions & (columns.kind != Kind.CATEGORICAL))
     may_be_missing = missing & (columns.role != Role.INPUT)
+    is_whole = rows.dtype.kind != "f"
+    range_suffices = len(columns) and not is_spin.any() and (is_whole or is_real.all())
     for chunk in row_chunks(len(rows), len(columns)):
         values = rows[chunk]
+        if range_suffices and values.min() >= low.max() and values.max() <= high.min():
+            continue
         valid = (values >= low) & (values <= high) & ~(is_spin & (values == 0))
         if rows.dtype.kind == "f":
             valid &= is_real | (values == np.rint(values))

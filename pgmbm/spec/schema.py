@@ -90,9 +90,6 @@ class Data(Section):
     train: Source | None = None
     valid: Source | None = None
     test: Source | None = None
-    standardize: bool = Field(
-        default=False, description="By the training rows' means and deviations."
-    )
 
 
 class UnitGroup(Section):

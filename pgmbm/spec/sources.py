@@ -37,9 +37,6 @@ def load_data(parsed: Parsed) -> dict[str, Rows]:
         if (source := getattr(data, split)) is not None:
             with parsed.at("data", split):
                 found[split] = load_source(source, split)
-    if data.standardize:
-        with parsed.at("data", "standardize"):
-            found = _standardized(found)
     return found
 
 
@@ -69,28 +66,3 @@ def load_source(source: Source, split: str) -> Rows:
     if source.spins:
         values = 2 * values.astype(np.float32) - 1
     return Rows(replace(table, values=values), source)
-
-
-def _ordered_like(table: Table, train: Table) -> Table:
-    """With train's order of columns, if they have the same names or either has none."""
-    if table.columns is None or train.columns is None or table.columns == train.columns:
-        return table
-    position = {name: column for column, name in enumerate(table.columns)}
-    if sorted(position) != sorted(train.columns) or len(position) < len(table.columns):
-        raise InvalidValueError(f"the columns {table.columns[:12]} differ from those of train")
-    return Table(table.values[:, [position[name] for name in train.columns]], train.columns)
-
-
-def _standardized(data: dict[str, Rows]) -> dict[str, Rows]:
-    if "train" not in data:
-        raise InvalidValueError("it needs data.train")
-    train = data["train"].table
-    mean, deviation = np.nanmean(train.values, axis=0), np.nanstd(train.values, axis=0)
-    scale = np.where(deviation > 1e-10 * np.abs(mean), deviation, 1)
-    found = {}
-    for split, rows in data.items():
-        table = _ordered_like(rows.table, train)
-        if table.values.shape[1] != len(mean):
-            raise InvalidValueError(f"the columns of {split} differ from those of train")
-        found[split] = replace(rows, table=replace(table, values=(table.values - mean) / scale))
-    return found

@@ -30,6 +30,7 @@ from pgmbm.train.preparation import (
     with_base_rates,
 )
 from pgmbm.train.progress import progress_bar
+from pgmbm.train.standardising import rescaled, standardised
 
 ESTIMATORS: dict[str, Callable[[Job], Estimator]] = {
     "cd": monte_carlo.ContrastiveDivergence,
@@ -56,6 +57,9 @@ def train(
     rows = observed_rows(model.units, data, fractions=True)
     rows, row_weights = weighted_rows(rows, sample_weight)
     require_allowed(model, rows)
+    back = None
+    if options.standardize:
+        model, rows, back = standardised(model, rows)
     model = break_symmetry(with_base_rates(model, rows, row_weights), rng)
     job = Job(model, rows, options, runtime, rng)
     estimator = ESTIMATORS.get(options.method, monte_carlo.Outside)(job)
@@ -75,7 +79,8 @@ def train(
         if isinstance(estimator, Exact):
             moments = estimator.check(parameters, row_weights, coordinates.fixed)
     history = History(tuple(epochs), estimator.backend, converged, moments)
-    return with_parameters(model, parameters), history
+    model = with_parameters(model, parameters)
+    return model if back is None else rescaled(model, back), history
 
 
 def _epochs(
@@ -161,7 +166,7 @@ class _Guard:
                 raise self._error(epoch, step, rate, cause) from None
 
     def _error(self, epoch: int, step: int, rate: float, cause: str) -> DivergenceError:
-        remedy = ", and standardise the data" if self._coordinates.n_gaussians else ""
+        remedy = ", and set standardize" if self._coordinates.n_gaussians else ""
         return DivergenceError(
             f"training diverged by step {step} (epoch {epoch}): {cause}. "
             f"Lower learning_rate (now {rate:g}){remedy}. The model is as it was before."

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.backends.interface import FORBIDDEN
+from pgmbm.backends.interface import FORBIDDEN, Phases
 from pgmbm.infer.tempering import Tempering, first_betas
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.parameters import with_parameters
+from pgmbm.ir.parameters import parameters, with_parameters
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import Plan, lower
 from pgmbm.train.estimator import Batch, Job
@@ -39,25 +39,36 @@ class MonteCarlo(ABC):
     def sweeps_per_step(self) -> float:
         return 3 + self.job.options.curves().k(1, 0.5)
 
-    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+    @abstractmethod
+    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope: ...
+
+    def clamp(self, parameters: Array, batch: Batch) -> Array:
+        """Run the clamped phase, and give the weights that kernels take."""
         weights = self.weights(parameters)
         self.write(self.positive, batch.pick)
         self.clamped.sweep(self.positive, weights, self.clamped_betas, soften=True)
-        return Slope(self.contrast(parameters, weights, batch, k))
-
-    @abstractmethod
-    def contrast(self, parameters: Array, weights: Array, batch: Batch, k: int) -> Array:
-        """Run the free phase, and `subtract` it."""
+        return weights
 
     def subtract(
         self, weights: Array, batch: Batch, negative: Any, shares: Array, *, softened: bool = True
     ) -> Array:
         gradient = self.free.contrast(self.positive, batch.shares, negative, shares)
-        # Where a Gaussian holds its mean, its square lacks the variance.
+        return self.with_variances(gradient, weights, batch, softened=softened)
+
+    def with_variances(
+        self, gradient: Array, weights: Array, batch: Batch, *, softened: bool = True
+    ) -> Array:
+        """Where a Gaussian holds its mean, its square lacks the variance."""
         for squares, sign in zip(self._softened, (1, -softened), strict=True):
             if len(squares):
                 gradient[squares] -= sign * batch.shares.sum() / (2 * weights[squares])
         return gradient
+
+    def phases(self, negative: Any, *, is_persistent: bool) -> Phases:
+        job = self.job
+        source = (job.model.units.observed, job.rows, job.options.binarize == "sample")
+        chains = (self.positive, negative, is_persistent)
+        return Phases(self.clamped, *source, self.clamped_betas, *chains)
 
     def weights(self, parameters: Array) -> Array:
         weights = parameters.astype(np.float32)
@@ -77,6 +88,8 @@ class MonteCarlo(ABC):
             )
         chains = self.free.chains(count, job.rng)
         self.write(chains, job.rng.integers(len(job.rows), size=count))
+        weights = self.weights(parameters(job.model))
+        self.clamped.sweep(chains, weights, self.clamped_betas)
         return chains
 
 
@@ -89,12 +102,12 @@ class ContrastiveDivergence(MonteCarlo):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._negative = self.free.chains(job.batch_size, job.rng)
+        self._phases = self.phases(self.free.chains(job.batch_size, job.rng), is_persistent=False)
 
-    def contrast(self, parameters: Array, weights: Array, batch: Batch, k: int) -> Array:
-        self.clamped.harden(self.positive, self._negative, weights)
-        self.free.sweep(self._negative, weights, np.ones(k), soften=True)
-        return self.subtract(weights, batch, self._negative, batch.shares)
+    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+        weights, shares = self.weights(parameters), (batch.shares, batch.shares)
+        gradient = self.free.divergence(self._phases, weights, batch.pick, k, shares)
+        return Slope(self.with_variances(gradient, weights, batch))
 
 
 class Persistent(MonteCarlo):
@@ -103,17 +116,16 @@ class Persistent(MonteCarlo):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         count = job.options.chains or job.batch_size
-        self._negative, self._shares = self.chains_at_data(count), np.full(count, 1 / count)
-        self._is_started = False
+        self._phases = self.phases(self.chains_at_data(count), is_persistent=True)
+        self._shares = np.full(count, 1 / count)
 
-    def contrast(self, parameters: Array, weights: Array, batch: Batch, k: int) -> Array:
-        if self._is_started:
-            self.free.harden(self._negative, self._negative, weights)
-        else:
-            self.clamped.sweep(self._negative, weights, self.clamped_betas)
-            self._is_started = True
-        self.free.sweep(self._negative, weights, np.ones(k), soften=True)
-        return self.subtract(weights, batch, self._negative, self._shares * batch.shares.sum())
+    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+        weights, shares = (
+            self.weights(parameters),
+            (batch.shares, self._shares * batch.shares.sum()),
+        )
+        gradient = self.free.divergence(self._phases, weights, batch.pick, k, shares)
+        return Slope(self.with_variances(gradient, weights, batch))
 
 
 class Tempered(MonteCarlo):
@@ -136,14 +148,15 @@ class Tempered(MonteCarlo):
     def sweeps_per_step(self) -> float:
         return 5 * super().sweeps_per_step()
 
-    def contrast(self, parameters: Array, weights: Array, batch: Batch, k: int) -> Array:
+    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+        weights = self.clamp(parameters, batch)
         tempering = self._tempering
         if self._tunes and tempering.n_steps >= self._STEPS_PER_TUNING:
             tempering.tune()
         tempering.advance(weights, k)
         shares = np.zeros(tempering.lanes.size)
         shares[tempering.coldest] = batch.shares.sum() / len(tempering.coldest)
-        return self.subtract(weights, batch, tempering.chains, shares, softened=False)
+        return Slope(self.subtract(weights, batch, tempering.chains, shares, softened=False))
 
 
 class Annealed(MonteCarlo):
@@ -168,7 +181,8 @@ class Annealed(MonteCarlo):
     def sweeps_per_step(self) -> float:
         return len(self._betas) + 3 * super().sweeps_per_step()
 
-    def contrast(self, parameters: Array, weights: Array, batch: Batch, k: int) -> Array:
+    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+        weights = self.clamp(parameters, batch)
         self.clamped.harden(self.positive, self._negative, weights)
         self.free.sweep(self._negative, weights, self._betas, soften=True)
         total = self.subtract(weights, batch, self._negative, batch.shares).astype(float)
@@ -177,13 +191,14 @@ class Annealed(MonteCarlo):
                 kernels.harden(chains, chains, weights)
                 kernels.sweep(chains, weights, soften=True)
             total += self.subtract(weights, batch, self._negative, batch.shares)
-        return total / k
+        return Slope(total / k)
 
 
 class Outside(MonteCarlo):
     """Free states come from a `Source`, such as annealing hardware."""
 
-    def contrast(self, parameters: Array, weights: Array, batch: Batch, k: int) -> Array:
+    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+        weights = self.clamp(parameters, batch)
         job, source = self.job, self.job.options.method
         assert callable(source)
         if len(job.model.units.inputs):
@@ -193,4 +208,4 @@ class Outside(MonteCarlo):
         negative = self.free.chains(len(states), job.rng)
         self.free.write(negative, np.arange(job.model.n_units), states, np.arange(len(states)))
         shares = np.asarray(shares, float) * batch.shares.sum()
-        return self.subtract(weights, batch, negative, shares, softened=False)
+        return Slope(self.subtract(weights, batch, negative, shares, softened=False))

@@ -40,6 +40,7 @@ class Training:
     tolerance: float | None = None
     sigma: Literal["fixed", "data", "learn"] = "fixed"
     binarize: Literal["sample"] | None = None
+    standardize: bool = False
     weight_bound: float | None = None
     bias_bound: float | None = None
 

@@ -63,17 +63,20 @@ def with_base_rates(model: Model, rows: Array, row_weights: Array) -> Model:
     """Note the mean and variance of each observed slot in the data."""
     units = model.units
     columns = units.take(units.observed)
-    origin = columns.slot_values(rows[:1])  # spares the variance a large mean's rounding
-    first, second = np.zeros((2, columns.n_slots))
     is_plain = not (columns.kind == Kind.CATEGORICAL).any()
-    for chunk in row_chunks(len(rows), 16 * columns.n_slots):
-        values = (rows[chunk] if is_plain else columns.slot_values(rows[chunk])) - origin
-        shares = row_weights[chunk] / len(rows)
-        first += np.einsum("r,rs->s", shares, values)
-        second += np.einsum("r,rs,rs->s", shares, values, values)
+    real = np.flatnonzero(columns.kind == Kind.GAUSSIAN)
+    origin = rows[0, real].astype(float)  # spares the variance a large mean's rounding
+    mean, (first, second) = np.zeros(columns.n_slots), np.zeros((2, len(real)))
+    for chunk in row_chunks(len(rows), 32 * columns.n_slots):
+        shares, offsets = row_weights[chunk] / len(rows), rows[chunk, real] - origin
+        mean += shares @ (rows[chunk] if is_plain else columns.slot_values(rows[chunk]))
+        first += shares @ offsets
+        second += shares @ offsets**2
+    # A discrete slot's variance follows from its mean.
+    variance = np.where(columns.kind[columns.slot_unit] == Kind.SPIN, 1, mean) - mean**2
+    variance[columns.first_slot[real]] = second - first**2
     rates = np.full((units.n_slots, 2), np.nan)
-    variance = np.maximum(second - first**2, 0)
-    rates[units.slots(units.observed)] = np.column_stack([origin[0] + first, variance])
+    rates[units.slots(units.observed)] = np.column_stack([mean, np.maximum(variance, 0)])
     return replace(model, notes=replace(model.notes, base_rates=rates))
 
 

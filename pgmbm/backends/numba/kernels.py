@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from pgmbm.backends import dense
-from pgmbm.backends.interface import UNIT_BETA, Kernels, Start, Update
+from pgmbm.backends.interface import UNIT_BETA, Kernels, Phases, Start, Update
 from pgmbm.backends.numba import fixed_point, sums, sweeps
 from pgmbm.backends.numba.blas import matmul
 from pgmbm.backends.numba.chains import Chains
+from pgmbm.backends.numba.divergence import divergence
 from pgmbm.backends.numba.lanes import packed
 from pgmbm.backends.numba.rounding import round_off
 from pgmbm.backends.numba.wiring import TermList, list_terms, site_table, wire
@@ -28,10 +29,8 @@ class NumbaKernels(Kernels[Chains]):
         super().__init__(plan, threads)
         layout = self._layout = plan.layout
         self._wiring = wire(plan)
+        self._colour_sites = [site_table(layout, units) for units in plan.colours]
         self._sites = site_table(layout, plan.free)
-        self._colour_sites = np.split(
-            self._sites, 3 * np.cumsum([len(c) for c in plan.colours], dtype=int)
-        )
         self._summed_sites = site_table(layout, plan.summed)
         self._no_start = Start(*np.zeros((2, layout.ones), np.float32))
         self._written: tuple[Array, Array] = (plan.free, self._sites)
@@ -62,14 +61,8 @@ class NumbaKernels(Kernels[Chains]):
     def write(
         self, chains: Chains, units: Array, data: Array, pick: Array, *, draw: bool = False
     ) -> None:
-        if self._written[0] is not units:
-            self._written = (units, site_table(self._layout, units))
-        if data.dtype not in (np.uint8, np.float32) or not data.flags.c_contiguous:
-            data, pick = np.ascontiguousarray(data[pick], np.float32), np.arange(len(pick))
-        data = np.asarray(data).view()
-        data.flags.writeable = False  # one compiled version then serves both kinds of array
-        arguments = (chains.values, chains.cells, chains.streams, self._written[1], data, pick)
-        self._run(sweeps.write, -(-len(pick) // chains.width), *arguments, draw)
+        arguments = self._writing(chains, units, data, pick, draw)
+        self._run(sweeps.write, -(-len(pick) // chains.width), *arguments)
 
     def read(self, chains: Chains) -> Array:
         return chains.unpack(chains.values[:, : self._layout.ones])
@@ -98,7 +91,7 @@ class NumbaKernels(Kernels[Chains]):
             run(self._sites, betas, n_softened)
             return
         for step in range(len(betas)):
-            for feeds, sites in zip(self._colour_feeds, self._colour_sites, strict=False):
+            for feeds, sites in zip(self._colour_feeds, self._colour_sites, strict=True):
                 self._feed(feeds, chains, weights)
                 is_last = step == len(betas) - 1 and feeds is self._colour_feeds[-1]
                 run(sites, betas[step : step + 1], n_softened * is_last)
@@ -124,21 +117,32 @@ class NumbaKernels(Kernels[Chains]):
         return scores.view(np.float64)[: chains.count] + in_blocks
 
     def contrast(self, first: Chains, first_shares: Array, second: Chains, shares: Array) -> Array:
-        blocks, n_packs = self._layout.blocks, max(first.n_packs, second.n_packs)
-        both = np.zeros((2, n_packs * first.width), np.float32)
-        both[0, : len(first_shares)], both[1, : len(shares)] = first_shares, shares
-        n_parts = 1 if blocks else min(n_packs, _GRADIENT_PARTS)
-        if len(self._sums) != n_parts:
-            self._sums = np.zeros((n_parts, self._layout.n_parameters), np.float32)
-        vectors = both.view(packed(np.float32, first.width))
-        arguments = (first.values, second.values, vectors, self._terms, self._sums)
-        self._run(sums.contrast, n_parts, *arguments)
-        if not blocks:
+        arguments = self._contrasting(first, first_shares, second, shares)
+        self._run(sums.contrast, len(self._sums), *arguments)
+        if not self._layout.blocks:
             return np.add.reduce(self._sums)
         parts = first.matrix[:, : len(first_shares)], second.matrix[:, : len(shares)]
         signed = np.append(first_shares, -shares).astype(np.float32)
         self._dense.contrast(*parts, signed, self._sums[0])
         return self._sums[0]
+
+    def divergence(
+        self, phases: Phases, weights: Array, pick: Array, k: int, shares: tuple[Array, Array]
+    ) -> Array:
+        clamped, positive, negative = phases.clamped, phases.positive, phases.negative
+        if self._layout.blocks or positive.n_packs != negative.n_packs:
+            return super().divergence(phases, weights, pick, k, shares)
+        assert isinstance(clamped, NumbaKernels)
+        owner, source = (self, negative) if phases.is_persistent else (clamped, positive)
+        writing = clamped._writing(positive, phases.units, phases.data, pick, phases.draw)
+        sweeping = (
+            clamped._softening(positive, weights, phases.clamped_betas),
+            self._softening(negative, weights, np.ones(k)),
+        )
+        hardening = (source.values, negative.values, negative.streams, weights, owner._summed_sites)
+        contrasting = self._contrasting(positive, shares[0], negative, shares[1])
+        self._run(divergence, len(self._sums), writing, sweeping, hardening, contrasting)
+        return np.add.reduce(self._sums)
 
     def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
         vectors = chains.per_chain(np.empty(0), np.float64, idle=0)
@@ -162,7 +166,7 @@ class NumbaKernels(Kernels[Chains]):
             add_block_scores(betas[step] - betas[step - 1])
             self._feed(self._colour_feeds[-1], chains, weights)
             run(betas[step - 1 : step + 1], 0)
-            for feeds, sites in zip(self._colour_feeds[:-1], self._colour_sites, strict=False):
+            for feeds, sites in zip(self._colour_feeds[:-1], self._colour_sites[:-1], strict=True):
                 self._feed(feeds, chains, weights)
                 common = self._arguments(chains, weights, sites, start, betas[step : step + 1])
                 rule = (chains.flat_ladder, int(Update.DRAW), 0, chains.no_records)
@@ -177,7 +181,7 @@ class NumbaKernels(Kernels[Chains]):
             return super().cooler(weights, hot, cold)
         return partial(fixed_point.cool, self._run, rounded)
 
-    def momentum_step(self, values: Array, *arguments: Any) -> None:  # type: ignore[override]
+    def momentum_step(self, values: Array, *arguments: Any) -> None:
         self._run(sums.momentum_step, -(-len(values) // sums.STEP_RUN), values, *arguments)
 
     def _feed(self, feeds: list[dense.Feed], chains: Chains, weights: Array) -> None:
@@ -190,3 +194,30 @@ class NumbaKernels(Kernels[Chains]):
         start = self._no_start if start is None else Start(*np.array(start, np.float32))
         held = (chains.values, chains.streams, chains.outside)
         return (*held, self._wiring, weights, sites, start, betas.astype(np.float32))
+
+    def _softening(self, chains: Chains, weights: Array, betas: Array) -> tuple[Any, ...]:
+        rule = (chains.flat_ladder, int(Update.DRAW), len(self.plan.summed), chains.no_records)
+        return *self._arguments(chains, weights, self._sites, None, betas), *rule
+
+    def _writing(
+        self, chains: Chains, units: Array, data: Array, pick: Array, draw: bool
+    ) -> tuple[Any, ...]:
+        if self._written[0] is not units:
+            self._written = (units, site_table(self._layout, units))
+        if data.dtype not in (np.uint8, np.float32) or not data.flags.c_contiguous:
+            data, pick = np.ascontiguousarray(data[pick], np.float32), np.arange(len(pick))
+        data = np.asarray(data).view()
+        data.flags.writeable = False  # one compiled version then serves both kinds of array
+        return chains.values, chains.cells, chains.streams, self._written[1], data, pick, draw
+
+    def _contrasting(
+        self, first: Chains, first_shares: Array, second: Chains, shares: Array
+    ) -> tuple[Any, ...]:
+        n_packs = max(first.n_packs, second.n_packs)
+        both = np.zeros((2, n_packs * first.width), np.float32)
+        both[0, : len(first_shares)], both[1, : len(shares)] = first_shares, shares
+        n_parts = 1 if self._layout.blocks else min(n_packs, _GRADIENT_PARTS)
+        if len(self._sums) != n_parts:
+            self._sums = np.zeros((n_parts, self._layout.n_parameters), np.float32)
+        vectors = both.view(packed(np.float32, first.width))
+        return first.values, second.values, vectors, self._terms, self._sums

@@ -5,6 +5,7 @@ the vector's type. In memory, vectors are the elements of arrays whose dtype is 
 """
 
 import operator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from pgmbm.ir.arguments import Array
 _ALIGNMENT = 64
 
 
+@cache
 def packed(dtype: Any, width: int) -> np.dtype[Any]:
     return np.dtype([("lanes", dtype, (width,))])
 

@@ -4,7 +4,6 @@ A `prange` loop around each kernel would compile and optimise its body three tim
 the pool calls any kernel through a pointer.
 """
 
-from collections.abc import Callable
 from functools import wraps
 from types import FunctionType
 from typing import Any
@@ -18,13 +17,15 @@ from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.pool import board_for, run, task_type, thread_count
 
 
-def threaded(function: Any) -> Callable[..., None]:
+def threaded(function: Any) -> Any:
     """Turn function(item, *arguments) into launch(threads, n_items, *arguments).
 
-    Items must not write to each other's memory. `threads` may be None, for all.
+    Items must not write to each other's memory. `threads` may be None, for all. Other kernels can
+    call the function as `launch.body`.
     """
     # numba's cache can key on a global that is a kernel, but not on a closure's.
-    entry = FunctionType(_entry.__code__, {**globals(), "_body": kernel(inline=True)(function)})
+    body = kernel(inline=True)(function)
+    entry = FunctionType(_entry.__code__, {**globals(), "_body": body})
     entry.__qualname__ = f"{function.__module__}.{function.__qualname__}"
     compiled = kernel()(entry)
 
@@ -33,6 +34,7 @@ def threaded(function: Any) -> Callable[..., None]:
         count = max(1, min(thread_count(threads), n_items))
         compiled(board_for(count), count, n_items, *arguments)
 
+    vars(launch)["body"] = body
     return launch
 
 

@@ -4,7 +4,7 @@ try:
     import dimod  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "pgmbm.interop.dimod needs the dimod extra; install it with: pip install 'pgmbm[dimod]'",
+        "pgmbm.interop.dimod needs the dimod extra; in pgmbm's folder, run: pip install '.[dimod]'",
         name=error.name,
     ) from error
 

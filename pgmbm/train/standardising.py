@@ -1,0 +1,70 @@
+"""Training on standardised Gaussian columns, for a model that speaks the data's own units."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.factors import Factors
+from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.unit_types import Kind
+
+
+class Scaling(NamedTuple):
+    """y = shift + scale x, with one entry a unit."""
+
+    shift: Array
+    scale: Array
+
+    def inverse(self) -> "Scaling":
+        return Scaling(-self.shift / self.scale, 1 / self.scale)
+
+
+def standardised(model: Model, rows: Array) -> tuple[Model, Array, Scaling]:
+    """The model and rows to train on, and the scaling that leads back to the data's units.
+
+    A model that was never trained has weights that suit any data, so they are kept as they are.
+    """
+    if any(group.frozen.any() for group in model.products.values()):
+        raise InvalidValueError("standardize would change frozen weights; scale the data yourself")
+    units, observed = model.units, model.units.observed
+    is_real = units.kind[observed] == Kind.GAUSSIAN
+    mean, deviation = rows[:, is_real].mean(0, dtype=float), rows[:, is_real].std(0, dtype=float)
+    back = Scaling(np.zeros(len(units)), np.ones(len(units)))
+    back.shift[observed[is_real]] = mean
+    back.scale[observed[is_real]] = np.where(deviation > 1e-10 * np.abs(mean), deviation, 1)
+    if model.notes.base_rates is not None:
+        model = rescaled(model, back.inverse())
+    return model, (rows - back.shift[observed]) / back.scale[observed], back
+
+
+def rescaled(model: Model, scaling: Scaling) -> Model:
+    """The model that gives y the energy that `model` gives x."""
+    units = model.units
+    shift, scale = (part[units.slot_unit] for part in scaling)
+    products = [part for g in model.products.values() for part in _substituted(g, shift, scale)]
+    sigma = units.sigma.copy()
+    sigma[units.gaussians] *= scaling.scale[units.gaussians]
+    centre, precision = scaling.shift[units.gaussians], sigma[units.gaussians] ** -2
+    products.append(Factors.of(units.first_slot[units.gaussians, None], centre * precision))
+    notes = model.notes
+    if notes.base_rates is not None:
+        mean, variance = notes.base_rates.T
+        rates = np.column_stack([shift + scale * mean, scale**2 * variance])
+        notes = replace(notes, base_rates=rates)
+    offset = model.offset - centre**2 @ precision / 2
+    return assemble(units.with_columns(sigma=sigma), products, model.table_groups, offset, notes)
+
+
+def _substituted(group: Factors, shift: Array, scale: Array) -> list[Factors]:
+    """Multiply out x = (y - shift) / scale in each place of each product."""
+    index, weights = group.index, group.weights / scale[group.index].prod(axis=1)
+    keep = np.ones(index.shape, bool)
+    for place in range(group.order):
+        moved = np.flatnonzero(shift[index[:, place]])
+        weights = np.append(weights, -weights[moved] * shift[index[moved, place]])
+        index = np.concatenate([index, index[moved]])
+        keep = np.concatenate([keep, keep[moved] & (np.arange(group.order) != place)])
+    return list(Factors.of(index, weights).keeping(keep))
