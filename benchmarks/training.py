@@ -2,7 +2,8 @@
 
 Every learner gets the same 60,000 float32 rows, 500 hidden units, batches of 100 and all cores.
 Whole calls of `fit` are timed, with their checks and set-up, and divided by their epochs. pgmbm
-runs the full recipe: momentum, weight decay, and grey levels sampled afresh for each batch.
+runs CD-1 with momentum and weight decay. scikit-learn takes grey levels as they are, so sampling
+them afresh for each batch, as the paper's recipe does, has a row of its own.
 """
 
 import argparse
@@ -29,10 +30,10 @@ def scikit_learn(rows, epochs):
     return reconstruct
 
 
-def ours(model):
+def ours(model, binarize=None):
     def fit(rows, epochs):
         program = pgmbm.compile(model, backend="numba")
-        program.fit(rows, epochs=epochs, batch_size=BATCH, binarize="sample", rng=0, progress=False)
+        program.fit(rows, epochs=epochs, batch_size=BATCH, binarize=binarize, rng=0, progress=False)
         return program.reconstruct
 
     return fit
@@ -45,10 +46,12 @@ def main():
     arguments = parser.parse_args()
 
     rows = np.divide(pgmbm.load_dataset("mnist"), 255, dtype=np.float32)
+    xbm = pgmbm.xbm(784, HIDDEN, data=rows, rng=0, n_weights=WEIGHTS)
     learners = {
         "scikit-learn, dense": scikit_learn,
         "pgmbm, dense": ours(pgmbm.rbm(784, HIDDEN, rng=0)),
-        "pgmbm, XBM": ours(pgmbm.xbm(784, HIDDEN, data=rows, rng=0, n_weights=WEIGHTS)),
+        "pgmbm, XBM": ours(xbm),
+        "pgmbm, XBM, binarizing afresh": ours(xbm, "sample"),
     }
     for name, fit in learners.items():
         began = time.perf_counter()

@@ -22,9 +22,9 @@ ROLES = ("visible", "hidden", "input")
 on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
-def loaded(backend, plan, states, seed=0, threads=None):
+def loaded(backend, plan, states, seed=0, threads=None, like=None):
     kernels = build(backend, plan, threads)
-    chains = kernels.chains(len(states), np.random.default_rng(seed))
+    chains = kernels.chains(len(states), np.random.default_rng(seed), like)
     kernels.write(chains, np.arange(states.shape[1]), states, np.arange(len(states)))
     return kernels, chains
 
@@ -107,10 +107,11 @@ def test_a_conditional_equals_the_energy_difference(backend, model, seed):
 
 
 def check_contrast(backend, model, rng):
-    first, second = random_states(model, rng, 70), random_states(model, rng, 300)
+    first, second = random_states(model, rng, 100), random_states(model, rng, 300)
     shares = rng.random(60) / 60, rng.random(300) / 300
     plan = lower(model, layout=lay_out(model, trainable=True))
-    (kernels, one), (_, other) = loaded(backend, plan, first), loaded(backend, plan, second)
+    kernels, one = loaded(backend, plan, first)
+    _, other = loaded(backend, plan, second, like=one)
     expected = mean_statistics(model, first[:60], shares[0])
     expected -= mean_statistics(model, second, shares[1])
     for _ in range(2):
@@ -209,7 +210,24 @@ def test_the_fused_training_step_equals_its_parts(is_persistent):
         free.write(chains[1], observed, data, np.arange(350))
         phases = Phases(clamped, observed, data, False, np.array([0.5, 1]), *chains, is_persistent)
         found.append(
-            [step(free, phases, weights_of(model), np.arange(310), k, shares) for k in (1, 3)]
+            [
+                step(free, phases, weights_of(model), np.arange(310), k, shares).copy()
+                for k in (1, 3)
+            ]
         )
     assert np.abs(found[0]).max() > 0.1
     assert np.array(found[0]) == pytest.approx(np.array(found[1]), abs=1e-6)
+
+
+@on_each_backend
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.int64])
+@pytest.mark.parametrize(("count", "width"), [(3, 9), (37, 7), (37, 8), (100, 21)])
+def test_picked_rows_are_written_as_they_are(backend, dtype, count, width):
+    rng = np.random.default_rng(0)
+    units = {i: Unit("categorical", states=3) if i % 4 == 1 else Unit() for i in range(width)}
+    model = Model.from_terms({}, units=units)
+    data, pick = random_states(model, rng, 50).astype(dtype), rng.integers(50, size=count)
+    kernels = build(backend, lower(model, layout=lay_out(model, trainable=True)))
+    chains = kernels.chains(count, rng)
+    kernels.write(chains, np.arange(width), data, pick)
+    assert np.array_equal(kernels.read(chains), model.units.slot_values(data[pick]))

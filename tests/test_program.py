@@ -219,3 +219,14 @@ def test_every_public_name_resolves_and_importing_loads_nothing_heavy():
         "print('numpy' in before, {'numba', 'sympy', 'sklearn', 'igraph'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False set()\n"
+
+
+def test_a_symbolic_temperature_is_bound_with_the_weights():
+    model = Model.from_terms({("a", "b"): 1, ("b", "c"): -1, ("a", "c"): 1}, unit_type="spin")
+    smaller = passes.Decimate(["b"], "1/(3*beta)").apply(model)
+    for beta in (0.7, 700):
+        at = {"temperature": 1 / (3 * beta)}
+        found = pgmbm.compile(smaller.substitute({"beta": beta})).log_partition(**at)
+        assert found.value == pytest.approx(pgmbm.compile(model).log_partition(**at).value)
+    with pytest.raises(PgmbmError, match="temperature"):
+        smaller.substitute({"beta": -1})

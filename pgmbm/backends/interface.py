@@ -85,8 +85,11 @@ class Kernels(ABC, Generic[Chains]):
         self.threads = threads
 
     @abstractmethod
-    def chains(self, count: int, rng: np.random.Generator) -> Chains:
-        """Chains with random streams of their own, and units yet to be written or swept."""
+    def chains(self, count: int, rng: np.random.Generator, like: Chains | None = None) -> Chains:
+        """Chains with random streams of their own, and units yet to be written or swept.
+
+        Two sets can be hardened or contrasted together only if one was made `like` the other.
+        """
 
     @abstractmethod
     def write(

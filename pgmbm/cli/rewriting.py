@@ -75,6 +75,8 @@ def decimate(
 
     model = loaded.load()
     if symbolic and not model.symbols:
+        if model.table_groups:
+            tell("warning: the entries of tables get no names, and stay numbers")
         model = _with_named_weights(model)
     if not (labels := labels_for(model.units, units)):
         raise InvalidValueError("--units names no unit")

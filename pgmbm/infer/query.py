@@ -1,8 +1,10 @@
 """One question put to a model: by which method, at what temperature, with how much effort."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -84,7 +86,9 @@ def ask(
     for name in effort:
         one_of("argument", name, [field.name for field in fields(Effort)])
     decimated_at = model.notes.decimated_at
-    if decimated_at is not None and decimated_at != temperature:
+    if decimated_at is not None and not (
+        isinstance(decimated_at, Real) and math.isclose(decimated_at, temperature, rel_tol=1e-12)
+    ):
         warn(
             f"this model was decimated at temperature {decimated_at}, and does not stand for its "
             f"original at {temperature:g}; decimate the original at that temperature"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.ir import graphs, printer, symbols, terms
-from pgmbm.ir.arguments import Array, mapping, whole
+from pgmbm.ir.arguments import Array, mapping, positive, whole
 from pgmbm.ir.data import full_states
 from pgmbm.ir.energy import energies
 from pgmbm.ir.errors import InvalidValueError, one_of
@@ -168,6 +168,8 @@ class Model:
         notes = self.notes
         if notes.decimated_at is not None:
             temperature = symbols.substitute(np.asarray(notes.decimated_at), named).item()
+            if isinstance(temperature, float):
+                positive("the temperature of the decimation", temperature)
             notes = replace(notes, decimated_at=temperature)
         products, tables = bind(self.products.values()), bind(self.table_groups)
         return assemble(self.units, products, tables, offset, notes)

@@ -60,4 +60,5 @@ def substitute(weights: Array, values: Mapping[str, Any]) -> Array:
         weight = _as_expression(weight)
         return weight.xreplace({s: bound[s.name] for s in weight.free_symbols if s.name in bound})
 
-    return as_weights(np.vectorize(bind, otypes=[object])(weights))
+    with np.errstate(all="ignore"):  # sympy recovers from the overflows of its own first tries
+        return as_weights(np.vectorize(bind, otypes=[object])(weights))

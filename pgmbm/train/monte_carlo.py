@@ -78,6 +78,9 @@ class MonteCarlo(ABC):
         observed, draw = self.job.model.units.observed, self.job.options.binarize == "sample"
         self.clamped.write(chains, observed, self.job.rows, pick, draw=draw)
 
+    def negative_chains(self, count: int) -> Any:
+        return self.free.chains(count, self.job.rng, like=self.positive)
+
     def chains_at_data(self, count: int) -> Any:
         """Chains that outlive a batch, and so cannot follow the inputs of its rows."""
         job = self.job
@@ -86,7 +89,7 @@ class MonteCarlo(ABC):
                 "persistent chains cannot follow input units from batch to batch; "
                 "use method 'cd', 'annealing' or 'exact'"
             )
-        chains = self.free.chains(count, job.rng)
+        chains = self.negative_chains(count)
         self.write(chains, job.rng.integers(len(job.rows), size=count))
         weights = self.weights(parameters(job.model))
         self.clamped.sweep(chains, weights, self.clamped_betas)
@@ -102,7 +105,7 @@ class ContrastiveDivergence(MonteCarlo):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._phases = self.phases(self.free.chains(job.batch_size, job.rng), is_persistent=False)
+        self._phases = self.phases(self.negative_chains(job.batch_size), is_persistent=False)
 
     def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
         weights, shares = self.weights(parameters), (batch.shares, batch.shares)
@@ -172,7 +175,7 @@ class Annealed(MonteCarlo):
             given = [*np.geomspace(10, 1, given).tolist(), *[1.0] * given]
         self._betas = np.sort(1 / np.array(given, float))
         super().__init__(job)
-        self._negative = self.free.chains(job.batch_size, job.rng)
+        self._negative = self.negative_chains(job.batch_size)
         self._sampled = [(self.free, self._negative)]
         if not self.clamped.plan.is_closed_form:
             self.clamped_betas = self._betas
@@ -205,7 +208,7 @@ class Outside(MonteCarlo):
             raise InvalidValueError("an outside sampler cannot train a model with input units")
         states, shares = source(with_parameters(job.model, parameters), job.rng)
         states, _ = full_states(job.model.units, states)
-        negative = self.free.chains(len(states), job.rng)
+        negative = self.negative_chains(len(states))
         self.free.write(negative, np.arange(job.model.n_units), states, np.arange(len(states)))
         shares = np.asarray(shares, float) * batch.shares.sum()
         return Slope(self.subtract(weights, batch, negative, shares, softened=False))

@@ -36,11 +36,13 @@ class Momentum:
 
     def __init__(self, coordinates: Coordinates, kernel: MomentumStep) -> None:
         self._coordinates, self._kernel = coordinates, kernel
-        self._velocity = np.zeros_like(coordinates.values)
+        self._velocity: Array | None = None
 
     def step(self, objective: Objective, rate: float, momentum: float) -> Slope:
         values, decay = self._coordinates.values, self._coordinates.decay
         slope = objective(values)
+        if self._velocity is None:
+            self._velocity = np.zeros_like(slope.gradient)  # it need be no more precise than that
         self._kernel(values, self._velocity, slope.gradient, decay, rate, momentum)
         self._coordinates.project(values)
         return slope

@@ -17,7 +17,7 @@ from pgmbm.backends.numba.threads import threaded
 from pgmbm.ir.arguments import Array
 
 # Every strip packs the right operand anew, so strips are few. Threads do not change their number.
-_STRIP_ROWS, _MAX_STRIPS = 192, 16
+_STRIP_ROWS, _MAX_STRIPS = 224, 16
 _PLAIN, _TRANSPOSED = ord("N"), ord("T")
 
 _SGEMM = get_cython_function_address("scipy.linalg.cython_blas", "sgemm")

@@ -1,4 +1,4 @@
-"""Chains in memory: packs of 32, one to a lane, each pack with its own random streams."""
+"""Chains in memory: packs, one to a lane, each pack with its own random streams."""
 
 from typing import Any
 
@@ -8,9 +8,18 @@ from pgmbm.backends.numba.lanes import aligned_zeros, packed
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.layout import Layout
 
-_WIDE = 32
 # Up to here, one chain to a pack is quicker than a pack with idle lanes.
 _MAX_NARROW = 4
+# Walking a plan costs a pack about as much as this many lanes do.
+_PACK_OVERHEAD = 10
+
+
+def pack_width(layout: Layout, count: int) -> int:
+    """32 lanes as a rule. A batch cannot be rounded up as chains can, and may fit 56 better."""
+    if count <= _MAX_NARROW:
+        return 1
+    widths = (32, 56) if layout.is_trainable and count <= 128 else (32,)
+    return min(widths, key=lambda width: -(-count // (2 * width)) * (width + _PACK_OVERHEAD))
 
 
 class Chains:
@@ -20,9 +29,7 @@ class Chains:
     contiguous instead, so that BLAS sees all chains as the one (rows, chains) `matrix`.
     """
 
-    def __init__(self, layout: Layout, count: int, rng: np.random.Generator) -> None:
-        # A gradient pairs up two sets of chains, whose packs must be equally wide.
-        width = 1 if count <= _MAX_NARROW and not layout.is_trainable else _WIDE
+    def __init__(self, layout: Layout, count: int, width: int, rng: np.random.Generator) -> None:
         self.count, self.width = count, width
         self.n_packs = -(-count // width)
         self.values, self.matrix = self._allocate(layout)

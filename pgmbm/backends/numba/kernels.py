@@ -10,7 +10,7 @@ from pgmbm.backends import dense
 from pgmbm.backends.interface import UNIT_BETA, Kernels, Phases, Start, Update
 from pgmbm.backends.numba import fixed_point, sums, sweeps
 from pgmbm.backends.numba.blas import matmul
-from pgmbm.backends.numba.chains import Chains
+from pgmbm.backends.numba.chains import Chains, pack_width
 from pgmbm.backends.numba.divergence import divergence
 from pgmbm.backends.numba.lanes import packed
 from pgmbm.backends.numba.rounding import round_off
@@ -55,8 +55,9 @@ class NumbaKernels(Kernels[Chains]):
     def _run(self, kernel: Any, n_items: int, *arguments: Any) -> None:
         kernel(self.threads, n_items, *arguments)
 
-    def chains(self, count: int, rng: np.random.Generator) -> Chains:
-        return Chains(self._layout, count, rng)
+    def chains(self, count: int, rng: np.random.Generator, like: Chains | None = None) -> Chains:
+        width = pack_width(self._layout, count) if like is None else like.width
+        return Chains(self._layout, count, width, rng)
 
     def write(
         self, chains: Chains, units: Array, data: Array, pick: Array, *, draw: bool = False
@@ -120,7 +121,7 @@ class NumbaKernels(Kernels[Chains]):
         arguments = self._contrasting(first, first_shares, second, shares)
         self._run(sums.contrast, len(self._sums), *arguments)
         if not self._layout.blocks:
-            return np.add.reduce(self._sums)
+            return self._summed()
         parts = first.matrix[:, : len(first_shares)], second.matrix[:, : len(shares)]
         signed = np.append(first_shares, -shares).astype(np.float32)
         self._dense.contrast(*parts, signed, self._sums[0])
@@ -142,7 +143,7 @@ class NumbaKernels(Kernels[Chains]):
         hardening = (source.values, negative.values, negative.streams, weights, owner._summed_sites)
         contrasting = self._contrasting(positive, shares[0], negative, shares[1])
         self._run(divergence, len(self._sums), writing, sweeping, hardening, contrasting)
-        return np.add.reduce(self._sums)
+        return self._summed()
 
     def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
         vectors = chains.per_chain(np.empty(0), np.float64, idle=0)
@@ -194,6 +195,12 @@ class NumbaKernels(Kernels[Chains]):
         start = self._no_start if start is None else Start(*np.array(start, np.float32))
         held = (chains.values, chains.streams, chains.outside)
         return (*held, self._wiring, weights, sites, start, betas.astype(np.float32))
+
+    def _summed(self) -> Array:
+        total, *others = self._sums
+        for part in others:
+            total += part
+        return total
 
     def _softening(self, chains: Chains, weights: Array, betas: Array) -> tuple[Any, ...]:
         rule = (chains.flat_ladder, int(Update.DRAW), len(self.plan.summed), chains.no_records)

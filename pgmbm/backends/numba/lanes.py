@@ -34,6 +34,8 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
 class Lanes(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Any, width: int) -> None:
         self.dtype, self.width = dtype, width
+        #: LLVM handles only powers of two well. It drops the spare lanes, which nothing reads.
+        self.padded_width = 1 << (width - 1).bit_length()
         super().__init__(f"Lanes({dtype}, {width})")
 
 
@@ -41,7 +43,7 @@ class Lanes(types.Type):  # type: ignore[misc]
 class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         element = manager.lookup(lanes.dtype).get_value_type()
-        super().__init__(manager, lanes, ir.VectorType(element, lanes.width))
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.padded_width))
 
 
 def _convert(context: Any, builder: Any, value: Any, source: Any, target: Lanes) -> Any:
@@ -49,7 +51,7 @@ def _convert(context: Any, builder: Any, value: Any, source: Any, target: Lanes)
     if not isinstance(source, Lanes):
         scalar = context.cast(builder, value, source, target.dtype)
         single = builder.insert_element(vector(None), scalar, ir.IntType(32)(0))
-        everywhere = ir.VectorType(ir.IntType(32), target.width)(None)
+        everywhere = ir.VectorType(ir.IntType(32), target.padded_width)(None)
         return builder.shuffle_vector(single, single, everywhere)
     if source == target:
         return value
@@ -148,13 +150,25 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     array = context.make_array(kind)(context, builder, values[0])
     index = context.cast(builder, values[1], index_type, types.intp)
     pointer = cgutils.get_item_pointer(context, builder, kind, array, [index])
-    return builder.bitcast(pointer, context.get_value_type(_element(kind)).as_pointer())
+    lanes = _element(kind)
+    stored = ir.VectorType(context.get_value_type(lanes.dtype), lanes.width)
+    return builder.bitcast(pointer, stored.as_pointer())
+
+
+def _resized(builder: Any, vector: Any, width: int, spare: Any = ir.Undefined) -> Any:
+    """The first lanes, or all of them followed by `spare` ones."""
+    have = vector.type.count
+    if have == width:
+        return vector
+    picks = ir.VectorType(ir.IntType(32), width)([min(lane, have) for lane in range(width)])
+    return builder.shuffle_vector(vector, vector.type(spare), picks)
 
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values), align=4)
+        stored = builder.load(_address(context, builder, signature, values), align=4)
+        return _resized(builder, stored, signature.return_type.padded_width)
 
     return _element(array)(array, index), emit
 
@@ -163,7 +177,8 @@ def load(_: Any, array: Any, index: Any) -> Any:
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         vector = _convert(context, builder, values[2], signature.args[2], _element(array))
-        builder.store(vector, _address(context, builder, signature, values), align=4)
+        stored = _resized(builder, vector, _element(array).width)
+        builder.store(stored, _address(context, builder, signature, values), align=4)
 
     return types.void(array, index, value), emit
 
@@ -212,7 +227,7 @@ def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
 
 def _call_llvm(builder: Any, name: str, lanes: Lanes, returns: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    full_name = f"llvm.{name}.v{lanes.width}f{lanes.dtype.bitwidth}"
+    full_name = f"llvm.{name}.v{lanes.padded_width}f{lanes.dtype.bitwidth}"
     function = cgutils.get_or_insert_function(builder.module, signature, full_name)
     return builder.call(function, arguments, fastmath=["reassoc"])
 
@@ -236,6 +251,9 @@ def total(_: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         scalar = values[0].type.element
-        return _call_llvm(builder, "vector.reduce.fadd", value, scalar, scalar(-0.0), values[0])
+        used = _resized(
+            builder, _resized(builder, values[0], value.width), value.padded_width, None
+        )
+        return _call_llvm(builder, "vector.reduce.fadd", value, scalar, scalar(-0.0), used)
 
     return value.dtype(value), emit

@@ -23,10 +23,10 @@ from pgmbm.backends.numba.sites import (
     set_two_state,
     site_at,
     softmax,
-    unsigned,
 )
 from pgmbm.backends.numba.sums import score_of
 from pgmbm.backends.numba.threads import threaded
+from pgmbm.backends.numba.transposing import transpose
 
 DRAW, MEAN, METROPOLIS, DESCEND = (int(update) for update in Update)
 
@@ -225,13 +225,8 @@ def write(
 ) -> None:
     """Set sites from rows `pick` of `data`. `cells` is `values` as (pack, row, lane) scalars."""
     x, stream, width = values[pack], streams[pack], cells.shape[2]
-    mine, count = pick[pack * width : (pack + 1) * width], len(sites) // 3
-    # All lanes read their rows in step, so their cache misses overlap.
-    for column in range(unsigned(count)):
-        scalars = cells[pack, site_at(sites, column)[1]]
-        for lane in range(unsigned(len(mine))):
-            scalars[lane] = data[unsigned(mine[lane]), column]
-    for column in range(count):
+    transpose(data, pick[pack * width : (pack + 1) * width], sites, cells[pack])
+    for column in range(len(sites) // 3):
         kind, row, detail = site_at(sites, column)
         value = load(x, row)
         if kind <= SPIN and (draw or detail):

@@ -56,7 +56,7 @@ class ScipyKernels(Kernels[Chains]):
         self._batches = [list(plan.layout.units.batches(units)) for units in plan.colours]
         self._summed_rows = plan.layout.rows_of(plan.summed)
 
-    def chains(self, count: int, rng: np.random.Generator) -> Chains:
+    def chains(self, count: int, rng: np.random.Generator, like: Chains | None = None) -> Chains:
         values = np.zeros((self._layout.n_rows, count), np.float32)
         values[self._layout.ones] = 1
         return Chains(values, np.random.default_rng(rng.integers(2**63)))

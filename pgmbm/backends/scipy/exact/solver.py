@@ -41,19 +41,26 @@ def finite(values: Array) -> Array:
     return np.where(values == -np.inf, 0.0, values)
 
 
+def _exponentiate(shifted: Array) -> Array:
+    """In place. What would underflow is set to 0 outright, which is several times quicker."""
+    is_felt = shifted > -600
+    np.exp(np.maximum(shifted, -600, out=shifted), out=shifted)
+    return np.multiply(shifted, is_felt, out=shifted)
+
+
 def log_sum(log_weights: Array) -> Array:
     """log sum exp over the first axis."""
     top = finite(log_weights.max(axis=0))
     shifted = log_weights - top
     with np.errstate(divide="ignore"):
-        return top + np.log(np.exp(shifted, out=shifted).sum(axis=0))
+        return top + np.log(_exponentiate(shifted).sum(axis=0))
 
 
 def normalise(log_weights: Array) -> tuple[Array, Array]:
     """`log_sum`, and each entry's share of it. The shares of a sum of 0 are 0."""
     top = finite(log_weights.max(axis=0))
     shares = log_weights - top
-    total = np.exp(shares, out=shares).sum(axis=0)
+    total = _exponentiate(shares).sum(axis=0)
     shares /= np.maximum(total, 1)
     with np.errstate(divide="ignore"):
         return top + np.log(total), shares
