@@ -3,7 +3,7 @@
 from pgmbm.passes.base import Pass, Preserves
 from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
 from pgmbm.passes.complete import AllFactors, Dense
-from pgmbm.passes.decimation import Decimate, is_decimatable
+from pgmbm.passes.decimation import Decimate, format_terms, is_decimatable
 from pgmbm.passes.fixprob import FixProb
 from pgmbm.passes.graph import Graph
 from pgmbm.passes.prune import Prune
@@ -24,6 +24,7 @@ __all__ = [
     "ToProducts",
     "ToSpin",
     "ToTables",
+    "format_terms",
     "is_decimatable",
     "register",
 ]
