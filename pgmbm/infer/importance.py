@@ -14,7 +14,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 
 #: With no effort given, one sum grows toward this error while its work, in units of `Plan.cost`,
-#: stays under some tens of seconds on the numba backend.
+#: stays under about a minute on the numba backend.
 _DEFAULT_ERROR, _DEFAULT_WORK = 0.03, 5e11
 #: A requested error is given up at this many times the first run's work.
 _MAX_GROWTH = 1000
