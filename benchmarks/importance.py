@@ -71,7 +71,7 @@ def report(cases):
 
 def main():
     warnings.simplefilter("ignore", pgmbm.PgmbmWarning)
-    print("| model | log Z | AIS's error | its stated error | effective chains | warned | seconds |")
+    print("| model | log Z | AIS's error | its stated error | ESS | warned | seconds |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
     report([*trained_cases(), *critical_torus()])
     is_within, warned, is_known = report(uai_cases())
