@@ -114,7 +114,9 @@ def machine(code: str, hidden: int, spread: float, rng: np.random.Generator) -> 
 
 def boltzmann(case: Case, code: str, hidden: int, spread: float, **training: Any) -> Outcome:
     rng = np.random.default_rng(case.seed)
-    program = pgmbm.compile(machine(code, hidden, spread, rng), backend="numba", threads=1)
+    # Each method has one core and its quicker backend: so few free units give numba no edge.
+    backend = "scipy" if training["method"] == "exact" else "auto"
+    program = pgmbm.compile(machine(code, hidden, spread, rng), backend=backend, threads=1)
     with warnings.catch_warnings():
         # Codes 24 to 31 are unused, so some optima are infinite; runs cut off are in the tables.
         warnings.filterwarnings("ignore", "the best weight is infinite|the moments are not met")

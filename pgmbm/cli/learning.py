@@ -53,7 +53,7 @@ def score(
     from pgmbm.io.data_file import write_table
     from pgmbm.io.datasets import DATASETS
     from pgmbm.ir.data import observed_rows
-    from pgmbm.spec.schema import Source
+    from pgmbm.spec.data_schema import Source
     from pgmbm.spec.sources import load_source
 
     one_of("way to binarize", binarize, (None, "sample", "threshold"))

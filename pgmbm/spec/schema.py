@@ -2,94 +2,17 @@
 
 import dataclasses
 from functools import cache, partial
-from typing import Annotated, Any, Literal, TypeAlias, get_args, get_type_hints
+from typing import Annotated, Any, Literal, TypeAlias, get_type_hints
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import BaseModel, BeforeValidator, Field, create_model, model_validator
 
-from pgmbm.ir.errors import unknown
 from pgmbm.ir.units import Unit
 from pgmbm.passes.registry import PASSES
+from pgmbm.spec.data_schema import Data, Split
+from pgmbm.spec.section import Count, Positive, Section, checked_fields, known_keys
 from pgmbm.train.options import Training
 
-Split: TypeAlias = Literal["train", "valid", "test"]
-Count: TypeAlias = Annotated[int, Field(ge=1)]
-Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Name: TypeAlias = str | int | list[str | int]
-
-
-def _known_keys(names: list[str], what: str, value: Any) -> Any:
-    for key in value if isinstance(value, dict) else ():
-        if key not in names:
-            context = {"key": key, "message": unknown(what, key, names)}
-            raise PydanticCustomError("unknown_key", "{message}", context)
-    return value
-
-
-def _checked_fields(types: dict[str, Any], value: Any) -> Any:
-    """Refuse unknown keys, and true or false where pydantic would read them as 1 or 0."""
-    _known_keys(list(types), "key", value)
-    for key, item in value.items() if isinstance(value, dict) else ():
-        has_flag = bool in map(type, item if isinstance(item, list) else [item])
-        if has_flag and not _takes_flags(types[key]):
-            message = "true and false are not valid here; write a number, or a name in quotes"
-            raise PydanticCustomError("flag", message, {"key": key})
-    return value
-
-
-def _takes_flags(annotation: Any) -> bool:
-    return annotation in (bool, Any, object) or any(map(_takes_flags, get_args(annotation)))
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, value: Any) -> Any:
-        fields = cls.model_fields
-        _checked_fields({name: field.annotation for name, field in fields.items()}, value)
-        if not isinstance(value, dict):
-            return value
-        # A heading with nothing under it, as when its lines are commented out, is an empty one.
-        headings = [k for k, f in fields.items() if isinstance(f.default, list | dict | Section)]
-        return {k: item for k, item in value.items() if item is not None or k not in headings}
-
-
-class Source(Section):
-    """Rows of data: a named set or a file."""
-
-    dataset: str | None = None
-    split: str | None = Field(
-        default=None, description="By default, the key that the source is under."
-    )
-    options: dict[str, Any] = Field(default={}, description="Of a data set that is generated.")
-    path: str | None = None
-    key: str | None = Field(default=None, description="The array to read from an .npz file.")
-    rows: tuple[Annotated[int, Field(ge=0)], Count] | None = Field(
-        default=None, description="[first, past the last], from 0."
-    )
-    grey_levels: Positive | None = Field(default=None, description="Values are divided by this.")
-    binarize: Literal["sample", "threshold"] | None = None
-    spins: bool = Field(default=False, description="Convert 0/1 to -1/+1.")
-
-    @model_validator(mode="after")
-    def _has_one_origin(self) -> "Source":
-        if (self.dataset is None) == (self.path is None):
-            raise ValueError("give either dataset or path")
-        if self.dataset is None and (self.split is not None or self.options):
-            raise ValueError("split and options go with dataset; key names an .npz file's array")
-        if self.path is None and self.key is not None:
-            raise ValueError("key goes with path; split names a part of a data set")
-        if misplaced := {"name", "split"} & set(self.options):
-            raise ValueError(f"{min(misplaced)} is no option of a data set")
-        return self
-
-
-class Data(Section):
-    train: Source | None = None
-    valid: Source | None = None
-    test: Source | None = None
 
 
 class UnitGroup(Section):
@@ -229,7 +152,7 @@ def _checked(options: type) -> Any:
     except NameError:  # a user's pass may name types that only its own scope knows
         hints = {}
     types = {field.name: hints.get(field.name, Any) for field in dataclasses.fields(options)}
-    return Annotated[options, BeforeValidator(partial(_checked_fields, types))]
+    return Annotated[options, BeforeValidator(partial(checked_fields, types))]
 
 
 def _steps(what: str, kinds: dict[str, type]) -> Any:
@@ -239,7 +162,7 @@ def _steps(what: str, kinds: dict[str, type]) -> Any:
         value = {value: {}} if isinstance(value, str) else value
         if not isinstance(value, dict) or len(value) != 1:
             raise ValueError(f"expected one {what} an entry, as in - {next(iter(kinds))}: {{...}}")
-        _known_keys(list(kinds), what, value)
+        known_keys(list(kinds), what, value)
         return {name: {} if options is None else options for name, options in value.items()}
 
     fields: dict[str, Any] = {name: (_checked(kind) | None, None) for name, kind in kinds.items()}

@@ -8,8 +8,8 @@ from pgmbm.io.data_file import Table, read_table
 from pgmbm.io.datasets import DATASETS, load_dataset
 from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.spec.data_schema import Source
 from pgmbm.spec.parse import Parsed
-from pgmbm.spec.schema import Source
 
 SPLITS = ("train", "valid", "test")
 
