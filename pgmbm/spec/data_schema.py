@@ -39,7 +39,35 @@ class Source(Section):
         return self
 
 
+class CrossValidation(Section):
+    """Deals the training rows into folds and holds one out. A sweep runs every fold."""
+
+    folds: Annotated[int, Field(ge=2)]
+    fold: Annotated[int, Field(ge=0)] = 0
+    held_out: Literal["valid", "test"] = Field(default="test", description="What the fold becomes.")
+    seed: Annotated[int, Field(ge=0)] = Field(default=0, description="Of the deal alone.")
+
+    @model_validator(mode="after")
+    def _has_that_fold(self) -> "CrossValidation":
+        if self.fold >= self.folds:
+            raise ValueError(f"fold counts from 0 to {self.folds - 1}, so it cannot be {self.fold}")
+        return self
+
+
 class Data(Section):
     train: Source | None = None
     valid: Source | None = None
     test: Source | None = None
+    cross_validation: CrossValidation | None = None
+
+    @model_validator(mode="after")
+    def _has_room_for_a_fold(self) -> "Data":
+        if (plan := self.cross_validation) is not None:
+            if self.train is None:
+                raise ValueError("cross_validation needs train, whose rows it deals into folds")
+            if getattr(self, plan.held_out) is not None:
+                raise ValueError(
+                    f"cross_validation makes {plan.held_out} from a fold; leave {plan.held_out} "
+                    "out, or change cross_validation.held_out"
+                )
+        return self

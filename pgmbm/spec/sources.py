@@ -8,7 +8,7 @@ from pgmbm.io.data_file import Table, read_table
 from pgmbm.io.datasets import DATASETS, load_dataset
 from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.spec.data_schema import Source
+from pgmbm.spec.data_schema import CrossValidation, Source
 from pgmbm.spec.parse import Parsed
 
 SPLITS = ("train", "valid", "test")
@@ -37,7 +37,20 @@ def load_data(parsed: Parsed) -> dict[str, Rows]:
         if (source := getattr(data, split)) is not None:
             with parsed.at("data", split):
                 found[split] = load_source(source, split)
+    if (plan := data.cross_validation) is not None:
+        with parsed.at("data", "cross_validation"):
+            found["train"], found[plan.held_out] = _hold_out(found["train"], plan)
     return found
+
+
+def _hold_out(rows: Rows, plan: CrossValidation) -> tuple[Rows, Rows]:
+    """The rows outside the fold, and those in it. Files are often sorted, so deal at random."""
+    values = rows.table.values
+    if (n_rows := values.shape[0]) < plan.folds:
+        raise InvalidValueError(f"{n_rows} rows cannot make {plan.folds} folds")
+    is_held = np.random.default_rng(plan.seed).permutation(n_rows) % plan.folds == plan.fold
+    kept, held = (replace(rows.table, values=values[mask]) for mask in (~is_held, is_held))
+    return replace(rows, table=kept), replace(rows, table=held)
 
 
 def load_source(source: Source, split: str) -> Rows:
