@@ -1,4 +1,4 @@
-"""Commands about specs and data: run, score and schema."""
+"""Commands about specs: run and schema."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,9 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pgmbm.cli.command import Answer, command, tell
-from pgmbm.cli.options import How, Loaded, Machine, Parameters, assignments, symbol_values
-from pgmbm.cli.printing import described, metric_lines, with_error
-from pgmbm.ir.errors import InvalidValueError, one_of
+from pgmbm.cli.options import Machine, Parameters, assignments, symbol_values
+from pgmbm.cli.printing import metric_lines
 
 
 @command("run")
@@ -33,48 +32,6 @@ def run(
     result = run(spec, overrides=overrides, out=folder, progress=True)
     tell(f"wrote {folder}")
     return Answer(result.metrics | {"out": str(folder)}, metric_lines(result.metrics))
-
-
-@command("score")
-def score(
-    loaded: Loaded,
-    data: Annotated[str, Argument(help="A data file, or the name of a data set.")],
-    how: How,
-    split: Annotated[
-        str | None, Option(help="A data set's split (by default test), or an .npz file's array.")
-    ] = None,
-    binarize: Annotated[str | None, Option(help="sample or threshold, for grey levels.")] = None,
-    out: Annotated[Path | None, Option(help="Write each row's log-probability here.")] = None,
-) -> Answer:
-    """The mean log-probability of rows."""
-    import numpy as np
-
-    from pgmbm.infer.likelihood import mean_of
-    from pgmbm.io.data_file import write_table
-    from pgmbm.io.datasets import DATASETS
-    from pgmbm.ir.data import observed_rows
-    from pgmbm.spec.data_schema import Source
-    from pgmbm.spec.sources import load_source
-
-    one_of("way to binarize", binarize, (None, "sample", "threshold"))
-    program = loaded.program(how)
-    is_named = data in DATASETS and not Path(data).is_file()
-    origin = {"dataset": data, "split": split} if is_named else {"path": data, "key": split}
-    source = load_source(Source.model_validate({**origin, "binarize": binarize}), "test")
-    try:
-        table = source.fixed(np.random.default_rng(loaded.seed))
-        rows = observed_rows(program.model.units, table, missing=True)
-    except InvalidValueError as error:
-        raise InvalidValueError(f"{data}: {error}") from None
-    each = program.log_prob(rows, **how.keywords(loaded))
-    if out is not None:
-        write_table(out, np.column_stack([each.value, each.stderr]), ["log_prob", "stderr"])
-    found = mean_of(each)
-    counts = {"n_rows": len(rows), "n_missing": int(np.isnan(rows).sum())}
-    text = f"log-likelihood {with_error(found)}, over {len(rows):,} rows"
-    if counts["n_missing"]:
-        text += f"; missing values summed out: {counts['n_missing']:,}"
-    return Answer({"log_likelihood": found.value, **counts, **described(found)}, text)
 
 
 @command("schema")

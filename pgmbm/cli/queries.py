@@ -1,12 +1,11 @@
 """Commands that put a question to a model."""
 
-import io
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from pgmbm.cli.command import Answer, command, tell
+from pgmbm.cli.command import Answer, command
 from pgmbm.cli.options import Given, How, Limits, Loaded, Sampling, number
 from pgmbm.cli.printing import cell, described, table, with_error, write_text
 from pgmbm.ir.errors import InvalidValueError
@@ -102,29 +101,6 @@ def anneal(
     }
     rows = {name: f"{found.objective:.10g}", "energy": f"{found.best_energy:.10g}"}
     return Answer(content, table([*rows.items(), ("state", _in_line(found.best_state))]))
-
-
-@command("sample")
-def sample(
-    loaded: Loaded,
-    given: Given,
-    how: How,
-    count: Annotated[int, Option("-n", "--n", help="How many rows.")] = 10,
-    hidden: Annotated[bool, Option("--hidden", help="Give the hidden units too.")] = False,
-    out: Annotated[Path | None, Option(help="A .csv, .tsv, .npy or .npz file.")] = None,
-) -> Answer:
-    """Draw rows from the model, as CSV."""
-    from pgmbm.io.data_file import write_table
-
-    program = loaded.program(how)
-    model = program.model
-    rows = program.sample(count, given.values(model), hidden=hidden, **how.keywords(loaded))
-    labels, text = model.labels if hidden else model.observed_labels, io.StringIO()
-    write_table(out or text, rows, labels)
-    if out is None:
-        return Answer({"labels": labels, "samples": rows}, text.getvalue())
-    tell(f"wrote {len(rows):,} rows to {out}")
-    return Answer({"labels": labels, "n_rows": len(rows), "out": str(out)}, "")
 
 
 @command("thermo")
