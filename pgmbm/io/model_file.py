@@ -39,6 +39,13 @@ class _NotReadableError(Exception):
 
 def save(model: Model, path: str | PathLike[str]) -> None:
     """Write the model to exactly this path, atomically. An invalid model is not written."""
+    arrays = to_arrays(model)
+    with replacing(path) as file:
+        np.savez(file, **arrays)  # type: ignore[arg-type]
+
+
+def to_arrays(model: Model) -> dict[str, Array]:
+    """The members of a model's archive."""
     verify(model)
     units, notes = model.units, model.notes
     arrays: dict[str, Array] = {
@@ -68,8 +75,11 @@ def save(model: Model, path: str | PathLike[str]) -> None:
     }
     text = json.dumps(header, default=lambda scalar: scalar.item())
     arrays["header"] = np.frombuffer(text.encode(), np.uint8)
-    with replacing(path) as file:
-        np.savez(file, **arrays)  # type: ignore[arg-type]
+    return arrays
+
+
+def from_arrays(archive: Mapping[str, Any]) -> Model:
+    return _read_model(_read_header(archive), archive)
 
 
 def load(path: str | PathLike[str]) -> Model:
@@ -84,7 +94,7 @@ def load(path: str | PathLike[str]) -> Model:
         file.seek(0)
         try:
             with np.load(file, allow_pickle=False) as archive:
-                return _read_model(_read_header(archive), archive)
+                return from_arrays(archive)
         except _NotReadableError as error:
             raise FileError(f"{path} {error}") from None
         except _ARCHIVE_FAULTS:
