@@ -4,6 +4,7 @@ Neighbouring rungs try to swap in alternating even and odd rounds. Chains keep t
 trade temperatures, so a swap copies nothing.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from pgmbm.ir.model import Model
 MAX_RUNGS = 128
 #: The hottest that Gaussian units are made: their deviations grow tenfold.
 GAUSSIAN_BETA = 0.01
+_STATE = ("betas", "lanes", "rejections", "ladder_steps")
 
 
 def first_betas(model: Model, count: int) -> Array:
@@ -49,6 +51,15 @@ class Tempering:
     def rejection_rates(self) -> Array:
         """Of swaps between each pair of neighbouring rungs, since the last tuning."""
         return self._rejections / max(1, self.n_steps)
+
+    def state(self) -> dict[str, Array]:
+        """The ladders, without their chains."""
+        parts = (self.betas, self.lanes, self._rejections, self.n_steps)
+        return {name: np.array(part) for name, part in zip(_STATE, parts, strict=True)}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self.betas, self.lanes, self._rejections, n_steps = (state[name].copy() for name in _STATE)
+        self.n_steps = int(n_steps)
 
     def advance(self, weights: Array, steps: int) -> None:
         """Each step is a sweep of every chain and a round of swaps."""

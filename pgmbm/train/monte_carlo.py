@@ -1,11 +1,13 @@
 """Gradient estimators that run chains. They differ only in where the free chains come from."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from pgmbm.backends import snapshots
 from pgmbm.backends.interface import FORBIDDEN, Phases
 from pgmbm.infer.tempering import Tempering, first_betas
 from pgmbm.ir.arguments import Array
@@ -30,6 +32,9 @@ class MonteCarlo(ABC):
         self.clamped = runtime.kernels(lower(model, model.units.observed, layout), 0, 0)
         self.backend, self.momentum_step = self.free.name, self.free.momentum_step
         self.positive = self.clamped.chains(job.batch_size, job.rng)
+        #: The chains that last from step to step, by name.
+        self.lasting = {"positive": self.positive}
+        self._last_shares = np.ones(job.batch_size)
         sweeps = 1 if self.clamped.plan.is_closed_form else job.options.clamped_sweeps
         # Starting warm lets hidden units forget the previous batch's rows.
         self.clamped_betas = np.minimum(1, np.arange(1, sweeps + 1) / ((sweeps + 1) // 2))
@@ -40,7 +45,31 @@ class MonteCarlo(ABC):
         return 3 + self.job.options.curves().k(1, 0.5)
 
     @abstractmethod
-    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope: ...
+    def gradient(self, parameters: Array, batch: Batch, k: int) -> Array: ...
+
+    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+        self._last_shares = batch.shares
+        return Slope(self.gradient(parameters, batch, k))
+
+    def clamped_means(self) -> Array:
+        """Each slot's weighted mean over the last batch, in the clamped phase."""
+        shares = self._last_shares
+        return shares @ self.clamped.read(self.positive)[: len(shares)] / shares.sum()
+
+    def state(self) -> dict[str, Array]:
+        """All that later steps depend on, besides the parameters and the job's generator."""
+        state = {"last_shares": self._last_shares}
+        for name, chains in self.lasting.items():
+            saved = snapshots.snapshot(self.free, chains)
+            state |= {f"{name}_{part}": array for part, array in saved.items()}
+        return state
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        """Go on from the `state` of an estimator on the same units, whatever its factors."""
+        self._last_shares = state["last_shares"]
+        for name, chains in self.lasting.items():
+            saved = {key.removeprefix(f"{name}_"): array for key, array in state.items()}
+            snapshots.restore(self.free, chains, saved)
 
     def clamp(self, parameters: Array, batch: Batch) -> Array:
         """Run the clamped phase, and give the weights that kernels take."""
@@ -65,7 +94,7 @@ class MonteCarlo(ABC):
         return gradient
 
     def phases(self, negative: Any, *, is_persistent: bool) -> Phases:
-        job = self.job
+        job, self.lasting["negative"] = self.job, negative
         source = (job.model.units.observed, job.rows, job.options.binarize == "sample")
         chains = (self.positive, negative, is_persistent)
         return Phases(self.clamped, *source, self.clamped_betas, *chains)
@@ -107,10 +136,10 @@ class ContrastiveDivergence(MonteCarlo):
         super().__init__(job)
         self._phases = self.phases(self.negative_chains(job.batch_size), is_persistent=False)
 
-    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+    def gradient(self, parameters: Array, batch: Batch, k: int) -> Array:
         weights, shares = self.weights(parameters), (batch.shares, batch.shares)
         gradient = self.free.divergence(self._phases, weights, batch.pick, k, shares)
-        return Slope(self.with_variances(gradient, weights, batch))
+        return self.with_variances(gradient, weights, batch)
 
 
 class Persistent(MonteCarlo):
@@ -122,13 +151,13 @@ class Persistent(MonteCarlo):
         self._phases = self.phases(self.chains_at_data(count), is_persistent=True)
         self._shares = np.full(count, 1 / count)
 
-    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+    def gradient(self, parameters: Array, batch: Batch, k: int) -> Array:
         weights, shares = (
             self.weights(parameters),
             (batch.shares, self._shares * batch.shares.sum()),
         )
         gradient = self.free.divergence(self._phases, weights, batch.pick, k, shares)
-        return Slope(self.with_variances(gradient, weights, batch))
+        return self.with_variances(gradient, weights, batch)
 
 
 class Tempered(MonteCarlo):
@@ -145,13 +174,20 @@ class Tempered(MonteCarlo):
         else:
             betas = np.sort(1 / np.array(given, float))
         ladders = job.options.chains or 32
-        chains = self.chains_at_data(ladders * len(betas))
+        chains = self.lasting["negative"] = self.chains_at_data(ladders * len(betas))
         self._tempering = Tempering(self.free, chains, betas, ladders, job.rng)
+
+    def state(self) -> dict[str, Array]:
+        return super().state() | self._tempering.state()
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        super().restore(state)
+        self._tempering.restore(state)
 
     def sweeps_per_step(self) -> float:
         return 5 * super().sweeps_per_step()
 
-    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+    def gradient(self, parameters: Array, batch: Batch, k: int) -> Array:
         weights = self.clamp(parameters, batch)
         tempering = self._tempering
         if self._tunes and tempering.n_steps >= self._STEPS_PER_TUNING:
@@ -159,7 +195,7 @@ class Tempered(MonteCarlo):
         tempering.advance(weights, k)
         shares = np.zeros(tempering.lanes.size)
         shares[tempering.coldest] = batch.shares.sum() / len(tempering.coldest)
-        return Slope(self.subtract(weights, batch, tempering.chains, shares, softened=False))
+        return self.subtract(weights, batch, tempering.chains, shares, softened=False)
 
 
 class Annealed(MonteCarlo):
@@ -175,7 +211,7 @@ class Annealed(MonteCarlo):
             given = [*np.geomspace(10, 1, given).tolist(), *[1.0] * given]
         self._betas = np.sort(1 / np.array(given, float))
         super().__init__(job)
-        self._negative = self.negative_chains(job.batch_size)
+        self._negative = self.lasting["negative"] = self.negative_chains(job.batch_size)
         self._sampled = [(self.free, self._negative)]
         if not self.clamped.plan.is_closed_form:
             self.clamped_betas = self._betas
@@ -184,7 +220,7 @@ class Annealed(MonteCarlo):
     def sweeps_per_step(self) -> float:
         return len(self._betas) + 3 * super().sweeps_per_step()
 
-    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+    def gradient(self, parameters: Array, batch: Batch, k: int) -> Array:
         weights = self.clamp(parameters, batch)
         self.clamped.harden(self.positive, self._negative, weights)
         self.free.sweep(self._negative, weights, self._betas, soften=True)
@@ -194,13 +230,13 @@ class Annealed(MonteCarlo):
                 kernels.harden(chains, chains, weights)
                 kernels.sweep(chains, weights, soften=True)
             total += self.subtract(weights, batch, self._negative, batch.shares)
-        return Slope(total / k)
+        return total / k
 
 
 class Outside(MonteCarlo):
     """Free states come from a `Source`, such as annealing hardware."""
 
-    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
+    def gradient(self, parameters: Array, batch: Batch, k: int) -> Array:
         weights = self.clamp(parameters, batch)
         job, source = self.job, self.job.options.method
         assert callable(source)
@@ -211,4 +247,4 @@ class Outside(MonteCarlo):
         negative = self.negative_chains(len(states))
         self.free.write(negative, np.arange(job.model.n_units), states, np.arange(len(states)))
         shares = np.asarray(shares, float) * batch.shares.sum()
-        return Slope(self.subtract(weights, batch, negative, shares, softened=False))
+        return self.subtract(weights, batch, negative, shares, softened=False)
