@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.greedy_order import eliminate_greedily
 from pgmbm.lower.elimination.cost import Machine
-from pgmbm.lower.elimination.greedy import eliminate_greedily
 from pgmbm.lower.elimination.sweeps import breadth_first_sweep, straight_sweep
 
 #: No product above 2^this entries could ever be summed, so no order is followed past one.
