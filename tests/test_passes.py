@@ -15,6 +15,7 @@ from pgmbm import Model, PgmbmError, PgmbmWarning, State, Unit, passes
 from pgmbm.ir import reference
 from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.model import Notes
+from pgmbm.ir.units import Role
 from pgmbm.ir.verify import verify
 from pgmbm.machines import rbm
 from pgmbm.passes import Preserves, registry
@@ -26,6 +27,8 @@ OPTIONS = {
     "dense": lambda a, b: {"between": (a, a + b)},
     "xbm": lambda a, b: {"between": (a, b), "min_degree": 6},
     "fixprob": lambda a, b: {"between": (a, b), "probability": 0.5},
+    "neighborhoods": lambda a, b: {"between": (a, b), "n_links": 2},
+    "receptive_fields": lambda a, b: {"between": (a, b), "shape": [len(a)], "link_radius": 1},
     "graph": lambda a, b: {"edges": list(zip(a, b, strict=False))},
     "all_factors": lambda a, b: {"order": 2},
     "prune": lambda a, b: {"fraction": 0.5},
@@ -35,6 +38,8 @@ OPTIONS = {
     "to_products": lambda a, b: {},
     "decimate": lambda a, b: {"units": a},
 }
+#: These need the first list to be visible; the second is made hidden.
+READ_DATA = {"neighborhoods"}
 BUILT_IN = [name for name, cls in PASSES.items() if cls.__module__.startswith("pgmbm.")]
 
 
@@ -59,15 +64,20 @@ def reduced(model, labels, combine):
 def test_every_pass_keeps_its_promise(name, model, seed, data):
     labels = data.draw(st.permutations(model.labels))
     cut = data.draw(st.integers(1, len(labels) - 1))
+    if name in READ_DATA:
+        roles = np.where(np.isin(model.labels, labels[:cut]), Role.VISIBLE, Role.HIDDEN)
+        model = dataclasses.replace(model, units=model.units.with_columns(role=roles))
     step = PASSES[name](**OPTIONS[name](labels[:cut], labels[cut:]))
+    rows = random_states(model, np.random.default_rng(seed))[:, model.units.observed]
+    rows = rows if rows.size else None
     try:
-        result = step.apply(model, rng=seed)
+        result = step.apply(model, data=rows, rng=seed)
     except PgmbmError:
         if name == "decimate" and len(model.units.gaussians):
             reject()
         raise
     verify(result)
-    assert result == step.apply(model, rng=seed)
+    assert result == step.apply(model, data=rows, rng=seed)
     if step.preserves is Preserves.DISTRIBUTION:
         states = random_states(model, np.random.default_rng(seed), 64)
         found = reference.energy(result, recoded(states, model, result))

@@ -6,7 +6,9 @@ from pgmbm.passes.complete import AllFactors, Dense
 from pgmbm.passes.decimation import Decimate, format_terms, is_decimatable
 from pgmbm.passes.fixprob import FixProb
 from pgmbm.passes.graph import Graph
+from pgmbm.passes.neighborhoods import Neighborhoods
 from pgmbm.passes.prune import Prune
+from pgmbm.passes.receptive_fields import ReceptiveFields
 from pgmbm.passes.registry import register
 from pgmbm.passes.xbm import XBM
 
@@ -17,9 +19,11 @@ __all__ = [
     "Dense",
     "FixProb",
     "Graph",
+    "Neighborhoods",
     "Pass",
     "Preserves",
     "Prune",
+    "ReceptiveFields",
     "ToBinary",
     "ToProducts",
     "ToSpin",

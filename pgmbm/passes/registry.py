@@ -13,13 +13,17 @@ from pgmbm.passes.complete import AllFactors, Dense
 from pgmbm.passes.decimation import Decimate
 from pgmbm.passes.fixprob import FixProb
 from pgmbm.passes.graph import Graph
+from pgmbm.passes.neighborhoods import Neighborhoods
 from pgmbm.passes.prune import Prune
+from pgmbm.passes.receptive_fields import ReceptiveFields
 from pgmbm.passes.xbm import XBM
 
 PASSES: dict[str, type] = {
     "dense": Dense,
     "xbm": XBM,
     "fixprob": FixProb,
+    "neighborhoods": Neighborhoods,
+    "receptive_fields": ReceptiveFields,
     "graph": Graph,
     "all_factors": AllFactors,
     "prune": Prune,

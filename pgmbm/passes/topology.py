@@ -55,6 +55,31 @@ class Between(Topology):
         return select_some(units, self.between[0]), select_some(units, self.between[1])
 
 
+@dataclass(frozen=True)
+class Layered(Between):
+    """A pass that joins a layer of features to a second layer, and perhaps to each other."""
+
+    def layers(self, units: Units, *, needs_second: bool = True) -> tuple[Array, Array]:
+        if not needs_second:
+            return select_some(units, self.between[0]), np.empty(0, np.int64)
+        first, second = self.sides(units)
+        if len(both := np.intersect1d(first, second, assume_unique=True)):
+            raise InvalidValueError(
+                f"between names two separate layers, but {units.label(both[0])!r} is in both"
+            )
+        if all((units.role[layer] == Role.INPUT).any() for layer in (first, second)):
+            raise InvalidValueError("inputs are never joined, so only one layer may hold any")
+        return first, second
+
+    def join_layers(
+        self, model: Model, pairs: Array, features: Array, rng: np.random.Generator
+    ) -> Model:
+        """As `join`, but a feature that is joined to nothing gets its bias too."""
+        units = model.units
+        biases = Factors.of(units.slots(features[units.role[features] != Role.INPUT])[:, None], 0.0)
+        return add_products(model, self.initialise(units, pairs, rng), biases)
+
+
 def select_some(units: Units, selection: Selection) -> Array:
     chosen = units.select(selection)
     if len(chosen) == 0:

@@ -13,19 +13,19 @@ from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model
 from pgmbm.ir.paths import adjacency_matrix, path_lengths
-from pgmbm.ir.units import Role, Units
+from pgmbm.ir.units import Units
 from pgmbm.passes.budget import check_budget
 from pgmbm.passes.degrees import havel_hakimi, power_law_degrees, realisable_degrees
 from pgmbm.passes.pairs import distinct, draw_ranks
 from pgmbm.passes.spread import column_deviations
-from pgmbm.passes.topology import Between
+from pgmbm.passes.topology import Layered
 
 _ATTEMPTS = 10
 _TOP_UPS = 12
 
 
 @dataclass(frozen=True)
-class XBM(Between):
+class XBM(Layered):
     """Join two layers by a scale-free graph with local edges added (Algorithm 1).
 
     The hubs of the first layer go to its units of highest `importance`, or else of highest
@@ -56,8 +56,11 @@ class XBM(Between):
 
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
         rng = generator(rng)
-        visible, hidden = self.sides(model.units)
-        self._check_layers(model.units, visible, hidden)
+        visible, hidden = self.layers(model.units)
+        if (self.n_weights or 0) > (total := len(visible) * len(hidden)):
+            raise InvalidValueError(
+                f"n_weights is {self.n_weights:,}, but only {total:,} edges can exist"
+            )
         keys = self._small_world(self._importance(model.units, visible, data), len(hidden), rng)
         pairs = np.column_stack([visible[keys // len(hidden)], hidden[keys % len(hidden)]])
         return self.join(model, pairs, rng)
@@ -107,18 +110,6 @@ class XBM(Between):
             f"draws; the one kept {found}. Raise n_weights or min_degree"
         )
         return best
-
-    def _check_layers(self, units: Units, visible: Array, hidden: Array) -> None:
-        if len(both := np.intersect1d(visible, hidden, assume_unique=True)):
-            raise InvalidValueError(
-                f"xbm joins two separate layers, but {units.label(both[0])!r} is in both"
-            )
-        if all((units.role[layer] == Role.INPUT).any() for layer in (visible, hidden)):
-            raise InvalidValueError("inputs are never joined, so only one layer may hold any")
-        if (self.n_weights or 0) > (total := len(visible) * len(hidden)):
-            raise InvalidValueError(
-                f"n_weights is {self.n_weights:,}, but only {total:,} edges can exist"
-            )
 
     def _importance(self, units: Units, visible: Array, data: Any) -> Array:
         if self.importance is not None:
