@@ -17,8 +17,8 @@ from pgmbm.ir.model import Model, require_numeric
 from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label
 from pgmbm.passes.registry import run_passes
+from pgmbm.train.fitting import train
 from pgmbm.train.history import History
-from pgmbm.train.loop import train
 from pgmbm.train.options import Training
 
 Evidence: TypeAlias = Mapping[Any, float] | None
@@ -71,7 +71,10 @@ class Program:
         X: Any,
         *,
         rng: Seed = None,
+        valid: Any = None,
         sample_weight: Any = None,
+        checkpoint: Any = None,
+        resume: bool = False,
         progress: bool | None = None,
         **options: Any,
     ) -> History:
@@ -84,7 +87,10 @@ class Program:
             Training(**options),
             self._runtime,
             generator(rng),
+            valid=valid,
             sample_weight=sample_weight,
+            checkpoint=checkpoint,
+            resume=resume,
             progress=progress,
         )
         return history

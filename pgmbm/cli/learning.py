@@ -19,6 +19,7 @@ def run(
         Option("--set", metavar="KEY=VALUE", help="As in train.epochs=5. Repeatable."),
     ] = None,
     out: Annotated[Path | None, Option(help="By default, runs/ and the spec's name.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in --out.")] = False,
     param: Parameters = None,
 ) -> Answer:
     """Build, train and evaluate a spec, and write the model, its metrics and the resolved spec."""
@@ -29,7 +30,7 @@ def run(
     overrides |= {key: value for key, value in vars(machine).items() if value is not None}
     overrides |= {f"parameters.{name}": value for name, value in symbol_values(param).items()}
     folder = out or Path("runs") / spec.stem
-    result = run(spec, overrides=overrides, out=folder, progress=True)
+    result = run(spec, overrides=overrides, out=folder, resume=resume, progress=True)
     tell(f"wrote {folder}")
     return Answer(result.metrics | {"out": str(folder)}, metric_lines(result.metrics))
 

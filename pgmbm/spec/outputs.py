@@ -24,7 +24,7 @@ def check_writable(folder: Path) -> None:
 
 def write(folder: Path, spec: Spec, model: Model, metrics: Mapping[str, Any]) -> None:
     texts = {
-        "spec.yaml": format_yaml(_plain(_resolved(spec))),
+        "spec.yaml": format_yaml(resolved(spec)),
         "metrics.json": to_json(metrics, indent=2) + "\n",
     }
     folder.mkdir(parents=True, exist_ok=True)
@@ -34,9 +34,9 @@ def write(folder: Path, spec: Spec, model: Model, metrics: Mapping[str, Any]) ->
             file.write(text.encode())
 
 
-def _resolved(spec: Spec) -> dict[str, Any]:
+def resolved(spec: Spec) -> dict[str, Any]:
     """With every default written out, so that it runs the same if a default changes."""
-    return spec.model_dump(exclude_none=True, warnings=False)
+    return _plain(spec.model_dump(exclude_none=True, warnings=False))
 
 
 def _plain(value: Any) -> Any:

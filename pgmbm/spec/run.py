@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ from pgmbm.ir.model import Model
 from pgmbm.program import Program, compile
 from pgmbm.spec import outputs
 from pgmbm.spec.build import build_model
-from pgmbm.spec.evaluations import MEASURES, Metrics, metric_name
+from pgmbm.spec.evaluations import Metrics, check_evaluations, evaluate
 from pgmbm.spec.parse import Parsed, SpecSource, parse
-from pgmbm.spec.schema import Accuracy, chosen
+from pgmbm.spec.schema import chosen
 from pgmbm.spec.sources import Rows, load_data
+from pgmbm.train.checkpoints import Checkpoint
 from pgmbm.train.history import History
 
 
@@ -35,30 +37,38 @@ def run(
     *,
     overrides: Mapping[str, Any] | None = None,
     out: str | PathLike[str] | None = None,
+    resume: bool = False,
     progress: bool | None = None,
 ) -> Result:
     """Run a spec file, or a mapping of the same content. `overrides` has dotted keys.
 
     With `out`, write model.npz, metrics.json and the resolved spec.yaml there once all is done.
+    Training keeps a checkpoint there, from which `resume` goes on.
     """
     parsed, folder = parse(spec, overrides), None if out is None else as_path(out)
     if folder is not None:
         outputs.check_writable(folder)
+    elif resume:
+        raise InvalidValueError("resume needs out, the folder of the run to go on with")
+    if parsed.spec.sweep is not None:
+        warn("this runs the spec without its sweep section; pgmbm sweep runs the grid")
     building, training, binarizing, evaluating = _streams(parsed)
     data = load_data(parsed)
     model = build_model(parsed, data, building)
     _check_model(parsed, model)
-    _check_evaluations(parsed, model)
+    check_evaluations(parsed, model)
     scored = _rows_to_score(parsed, model, data, binarizing)
     metrics: Metrics = {"n_units": model.n_units, "n_weights": model.n_weights}
     history = None
     if parsed.spec.train is not None or parsed.spec.evaluate:
         program = compile(model, backend=parsed.spec.backend, threads=parsed.spec.threads)
-        history = _train(parsed, program, data, training, progress)
+        keeping = {"checkpoint": _checkpoint(parsed, folder), "resume": resume}
+        history = _train(parsed, program, data, training, progress=progress, **keeping)
         model = program.model
+        metrics["n_weights"] = model.n_weights
         metrics |= _training_metrics(history) if history is not None else {}
         try:
-            metrics |= _evaluate(parsed, program, scored, int(evaluating.integers(2**63)))
+            metrics |= evaluate(parsed, program, scored, int(evaluating.integers(2**63)))
         except BaseException as error:
             if folder is not None and history is not None:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -93,17 +103,6 @@ def _check_model(parsed: Parsed, model: Model) -> None:
         warn("the hidden units are joined to nothing; add terms, or a pass such as dense")
 
 
-def _check_evaluations(parsed: Parsed, model: Model) -> None:
-    names = set()
-    for number, entry in enumerate(map(chosen, parsed.spec.evaluate)):
-        with parsed.at("evaluate", number):
-            if (name := metric_name(entry)) in names:
-                raise InvalidValueError(f"an earlier entry gives {name} too; give this one a name")
-            if isinstance(entry, Accuracy) and not len(model.units.inputs):
-                raise InvalidValueError("accuracy needs units whose role is input")
-        names.add(name)
-
-
 def _rows_to_score(
     parsed: Parsed, model: Model, data: Mapping[str, Rows], rng: np.random.Generator
 ) -> dict[str, Table]:
@@ -131,43 +130,42 @@ def _train(
     program: Program,
     data: Mapping[str, Rows],
     rng: np.random.Generator,
-    progress: bool | None,
+    **keywords: Any,
 ) -> History | None:
     if parsed.spec.train is None:
         return None
-    options = dataclasses.asdict(parsed.spec.train)
+    options, units = dataclasses.asdict(parsed.spec.train), program.model.units
     with parsed.at("train"):
         rows = _required(data, "train")
     table = rows.fixed(rng) if options["method"] == "exact" else rows.table
     if rows.source.binarize == "sample" and options["method"] != "exact":
         options["binarize"] = "sample"
     with parsed.at("data", "train"):
-        table = Table(observed_rows(program.model.units, table, fractions=True))
+        values = observed_rows(units, table, fractions=True)
+    if options["patience"] or options["validate_every"]:
+        with parsed.at("train"):
+            valid = _required(data, "valid")
+        with parsed.at("data", "valid"):
+            keywords["valid"] = observed_rows(units, valid.fixed(rng.spawn(1)[0]), missing=True)
     with parsed.at("train"):
-        return program.fit(table.values, rng=rng, progress=progress, **options)
+        return program.fit(values, rng=rng, **keywords, **options)
+
+
+def _checkpoint(parsed: Parsed, folder: Path | None) -> Checkpoint | None:
+    """Training itself knows its data, model and options. The rest helps to name a change."""
+    if folder is None:
+        return None
+    spec = outputs.resolved(parsed.spec)
+    context = {key: spec[key] for key in ("seed", "parameters", "passes")}
+    return Checkpoint(folder / "checkpoint.npz", context | {"model.units": spec["model"]["units"]})
 
 
 def _training_metrics(history: History) -> Metrics:
     metrics = {"epochs": len(history), "train_seconds": history.seconds, "backend": history.backend}
+    if history.stopped_by != "epochs":
+        metrics["stopped_by"] = history.stopped_by
+    if history.best_epoch != len(history):
+        metrics["best_epoch"] = history.best_epoch
     if history.moments is None:
         return metrics
     return metrics | {"converged": history.converged, "moments_met": history.moments.met}
-
-
-def _evaluate(parsed: Parsed, program: Program, scored: Mapping[str, Table], seed: int) -> Metrics:
-    """Every entry has the same seed, so those with the same effort share one estimate of log Z."""
-    metrics: Metrics = {}
-    for number, step in enumerate(parsed.spec.evaluate):
-        entry = chosen(step)
-        with parsed.at("evaluate", number):
-            found = MEASURES[type(entry)](
-                program, entry, scored.get(getattr(entry, "on", "")), seed
-            )
-        # The log Z behind a likelihood gives way to one that was asked for.
-        is_asked = "log_z_exact" in metrics
-        metrics = metrics | found | (_log_z_of(metrics) if is_asked else {})
-    return metrics
-
-
-def _log_z_of(metrics: Metrics) -> Metrics:
-    return {name: metrics[name] for name in ("log_z", "log_z_stderr")}

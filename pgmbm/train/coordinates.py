@@ -68,11 +68,15 @@ class Coordinates:
         lower, upper = self._bounds
         return np.where(np.where(direction < 0, values <= lower, values >= upper), 0, direction)
 
+    def scales(self, values: Array) -> Array:
+        """What each value but a sigma is multiplied by to give its parameter."""
+        return np.exp(-(self._powers @ values[self._sigmas]))
+
     def parameters(self, values: Array) -> Array:
         if not self.n_gaussians and not len(self._forbidden):
             return values
         log_sigma = values[self._sigmas]
-        natural = values * np.exp(-(self._powers @ log_sigma))
+        natural = values * self.scales(values)
         natural[self._sigmas] = self._first_squares * np.exp(
             2 * (self._first_log_sigma - log_sigma)
         )
@@ -84,7 +88,7 @@ class Coordinates:
         gradient = natural_gradient
         if self.n_gaussians:
             log_sigma = values[self._sigmas]
-            gradient = natural_gradient * np.exp(-(self._powers @ log_sigma))
+            gradient = natural_gradient * self.scales(values)
             through_weights = self._powers.T @ (values * gradient)
             gradient[self._sigmas] = (
                 gradient[self._sigmas] * np.exp(-2 * log_sigma) - through_weights

@@ -14,7 +14,7 @@ from pgmbm.train.options import Training
 
 @dataclass(frozen=True)
 class Job:
-    """Everything that stays the same through one call of `fit`."""
+    """Everything that stays the same until `fit` ends or changes the structure."""
 
     model: Model
     rows: Array  # checked, with a column for each observed unit
@@ -27,8 +27,12 @@ class Job:
         return self.options.rows_per_batch(len(self.rows))
 
     @property
+    def steps_per_epoch(self) -> int:
+        return -(-len(self.rows) // self.batch_size)
+
+    @property
     def n_steps(self) -> int:
-        return self.options.epochs * -(-len(self.rows) // self.batch_size)
+        return self.options.epochs * self.steps_per_epoch
 
 
 class Batch(NamedTuple):
@@ -46,3 +50,12 @@ class Estimator(Protocol):
 
     def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
         """The gradient with respect to `parameters`, laid out as `ir.parameters` says."""
+
+    def clamped_means(self) -> Array:
+        """Each slot's mean in the clamped phase of the last batch."""
+
+    def state(self) -> dict[str, Array]:
+        """All that later gradients depend on, but for the job's `rng`."""
+
+    def restore(self, state: dict[str, Array]) -> None:
+        """Go on from the `state` of an estimator with the same units and options."""

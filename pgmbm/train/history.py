@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from pgmbm.ir.terms import Scope
+
+Ending: TypeAlias = Literal["epochs", "converged", "patience", "seconds"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,10 @@ class Epoch:
     gradient: float
     #: Exact training only: the mean over the epoch's rows, each before the step that it gave.
     log_likelihood: float | None
+    n_weights: int
+    #: In epochs after which the validation rows were scored. The error is 0 if that was exact.
+    valid_log_likelihood: float | None = None
+    valid_stderr: float | None = None
 
 
 @dataclass(frozen=True)
@@ -47,10 +53,16 @@ class History(Sequence[Epoch]):
 
     epochs: tuple[Epoch, ...]
     backend: str
-    #: Whether it stopped because the gradient was within `tolerance`, or L-BFGS could gain no more.
-    converged: bool
+    #: What ended the run. "converged" is a gradient within `tolerance`, or L-BFGS at its end.
+    stopped_by: Ending
+    #: The epoch whose weights were kept: the last, or with `patience` the best on validation.
+    best_epoch: int
     #: Exact training only.
     moments: MomentCheck | None = None
+
+    @property
+    def converged(self) -> bool:
+        return self.stopped_by == "converged"
 
     @property
     def seconds(self) -> float:

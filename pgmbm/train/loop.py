@@ -1,173 +1,202 @@
 """The one training loop: follow clamped statistics minus free statistics uphill."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
-from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.data import observed_rows
-from pgmbm.ir.errors import DivergenceError, InvalidValueError
 from pgmbm.ir.model import Model
-from pgmbm.ir.parameters import with_parameters
-from pgmbm.ir.precision import check_normalisable
-from pgmbm.ir.units import Role
-from pgmbm.train import monte_carlo
-from pgmbm.train.coordinates import Coordinates
-from pgmbm.train.estimator import Batch, Estimator, Job
-from pgmbm.train.exact import Exact
-from pgmbm.train.history import Epoch, History
-from pgmbm.train.optimisers import LBFGS, Momentum, Optimiser, Slope
-from pgmbm.train.options import Training
-from pgmbm.train.preparation import (
-    break_symmetry,
-    gaussian_deviations,
-    require_allowed,
-    weighted_rows,
-    with_base_rates,
-)
-from pgmbm.train.progress import progress_bar
-from pgmbm.train.standardising import rescaled, standardised
+from pgmbm.passes.prune import Prune
+from pgmbm.train.checkpoints import Saved
+from pgmbm.train.estimator import Batch, Job
+from pgmbm.train.history import Ending, Epoch
+from pgmbm.train.learner import Learner
+from pgmbm.train.options import Pruning
+from pgmbm.train.rewiring import carried_over, rewired
+from pgmbm.train.validation import Validation, checks_since_best
 
-ESTIMATORS: dict[str, Callable[[Job], Estimator]] = {
-    "cd": monte_carlo.ContrastiveDivergence,
-    "pcd": monte_carlo.Persistent,
-    "tempering": monte_carlo.Tempered,
-    "annealing": monte_carlo.Annealed,
-    "exact": Exact,
-}
 _SECONDS_PER_REPORT = 0.1
+_STEPS_PER_LOOK = 10
+_BATCHES_PER_REWIRING = 100
 
 
-def train(
-    model: Model,
-    data: Any,
-    options: Training,
-    runtime: Runtime,
-    rng: np.random.Generator,
-    *,
-    sample_weight: Any = None,
-    progress: bool | None = None,
-) -> tuple[Model, History]:
-    if not (model.units.role == Role.VISIBLE).any() or not model.n_parameters:
-        raise InvalidValueError("training needs a model with visible units and factors")
-    rows = observed_rows(model.units, data, fractions=True)
-    rows, row_weights = weighted_rows(rows, sample_weight)
-    require_allowed(model, rows)
-    back = None
-    if options.standardize:
-        model, rows, back = standardised(model, rows)
-    model = break_symmetry(with_base_rates(model, rows, row_weights), rng)
-    job = Job(model, rows, options, runtime, rng)
-    estimator = ESTIMATORS.get(options.method, monte_carlo.Outside)(job)
-    coordinates = Coordinates(model, options, gaussian_deviations(model))
+class Loop:
+    """Training in rounds of `epochs`: one round, or with `prune`, one for each size."""
 
-    epochs, converged, moments = [], False, None
-    with (
-        progress_bar(options.epochs * len(rows), progress) as report,
-        runtime.blas_threads(),
-        np.errstate(over="ignore", invalid="ignore"),  # divergence has a message of its own
-    ):
-        for epoch, converged in _epochs(job, estimator, coordinates, row_weights, report):
-            epochs.append(epoch)
-            if converged:
-                break
-        parameters = coordinates.parameters(coordinates.values)
-        if isinstance(estimator, Exact):
-            moments = estimator.check(parameters, row_weights, coordinates.fixed)
-    history = History(tuple(epochs), estimator.backend, converged, moments)
-    model = with_parameters(model, parameters)
-    return model if back is None else rescaled(model, back), history
+    def __init__(
+        self,
+        job: Job,
+        row_weights: Array,
+        validation: Validation | None,
+        finish: Callable[[Model], Model],
+    ) -> None:
+        """`finish` turns a model in training into one of the user's data."""
+        self._began = time.perf_counter()
+        self._options, self._row_weights = job.options, row_weights
+        self._validation, self._finish = validation, finish
+        self._sizes = _sizes(job.model, job.options.prune)
+        self.learner = Learner(job)
+        self.epochs: list[Epoch] = []
+        #: With `patience`, the model of the best epoch so far.
+        self.best: Model | None = None
+        self.best_epoch = 0
+        self._round, self._in_round = 0, 0
+        #: What ended the current round early.
+        self._ending: Ending | None = None
 
+    @property
+    def ending(self) -> Ending | None:
+        """Why the run is over, if it is."""
+        if self._seconds_used() >= 1:
+            return self._ending or "seconds"
+        if self._round < len(self._sizes) - 1 and self._options.epochs:
+            return None
+        return self._ending or ("epochs" if self._in_round >= self._options.epochs else None)
 
-def _epochs(
-    job: Job,
-    estimator: Estimator,
-    coordinates: Coordinates,
-    row_weights: Array,
-    report: Callable[[int, str], None],
-) -> Iterator[tuple[Epoch, bool]]:
-    """Run epochs one by one, and say after each whether training has converged."""
-    options, values, n_rows = job.options, coordinates.values, len(job.rows)
-    curves, guard = options.curves(), _Guard(job.model, coordinates)
-    optimiser: Optimiser = Momentum(coordinates, estimator.momentum_step)
-    if options.optimizer == "lbfgs":
-        optimiser = LBFGS(coordinates)
+    @property
+    def n_rows(self) -> int:
+        """That the run will go through, unless it stops early."""
+        return len(self._sizes) * self._options.epochs * len(self._row_weights)
 
-    def objective(batch: Batch, k: int, at: Array) -> Slope:
-        gradient, log_likelihood = estimator.slope(coordinates.parameters(at), batch, k)
-        return Slope(coordinates.gradient(at, gradient), log_likelihood)
-
-    step, last_step, reported = 0, max(1, job.n_steps - 1), 0.0
-    for number in range(1, options.epochs + 1):
-        began, log_likelihoods = time.perf_counter(), []
-        for count, batch in enumerate(_batches(job, row_weights)):
-            rate, momentum, k = (curve(number, step / last_step) for curve in curves)
-            slope = optimiser.step(partial(objective, batch, round(k)), rate, momentum)
+    def epoch(self, report: Callable[[int, str], None]) -> None:
+        began = time.perf_counter()
+        self._restructure()
+        self._in_round += 1
+        learner, number = self.learner, len(self.epochs) + 1
+        job, n_rows = learner.job, len(self._row_weights)
+        rows_done = (self._round * job.options.epochs + self._in_round - 1) * n_rows
+        curves, reported, log_likelihoods = job.options.curves(), 0.0, []
+        step = (self._in_round - 1) * job.steps_per_epoch
+        for count, batch in enumerate(self._batches()):
+            rate, momentum, k = (curve(self._in_round, self._done(step)) for curve in curves)
+            slope = learner.step(batch, rate, momentum, round(k))
             step += 1
             if slope.log_likelihood is not None:
                 log_likelihoods.append(slope.log_likelihood * job.batch_size / n_rows)
-            if coordinates.n_gaussians:
-                guard.check_size(number, step, rate)
+            if learner.coordinates.n_gaussians:
+                learner.guard.check_size(number, step, rate)
+            if count % _STEPS_PER_LOOK == 0:
+                learner.look()
             if (now := time.perf_counter()) > reported + _SECONDS_PER_REPORT:
-                report((number - 1) * n_rows + count * job.batch_size, f"epoch {number}")
+                report(rows_done + count * job.batch_size, self._status(number))
                 reported = now
-        guard.check_model(number, step, rate)
-        ascent = coordinates.within_bounds(values, slope.gradient - coordinates.decay * values)
-        steepest = float(np.abs(ascent).max())
-        report(number * n_rows, f"epoch {number}")
-        log_likelihood = sum(log_likelihoods) if log_likelihoods else None
+            if self._seconds_used() >= 1:
+                break
+        learner.guard.check_model(number, step, rate)
+        learner.look()
+        steepest, is_whole = learner.steepest(slope), len(log_likelihoods) == job.steps_per_epoch
+        if learner.optimiser.is_done or steepest < (job.options.tolerance or 0):
+            self._ending = "converged"
+        found = (steepest, sum(log_likelihoods) if is_whole else None, job.model.n_weights)
         seconds = time.perf_counter() - began
-        epoch = Epoch(number, seconds, rate, momentum, round(k), steepest, log_likelihood)
-        yield epoch, optimiser.is_done or steepest < (options.tolerance or 0)
+        self.epochs.append(Epoch(number, seconds, rate, momentum, round(k), *found))
+        self._validate()
+        report(rows_done + n_rows, self._status(number))
 
+    def _batches(self) -> Iterator[Batch]:
+        """Every row has the same pull in an epoch, so a short last batch takes a shorter step."""
+        job, n_rows = self.learner.job, len(self._row_weights)
+        size = job.batch_size
+        order = np.arange(n_rows) if size == n_rows else job.rng.permutation(n_rows)
+        shares = self._row_weights[order] / size
+        for first in range(0, n_rows, size):
+            yield Batch(order[first : first + size], shares[first : first + size])
 
-def _batches(job: Job, row_weights: Array) -> Iterator[Batch]:
-    """Every row has the same pull in an epoch, so a short last batch takes a shorter step."""
-    n_rows, size = len(job.rows), job.batch_size
-    order = np.arange(n_rows) if size == n_rows else job.rng.permutation(n_rows)
-    shares = row_weights[order] / size
-    for first in range(0, n_rows, size):
-        yield Batch(order[first : first + size], shares[first : first + size])
+    def _seconds_used(self) -> float:
+        """As a share of those allowed. One epoch is always begun."""
+        if self._options.seconds is None or not (self.epochs or self._in_round):
+            return 0.0
+        return (time.perf_counter() - self._began) / self._options.seconds
 
+    def _done(self, step: int) -> float:
+        """How far schedules have come: by steps, or by the clock where that is further."""
+        by_steps = step / max(1, self.learner.job.n_steps - 1)
+        return by_steps if len(self._sizes) > 1 else min(1, max(by_steps, self._seconds_used()))
 
-class _Guard:
-    """Stops a run that has diverged, before its weights can be kept."""
+    def _status(self, number: int) -> str:
+        scores = (epoch.valid_log_likelihood for epoch in reversed(self.epochs[-1000:]))
+        score = next((score for score in scores if score is not None), None)
+        return f"epoch {number}" + ("" if score is None else f", validation {score:.2f}")
 
-    def __init__(self, model: Model, coordinates: Coordinates) -> None:
-        self._model, self._coordinates = model, coordinates
-        # Discrete statistics are bounded, so their weights can only drift. Gaussian ones feed back.
-        self._limit = 1e15
-        if coordinates.n_gaussians:
-            assert model.notes.base_rates is not None
-            mean, variance = np.nan_to_num(model.notes.base_rates.T)
-            scales = (10, np.abs(coordinates.values).max(), (abs(mean) + variance**0.5).max())
-            self._limit = 100 * max(scales)
-
-    def check_size(self, epoch: int, step: int, rate: float) -> None:
-        values = self._coordinates.values
-        largest = np.abs(values).max()
-        if not largest < self._limit:
-            raise self._error(epoch, step, rate, f"a parameter reached {largest:.3g}")
-        if np.abs(values[self._model.n_parameters :]).max(initial=0) > 40:
-            raise self._error(epoch, step, rate, "a sigma left the range of float32")
-
-    def check_model(self, epoch: int, step: int, rate: float) -> None:
-        self.check_size(epoch, step, rate)
-        if self._coordinates.n_gaussians:
-            parameters = self._coordinates.parameters(self._coordinates.values)
-            try:
-                check_normalisable(with_parameters(self._model, parameters))
-            except InvalidValueError:
-                cause = "couplings between Gaussian units grew until Z was not finite"
-                raise self._error(epoch, step, rate, cause) from None
-
-    def _error(self, epoch: int, step: int, rate: float, cause: str) -> DivergenceError:
-        remedy = ", and set standardize" if self._coordinates.n_gaussians else ""
-        return DivergenceError(
-            f"training diverged by step {step} (epoch {epoch}): {cause}. "
-            f"Lower learning_rate (now {rate:g}){remedy}. The model is as it was before."
+    def _validate(self) -> None:
+        options, validation = self._options, self._validation
+        self.best_epoch = self.best_epoch if self.best is not None else len(self.epochs)
+        is_last = self.ending or self._ending or self._in_round == options.epochs
+        if validation is None or (self._in_round % validation.every and not is_last):
+            return
+        model = self.learner.model()
+        score = validation.score(self._finish(model))
+        self.epochs[-1] = replace(
+            self.epochs[-1], valid_log_likelihood=score.value, valid_stderr=score.stderr
         )
+        if options.patience is not None:
+            if (waited := checks_since_best(self.epochs)) == 0:
+                self.best, self.best_epoch = model, len(self.epochs)
+            elif waited >= options.patience:
+                self._ending = "patience"
+
+    def model(self) -> Model:
+        """The result so far, as it is trained."""
+        return self.learner.model() if self.best is None else self.best
+
+    def _restructure(self) -> None:
+        """Before an epoch, begin the next round of pruning, or rewire, if either is due."""
+        learner, options, rewire = self.learner, self._options, self._options.rewire
+        if self._ending or self._in_round >= options.epochs:
+            self._round += 1
+            self._go_on_with(Prune(n_weights=self._sizes[self._round]).apply(self.model()))
+            self._in_round, self._ending, self.best = 0, None, None
+        elif rewire and self._in_round and self._in_round % rewire.every == 0:
+            done = self._done(self._in_round * learner.job.steps_per_epoch)
+            if done < rewire.until:
+                fraction = rewire.fraction * (1 + math.cos(math.pi * done / rewire.until)) / 2
+                batches = islice(self._batches(), _BATCHES_PER_REWIRING)
+                k = round(options.curves().k(self._in_round, done))
+                old, memory = learner.job.model, learner.optimiser.state()
+                new = rewired(learner, fraction, batches, k)
+                self._go_on_with(new)
+                kept = {n: carried_over(old, new, a) if a.ndim else a for n, a in memory.items()}
+                self.learner.optimiser.restore(kept)
+
+    def _go_on_with(self, model: Model) -> None:
+        """Chains and means outlive a change of structure."""
+        state = self.learner.state()
+        self.learner = Learner(replace(self.learner.job, model=model))
+        self.learner.restore({part: state[part] for part in ("estimator", "means")})
+
+    def saved(self) -> Saved:
+        job = self.learner.job
+        header = {
+            "backend": self.learner.estimator.backend,
+            "epochs": [vars(epoch) for epoch in self.epochs],
+            "position": [self._round, self._in_round, self.best_epoch, self._ending],
+            "sizes": self._sizes,
+            "elapsed": time.perf_counter() - self._began,
+            "rng": job.rng.bit_generator.state,
+        }
+        models = {"current": job.model} | ({} if self.best is None else {"best": self.best})
+        return Saved(header, models, self.learner.state())
+
+    def restore(self, saved: Saved) -> None:
+        """For a loop that was made for the saved "current" model."""
+        header = saved.header
+        self.learner.restore(saved.state)
+        self.learner.job.rng.bit_generator.state = header["rng"]
+        self.epochs = [Epoch(**epoch) for epoch in header["epochs"]]
+        self._round, self._in_round, self.best_epoch, self._ending = header["position"]
+        self._sizes, self.best = header["sizes"], saved.models.get("best")
+        self._began -= header["elapsed"]
+
+
+def _sizes(model: Model, pruning: Pruning | None) -> list[int]:
+    """The number of weights in each round."""
+    sizes = [model.n_weights]
+    if pruning is not None:
+        Prune(n_weights=pruning.n_weights).apply(model)  # refuses a target out of reach
+        while sizes[-1] > pruning.n_weights and len(sizes) <= pruning.rounds:
+            sizes.append(max(pruning.n_weights, int(sizes[-1] * (1 - pruning.fraction))))
+    return sizes

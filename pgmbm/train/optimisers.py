@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.train.centring import Centring
 from pgmbm.train.coordinates import Coordinates
 
 
@@ -28,14 +29,22 @@ class Optimiser(Protocol):
     def step(self, objective: Objective, rate: float, momentum: float) -> Slope:
         """Move the coordinates' values in place; return the slope from before the move."""
 
+    def state(self) -> dict[str, Array]:
+        """Its memory. An array that is no scalar has an entry a parameter along its last axis."""
+
+    def restore(self, state: dict[str, Array]) -> None: ...
+
 
 class Momentum:
     """Mocanu et al., Eq. 7: step = momentum * last step + rate * (gradient - decay * values)."""
 
     is_done = False
 
-    def __init__(self, coordinates: Coordinates, kernel: MomentumStep) -> None:
-        self._coordinates, self._kernel = coordinates, kernel
+    def __init__(
+        self, coordinates: Coordinates, kernel: MomentumStep, centring: Centring | None = None
+    ) -> None:
+        self._coordinates, self._kernel, self._centring = coordinates, kernel, centring
+        self._no_decay = np.zeros_like(coordinates.decay)
         self._velocity: Array | None = None
 
     def step(self, objective: Objective, rate: float, momentum: float) -> Slope:
@@ -43,9 +52,71 @@ class Momentum:
         slope = objective(values)
         if self._velocity is None:
             self._velocity = np.zeros_like(slope.gradient)  # it need be no more precise than that
-        self._kernel(values, self._velocity, slope.gradient, decay, rate, momentum)
+        gradient = slope.gradient
+        if self._centring is not None:
+            gradient, decay = _ascent(self._coordinates, slope), self._no_decay
+            self._centring.gradient(gradient)
+            self._centring.step(gradient)
+        self._kernel(values, self._velocity, gradient, decay, rate, momentum)
         self._coordinates.project(values)
         return slope
+
+    def state(self) -> dict[str, Array]:
+        return {} if self._velocity is None else {"velocity": self._velocity}
+
+    def restore(self, state: dict[str, Array]) -> None:
+        self._velocity = state["velocity"].copy()
+
+
+def _ascent(coordinates: Coordinates, slope: Slope) -> Array:
+    """The penalised gradient, in the precision of the gradient."""
+    ascent = coordinates.values.astype(slope.gradient.dtype)
+    ascent *= coordinates.decay
+    return np.subtract(slope.gradient, ascent, out=ascent)
+
+
+class Adam:
+    """Kingma and Ba 2015, with `momentum` as their beta 1, on the penalised gradient."""
+
+    is_done = False
+    _SQUARES_MEMORY, _EPSILON = 0.999, 1e-8
+
+    def __init__(self, coordinates: Coordinates, centring: Centring | None = None) -> None:
+        self._coordinates, self._centring = coordinates, centring
+        #: Running means of the gradient and its square, and the weight that each has gathered.
+        self._moments = np.zeros((2, len(coordinates.values)), np.float32)
+        self._gathered = [0.0, 0.0]
+
+    def step(self, objective: Objective, rate: float, momentum: float) -> Slope:
+        values = self._coordinates.values
+        slope = objective(values)
+        ascent = _ascent(self._coordinates, slope).astype(np.float32, copy=False)
+        if self._centring is not None:
+            self._centring.gradient(ascent)
+        # The epsilon in the square also keeps a vanishing gradient out of the slow subnormal range.
+        news = ascent + np.float32(1e-30), ascent**2 + np.float32(self._EPSILON**2)
+        for power, memory in enumerate((momentum, self._SQUARES_MEMORY)):
+            moment, new = self._moments[power], news[power]
+            moment -= new
+            moment *= memory
+            moment += new
+            self._gathered[power] = memory * self._gathered[power] + 1 - memory
+        step = np.divide(self._moments[0], np.sqrt(self._moments[1], out=ascent), out=ascent)
+        step *= rate * self._gathered[1] ** 0.5 / self._gathered[0]
+        step[self._coordinates.fixed] = 0
+        if self._centring is not None:
+            self._centring.step(step)
+        values += step
+        self._coordinates.project(values)
+        return slope
+
+    def state(self) -> dict[str, Array]:
+        first, second = map(np.array, self._gathered)
+        return {"moments": self._moments, "first": first, "second": second}
+
+    def restore(self, state: dict[str, Array]) -> None:
+        self._moments[:] = state["moments"]
+        self._gathered = [float(state["first"]), float(state["second"])]
 
 
 class _Point(NamedTuple):
@@ -83,6 +154,12 @@ class LBFGS:
         self._here, self.is_done = there, there is here
         self._coordinates.values[:] = there.values
         return here.slope
+
+    def state(self) -> dict[str, Array]:
+        return {"steps": np.reshape(self._steps, (-1, 2, len(self._coordinates.values)))}
+
+    def restore(self, state: dict[str, Array]) -> None:
+        self._steps.extend((move, fall) for move, fall in state["steps"])
 
     def _point(self, objective: Objective, values: Array) -> _Point:
         slope, pull = objective(values), self._coordinates.decay * values

@@ -1,7 +1,7 @@
 """The options of training: the keywords of `fit`, and the keys of a spec's `train`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
 
 import numpy as np
@@ -22,6 +22,38 @@ class Curves(NamedTuple):
     k: Curve
 
 
+#: The learning rate and momentum that each optimizer has unless they are given.
+_USUAL = {"momentum": (0.05, 0.5), "adam": (0.003, 0.9), "lbfgs": (0.05, 0.5)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pruning:
+    """Train, prune the weakest `fraction`, and train again, until `n_weights` are left."""
+
+    n_weights: int
+    fraction: float = 0.2
+    rounds: int = 50
+
+    def __post_init__(self) -> None:
+        whole("prune.n_weights", self.n_weights, minimum=0)
+        _share("prune.fraction", self.fraction)
+        whole("prune.rounds", self.rounds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewiring:
+    """After `every` epochs, move up to `fraction` of the weights, falling to none at `until`."""
+
+    fraction: float = 0.1
+    every: int = 1
+    until: float = 0.7
+
+    def __post_init__(self) -> None:
+        _share("rewire.fraction", self.fraction)
+        whole("rewire.every", self.every)
+        _share("rewire.until", self.until)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Training:
     """See docs/training.md. In Python, `method` may also be a `Source`."""
@@ -29,15 +61,22 @@ class Training:
     method: Method = "cd"
     epochs: int = 10
     batch_size: int | Literal["all"] | None = None
-    learning_rate: Schedule = 0.05
-    momentum: Schedule = 0.5
+    learning_rate: Schedule | None = None
+    momentum: Schedule | None = None
     weight_decay: float = 0.0002
     k: Schedule = 1
     chains: int | None = None
     clamped_sweeps: int = 10
     temperatures: int | list[float] | None = None
-    optimizer: Literal["momentum", "lbfgs"] = "momentum"
+    optimizer: Literal["momentum", "adam", "lbfgs"] = "momentum"
+    center: bool = False
+    average: float | None = None
     tolerance: float | None = None
+    seconds: float | None = None
+    patience: int | None = None
+    validate_every: int | None = None
+    prune: Pruning | None = None
+    rewire: Rewiring | None = None
     sigma: Literal["fixed", "data", "learn"] = "fixed"
     binarize: Literal["sample"] | None = None
     standardize: bool = False
@@ -47,7 +86,12 @@ class Training:
     def __post_init__(self) -> None:
         if not callable(self.method):
             one_of("training method", self.method, get_args(Method))
-        one_of("optimizer", self.optimizer, ("momentum", "lbfgs"))
+        usual = _USUAL[one_of("optimizer", self.optimizer, _USUAL)]
+        for name, value in zip(("learning_rate", "momentum"), usual, strict=True):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, value)
+        object.__setattr__(self, "prune", _nested("prune", Pruning, self.prune))
+        object.__setattr__(self, "rewire", _nested("rewire", Rewiring, self.rewire))
         one_of("sigma", self.sigma, ("fixed", "data", "learn"))
         one_of("binarize", self.binarize, (None, "sample"))
         whole("epochs", self.epochs, minimum=0)
@@ -55,9 +99,12 @@ class Training:
         positive("weight_decay", self.weight_decay, or_zero=True)
         if self.batch_size not in (None, "all"):
             whole("batch_size", self.batch_size)
-        if self.chains is not None:
-            whole("chains", self.chains)
-        for name in ("tolerance", "weight_bound", "bias_bound"):
+        for name in ("chains", "patience", "validate_every"):
+            if getattr(self, name) is not None:
+                whole(name, getattr(self, name))
+        if self.average is not None:
+            _share("average", self.average)
+        for name in ("tolerance", "seconds", "weight_bound", "bias_bound"):
             if getattr(self, name) is not None:
                 positive(name, getattr(self, name))
         if self.temperatures is not None and not np.iterable(self.temperatures):
@@ -68,6 +115,18 @@ class Training:
             object.__setattr__(self, "temperatures", listed)
             if min(listed, default=0) != 1:
                 raise InvalidValueError(f"the lowest of temperatures must be 1, not in {listed}")
+        self._check_combinations()
+        self.curves()
+
+    def _check_combinations(self) -> None:
+        if self.prune and self.rewire:
+            raise InvalidValueError(
+                "rewire keeps the number of weights, so it cannot go with prune"
+            )
+        if self.rewire and self.method == "exact":
+            raise InvalidValueError("rewire would widen the model, so it cannot go with 'exact'")
+        if self.optimizer == "lbfgs" and (self.center or self.average):
+            raise InvalidValueError("center and average go with the optimizers momentum and adam")
         if self.optimizer == "lbfgs" and (
             self.method != "exact" or self.batch_size not in (None, "all") or self.binarize
         ):
@@ -75,7 +134,6 @@ class Training:
                 "lbfgs needs a gradient free of noise: method 'exact', with no batch_size "
                 "and no binarize"
             )
-        self.curves()
 
     def curves(self) -> Curves:
         return Curves(
@@ -89,6 +147,25 @@ class Training:
         if self.batch_size is None:
             return n_rows if self.method in ("exact", "annealing") else min(100, n_rows)
         return n_rows if self.batch_size == "all" else min(self.batch_size, n_rows)
+
+
+def _nested(name: str, kind: type, value: Any) -> Any:
+    if value is None or isinstance(value, kind):
+        return value
+    known = [field.name for field in fields(kind)]
+    if not isinstance(value, Mapping):
+        raise InvalidValueError(f"{name} must be a mapping of {', '.join(known)}, not {value!r}")
+    for key in value:
+        one_of(f"option of {name}", key, known)
+    try:
+        return kind(**value)
+    except TypeError:
+        raise InvalidValueError(f"{name} needs {known[0]}") from None
+
+
+def _share(name: str, value: Any) -> None:
+    if positive(name, value) > 1:
+        raise InvalidValueError(f"{name} must be at most 1, not {value!r}")
 
 
 def _rate(name: str, value: Any) -> float:

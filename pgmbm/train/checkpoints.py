@@ -1,0 +1,158 @@
+"""A run's whole state in one file, and the check that it is the same run that goes on."""
+
+import dataclasses
+import json
+import time
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgmbm.io import model_file
+from pgmbm.io.atomic import replacing
+from pgmbm.io.changes import changes, digest
+from pgmbm.ir.arguments import as_path
+from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, warn
+from pgmbm.ir.model import Model
+from pgmbm.train.learner import State
+from pgmbm.train.options import Training
+
+FORMAT = 1
+#: Writing takes at most one part in this many of the run's time, and waits at least a second.
+_WORK_PER_WRITE = 30
+_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, MemoryError)
+_CONTENT_FAULTS = (PgmbmError, ValueError, TypeError, LookupError, AttributeError, OverflowError)
+
+
+class Saved(NamedTuple):
+    header: dict[str, Any]
+    models: dict[str, Model]
+    state: State
+
+
+class Checkpoint:
+    def __init__(self, path: Any, context: Mapping[str, Any] | None = None) -> None:
+        """`context` is what else, such as a spec, must be as it was for a run to go on."""
+        self.path, self._identity = as_path(path), dict(context or {})
+        self._due = 0.0
+
+    def open(self, identity: Mapping[str, Any], model: Model, *, resume: bool) -> Saved | None:
+        """What to go on from. `model` may be the one that the run began with, or that it gave."""
+        identity = {**self._identity, **identity, "the model": model_digest(model)}
+        self._identity = json.loads(json.dumps(identity, default=_plain))
+        for left_by_a_kill in self.path.parent.glob(".*.tmp"):
+            if left_by_a_kill.name.startswith(f".{self.path.name}."):
+                left_by_a_kill.unlink(missing_ok=True)
+        if not resume:
+            self._set_aside()
+            return None
+        if not self.path.exists():
+            warn(f"there is no checkpoint at {self.path}, so training starts from the beginning")
+            return None
+        saved = self._read()
+        with self.trusting():
+            found = self._changes(saved.header)
+        if found:
+            raise InvalidValueError(
+                f"cannot resume from {self.path}: {'; '.join(found[:8])}. "
+                f"Put that back, or start afresh without resume"
+            )
+        return saved
+
+    def _changes(self, header: dict[str, Any]) -> list[str]:
+        was, now = header["identity"], self._identity
+        if now["the model"] == header["result"]:
+            now["the model"] = was["the model"]
+        first, last = was["train"]["epochs"], now["train"]["epochs"]
+        found = changes(was, now | {"train": now["train"] | {"epochs": first}})
+        if first != last and (reason := _why_epochs_are_fixed(now["train"], header["epochs"])):
+            found.append(f"train.epochs was {first} and is now {last}, but {reason}")
+        return found
+
+    def _set_aside(self) -> None:
+        """A forgotten `resume` must not cost the work of a run that was cut short."""
+        if self.path.exists() and self._read().header["result"] is None:
+            kept = self.path.replace(self.path.with_stem(self.path.stem + ".unfinished"))
+            warn(
+                f"the checkpoint of an unfinished run was moved to {kept}; "
+                f"to go on with that run, move it back and resume"
+            )
+
+    def is_due(self) -> bool:
+        return time.perf_counter() >= self._due
+
+    def write(self, saved: Saved) -> None:
+        began = time.perf_counter()
+        header = {"pgmbm": "checkpoint", "format": FORMAT, "identity": self._identity}
+        text = json.dumps(header | saved.header, default=_plain)
+        parts = saved.state | {
+            f"{n} model": model_file.to_arrays(m) for n, m in saved.models.items()
+        }
+        arrays = {f"{part}/{name}": a for part, held in parts.items() for name, a in held.items()}
+        with suppress(OSError):  # `replacing` tells the cause
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path) as file:
+            np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)  # type: ignore[arg-type]
+        now = time.perf_counter()
+        self._due = now + max(1.0, _WORK_PER_WRITE * (now - began))
+
+    def _read(self) -> Saved:
+        parts: State = defaultdict(dict)
+        with self.trusting(), self.path.open("rb") as file, np.load(file) as archive:
+            header = json.loads(archive["header"].tobytes())
+            found = header["format"] if header["pgmbm"] == "checkpoint" else None
+            if found == FORMAT:
+                for name in set(archive) - {"header"}:
+                    part, member = name.split("/", 1)
+                    parts[part][member] = archive[name]
+                names = [part for part in parts if part.endswith(" model")]
+                models = {n.split()[0]: model_file.from_arrays(parts.pop(n)) for n in names}
+                return Saved({"result": None} | header, models, dict(parts))
+        if found is None:
+            raise FileError(f"{self.path} is not a checkpoint")
+        raise FileError(f"{self.path} has checkpoint format {found}, not {FORMAT}; upgrade pgmbm")
+
+    @contextmanager
+    def trusting(self) -> Iterator[None]:
+        """Around code that takes the file's content at its word."""
+        try:
+            yield
+        except (*_FAULTS, *_CONTENT_FAULTS) as error:
+            raise FileError(
+                f"{self.path} is damaged, or is not a checkpoint ({error}); "
+                f"move it away to start afresh"
+            ) from None
+
+
+def run_identity(options: Training, tables: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    # `seconds` only bounds a run, so a resumed one may be given more.
+    settings["seconds"] = options.seconds is not None
+    digests = {name: digest(table) for name, table in tables.items() if table is not None}
+    return {"train": settings, **digests}
+
+
+def model_digest(model: Model) -> str:
+    units = model.units
+    arrays = [array for g in model.factor_groups for array in (g.index, g.weights, g.frozen)]
+    return digest(units.kind, units.role, units.n_states, units.sigma, *arrays)
+
+
+def _why_epochs_are_fixed(train: Mapping[str, Any], done: list[Any]) -> str | None:
+    if train["epochs"] < len(done) and not train["prune"]:
+        return f"{len(done)} are done"
+    for name, value in train.items():
+        is_line = isinstance(value, dict) and "end" in value
+        if is_line or (name in ("prune", "rewire", "patience") and value):
+            return f"{name} is laid out over the whole run"
+    return None
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not callable(value):
+        return vars(value)
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__

@@ -1,0 +1,109 @@
+"""One call of `fit`: check and prepare, run the loop, keep checkpoints, and report."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pgmbm.infer.runtime import Runtime
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.data import observed_rows
+from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.ir.model import Model
+from pgmbm.ir.parameters import parameters
+from pgmbm.ir.units import Role
+from pgmbm.train.checkpoints import Checkpoint, model_digest, run_identity
+from pgmbm.train.estimator import Job
+from pgmbm.train.exact import Exact
+from pgmbm.train.history import History
+from pgmbm.train.loop import Loop
+from pgmbm.train.options import Training
+from pgmbm.train.preparation import break_symmetry, require_allowed, weighted_rows, with_base_rates
+from pgmbm.train.progress import progress_bar
+from pgmbm.train.standardising import Scaling, rescaled, standardised
+from pgmbm.train.validation import Validation
+
+
+def train(
+    model: Model,
+    data: Any,
+    options: Training,
+    runtime: Runtime,
+    rng: np.random.Generator,
+    *,
+    valid: Any = None,
+    sample_weight: Any = None,
+    checkpoint: Any = None,
+    resume: bool = False,
+    progress: bool | None = None,
+) -> tuple[Model, History]:
+    _check_request(model, options, valid, checkpoint, resume)
+    rows = observed_rows(model.units, data, fractions=True)
+    rows, row_weights = weighted_rows(rows, sample_weight)
+    require_allowed(model, rows)
+    job = Job(model, rows, options, runtime, rng)
+    validation = None if valid is None else Validation(job, valid)
+    saved = None
+    if checkpoint is not None:
+        checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+        tables = {"the training data": rows, "the sample weights": row_weights}
+        tables["the validation data"] = validation and validation.rows  # type: ignore[assignment]
+        identity = run_identity(options, tables) | {"backend": runtime.backend}
+        saved = checkpoint.open(identity, model, resume=resume)
+    job, back = _prepared(job, row_weights)
+    finish = partial(_in_data_units, back)
+    with nullcontext() if saved is None else checkpoint.trusting():
+        if saved is not None:
+            runtime = replace(runtime, backend=saved.header["backend"])
+            job = replace(job, model=saved.models["current"], runtime=runtime)
+        loop = Loop(job, row_weights, validation, finish)
+        if saved is not None:
+            loop.restore(saved)
+    with (
+        progress_bar(loop.n_rows, progress) as report,
+        runtime.blas_threads(),
+        np.errstate(over="ignore", invalid="ignore"),  # divergence has a message of its own
+    ):
+        while (ending := loop.ending) is None:
+            loop.epoch(report)
+            if checkpoint is not None and checkpoint.is_due():
+                checkpoint.write(loop.saved())
+        trained, estimator, moments = loop.model(), loop.learner.estimator, None
+        if isinstance(estimator, Exact):
+            fixed = loop.learner.coordinates.fixed
+            moments = estimator.check(parameters(trained), row_weights, fixed)
+    trained = finish(trained)
+    if checkpoint is not None and loop.epochs:
+        last = loop.saved()
+        checkpoint.write(last._replace(header=last.header | {"result": model_digest(trained)}))
+    if options.prune and options.epochs and trained.n_weights > options.prune.n_weights:
+        warn(
+            f"pruning stopped at {trained.n_weights:,} weights, above {options.prune.n_weights:,}; "
+            f"raise {'seconds' if ending == 'seconds' else 'prune.fraction or prune.rounds'}"
+        )
+    return trained, History(tuple(loop.epochs), estimator.backend, ending, loop.best_epoch, moments)
+
+
+def _check_request(
+    model: Model, options: Training, valid: Any, checkpoint: Any, resume: bool
+) -> None:
+    if not (model.units.role == Role.VISIBLE).any() or not model.n_parameters:
+        raise InvalidValueError("training needs a model with visible units and factors")
+    if valid is None and (options.patience or options.validate_every):
+        raise InvalidValueError("patience and validate_every need validation rows: give valid")
+    if resume and checkpoint is None:
+        raise InvalidValueError("resume needs the path of a checkpoint")
+
+
+def _prepared(job: Job, row_weights: Array) -> tuple[Job, Scaling | None]:
+    model, rows, back = job.model, job.rows, None
+    if job.options.standardize:
+        model, rows, back = standardised(model, rows)
+    model = break_symmetry(with_base_rates(model, rows, row_weights), job.rng)
+    return replace(job, model=model, rows=rows), back
+
+
+def _in_data_units(back: Scaling | None, model: Model) -> Model:
+    return model if back is None else rescaled(model, back)

@@ -1,0 +1,46 @@
+"""Stopping a run that has diverged, before its weights can be kept."""
+
+import numpy as np
+
+from pgmbm.ir.errors import DivergenceError, InvalidValueError
+from pgmbm.ir.model import Model
+from pgmbm.ir.parameters import with_parameters
+from pgmbm.ir.precision import check_normalisable
+from pgmbm.train.coordinates import Coordinates
+
+
+class Guard:
+    def __init__(self, model: Model, coordinates: Coordinates) -> None:
+        self._model, self._coordinates = model, coordinates
+        # Discrete statistics are bounded, so their weights can only drift. Gaussian ones feed back.
+        self._limit = 1e15
+        if coordinates.n_gaussians:
+            assert model.notes.base_rates is not None
+            mean, variance = np.nan_to_num(model.notes.base_rates.T)
+            scales = (10, np.abs(coordinates.values).max(), (abs(mean) + variance**0.5).max())
+            self._limit = 100 * max(scales)
+
+    def check_size(self, epoch: int, step: int, rate: float) -> None:
+        values = self._coordinates.values
+        largest = np.abs(values).max()
+        if not largest < self._limit:
+            raise self._error(epoch, step, rate, f"a parameter reached {largest:.3g}")
+        if np.abs(values[self._model.n_parameters :]).max(initial=0) > 40:
+            raise self._error(epoch, step, rate, "a sigma left the range of float32")
+
+    def check_model(self, epoch: int, step: int, rate: float) -> None:
+        self.check_size(epoch, step, rate)
+        if self._coordinates.n_gaussians:
+            parameters = self._coordinates.parameters(self._coordinates.values)
+            try:
+                check_normalisable(with_parameters(self._model, parameters))
+            except InvalidValueError:
+                cause = "couplings between Gaussian units grew until Z was not finite"
+                raise self._error(epoch, step, rate, cause) from None
+
+    def _error(self, epoch: int, step: int, rate: float, cause: str) -> DivergenceError:
+        remedy = ", and set standardize" if self._coordinates.n_gaussians else ""
+        return DivergenceError(
+            f"training diverged by step {step} (epoch {epoch}): {cause}. "
+            f"Lower learning_rate (now {rate:g}){remedy}. The model is as it was before."
+        )

@@ -1,0 +1,115 @@
+"""All that changes from step to step while a model's structure stays the same."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.model import Model
+from pgmbm.ir.parameters import with_parameters
+from pgmbm.train import monte_carlo
+from pgmbm.train.centring import Centring, SlotMeans
+from pgmbm.train.coordinates import Coordinates
+from pgmbm.train.estimator import Batch, Estimator, Job
+from pgmbm.train.exact import Exact
+from pgmbm.train.guard import Guard
+from pgmbm.train.optimisers import LBFGS, Adam, Momentum, Optimiser, Slope
+from pgmbm.train.preparation import gaussian_deviations
+
+ESTIMATORS: dict[str, Callable[[Job], Estimator]] = {
+    "cd": monte_carlo.ContrastiveDivergence,
+    "pcd": monte_carlo.Persistent,
+    "tempering": monte_carlo.Tempered,
+    "annealing": monte_carlo.Annealed,
+    "exact": Exact,
+}
+
+#: part -> name -> array
+State: TypeAlias = dict[str, dict[str, Array]]
+
+
+def estimator_for(job: Job) -> Estimator:
+    return ESTIMATORS.get(job.options.method, monte_carlo.Outside)(job)
+
+
+class Learner:
+    def __init__(self, job: Job) -> None:
+        self.job, options = job, job.options
+        self.estimator = estimator_for(job)
+        self.coordinates = Coordinates(job.model, options, gaussian_deviations(job.model))
+        self.guard = Guard(job.model, self.coordinates)
+        self.means = SlotMeans(job.model)
+        self._centring = Centring(job.model, self.coordinates) if options.center else None
+        self.optimiser = self._optimiser()
+        self._average = self.coordinates.values.copy() if options.average else None
+        #: The steps taken, and how many of them had been taken at the last `look`.
+        self._counts = np.zeros(2, np.int64)
+        self._centre()
+
+    def _optimiser(self) -> Optimiser:
+        if self.job.options.optimizer == "lbfgs":
+            return LBFGS(self.coordinates)
+        if self.job.options.optimizer == "adam":
+            return Adam(self.coordinates, self._centring)
+        return Momentum(self.coordinates, self.estimator.momentum_step, self._centring)
+
+    def step(self, batch: Batch, rate: float, momentum: float, k: int) -> Slope:
+        self._counts[0] += 1
+        return self.optimiser.step(partial(self._objective, batch, k), rate, momentum)
+
+    def _objective(self, batch: Batch, k: int, at: Array) -> Slope:
+        parameters = self.coordinates.parameters(at)
+        gradient, log_likelihood = self.estimator.slope(parameters, batch, k)
+        return Slope(self.coordinates.gradient(at, gradient), log_likelihood)
+
+    def look(self) -> None:
+        """Update what moves too slowly to be worth the cost at every step."""
+        options, (steps, looked) = self.job.options, self._counts
+        if steps == looked:
+            return
+        self._counts[1] = steps
+        if options.center or options.rewire:
+            self.means.follow(self.estimator.clamped_means())
+            self._centre()
+        if self._average is not None and options.average:
+            # Shamir and Zhang 2013: no end need be known, so training may stop at any time.
+            share = min(1, (steps - looked) / (options.average * steps))
+            self._average += share * (self.coordinates.values - self._average)
+
+    def _centre(self) -> None:
+        if self._centring is not None:
+            self._centring.move_to(self.means.values)
+
+    def steepest(self, slope: Slope) -> float:
+        """The largest entry of the penalised gradient that no bound holds back."""
+        values = self.coordinates.values
+        ascent = slope.gradient - self.coordinates.decay * values
+        return float(np.abs(self.coordinates.within_bounds(values, ascent)).max())
+
+    def model(self, *, averaged: bool = True) -> Model:
+        values = self._average if averaged and self._average is not None else None
+        values = self.coordinates.values if values is None else values
+        return with_parameters(self.job.model, self.coordinates.parameters(values))
+
+    def state(self) -> State:
+        own = {"values": self.coordinates.values, "counts": self._counts}
+        return {
+            "learner": own if self._average is None else own | {"average": self._average},
+            "means": {"values": self.means.values},
+            "optimiser": self.optimiser.state(),
+            "estimator": self.estimator.state(),
+        }
+
+    def restore(self, state: State) -> None:
+        """Go on from the parts of a `state` that are given."""
+        if own := state.get("learner"):
+            self.coordinates.values[:], self._counts[:] = own["values"], own["counts"]
+            if self._average is not None:
+                self._average[:] = own["average"]
+        if state.get("optimiser"):
+            self.optimiser.restore(state["optimiser"])
+        self.estimator.restore(state.get("estimator", {}))
+        self.means.values[:] = state["means"]["values"]
+        self._centre()

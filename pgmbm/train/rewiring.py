@@ -1,0 +1,128 @@
+"""Moving weights to where they do more good, at a fixed budget.
+
+The products that explain least go (as in Mocanu et al. 2018), and of many candidates those with
+the steepest gradient take their place (as in Evci et al. 2020).
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.factors import Factors, row_keys, rows_in
+from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.parameters import parameters, split
+from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import Units
+from pgmbm.train.centring import partner_means
+from pgmbm.train.estimator import Batch
+from pgmbm.train.learner import Learner, estimator_for
+
+_CANDIDATES_PER_WEIGHT = 4
+#: Added to a variance, so that a unit that hardly ever changes does not look all-important.
+_LEAST_VARIANCE = 0.01
+
+
+def rewired(learner: Learner, fraction: float, batches: Iterable[Batch], k: int) -> Model:
+    """The current model, with this share of its trained products of each order replaced."""
+    model, means = learner.model(averaged=False), np.nan_to_num(learner.means.values)
+    groups = [group for order, group in model.products.items() if order > 1]
+    deviations = _deviations(model, means)
+    candidates = [_candidates(model.units, group, learner.job.rng) for group in groups]
+    slopes = _centred_slopes(learner, model, candidates, means, batches, k)
+    biases, products = model.products.get(1), []
+    fields = np.zeros(model.units.n_slots)
+    for group, new, slope in zip(groups, candidates, slopes, strict=True):
+        count = min(len(new), round(fraction * np.count_nonzero(~group.frozen)))
+        effect = np.abs(group.weights) * deviations[group.index].prod(axis=1)
+        weakest = np.argsort(np.where(group.frozen, np.inf, effect), kind="stable")
+        promise = np.abs(slope) / np.sqrt(deviations[new.index].prod(axis=1) ** 2 + 1e-3)
+        products += [group.take(weakest[count:]), new.take(np.argsort(-promise)[:count])]
+        gone = group.take(weakest[:count])
+        np.add.at(fields, gone.index, gone.weights[:, None] * partner_means(gone.index, means))
+    if biases is not None:  # they take over the mean field of what has gone
+        taken = np.where(biases.frozen, 0, fields[biases.index[:, 0]])
+        products.append(biases.with_weights(biases.weights + taken))
+    return assemble(model.units, products, model.table_groups, model.offset, model.notes)
+
+
+def _deviations(model: Model, means: Array) -> Array:
+    units = model.units
+    kind = units.kind[units.slot_unit]
+    assert model.notes.base_rates is not None
+    real = np.fmax(model.notes.base_rates[:, 1], units.sigma[units.slot_unit] ** 2)
+    discrete = np.where(kind == Kind.SPIN, 1, means) - means**2
+    return np.sqrt(np.where(kind == Kind.GAUSSIAN, real, discrete.clip(min=0) + _LEAST_VARIANCE))
+
+
+def _candidates(units: Units, group: Factors, rng: np.random.Generator) -> Factors:
+    """New products at weight 0: old ones with a member changed for another of its kind and role.
+
+    The stand-in is two steps away in the graph, which keeps to a neighbourhood, or is any.
+    """
+    index = group.index[~group.frozen].repeat(_CANDIDATES_PER_WEIGHT, axis=0)
+    at = np.arange(len(index)), rng.integers(group.order, size=len(index))
+    (family,) = row_keys(np.column_stack([units.group, units.kind, units.role])[units.slot_unit])
+    old = index[at]
+    near = _neighbours(group, units, _neighbours(group, units, old, rng), rng)
+    by_family = np.argsort(family, kind="stable")
+    first, last = (np.searchsorted(family[by_family], family[old], s) for s in ("left", "right"))
+    is_near = (family[near] == family[old]) & (rng.random(len(old)) < 0.75)
+    index[at] = np.where(is_near, near, by_family[rng.integers(first, last)])
+    index.sort(axis=1)
+    is_new = (np.diff(units.slot_unit[index], axis=1) > 0).all(axis=1)
+    # A product of two Gaussians could leave Z without bound.
+    is_new &= (units.kind[units.slot_unit[index]] == Kind.GAUSSIAN).sum(axis=1) < 2
+    index = index[is_new & ~rows_in(index, group.index)]
+    return Factors.of(index[np.unique(row_keys(index)[0], return_index=True)[1]], 0.0)
+
+
+def _neighbours(group: Factors, units: Units, slots: Array, rng: np.random.Generator) -> Array:
+    """For each slot, another member of one of its products."""
+    members = group.index.ravel()
+    entries = np.ones(len(members)), (members, np.arange(len(members)))
+    places = csr_array(entries, shape=(units.n_slots, len(members)))
+    chosen = places.indices[rng.integers(places.indptr[slots], places.indptr[slots + 1])]
+    product, place = np.divmod(chosen, group.order)
+    return group.index[product, (place + rng.integers(1, group.order, len(slots))) % group.order]
+
+
+def _centred_slopes(
+    learner: Learner,
+    model: Model,
+    candidates: list[Factors],
+    means: Array,
+    batches: Iterable[Batch],
+    k: int,
+) -> list[Array]:
+    """The candidates' gradients over these batches, less what the biases can explain."""
+    products = [*model.products.values(), *candidates]
+    wider = assemble(model.units, products, model.table_groups, model.offset, model.notes)
+    estimator = estimator_for(replace(learner.job, model=wider))
+    estimator.restore(learner.estimator.state())
+    at = parameters(wider)
+    total = np.zeros(len(at))
+    for batch in batches:
+        total += estimator.slope(at, batch, k).gradient
+    by_order = dict(zip(wider.products, split(wider, total)[0], strict=False))
+    of_slots = np.zeros(model.units.n_slots)
+    of_slots[wider.factors(1)[0][:, 0]] = by_order.get(1, 0)
+    return [
+        by_order[new.order][rows_in(wider.products[new.order].index, new.index)]
+        - (partner_means(new.index, means) * of_slots[new.index]).sum(axis=1)
+        for new in candidates
+    ]
+
+
+def carried_over(old: Model, new: Model, vector: Array) -> Array:
+    """What was known of each parameter of `old`, laid out for `new`; 0 for new products."""
+    first, places = 0, []
+    for order, group in old.products.items():
+        keys, wanted = row_keys(group.index, new.factors(order)[0])
+        found = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
+        places.append(np.where(keys[found] == wanted, first + found, -1))
+        first += len(group)
+    source = np.concatenate([*places, np.arange(first, vector.shape[-1])])
+    return np.where(source >= 0, vector[..., source], 0).astype(vector.dtype)

@@ -1,0 +1,50 @@
+"""Scoring held-out rows during training, and knowing when to stop."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from pgmbm.infer import likelihood
+from pgmbm.infer.estimate import Estimate
+from pgmbm.infer.query import SUMS, ask
+from pgmbm.ir.data import observed_rows
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.model import Model
+from pgmbm.train.estimator import Job
+from pgmbm.train.history import Epoch
+
+#: AIS at this effort is good to a few tenths of a nat, and costs about as much as 500 steps.
+_EFFORT, _STEPS_BETWEEN = {"chains": 64, "sweeps": 2000}, 1000
+_EXACT_SECONDS = 0.3
+
+
+class Validation:
+    def __init__(self, job: Job, data: Any) -> None:
+        try:
+            self.rows = observed_rows(job.model.units, data, missing=True)
+        except InvalidValueError as error:
+            raise InvalidValueError(f"the validation rows: {error}") from None
+        if not self.rows.shape[0]:
+            raise InvalidValueError("there are no validation rows")
+        options, self._runtime = job.options, job.runtime
+        if options.method != "exact":
+            budget = job.runtime.budget
+            budget = replace(budget, seconds=min(budget.seconds, _EXACT_SECONDS))
+            self._runtime = replace(job.runtime, budget=budget)
+        usual = min(_STEPS_BETWEEN // job.steps_per_epoch, options.epochs // 20)
+        self.every = options.validate_every or max(1, usual)
+
+    def score(self, model: Model) -> Estimate[float]:
+        """Always with one seed, so that scores differ by the model more than by chance."""
+        query = ask(model, self._runtime, SUMS, "auto", 1.0, 0, _EFFORT)
+        return likelihood.log_likelihood(query, self.rows)
+
+
+def checks_since_best(epochs: Sequence[Epoch]) -> int:
+    """How many scores have followed the best one. Models of another size do not count."""
+    scores = [
+        epoch.valid_log_likelihood
+        for epoch in epochs
+        if epoch.valid_log_likelihood is not None and epoch.n_weights == epochs[-1].n_weights
+    ]
+    return len(scores) - 1 - scores.index(max(scores))

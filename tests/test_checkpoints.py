@@ -1,0 +1,168 @@
+"""A run that is cut short goes on to the very weights of an unbroken one."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import pgmbm
+from pgmbm import PgmbmError, PgmbmWarning, passes
+from pgmbm.train.checkpoints import Checkpoint
+from tests.machines import mixed, prototypes
+
+ROWS = prototypes(np.random.default_rng(0), 150)
+LINE = {"start": 0.1, "end": 0}
+
+
+def program(backend="scipy"):
+    model = passes.Prune(fraction=0.3).apply(pgmbm.rbm(8, 4, rng=0))
+    return pgmbm.compile(model, backend=backend)
+
+
+def interrupt_after(monkeypatch, epochs):
+    write = Checkpoint.write
+
+    def write_and_stop(self, saved):
+        write(self, saved)
+        if len(saved.header["epochs"]) == epochs:
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoint, "is_due", lambda _: True)
+    monkeypatch.setattr(Checkpoint, "write", write_and_stop)
+
+
+@pytest.mark.parametrize(
+    ("backend", "options"),
+    [
+        ("scipy", {"learning_rate": LINE, "binarize": "sample"}),
+        ("numba", {"method": "pcd", "optimizer": "adam", "center": True, "average": 0.5}),
+        ("scipy", {"method": "tempering", "chains": 2, "temperatures": 3, "batch_size": 7}),
+        ("scipy", {"method": "exact", "optimizer": "lbfgs"}),
+        ("scipy", {"method": "exact", "batch_size": 50, "center": True}),
+        ("scipy", {"method": "pcd", "rewire": {"until": 1, "fraction": 0.3}, "center": True}),
+        ("scipy", {"epochs": 2, "prune": {"n_weights": 12}, "valid": ROWS, "patience": 1}),
+        ("scipy", {"valid": 1 - ROWS, "patience": 4, "learning_rate": 1}),
+    ],
+)
+def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, backend, options):
+    options, path = {"epochs": 6, "rng": 1, **options}, tmp_path / "checkpoint.npz"
+    unbroken, broken = program(backend), program(backend)
+    whole = unbroken.fit(ROWS, **options)
+    interrupt_after(monkeypatch, 3)
+    with pytest.raises(KeyboardInterrupt):
+        broken.fit(ROWS, checkpoint=path, **options)
+    pieced = broken.fit(ROWS, checkpoint=path, resume=True, **options | {"rng": None})
+    assert broken.model == unbroken.model
+    assert [epoch.gradient for epoch in pieced] == [epoch.gradient for epoch in whole]
+    assert (pieced.stopped_by, pieced.best_epoch) == (whole.stopped_by, whole.best_epoch)
+
+
+@pytest.mark.parametrize("is_same_program", [True, False])
+def test_five_epochs_and_five_more_are_ten(tmp_path, is_same_program):
+    rows, path = pgmbm.compile(mixed()).sample(40, rng=0), tmp_path / "new" / "checkpoint.npz"
+    options = {"method": "pcd", "sigma": "learn", "standardize": True, "rng": 0}
+    ten, five, fresh = (pgmbm.compile(mixed()) for _ in range(3))
+    ten.fit(rows, epochs=10, **options)
+    five.fit(rows, epochs=5, checkpoint=path, **options)
+    resumed = five if is_same_program else fresh
+    assert len(resumed.fit(rows, epochs=10, checkpoint=path, resume=True, **options)) == 10
+    assert resumed.model == ten.model
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"X": ROWS[::-1]}, "the training data changed"),
+        ({"sample_weight": np.arange(1, 151)}, "the sample weights changed"),
+        ({"k": 2}, "train.k was 1 and is now 2"),
+        ({"epochs": 3}, "learning_rate is laid out over the whole run"),
+        ({"epochs": 1}, "2 are done"),
+        ({"model": pgmbm.rbm(8, 4, rng=1)}, "the model changed"),
+    ],
+)
+def test_a_stale_checkpoint_is_refused_and_kept(tmp_path, change, message):
+    path = tmp_path / "checkpoint.npz"
+    options = {"X": ROWS, "epochs": 2, "learning_rate": LINE, "checkpoint": path}
+    program().fit(**options)
+    before, options = path.read_bytes(), options | change
+    again = pgmbm.compile(options.pop("model", program().model), backend="scipy")
+    with pytest.raises(PgmbmError, match=message):
+        again.fit(resume=True, **options)
+    assert path.read_bytes() == before
+
+
+def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
+    def no_space(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    path = tmp_path / "checkpoint.npz"
+    program().fit(ROWS, epochs=2, checkpoint=path)
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", no_space)
+    with pytest.raises(PgmbmError, match=r"cannot write .* No space"):
+        program().fit(ROWS, epochs=4, checkpoint=path, resume=True)
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
+
+
+def test_forgetting_to_resume_loses_nothing(tmp_path, monkeypatch):
+    path = tmp_path / "checkpoint.npz"
+    interrupt_after(monkeypatch, 2)
+    with pytest.raises(KeyboardInterrupt), pytest.warns(PgmbmWarning, match="no checkpoint"):
+        program().fit(ROWS, checkpoint=path, resume=True)
+    before = path.read_bytes()
+    with pytest.warns(PgmbmWarning, match="unfinished"):
+        program().fit(ROWS, epochs=1, checkpoint=path)
+    assert (tmp_path / "checkpoint.unfinished.npz").read_bytes() == before
+
+
+def test_another_kind_of_file_is_neither_resumed_nor_overwritten(tmp_path):
+    path = tmp_path / "model.npz"
+    program().model.save(path)
+    for resume in (True, False):
+        with pytest.raises(PgmbmError, match="not a checkpoint"):
+            program().fit(ROWS, checkpoint=path, resume=resume)
+    assert pgmbm.load(path) == program().model
+
+
+def test_a_damaged_checkpoint_is_refused(tmp_path):
+    path, rng = tmp_path / "checkpoint.npz", np.random.default_rng(0)
+    program().fit(ROWS, epochs=1, checkpoint=path)
+    whole = path.read_bytes()
+    with np.load(path) as archive:
+        members = dict(archive)
+    for length in rng.integers(len(whole), size=5):
+        path.write_bytes(whole[:length])
+        with pytest.raises(PgmbmError, match="damaged"):
+            program().fit(ROWS, epochs=1, checkpoint=path, resume=True)
+    np.savez(path, **members | {"learner/values": np.zeros(3)})
+    with pytest.raises(PgmbmError, match="damaged"):
+        program().fit(ROWS, epochs=1, checkpoint=path, resume=True)
+
+
+def test_a_killed_command_goes_on(tmp_path):
+    np.save(tmp_path / "rows.npy", ROWS)
+    spec = {
+        "backend": "scipy",
+        "data": {"train": {"path": str(tmp_path / "rows.npy")}},
+        "model": {"units": {"v": {}, "h": {"role": "hidden", "size": 3}}},
+        "passes": ["dense"],
+        "train": {"method": "pcd", "epochs": 10**9},
+    }
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    command = [sys.executable, "-m", "pgmbm", "run", "spec.json", "--out", "."]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+        while not (tmp_path / "checkpoint.npz").exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    with np.load(tmp_path / "checkpoint.npz") as archive:
+        epochs = {"train.epochs": len(json.loads(archive["header"].tobytes())["epochs"]) + 3}
+    with pytest.raises(PgmbmError, match="seed was 0 and is now 1"):
+        pgmbm.run(spec, overrides=epochs | {"seed": 1}, out=tmp_path, resume=True)
+    resumed = pgmbm.run(spec, overrides=epochs, out=tmp_path, resume=True)
+    assert resumed.model == pgmbm.run(spec, overrides=epochs).model

@@ -1,0 +1,166 @@
+"""What goes around the plain step: centring, Adam, averaging, stopping, pruning and rewiring."""
+
+import numpy as np
+import pytest
+
+import pgmbm
+from pgmbm import Model, PgmbmError, PgmbmWarning, Unit, passes
+from pgmbm.ir import reference
+from pgmbm.ir.parameters import mean_statistics, parameters, with_parameters
+from pgmbm.train.rewiring import carried_over
+from tests.machines import mixed, prototypes
+
+EXACT = {"method": "exact", "momentum": 0, "weight_decay": 0}
+
+
+def fitted(model, rows, **options):
+    program = pgmbm.compile(model, backend="scipy")
+    history = program.fit(rows, rng=0, **options)
+    return program, history
+
+
+def visible_machine():
+    terms = {("a",): 0.1, ("b",): -0.2, ("c",): 0.3, ("a", "b"): 0.5, ("b", "c"): -0.4}
+    rows = np.array([[1, 1, 0], [1, 0, 0], [1, 1, 1], [0, 1, 0], [1, 1, 0], [0, 0, 1], [1, 0, 1]])
+    return Model.from_terms(terms), rows
+
+
+def gradient(model, rows):
+    return mean_statistics(model, rows) - reference.enumerate_states(model).moments()
+
+
+def test_a_centred_step_is_a_plain_step_on_units_less_their_means():
+    model, rows = visible_machine()
+    (a, b, c), plain = rows.mean(axis=0), gradient(model, rows)
+    # w (x - mean x) (y - mean y) has the product w, and the biases -w mean y and -w mean x.
+    to_model = np.eye(5)
+    to_model[:3, 3:] = [[-b, 0], [-a, -c], [0, -b]]
+    program, _ = fitted(model, rows, epochs=1, learning_rate=0.3, center=True, **EXACT)
+    step = parameters(program.model) - parameters(model)
+    np.testing.assert_allclose(step, 0.3 * to_model @ to_model.T @ plain, atol=1e-7)
+
+
+@pytest.mark.parametrize("optimizer", ["momentum", "adam"])
+def test_centring_keeps_the_optimum_and_what_is_frozen(optimizer):
+    terms = {("a",): 0, ("b",): 0.3, ("x",): 0, ("a", "b"): 0, ("a", "b", "x"): 0, ("a", "x"): 0.2}
+    units = {"a": Unit("binary"), "b": Unit("spin"), "x": Unit("gaussian", sigma=2)}
+    model = Model.from_terms(terms, units=units, frozen=[("b",), ("a", "x")])
+    rng = np.random.default_rng(0)
+    rows = np.column_stack([rng.random(50) < 0.7, rng.choice([-1, 1], 50), rng.normal(1, 2, 50)])
+    options = {"method": "exact", "weight_decay": 0.05}
+    best, _ = fitted(model, rows, optimizer="lbfgs", epochs=100, **options)
+    rate = {"start": 0.1, "end": 0}
+    options |= {"optimizer": optimizer, "learning_rate": rate, "momentum": 0.8}
+    centred, _ = fitted(model, rows, epochs=250, center=True, **options)
+    np.testing.assert_allclose(parameters(centred.model), parameters(best.model), atol=2e-3)
+    assert (centred.model.terms()[("b",)], centred.model.terms()[("a", "x")]) == (0.3, 0.2)
+
+
+def test_adam_follows_its_paper():
+    model, rows = visible_machine()
+    values, first, second = parameters(model), 0, 0
+    for step in (1, 2, 3):
+        ascent = gradient(with_parameters(model, values), rows) - 0.01 * values
+        first, second = 0.9 * first + 0.1 * ascent, 0.999 * second + 0.001 * ascent**2
+        values = values + 0.1 * first / (1 - 0.9**step) / np.sqrt(second / (1 - 0.999**step))
+    options = {"method": "exact", "learning_rate": 0.1, "weight_decay": 0.01}
+    program, _ = fitted(model, rows, epochs=3, optimizer="adam", **options)
+    np.testing.assert_allclose(parameters(program.model), values, atol=1e-4)
+
+
+def test_the_average_of_everything_is_the_mean_of_the_steps():
+    model, rows = visible_machine()
+    each = [parameters(fitted(model, rows, epochs=n, **EXACT)[0].model) for n in (1, 2, 3, 4)]
+    program, _ = fitted(model, rows, epochs=4, average=1, **EXACT)
+    np.testing.assert_allclose(parameters(program.model), np.mean(each, axis=0))
+
+
+def test_early_stopping_keeps_the_best_weights():
+    rng = np.random.default_rng(0)
+    rows, valid = prototypes(rng, 6, noise=0.2), prototypes(rng, 100, noise=0.2)
+    options = {"optimizer": "adam", "learning_rate": 0.05, "validate_every": 2, "patience": 3}
+    program, history = fitted(pgmbm.rbm(8, 6, rng=0), rows, epochs=500, valid=valid, **options)
+    scores = [epoch.valid_log_likelihood for epoch in history[1::2]]
+    assert (history.stopped_by, len(history)) == ("patience", history.best_epoch + 6)
+    assert history[0].valid_log_likelihood is None
+    assert program.log_likelihood(valid).value == pytest.approx(max(scores))
+    assert max(scores) == history[history.best_epoch - 1].valid_log_likelihood > scores[-1]
+
+
+def test_validation_speaks_of_the_data_and_not_of_its_standardised_form():
+    rows = np.random.default_rng(0).normal(500, 30, (60, 3))
+    options = {"standardize": True, "epochs": 2, "valid": rows[:20]}
+    program, history = fitted(pgmbm.grbm(3, 2, rng=0), rows, **options)
+    score = program.log_likelihood(rows[:20]).value
+    assert (history[-1].valid_log_likelihood, history[-1].valid_stderr) == (pytest.approx(score), 0)
+
+
+def test_a_time_limit_ends_the_run_and_its_schedule():
+    rows = prototypes(np.random.default_rng(0))
+    options = {"epochs": 10**9, "seconds": 1e-9, "learning_rate": {"start": 1, "end": 0}}
+    _, history = fitted(pgmbm.rbm(8, 2, rng=0), rows, **options)
+    assert (history.stopped_by, len(history), history[0].learning_rate) == ("seconds", 1, 0)
+
+
+def test_train_prune_train_is_those_steps_in_turn():
+    rows, model = prototypes(np.random.default_rng(0), 50), pgmbm.rbm(8, 3, rng=0)
+    options = {"method": "exact", "epochs": 3, "learning_rate": {"start": 1, "end": 0.1}}
+    program, history = fitted(model, rows, prune={"n_weights": 7, "fraction": 0.5}, **options)
+    assert [epoch.n_weights for epoch in history] == [24] * 3 + [12] * 3 + [7] * 3
+    for size in (24, 12, 7):
+        model = fitted(passes.Prune(n_weights=size).apply(model), rows, **options)[0].model
+    assert program.model == model
+
+
+def test_pruning_says_when_its_rounds_run_out():
+    rows, prune = prototypes(np.random.default_rng(0), 50), {"n_weights": 2, "rounds": 2}
+    with pytest.warns(PgmbmWarning, match="stopped at 15 weights, above 2"):
+        fitted(pgmbm.rbm(8, 3, rng=0), rows, method="pcd", epochs=1, prune=prune)
+
+
+def test_rewiring_finds_the_pairs_that_matter():
+    rng = np.random.default_rng(0)
+    rows = np.tile(rng.integers(2, size=(600, 4)), 2) ^ (rng.random((600, 8)) < 0.03)
+    terms = {(i,): 0 for i in range(8)} | {(i, (i + 1) % 8): 0 for i in range(8)}
+    options = {"method": "pcd", "epochs": 25, "optimizer": "adam", "learning_rate": 0.1}
+    program, _ = fitted(Model.from_terms(terms), rows, rewire={"fraction": 0.4}, **options)
+    assert program.model.n_weights == 8
+    assert all(program.model.terms().get((i, i + 4), 0) > 2 for i in range(4))
+
+
+def test_rewiring_keeps_the_budget_of_each_order_and_the_layers():
+    model = mixed()
+    rows = pgmbm.compile(model).sample(60, rng=0)
+    rewire = {"fraction": 1, "until": 1}
+    after = fitted(model, rows, epochs=4, rewire=rewire, center=True)[0].model
+    assert set(after.terms()) != set(model.terms())
+    assert list(map(len, after.factor_groups)) == list(map(len, model.factor_groups))
+    sparse = passes.Prune(fraction=0.5).apply(pgmbm.rbm(8, 4, rng=0))
+    pairs = fitted(sparse, prototypes(np.random.default_rng(0)), epochs=3, rewire=rewire)
+    index = pairs[0].model.factors(2)[0]
+    assert index[:, 0].max() < 8 <= index[:, 1].min()
+
+
+def test_an_optimisers_memory_follows_its_products():
+    old = Model.from_terms({(0,): 1, (0, 1): 2, (1, 2): 3}, tables={(2,): [4, 5]})
+    new = old.with_factors([[0, 2], [1, 2]], [0, 0])
+    assert carried_over(old, new, parameters(old)).tolist() == [1, 0, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"patience": 2}, "need validation rows"),
+        ({"valid": [[0, 2, 0]]}, "validation rows: .* found 2"),
+        ({"average": 2}, "at most 1"),
+        ({"prune": {"fraction": 0.5}}, "prune needs n_weights"),
+        ({"prune": 5}, "must be a mapping"),
+        ({"rewire": {"fractoin": 0.5}}, "did you mean 'fraction'"),
+        ({"rewire": {}, "method": "exact"}, "widen"),
+        ({"center": True, "method": "exact", "optimizer": "lbfgs"}, "momentum and adam"),
+        ({"resume": True}, "path of a checkpoint"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(PgmbmError, match=message):
+        fitted(*visible_machine(), **options)
