@@ -35,12 +35,17 @@ class Parsed:
 def parse(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Parsed:
     """`overrides` maps dotted keys, such as "train.epochs" or "passes.0.xbm.phi", to values."""
     document = Document(source) if isinstance(source, Mapping) else read(as_path(source))
+    return parse_document(document, overrides)
+
+
+def parse_document(document: Document, overrides: Mapping[str, Any] | None) -> Parsed:
     if not isinstance(document.content, Mapping):
         raise InvalidValueError(f"{document.place(())}: a spec is a mapping with the key 'model'")
-    content = _anchored(document.content, document.path.parent if document.path else Path())
+    content = anchored(document.content, folder_of(document))
     overrides = {str(key): value for key, value in mapping("overrides", overrides).items()}
     for key, value in overrides.items():
-        value = _anchored({key.split(".")[-1]: copy.deepcopy(value)}, Path())
+        value = copy.deepcopy({key: value})
+        value = value if key.startswith("sweep.") else anchored(value, Path())
         _override(content, key, *value.values())
     try:
         return Parsed(spec_type().model_validate(content), document)
@@ -48,25 +53,46 @@ def parse(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Par
         raise InvalidValueError(_explain(error, content, document, overrides)) from None
 
 
-def _anchored(value: Any, folder: Path) -> Any:
-    """A copy in which every `path` is absolute."""
+def folder_of(document: Document) -> Path:
+    return document.path.parent if document.path else Path()
+
+
+def anchored(value: Any, folder: Path, key: Any = None) -> Any:
+    """A copy in which every `path` is absolute. A sweep's stay as written, to label its cells."""
+    if key == "sweep":
+        return copy.deepcopy(value)
     if isinstance(value, list):
-        return [_anchored(item, folder) for item in value]
-    if not isinstance(value, Mapping):
+        return [anchored(item, folder) for item in value]
+    if isinstance(value, Mapping):
+        return {name: anchored(item, folder, name) for name, item in value.items()}
+    if str(key).split(".")[-1] != "path" or not isinstance(value, str | PathLike):
         return value
-    found = {key: _anchored(item, folder) for key, item in value.items()}
-    if isinstance(found.get("path"), str | PathLike):
-        path = Path(found["path"])
-        with suppress(RuntimeError):  # ~name is no user's home, so it is a file's name
-            path = path.expanduser()
-        found["path"] = str((folder / path).absolute())
-    return found
+    path = Path(value)
+    with suppress(RuntimeError):  # ~name is no user's home, so it is a file's name
+        path = path.expanduser()
+    return str((folder / path).absolute())
+
+
+def _keys(content: Any, dotted: str) -> list[Any]:
+    """In a sweep's grid, the names of axes and the keys of variants hold dots of their own."""
+    if not dotted.startswith("sweep.grid."):
+        return dotted.split(".")
+    rest, sweep = dotted.removeprefix("sweep.grid."), content.get("sweep")
+    grid = sweep.get("grid") if isinstance(sweep, dict) else None
+    for name, axis in grid.items() if isinstance(grid, dict) else ():
+        if isinstance(axis, dict) and rest.startswith(f"{name}."):
+            rest = rest.removeprefix(f"{name}.")
+            known = [variant for variant in axis if f"{rest}.".startswith(f"{variant}.")]
+            variant = max(known, key=lambda v: len(str(v)), default=rest.partition(".")[0])
+            key = rest[len(str(variant)) + 1 :]
+            return ["sweep", "grid", name, variant, *([key] if key else [])]
+    return ["sweep", "grid", rest]
 
 
 def _override(content: Any, dotted: str, value: Any) -> None:
-    keys: list[Any] = dotted.split(".")
+    keys = _keys(content, dotted)
     for depth, key in enumerate(keys):
-        if isinstance(content, list) and key.isdecimal() and int(key) < len(content):
+        if isinstance(content, list) and str(key).isdecimal() and int(key) < len(content):
             key = int(key)
         elif not isinstance(content, dict):
             holds = f"a list of {len(content)}" if isinstance(content, list) else repr(content)

@@ -10,6 +10,7 @@ from pgmbm.ir.units import Unit
 from pgmbm.passes.registry import PASSES
 from pgmbm.spec.data_schema import Data, Split
 from pgmbm.spec.section import Count, Positive, Section, checked_fields, known_keys
+from pgmbm.spec.sweep_schema import Sweep
 from pgmbm.train.options import Training
 
 Name: TypeAlias = str | int | list[str | int]
@@ -81,6 +82,15 @@ class LogLikelihood(Summed):
     on: Split = "test"
     method: Literal["auto", "exact", "ais", "raise"] = "auto"
     rows: Count | None = Field(default=None, description="Score only this many, from the first.")
+    raise_rows: Count | None = Field(
+        default=None, description="Check this many rows, from the first, by RAISE as well."
+    )
+
+    @model_validator(mode="after")
+    def _checks_another_method(self) -> "LogLikelihood":
+        if self.raise_rows and self.method == "raise":
+            raise ValueError("raise_rows checks another method against RAISE; leave method out")
+        return self
 
 
 class LogPartition(Summed):
@@ -93,14 +103,37 @@ class Accuracy(Evaluation):
     on: Split = "test"
 
 
+class Reconstruction(Evaluation):
+    """How near `reconstruct` comes to the rows, over all their visible values."""
+
+    on: Split = "test"
+    standardize: bool = Field(default=False, description="Scale columns to deviation 1 first.")
+
+
+class Imputation(Evaluation):
+    """Hide some columns, and compare them with their means given the rest."""
+
+    units: list[Name] = Field(min_length=1)
+    on: Split = "test"
+    great_circle: bool = Field(
+        default=False, description="The units are latitude and longitude, in degrees."
+    )
+    method: Literal["auto", "exact", "gibbs", "tempering"] = "auto"
+    chains: Count | None = None
+    sweeps: Count | None = None
+    burn_in: Annotated[int, Field(ge=0)] | None = None
+
+
 class Topology(Evaluation):
-    """Degree exponent, mean path and clustering."""
+    """Degree exponent, mean path, clustering and savings."""
 
 
 EVALUATIONS: dict[str, type] = {
     "log_likelihood": LogLikelihood,
     "log_z": LogPartition,
     "accuracy": Accuracy,
+    "reconstruction": Reconstruction,
+    "imputation": Imputation,
     "topology": Topology,
 }
 
@@ -120,6 +153,8 @@ class Spec(Section):
     passes: list[Any] = []
     train: Training | None = None
     evaluate: list[Any] = []
+    # Left out of dumps, which describe one run.
+    sweep: Sweep | None = Field(default=None, exclude=True)
 
 
 def chosen(step: BaseModel) -> Any:
