@@ -32,6 +32,8 @@ class Answer(NamedTuple):
 
     content: dict[str, Any]
     text: str
+    #: The exit status, for an answer that tells of a failure.
+    status: int = 0
 
 
 def command(name: str) -> Callable[[Callable[..., Answer]], None]:
@@ -88,3 +90,5 @@ def _show(answer: Answer, as_json: bool) -> None:
     text = to_json(answer.content) if as_json else answer.text
     if text:
         print(text.rstrip("\n"))
+    if answer.status:
+        raise typer.Exit(answer.status)
