@@ -101,6 +101,25 @@ class Kernels(ABC, Generic[Chains]):
         """
 
     @abstractmethod
+    def hold(self, chains: Chains, is_held: Array) -> None:
+        """From now on, sweeps leave alone the units under this (first chains, units) mask.
+
+        That clamps other units in each chain. None of them may be in the last colour.
+        """
+
+    @abstractmethod
+    def held(self, chains: Chains) -> Array | None:
+        """The mask last given to `hold`."""
+
+    @abstractmethod
+    def dump(self, chains: Chains) -> tuple[Array, Array]:
+        """Copies of the (chains, layout's rows) values, and of the random streams."""
+
+    @abstractmethod
+    def load(self, chains: Chains, values: Array, streams: Array | None) -> None:
+        """The inverse of `dump`."""
+
+    @abstractmethod
     def read(self, chains: Chains) -> Array:
         """(chains, slots) values."""
 
@@ -120,6 +139,10 @@ class Kernels(ABC, Generic[Chains]):
 
         With `soften`, the last sweep leaves the last colour at its means.
         """
+
+    @abstractmethod
+    def draw_colour(self, chains: Chains, weights: Array, colour: int) -> Array:
+        """Draw one colour afresh, and give the (its slots, chains) means of those draws."""
 
     @abstractmethod
     def harden(self, source: Chains, target: Chains, weights: Array) -> None:

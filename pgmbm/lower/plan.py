@@ -9,6 +9,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
+from pgmbm.ir.units import Role
 from pgmbm.lower.colouring import colour
 from pgmbm.lower.layout import Layout, Terms, lay_out
 
@@ -77,6 +78,13 @@ class Plan:
         for rows, _ in layout.terms:
             lines.append(f"  sparse products of {rows.shape[1]} rows: {len(rows):,}")
         return "\n".join(lines)
+
+
+def lower_for_holding(model: Model, layout: Layout | None = None) -> Plan:
+    """Plan sweeps in which each chain may hold any visible units. None is in the last colour."""
+    visible, hidden = (colour(model, model.units.role == r) for r in (Role.VISIBLE, Role.HIDDEN))
+    colours = visible + (hidden or (np.empty(0, np.int64),))
+    return Plan(layout or lay_out(model, trainable=False), colours)
 
 
 def lower(model: Model, clamped: Array | None = None, layout: Layout | None = None) -> Plan:

@@ -42,6 +42,9 @@ class Chains:
         self.streams = aligned_zeros((self.n_packs, 16), packed(np.int32, width))
         self.streams["lanes"][:, :4] = rng.integers(-(2**31), 2**31, (self.n_packs, 4, width))
         self.flat_ladder = self.per_chain(np.ones(self.n_packs * width))
+        self.is_held: Array | None = None
+        #: (packs, rows) vectors, 1 in the first row of a unit that is held. Empty if none is.
+        self.holds = np.empty((self.n_packs, 0), self.values.dtype)
         self.no_records = np.empty((0, 0, 0), self.values.dtype)
 
     def _allocate(self, layout: Layout) -> tuple[Array, Array]:
@@ -50,6 +53,18 @@ class Chains:
             return aligned_zeros((self.n_packs, layout.n_rows), vector), np.empty((0, self.count))
         by_row = aligned_zeros((layout.n_rows, self.n_packs), vector)
         return by_row.T, by_row.view(np.float32)[:, : self.count]
+
+    def hold(self, layout: Layout, is_held: Array) -> None:
+        if self.is_held is None:
+            self.holds = aligned_zeros((self.n_packs, layout.ones), self.values.dtype)
+        self.is_held = is_held
+        self.holds["lanes"][:, layout.units.first_slot] = self.by_pack(is_held)
+
+    def by_pack(self, values: Array) -> Array:
+        """(first chains, columns) as (packs, columns, lanes), with zeros for the other chains."""
+        padded = np.zeros((self.n_packs * self.width, values.shape[1]), values.dtype)
+        padded[: len(values)] = values
+        return padded.reshape(self.n_packs, self.width, -1).swapaxes(1, 2)
 
     def per_chain(self, values: Array, dtype: Any = np.float32, idle: float = 1) -> Array:
         """One value a chain, as one vector a pack."""

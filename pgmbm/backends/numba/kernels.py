@@ -65,6 +65,20 @@ class NumbaKernels(Kernels[Chains]):
         arguments = self._writing(chains, units, data, pick, draw)
         self._run(sweeps.write, -(-len(pick) // chains.width), *arguments)
 
+    def hold(self, chains: Chains, is_held: Array) -> None:
+        chains.hold(self._layout, is_held)
+
+    def held(self, chains: Chains) -> Array | None:
+        return chains.is_held
+
+    def dump(self, chains: Chains) -> tuple[Array, Array]:
+        return chains.unpack(chains.values), chains.streams["lanes"][:, :4].copy()
+
+    def load(self, chains: Chains, values: Array, streams: Array | None) -> None:
+        chains.cells[:] = chains.by_pack(values)
+        if streams is not None:
+            chains.streams["lanes"][:, :4] = streams
+
     def read(self, chains: Chains) -> Array:
         return chains.unpack(chains.values[:, : self._layout.ones])
 
@@ -96,6 +110,22 @@ class NumbaKernels(Kernels[Chains]):
                 self._feed(feeds, chains, weights)
                 is_last = step == len(betas) - 1 and feeds is self._colour_feeds[-1]
                 run(sites, betas[step : step + 1], n_softened * is_last)
+
+    def draw_colour(self, chains: Chains, weights: Array, colour: int) -> Array:
+        self._feed(self._colour_feeds[colour] if self._feeds else [], chains, weights)
+        common = self._arguments(chains, weights, self._colour_sites[colour], None, UNIT_BETA)
+
+        def update(how: Update) -> None:
+            rule = (chains.flat_ladder, int(how), 0, chains.no_records)
+            self._run(sweeps.sweep, chains.n_packs, *common, *rule)
+
+        update(Update.MEAN)
+        slots = self._layout.units.slots(self.plan.colours[colour])
+        means = chains.cells.swapaxes(0, 1)[slots].reshape(
+            len(slots), chains.n_packs * chains.width
+        )
+        update(Update.DRAW)
+        return means[:, : chains.count]
 
     def trace(self, chains: Chains, weights: Array, count: int, thin: int) -> Array:
         if self._feeds:
@@ -193,8 +223,8 @@ class NumbaKernels(Kernels[Chains]):
         self, chains: Chains, weights: Array, sites: Array, start: Start | None, betas: Array
     ) -> tuple[Any, ...]:
         start = self._no_start if start is None else Start(*np.array(start, np.float32))
-        held = (chains.values, chains.streams, chains.outside)
-        return (*held, self._wiring, weights, sites, start, betas.astype(np.float32))
+        own = (chains.values, chains.streams, chains.outside, chains.holds)
+        return (*own, self._wiring, weights, sites, start, betas.astype(np.float32))
 
     def _summed(self) -> Array:
         total, *others = self._sums

@@ -127,3 +127,19 @@ def pick_best_category(x: Any, row: Any, count: Any) -> None:
         claim = where(load(x, slot) == top, unclaimed, 0)
         store(x, slot, claim)
         unclaimed -= claim
+
+
+@kernel(inline=True)
+def category_of(x: Any, row: Any, count: Any) -> Any:
+    state = filled(x, 0)
+    for number in range(count):
+        state += load(x, row + number) * np.float32(number)
+    return state
+
+
+@kernel(inline=True)
+def put_back_category(x: Any, row: Any, count: Any, state: Any, hold: Any) -> None:
+    """Make the unit's rows a one-hot of `state`, in the lanes where `hold` is 1."""
+    for number in range(count):
+        old = where(state == number, 1, 0)
+        store(x, row + number, where(hold == 1, old, load(x, row + number)))

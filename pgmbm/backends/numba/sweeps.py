@@ -13,6 +13,7 @@ from pgmbm.backends.numba.sites import (
     GAUSSIAN,
     ONE,
     SPIN,
+    category_of,
     draw_bit,
     draw_category,
     draw_gaussian,
@@ -20,6 +21,7 @@ from pgmbm.backends.numba.sites import (
     high_share_of,
     low_value,
     pick_best_category,
+    put_back_category,
     set_two_state,
     site_at,
     softmax,
@@ -33,9 +35,20 @@ DRAW, MEAN, METROPOLIS, DESCEND = (int(update) for update in Update)
 
 @kernel(inline=True)
 def _update(
-    sites: Any, first: int, stop: int, how: int, beta: Any, start: Any, stream: Any, source: Any
+    sites: Any,
+    first: int,
+    stop: int,
+    how: int,
+    beta: Any,
+    start: Any,
+    stream: Any,
+    source: Any,
+    holds: Any,
 ) -> None:
-    """Update sites `first` to `stop` in turn. `source` holds the arguments of `field`."""
+    """Update sites `first` to `stop` in turn. `source` holds the arguments of `field`.
+
+    A lane keeps its value where `holds` has a 1 in the site's first row.
+    """
     _, weights, x, _ = source
     anchor, anchor_precision = start
     rest = 1 - beta
@@ -58,26 +71,33 @@ def _update(
                 high = 1 / (1 + exp(0 - gap))
                 if how == DRAW:
                     high = draw_bit(high, stream)
+            if len(holds):
+                high = where(load(holds, row) == 1, high_share_of(load(x, row), low), high)
             set_two_state(x, row, detail, low, high)
         elif kind == GAUSSIAN:
             precision = beta * (-2 * weights[detail]) + rest * anchor_precision[row]
             value = cast(found * beta + rest * anchor[row], np.float32) / precision
             if how != MEAN and how != DESCEND:
                 value = draw_gaussian(value, precision, stream)
+            if len(holds):
+                value = where(load(holds, row) == 1, load(x, row), value)
             store(x, row, value)
         else:
+            state = category_of(x, row, detail) if len(holds) else filled(x, 0)
             store(x, row, found)
             for slot in range(row + ONE, row + detail):
                 store(x, slot, field(slot, *source))
             if how == DESCEND:
                 pick_best_category(x, row, detail)
-                continue
-            _, mass = softmax(x, row, detail, beta, anchor, True)
-            if how == MEAN:
-                for slot in range(row, row + detail):
-                    store(x, slot, load(x, slot) / mass)
             else:
-                draw_category(x, row, detail, stream)
+                _, mass = softmax(x, row, detail, beta, anchor, True)
+                if how == MEAN:
+                    for slot in range(row, row + detail):
+                        store(x, slot, load(x, slot) / mass)
+                else:
+                    draw_category(x, row, detail, stream)
+            if len(holds):
+                put_back_category(x, row, detail, state, load(holds, row))
 
 
 @threaded
@@ -86,6 +106,7 @@ def sweep(
     values: Any,
     streams: Any,
     outside: Any,
+    holds: Any,
     wiring: Any,
     weights: Any,
     sites: Any,
@@ -104,7 +125,7 @@ def sweep(
         beta = load(ladder, pack) * betas[step]
         split = count - n_softened if step == len(betas) - 1 else count
         for first, stop, rule in ((0, split, how), (split, count, MEAN)):
-            _update(sites, first, stop, rule, beta, start, stream, source)
+            _update(sites, first, stop, rule, beta, start, stream, source, holds[pack])
         if len(records) and (step + 1) % thin == 0:
             record = records[step // thin, pack]
             for row in range(len(record)):
@@ -178,6 +199,7 @@ def importance(
     values: Any,
     streams: Any,
     outside: Any,
+    holds: Any,
     wiring: Any,
     weights: Any,
     sites: Any,
@@ -199,7 +221,7 @@ def importance(
         for first in range(n_unsummed, count, 64):  # 64 ratios within [1/2, 2] cannot overflow
             stop = min(first + 64, count)
             log_weight += _sum_out(sites, first, stop, before, beta, start, stream, source)
-        _update(sites, 0, n_moved, DRAW, beta, start, stream, source)
+        _update(sites, 0, n_moved, DRAW, beta, start, stream, source, holds[pack])
     store(log_weights, pack, log_weight)
 
 

@@ -16,11 +16,14 @@ from pgmbm.ir.units import Batch
 from pgmbm.lower.layout import Terms
 from pgmbm.lower.plan import Plan
 
+_WORD = 2**64
+
 
 @dataclass
 class Chains:
     values: Array  # (rows, chains), float32
     rng: np.random.Generator
+    is_held: Array | None = None  # (first chains, units)
 
 
 class Site(NamedTuple):
@@ -73,6 +76,29 @@ class ScipyKernels(Kernels[Chains]):
                     given = batch.type.draw_about(given, given, chains.rng)
                 self._store(values, batch, given)
 
+    def hold(self, chains: Chains, is_held: Array) -> None:
+        chains.is_held = is_held
+
+    def held(self, chains: Chains) -> Array | None:
+        return chains.is_held
+
+    def dump(self, chains: Chains) -> tuple[Array, Array]:
+        state = chains.rng.bit_generator.state
+        words = [*divmod(state["state"]["state"], _WORD), *divmod(state["state"]["inc"], _WORD)]
+        words += state["has_uint32"], state["uinteger"]
+        return chains.values.T.copy(), np.array(words, np.uint64)
+
+    def load(self, chains: Chains, values: Array, streams: Array | None) -> None:
+        chains.values[:] = values.T
+        if streams is not None:
+            high, low, step_high, step_low, has_spare, spare = streams.tolist()
+            chains.rng.bit_generator.state = {
+                "bit_generator": "PCG64",
+                "state": {"state": high * _WORD + low, "inc": step_high * _WORD + step_low},
+                "has_uint32": has_spare,
+                "uinteger": spare,
+            }
+
     def read(self, chains: Chains) -> Array:
         return chains.values[: self._layout.ones].T.copy()
 
@@ -95,6 +121,15 @@ class ScipyKernels(Kernels[Chains]):
                 how = Update.MEAN if soften and (step, colour) == last else update
                 for site in self._sites(colour, chains, weights):
                     self._update(chains, site.tempered(beta, start), how)
+
+    def draw_colour(self, chains: Chains, weights: Array, colour: int) -> Array:
+        sites = list(self._sites(colour, chains, weights))
+        for site in sites:
+            self._update(chains, site, Update.MEAN)
+        means = chains.values[self._layout.units.slots(self.plan.colours[colour])]
+        for site in sites:
+            self._update(chains, site, Update.DRAW)
+        return means
 
     def harden(self, source: Chains, target: Chains, weights: Array) -> None:
         values = target.values
@@ -172,6 +207,9 @@ class ScipyKernels(Kernels[Chains]):
             new = np.where((old - flipped) * field < allowance, flipped, old)
         else:
             new = batch.type.draw(field, precision, chains.rng)
+        if chains.is_held is not None and (is_held := chains.is_held[:, batch.units]).any():
+            first = np.s_[..., : len(is_held)]
+            new[first] = np.where(is_held.T[:, None], chains.values[batch.slots][first], new[first])
         self._store(chains.values, batch, new)
 
     def _store(self, values: Array, batch: Batch, new: Array) -> None:
