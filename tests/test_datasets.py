@@ -67,7 +67,7 @@ def test_the_table_describes_the_real_files(name, data_folder):
     for split, (_, expected) in DATASETS[name].splits.items():
         rows = load_dataset(name, split)
         assert not expected or digest(rows) == expected
-        assert name == "music" or rows.max() == DATASETS[name].grey_levels
+        assert name in ("music", "normal") or rows.max() == DATASETS[name].grey_levels
 
 
 def test_every_download_has_a_digest(offline):
@@ -113,7 +113,7 @@ def test_the_publishers_own_files(name, split, data_folder, serve, offline, monk
         (ROWS[:4], {}, r"shape \(4, 4\)"),
         (1 - ROWS, {}, "differ from the published"),
         (ROWS, {"checksum": "md5:" + "0" * 32}, "MD5"),
-        (ROWS, {"format": "idx"}, "gzip"),
+        (ROWS, {"format": "idx"}, "not an IDX file"),
     ],
 )
 def test_a_bad_download_is_not_cached(rows, options, message, serve, tmp_path, monkeypatch):

@@ -1,126 +1,175 @@
-"""Tables of numbers in .npy, .npz and text files."""
+"""Data files of any format, as the user's own cells or as a table of numbers."""
 
-import codecs
-import csv
-import gzip
 import io
 import re
 import zipfile
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 
-from pgmbm.io.atomic import replacing
-from pgmbm.io.delimited import read_delimited
-from pgmbm.io.text import protect
+from pgmbm.io import arrays, limits, text
+from pgmbm.io.cells import Cells, from_matrix
+from pgmbm.io.delimited import Delimited
+from pgmbm.io.read_options import ReadOptions, setting
+from pgmbm.io.table_writer import write_cells as write_cells
 from pgmbm.io.tokens import plain_suffix
-from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import row_chunks
-from pgmbm.ir.errors import FileError, InvalidValueError, unknown
+from pgmbm.ir.arguments import Array, as_path
+from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.units import Label
+
+_SUFFIXES = {
+    **{f".{name}": name for name in ("csv", "tsv", "xlsx", "parquet", "npy", "npz", "mat")},
+    **{".arff": "arff", ".libsvm": "libsvm", ".svm": "libsvm", ".svmlight": "libsvm"},
+}
+_SIGNATURES = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"MATLAB ": "mat", b"PK\x03\x04": "npz"}
+_OTHER_FORMATS = {
+    b"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password; save it as .xlsx or CSV",
+    b"\x89HDF": "an HDF5 file; save the array as .npy",
+    b"BZh91AY": "packed by bzip2; unpack it first",
+    b"\xfd7zXZ": "packed by xz; unpack it first",
+}
+_TEXT_FORMATS = ("csv", "tsv", "text", "libsvm", "arff")
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
     """(rows, columns) values and their header, if any. It serves wherever a DataFrame does."""
 
+    #: A CSR array if the file is sparse.
     values: Array
     columns: list[str] | None = None
 
     def __len__(self) -> int:
-        return len(self.values)
+        return self.values.shape[0]
 
     def __getitem__(self, key: Any) -> Array:
         return self.values[key]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if hasattr(self.values, "toarray"):
+            return np.asarray(self.values.toarray(), dtype)
         return np.array(self.values, dtype, copy=copy)
 
 
-def read_table(path: str | PathLike[str], key: str | None = None) -> Table:
-    """Read a .npy file (memory-mapped), the array `key` of an .npz file, or delimited text."""
-    try:
-        with Path(path).open("rb") as file:
-            start = file.read(6) if Path(path).is_file() else b""
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from None
-    is_archive = start.startswith(b"PK\x03\x04")
-    if key is not None and not is_archive:
-        raise FileError(f"{path} is no .npz file, so it has no array {key!r}")
-    if not is_archive and start != b"\x93NUMPY":
-        return Table(*read_delimited(path))
-    try:
-        values = _from_archive(path, key) if is_archive else np.load(path, mmap_mode="r")
-    except FileError:
-        raise
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise FileError(f"{path} is truncated, damaged or not numeric: {error}") from None
-    if values.dtype.kind not in "biuf" or values.ndim not in (1, 2) or values.size == 0:
-        raise FileError(
-            f"{path} holds {values.dtype} of shape {values.shape}; "
-            f"expected numbers, with one example a row"
-        )
-    return Table(values[:, None] if values.ndim == 1 else values)
+def read_cells(
+    path: str | PathLike[str], options: ReadOptions | None = None, *, keep_blank: bool = False
+) -> Cells:
+    """Read a data file. `keep_blank` keeps rows whose cells are all empty, for filling in."""
+    found = _read(path, options or ReadOptions(), keep_blank)
+    return found.cells(keep_blank) if isinstance(found, Delimited) else found
 
 
-def _from_archive(path: str | PathLike[str], key: str | None) -> Array:
-    with Path(path).open("rb") as file, np.load(file) as archive:
-        names = [name[:-4] for name in archive.zip.namelist() if name.endswith(".npy")]
-        if not names:
-            raise FileError(f"{path} is an archive without arrays; save a spreadsheet as CSV")
-        if key is None and len(names) > 1:
-            raise FileError(f"{path} holds the arrays {', '.join(names)}; name one as the key")
-        if key is not None and key not in names:
-            raise FileError(f"{path}: {unknown('array', key, names)}")
-        return archive[key or names[0]]
+def read_table(path: str | PathLike[str], key: str | ReadOptions | None = None) -> Table:
+    """Read a data file that holds only numbers. An array keeps its dtype, and .npy is mapped."""
+    found = _read(path, key if isinstance(key, ReadOptions) else ReadOptions(key=key), False)
+    if isinstance(found, Delimited):
+        if plain := found.plain_numbers():
+            return Table(*plain)
+        found = found.cells(False)
+    return Table(found.numbers(), found.names)
 
 
 def write_table(
     target: str | PathLike[str] | TextIO, values: Any, labels: Sequence[Label] | None = None
 ) -> None:
-    """Write CSV to a text stream, or a file as its name says: .npy, .npz, .tsv, .gz or CSV."""
-    values = np.asarray(values)
+    """Write numbers as `write_cells` does."""
+    values = values if hasattr(values, "tocsr") else np.asarray(values)
     if values.ndim != 2 or (labels is not None and len(labels) != values.shape[1]):
         raise InvalidValueError(f"values of shape {values.shape} do not have a column per label")
-    if not isinstance(target, str | PathLike):
-        target.writelines(_csv_chunks(values, labels))
-        return
-    suffix = Path(target).suffix.lower()
-    with replacing(target) as file:
-        if suffix == ".npy":
-            np.save(file, values, allow_pickle=False)
-        elif suffix == ".npz":
-            np.savez(file, data=values)
-        else:
-            packed = gzip.GzipFile("", "wb", fileobj=file, mtime=0) if suffix == ".gz" else None
-            with packed or nullcontext(file) as stream:
-                if not all(str(label).isascii() for label in labels or ()):
-                    stream.write(codecs.BOM_UTF8)  # or Excel takes UTF-8 for a local code page
-                delimiter = "\t" if plain_suffix(target) == ".tsv" else ","
-                stream.writelines(text.encode() for text in _csv_chunks(values, labels, delimiter))
+    write_cells(target, Cells(None if labels is None else list(map(str, labels)), matrix=values))
 
 
-def _csv_chunks(
-    values: Array, labels: Sequence[Label] | None, delimiter: str = ","
-) -> Iterator[str]:
-    if labels is not None:
-        names = [protect(str(label)) for label in labels]
-        is_plain = not re.search(r"[\s,;|]", "".join(names))
-        header = io.StringIO()
-        csv.writer(
-            header,
-            delimiter=delimiter,
-            lineterminator="\n",
-            quoting=csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL,
-        ).writerow(names)
-        yield header.getvalue()
-    if values.dtype == bool:
-        values = values.view(np.uint8)
-    for rows in row_chunks(*values.shape):
-        yield "".join(delimiter.join(map(repr, row)) + "\n" for row in values[rows].tolist())
+def _read(path: str | PathLike[str], options: ReadOptions, keep_blank: bool) -> Cells | Delimited:
+    # A pipe can be read only once, and an array on disk need not be read at all.
+    start = text.read_bytes(path, 8) if as_path(path).is_file() else b""
+    is_on_disk = start.startswith((b"\x93NUMPY", b"PK\x03\x04")) and options.format in (
+        None,
+        "npy",
+        "npz",
+        "xlsx",
+    )
+    content = None if is_on_disk else text.read_bytes(path)
+    name = options.format or _binary_format(path, start if content is None else content, content)
+    if options.key is not None and name not in ("npz", "mat", "xlsx"):
+        raise FileError(f"{path} is no .npz, .mat or .xlsx file, so it has no {options.key!r}")
+    if name == "npy":
+        return _matrix(path, arrays.read_npy(path, content), options)
+    if name == "npz":
+        return _matrix(path, arrays.read_npz(path, content, options.key), options)
+    content = text.read_bytes(path) if content is None else content
+    limit = limits.inflation_limit(as_path(path).stat().st_size or len(content))
+    if name == "idx":
+        return _matrix(path, arrays.read_idx(path, content), options)
+    if name == "mat":
+        from pgmbm.io.matlab import read_mat
+
+        return _matrix(path, read_mat(path, content, options.key, limit), options)
+    if name == "xlsx":
+        from pgmbm.io.workbook import read_xlsx
+
+        return read_xlsx(path, content, options, keep_blank, limit)
+    if name == "parquet":
+        from pgmbm.io.parquet import read_parquet
+
+        return read_parquet(path, content, options, limit)
+    remedy = f"save the table as CSV, or {setting('format')} or {setting('encoding')}"
+    source = text.decode(path, content, options.encoding, remedy)
+    name = name or _text_format(path, source.content)
+    if name == "libsvm":
+        from pgmbm.io.libsvm import read_libsvm
+
+        return _matrix(path, read_libsvm(path, source.content, options.n_features), options)
+    if name == "arff":
+        from pgmbm.io.arff import read_arff
+
+        return read_arff(path, source.content, options)
+    return Delimited(path, source, replace(options, format=name))
+
+
+def _binary_format(path: str | PathLike[str], start: bytes, content: bytes | None) -> str | None:
+    """What the first bytes say, whatever the file is called."""
+    for signature, what in _OTHER_FORMATS.items():
+        if start.startswith(signature):
+            raise FileError(f"{path} is {what}")
+    name = next((name for mark, name in _SIGNATURES.items() if start.startswith(mark)), None)
+    if name == "npz":
+        file = path if content is None else io.BytesIO(content)
+        with limits.parsing(path, "an archive"), zipfile.ZipFile(file) as archive:
+            return "xlsx" if "[Content_Types].xml" in archive.namelist() else "npz"
+    if name in ("parquet", "mat") and b"\0" not in start[:4096]:
+        return None  # a column called PAR1, or a title about MATLAB
+    return "idx" if arrays.is_idx(start) else name
+
+
+def _text_format(path: str | PathLike[str], content: str) -> str:
+    named = _SUFFIXES.get(plain_suffix(path))
+    if named in _TEXT_FORMATS:
+        return named
+    lines = (line.strip() for line in content[: 2**16].split("\n"))
+    head = [line for line in lines if line and line[0] not in "#%"][:20]
+    if head and re.match(r"(?i)@relation\s", head[0]):
+        return "arff"
+    # A time of day after a number looks the same, but has two digits on either side.
+    pairs = [
+        re.match(r"([-+.\deE]+\s+)?(qid:\d+\s+)?(\d+:[-+.\deE]+)(\s+\d+:|\s*$|\s*#)", line)
+        for line in head
+    ]
+    is_sparse = any(pair and not re.fullmatch(r"\d?\d:[0-5]\d", pair[3]) for pair in pairs)
+    return "libsvm" if is_sparse else "text"
+
+
+def _matrix(path: str | PathLike[str], values: Any, options: ReadOptions) -> Cells:
+    """One example a row: a vector is a column, and images are flattened."""
+    if values.dtype.kind not in "biuf" or values.ndim == 0 or 0 in values.shape:
+        raise FileError(
+            f"{path} holds {values.dtype} of shape {values.shape}; "
+            f"expected numbers, with one example a row"
+        )
+    if values.ndim != 2:
+        values = values.reshape(values.shape[0], -1)
+    if not values.dtype.isnative:
+        values = values.astype(values.dtype.newbyteorder("="))
+    return from_matrix(values, options, path=str(path))

@@ -1,10 +1,8 @@
 """Named data sets: found in PGMBM_DATA or the cache, or else downloaded into the cache."""
 
-import gzip
 import hashlib
 import os
 import tempfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +10,9 @@ import numpy as np
 
 from pgmbm.io.atomic import replacing
 from pgmbm.io.data_file import read_table
-from pgmbm.io.dataset_table import DATASETS, Download
+from pgmbm.io.dataset_table import DATASETS
 from pgmbm.io.letters import noisy_letters
+from pgmbm.io.read_options import ReadOptions
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of
 
@@ -37,6 +36,10 @@ def load_dataset(name: str, split: str = "train", **options: Any) -> Array:
         )
     if name == "digits":
         return _digits(split)
+    if name == "normal":
+        # RandomState's stream is frozen, so the rows are the same under every numpy.
+        rng = np.random.RandomState(list(dataset.splits).index(split))
+        return rng.normal(size=_shape(name, split))
     for path in _places(name, split):
         if path.exists():
             values = read_table(path, _key(name, split)).values
@@ -95,17 +98,17 @@ def _remedy(name: str, split: str) -> str:
 
 def _download(name: str, split: str) -> Array:
     import pooch
-    from scipy.io.matlab import MatReadError
 
     download = DATASETS[name].downloads[split]
+    options = ReadOptions(format=download.format, key=download.key)
     try:
         _cache().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=_cache()) as folder:
             path = pooch.retrieve(
                 download.url, download.checksum, fname=f"{name}.{split}", path=folder
             )
-            values = _checked(_convert(Path(path), download), name, split)
-    except (OSError, ValueError, EOFError, KeyError, zlib.error, MatReadError) as error:
+            values = _checked(read_table(path, options).values, name, split)
+    except (OSError, ValueError) as error:
         raise FileError(
             f"cannot download {name} from {download.url} ({str(error)[:200]}); "
             f"{_remedy(name, split)}"
@@ -113,19 +116,6 @@ def _download(name: str, split: str) -> Array:
     with replacing(_cache() / f"{name}.{split}.npz") as file:
         np.savez_compressed(file, **{_key(name, split): values})  # type: ignore[arg-type]
     return values
-
-
-def _convert(path: Path, download: Download) -> Array:
-    if download.format == "idx":
-        content = gzip.decompress(path.read_bytes())
-        _, count, height, width = np.frombuffer(content[:16], ">u4").tolist()
-        return np.frombuffer(content, np.uint8, offset=16).reshape(count, height * width)
-    if download.format == "mat":
-        from scipy.io import loadmat
-
-        with path.open("rb") as file:
-            return loadmat(file)[download.key]
-    return read_table(path, download.key).values
 
 
 def _checked(values: Array, name: str, split: str) -> Array:

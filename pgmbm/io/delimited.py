@@ -1,151 +1,162 @@
-"""Finding the header and the numbers in a CSV, TSV or space-separated file."""
+"""CSV, TSV and space-separated text."""
 
 import itertools
-from collections import Counter
-from os import PathLike
+import re
+from collections.abc import Iterator
 
 import numpy as np
 
-from pgmbm.io import text
-from pgmbm.io.text import Record
+from pgmbm.io import grid, limits, spelling, text
+from pgmbm.io.cells import Cells, Dialect
+from pgmbm.io.header import HEAD_ROWS, find_start
+from pgmbm.io.read_options import ReadOptions, setting
+from pgmbm.io.text import Record, Text
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.errors import FileError, warn
+from pgmbm.ir.errors import FileError
 
-_HEAD_ROWS = 50
 _BLOCK_CELLS = 2**18
+#: Rows of a wide table are judged until they hold this many cells.
+_HEAD_CELLS = 2**19
 
 
-def read_delimited(path: str | PathLike[str]) -> tuple[Array, list[str] | None]:
-    """The (rows, columns) float64 values, and the header if there is one."""
-    lines = text.read_lines(path)
-    delimiter = text.find_delimiter(lines)
-    head = list(itertools.islice(text.records(path, lines, delimiter), _HEAD_ROWS))
-    header, first = _find_header(path, head, delimiter)
-    names = header.cells if header else None
-    width = len(names or first.cells)
-    # pandas and R write row names under an empty heading.
-    skip = int(names is not None and names[0] == "")
-    while width > 1 and _is_padding(width - 1, names, head, first.line):
-        width -= 1
-    body = _Body(path, lines, first.line, delimiter, range(skip, width), names)
-    values = body.read()
-    if names is not None:
-        return values, [text.unprotect(name) for name in names[skip:width]]
-    if _numbers_its_columns(values):
-        warn(f"{path}, line {first.line}: read 0, 1, 2, ... as the header, not as data")
-        return values[1:], [str(column) for column in range(width)]
-    return values, None
+class Delimited:
+    """A file whose delimiter, titles and header have been found."""
 
+    def __init__(self, path: object, source: Text, options: ReadOptions) -> None:
+        self.path, self.source, self.options = path, source, options
+        self.lines = source.content.split("\n")
+        first = min(options.skip_rows or 0, len(self.lines))
+        delimiter = options.delimiter
+        if stated := re.match(r'(?i)"?sep=(.)"?[,;\t ]*$', self.lines[0]):
+            delimiter, first = delimiter or stated[1].strip('"') or None, max(first, 1)
+        self.delimiter = delimiter or self._find_delimiter(first)
+        if self.delimiter == " ":
+            self.lines = ["" if re.match(r"\s*#(?!N/A)", line) else line for line in self.lines]
+        self.is_padded = (
+            re.search(rf'(^|[\n{re.escape(self.delimiter)}]) +"', source.content[: 2**20])
+            is not None
+        )
+        self.start = find_start(path, self._head(first), options, self.delimiter == " ")
+        self.above = max((row.line for row in self._above(first)), default=first)
+        self.width = len(self.start.row.cells) + self.start.lacks_corner
 
-def _is_text(cells: list[str]) -> bool:
-    """Whether a row is words. One word among numbers is more likely a slip in the data."""
-    filled = [cell for cell in cells if cell]
-    words = sum(not text.is_number(cell) for cell in filled)
-    return 2 * words > len(filled)
+    @property
+    def names(self) -> list[str] | None:
+        """The header's cells, before any is left out."""
+        row, is_header, _ = self.start
+        return (
+            [grid.column_name(cell, i == 0) for i, cell in enumerate(row.cells)]
+            if is_header
+            else None
+        )
 
+    def cells(self, keep_blank: bool) -> Cells:
+        rows = self._records(self.above)
+        header = next(rows).cells if self.start.is_header else None
+        blocks, lines = [], []
+        body = self._body(rows, header, keep_blank)
+        while block := list(itertools.islice(body, max(1, _BLOCK_CELLS // self.width))):
+            lines += [row.line for row in block]
+            blocks.append(self._shared([cell for row in block for cell in row.cells]))
+        table = np.concatenate([np.empty(0, object), *blocks]).reshape(-1, self.width)
+        if header is not None and self.start.lacks_corner:
+            header = ["", *header]
+        titles = tuple(self.lines[: self.above])
+        dialect = Dialect(self.delimiter, self.source.encoding, self.source.newline, titles)
+        return grid.to_cells(self.path, header, table, lines, self.options, keep_blank, dialect)
 
-def _find_header(
-    path: str | PathLike[str], head: list[Record], delimiter: str
-) -> tuple[Record | None, Record]:
-    """The header, if any, and the first row of data. Titles may come before them."""
-    if not head:
-        raise FileError(f"{path} is empty")
-    widths = Counter(len(row.cells) for row in reversed(head))
-    width = widths.most_common(1)[0][0]
-    filled = max(sum(map(bool, row.cells)) for row in head if len(row.cells) == width)
-    header = None
-    for row, following in itertools.zip_longest(head, head[1:]):
-        cells = row.cells
-        count = sum(map(bool, cells))
-        stands_apart = following is not None and following.line > row.line + 1
-        is_title = not text.is_number(cells[0]) and count < filled - 1 + (filled < 3)
-        is_indexed = cells[0] == "" and cells[1:] == [str(i) for i in range(len(cells) - 1)]
-        is_indexed &= following is not None and following.cells[0] == "0" and len(cells) > 3
-        if header is not None or not (_is_text(cells) or is_title or is_indexed):
-            return header, row
-        if following is not None and _is_text(following.cells):
-            if stands_apart or count < sum(map(bool, following.cells)) or len(cells) != width:
-                continue
-            header = row
-        elif count > 1 or filled == 1:
-            is_prose = (delimiter == " " or stands_apart) and len(cells) != width
-            header = None if is_prose else row
-    raise FileError(f"{path} has no rows of numbers")
-
-
-def _is_padding(column: int, names: list[str] | None, head: list[Record], start: int) -> bool:
-    """Whether a last column comes only from a delimiter at the end of each line."""
-    if names is not None:
-        return names[column] == ""
-    return not any(any(row.cells[column:]) for row in head if row.line >= start)
-
-
-def _numbers_its_columns(values: Array) -> bool:
-    """Whether the first row is 0, 1, 2, ... and looks like no other: pandas' default header."""
-    n_rows, width = values.shape
-    if width < 3 or n_rows < 3 or (values[0] != np.arange(width)).any():
-        return False
-    last = values[1:, -1]
-    return bool((last <= 1).all() or (last != np.rint(last)).any())
-
-
-class _Body:
-    """The rows of numbers, read in blocks: by numpy where they are plain, else cell by cell."""
-
-    def __init__(
-        self,
-        path: str | PathLike[str],
-        lines: list[str],
-        first_line: int,
-        delimiter: str,
-        columns: range,
-        names: list[str] | None,
-    ) -> None:
-        self.path, self.lines, self.first_line = path, lines, first_line
-        self.delimiter, self.columns, self.names = delimiter, columns, names
-
-    def read(self) -> Array:
-        step = max(1, _BLOCK_CELLS // self.columns.stop)
-        mark = self._decimal_mark()
-        values = np.empty((len(self.lines) - self.first_line + 1, len(self.columns)))
-        count = 0
-        for start in range(self.first_line - 1, len(self.lines), step):
-            lines = self.lines[start : start + step]
-            block = None if mark == "," else self._plain(lines)
-            if block is None:
-                rows = text.records(self.path, lines, self.delimiter, start + 1)
-                block = np.reshape([self._parse(row, mark) for row in rows], (-1, values.shape[1]))
-            values[count : count + len(block)] = block
-            count += len(block)
-        return values[:count]
-
-    def _decimal_mark(self) -> str | None:
-        lines = self.lines[self.first_line - 1 :]
-        sign = '"' if self.delimiter == "," else ","
-        if not any(sign in line for line in lines):
-            return "."
-        rows = text.records(self.path, lines, self.delimiter, self.first_line)
-        return text.find_decimal_mark((cell for row in rows for cell in row.cells), self.delimiter)
-
-    def _plain(self, lines: list[str]) -> Array | None:
+    def plain_numbers(self) -> tuple[Array, list[str] | None] | None:
+        """The values and names by numpy's reader, if the table is nothing but plain numbers."""
+        names = self.names
+        if names and len(set(names) - set(grid.ROW_NAMES)) < self.width:
+            return None
+        if self.options.na or self.options.decimal == "," or self.delimiter == ";":
+            return None
+        lines = self.lines[self.start.row.line if names else self.above :]
         if not any(map(str.strip, lines)):
             return None
         try:
-            block = np.loadtxt(
+            values = np.loadtxt(
                 lines, delimiter=self.delimiter.strip(" ") or None, comments=None, ndmin=2
             )
         except ValueError:
             return None
-        return block[:, self.columns.start :] if block.shape[1] == self.columns.stop else None
+        return (values, names) if values.shape[1] == self.width else None
 
-    def _parse(self, row: Record, mark: str | None) -> list[float | None]:
-        place, width = f"{self.path}, line {row.line}", self.columns.stop
-        if len(row.cells) < width or any(row.cells[width:]):
-            source = "the header" if self.names else f"line {self.first_line}"
-            raise FileError(f"{place}: found {len(row.cells)} values, but {source} has {width}")
-        values = [text.parse_number(row.cells[column], mark) for column in self.columns]
-        if None in values:
-            column = self.columns[values.index(None)]
-            name = repr(self.names[column]) if self.names else column + 1
-            raise FileError(f"{place}, column {name}: {text.number_fault(row.cells[column], mark)}")
-        return values
+    def _find_delimiter(self, first: int) -> str:
+        lines = list(itertools.islice(filter(str.strip, self.lines[first:]), HEAD_ROWS))
+        found = text.find_delimiter(lines)
+        if found == "," and self.options.decimal == "," and '"' not in "".join(lines):
+            return ";"  # one column of numbers with decimal commas
+        if found is None and self.options.format not in ("csv", "tsv"):
+            widths = [len(row.cells) for row in text.raw_records(self.path, lines, " ")]
+            return " " if len(set(widths[len(widths) // 2 :])) == 1 else ","
+        return found or ("\t" if self.options.format == "tsv" else ",")
+
+    def _records(self, first: int) -> Iterator[Record]:
+        lines = itertools.islice(self.lines, first, None)
+        return text.raw_records(self.path, lines, self.delimiter, first + 1, self.is_padded)
+
+    def _head(self, first: int) -> list[Record]:
+        head: list[Record] = []
+        size = 0
+        for line, row in self._records(first):
+            limits.check_columns(self.path, len(row))
+            if any(cells := [cell.strip() for cell in row]):
+                head.append(Record(line, cells))
+                size += len(cells)
+            if len(head) == HEAD_ROWS or (size > _HEAD_CELLS and len(head) > 3):
+                break
+        return head
+
+    def _above(self, first: int) -> Iterator[Record]:
+        rows = itertools.takewhile(lambda row: row.line < self.start.row.line, self._records(first))
+        # Without a header, empty cells above the first value may be a row of missing values.
+        return (row for row in rows if self.start.is_header or "".join(row.cells).strip())
+
+    def _body(
+        self, rows: Iterator[Record], header: list[str] | None, keep_blank: bool
+    ) -> Iterator[Record]:
+        width = self.width
+        for row in rows:
+            cells = row.cells
+            if not cells[0].strip() and not "".join(cells).strip():
+                if keep_blank and (len(cells) >= width > 1 or cells == [""] * width):
+                    yield Record(row.line, (cells + [""] * width)[:width])
+            elif len(cells) == width:
+                if not self._is_aside(cells, header):
+                    yield row
+            elif not cells[0].lstrip().startswith("#"):
+                yield Record(row.line, self._resized(row))
+
+    def _is_aside(self, cells: list[str], header: list[str] | None) -> bool:
+        """Whether the row is a comment, or the header again where two files were joined."""
+        if self.width == 1:
+            return cells[0].startswith("# ")
+        return cells == header and self.options.header is None and not spelling.is_value(cells[-1])
+
+    def _resized(self, row: Record) -> list[str]:
+        """The row, if it only has or lacks empty cells that no heading stands over."""
+        cells, width = row.cells, self.width
+        first = self.start.row.cells
+        if len(cells) > width and not "".join(cells[width:]).strip():
+            return cells[:width]
+        if (
+            len(cells) < width
+            and self.start.is_header
+            and len(first) == width
+            and not any(first[len(cells) :])
+        ):
+            return cells + [""] * (width - len(cells))
+        source = "the header" if self.start.is_header else f"line {self.start.row.line}"
+        raise FileError(
+            f"{self.path}, line {row.line}: found {len(cells)} values, but {source} has {width}; "
+            f"correct the line, or {setting('delimiter')} if {self.delimiter!r} is the wrong one"
+        )
+
+    def _shared(self, cells: list[str]) -> Array:
+        """One object for all equal cells, which saves most of the memory."""
+        distinct = {cell: cell for cell in cells}
+        if "'" in "".join(distinct):
+            distinct = {cell: spelling.unprotect_cell(cell) for cell in distinct}
+        return np.fromiter(map(distinct.__getitem__, cells), object, len(cells))

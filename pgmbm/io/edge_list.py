@@ -6,7 +6,7 @@ from os import PathLike
 
 import numpy as np
 
-from pgmbm.io import text
+from pgmbm.io import spelling, text
 from pgmbm.io.text import Record
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, unknown
@@ -21,13 +21,14 @@ _HEADING = re.compile(
 
 def read_edges(path: str | PathLike[str], units: Units) -> tuple[Array, list[float | None]]:
     """(n, 2) indices of units, and n weights, None where a line gives none."""
-    lines = [_ATTRIBUTES.sub(r"\1", line) for line in map(text.composed, text.read_lines(path))]
-    delimiter = text.find_delimiter(lines)
-    index = {text.composed(str(label)): i for i, label in enumerate(units.labels)}
+    content = spelling.composed(text.read_text(path, "save the edges as CSV"))
+    lines = [_ATTRIBUTES.sub(r"\1", line) for line in content.split("\n")]
+    delimiter = text.find_delimiter(line for line in lines if line[:1] != "#") or " "
+    index = {spelling.composed(str(label)): i for i, label in enumerate(units.labels)}
     # Of the labels 1 and "1", text names the string.
     index |= {label: i for i, label in enumerate(units.labels) if isinstance(label, str)}
     rows = _edge_rows(path, list(text.records(path, lines, delimiter)), index)
-    mark = text.find_decimal_mark((cell for row in rows for cell in row.cells[2:]), delimiter)
+    mark = spelling.find_decimal_mark([[cell for row in rows for cell in row.cells[2:]]], delimiter)
     ends, weights = [], []
     for line, cells in rows:
         place = f"{path}, line {line}"
@@ -38,8 +39,8 @@ def read_edges(path: str | PathLike[str], units: Units) -> tuple[Array, list[flo
                 raise FileError(f"{place}: {unknown('unit', cell, units.labels[:10_000])}")
             ends.append(index[cell])
         cell = cells[2] if len(cells) > 2 else ""
-        if (weight := text.parse_number(cell, mark)) is None:
-            raise FileError(f"{place}: {text.number_fault(cell, mark)}")
+        if (weight := spelling.parse_value(cell, mark)) is None:
+            raise FileError(f"{place}: {spelling.number_fault(cell, mark)}")
         if cell and not math.isfinite(weight):
             raise FileError(f"{place}: a weight must be finite or left empty, not {cell!r}")
         weights.append(weight if cell else None)
@@ -71,9 +72,9 @@ def _is_heading(cells: list[str], index: dict[str, int]) -> bool:
     """Whether a row is a title or header, and not an edge with misspelt labels."""
     filled = [cell for cell in cells if cell]
     if len(filled) > 3 and not all(cell in index for cell in cells[:2]):
-        return not text.is_number(filled[2]) or not any(cell in index for cell in cells[:2])
+        return not spelling.is_value(filled[2]) or not any(cell in index for cell in cells[:2])
     if any(cell in index for cell in filled):
         return False
     if len(filled) == 2:
         return all(map(_HEADING.fullmatch, filled))
-    return not text.is_number(filled[-1])
+    return not spelling.is_value(filled[-1])

@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from pgmbm.io import limits
+
 
 def to_json(content: Any, indent: int | None = None) -> str:
     """Arrays become lists, and a number that is not finite becomes null."""
@@ -12,8 +14,13 @@ def to_json(content: Any, indent: int | None = None) -> str:
 
 
 def from_json(text: str) -> Any:
-    """As `json.loads`, but a repeated key is a `ValueError` too, since one value would be lost."""
-    return json.loads(text, object_pairs_hook=_without_repeats)
+    """As `json.loads`, but deep nesting is a `ValueError`, and so is a repeated key."""
+    try:
+        content = json.loads(text, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise ValueError(limits.TOO_DEEP) from None
+    limits.check_depth(content)
+    return content
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

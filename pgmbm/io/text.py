@@ -1,35 +1,30 @@
-"""Delimited text as people save it: any common encoding, delimiter and spelling of numbers."""
+"""Files as bytes, as text in any common encoding, and as rows of delimited cells."""
 
 import codecs
 import csv
 import gzip
-import math
+import io
+import itertools
 import re
-import unicodedata
-import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from typing import NamedTuple
 
+from pgmbm.io import limits
+from pgmbm.io.read_options import setting
+from pgmbm.io.spelling import is_value
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError
 
-_MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "missing", "?", ".")
-_WORDS = dict.fromkeys(_MISSING, math.nan) | {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_QUOTED = re.compile(r'"[^"]*"')
-_SURE_DECIMAL_COMMA = re.compile(r"\d,(\d{1,2}|\d{4,})(?![\d,.])|(?<![\d,.])(0|\d{4,}),\d|,\d+[eE]")
-_SURE_DECIMAL_POINT = re.compile(r"^(?![+-]?[1-9]\d{0,2}\.\d{3}$).*\.\d")
-_GROUPED = {
-    ".": re.compile(r"[+-]?[1-9]\d{0,2}([, ']\d{3})+(\.\d*)?"),
-    ",": re.compile(r"[+-]?[1-9]\d{0,2}((\.\d{3})+,\d*|([ ']\d{3})+(,\d*)?)"),
-}
-_TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
+_QUOTED = re.compile(r'(?<![^\s,;|])"[^"]*(?:""[^"]*)*"')
+_END = "\0"
 
 
 class Record(NamedTuple):
@@ -39,127 +34,129 @@ class Record(NamedTuple):
     cells: list[str]
 
 
-def read_lines(path: str | PathLike[str]) -> list[str]:
-    """The lines of a text file. Comment lines, which start with #, are blanked."""
-    text = read_text(path, "save a table as CSV")
-    return ["" if _is_comment(line) else line for line in text.split("\n")]
+class Text(NamedTuple):
+    """`content` has Unix line ends; `newline` is what the file had."""
+
+    content: str
+    encoding: str
+    newline: str
+
+
+def read_bytes(path: str | PathLike[str], count: int = -1) -> bytes:
+    """A file's first `count` bytes as they are, or all of them, unpacked if they are gzipped."""
+    try:
+        if as_path(path).is_char_device() and not str(path).startswith(("/dev/std", "/dev/null")):
+            raise FileError(f"{path} is a device, not a file")
+        with as_path(path).open("rb") as file:
+            content = file.read(count)
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+    if count >= 0 or not content.startswith(b"\x1f\x8b"):
+        return content
+    limit, parts, size = limits.inflation_limit(len(content)), [], 0
+    with limits.parsing(path, "gzipped"), gzip.GzipFile(fileobj=io.BytesIO(content)) as stream:
+        while part := stream.read(2**22):
+            parts.append(part)
+            size += len(part)
+            limits.check_inflation(path, size, limit)
+    return b"".join(parts)
 
 
 def read_text(path: str | PathLike[str], remedy: str = "is it the right file?") -> str:
     """A file's text with Unix line ends, however it was encoded or gzipped."""
-    try:
-        content = as_path(path).read_bytes()
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
-        text = _decode(content)
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or f"it is truncated or damaged ({error})"
-        raise FileError(f"cannot read {path}: {reason}") from None
+    return decode(path, read_bytes(path), None, remedy).content
+
+
+def decode(path: object, content: bytes, encoding: str | None, remedy: str) -> Text:
+    for name in [encoding] if encoding else _encodings(content):
+        try:
+            text = content.decode(name)
+            break
+        except ValueError as error:
+            fault = f"it is truncated, damaged or not {name} ({error})"
+    else:
+        raise FileError(f"cannot read {path}: {fault}")
     if "\0" in text:
         raise FileError(f"{path} is not a text file; {remedy}")
-    return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    end = re.search(r"\r\n?|\n", text)
+    text = text.lstrip("\ufeff").rstrip("\x1a")
+    if "\r" in text:
+        text = re.sub(r"\r\r?\n|\r", "\n", text)
+    return Text(text, name, end[0] if end else "\n")
 
 
-def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith("#") and not re.match(r"\s*#([,;\t]|[A-Z/0]+[!?]|N/A)", line)
-
-
-def _decode(content: bytes) -> str:
+def _encodings(content: bytes) -> list[str]:
     for mark, encoding in _MARKS:
         if content.startswith(mark):
-            return content.decode(encoding)
+            return [encoding]
     for encoding, high_bytes in (("utf-16-le", content[1:64:2]), ("utf-16-be", content[0:64:2])):
         if high_bytes.count(0) > 0.75 * len(high_bytes):
-            return content.decode(encoding)
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+            return [encoding]
+    # Latin-1 takes the five bytes that Windows-1252 leaves out, so each is written back as it was.
+    return ["utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8", "cp1252", "latin-1"]
 
 
-def find_delimiter(lines: list[str]) -> str:
-    """The delimiter that most lines hold outside quotes; " " stands for any white space."""
-    sample = [_QUOTED.sub("x", line) for line in lines[:200] if line.strip()]
+def find_delimiter(lines: Iterable[str]) -> str | None:
+    """What splits most lines alike outside quotes. " " is any white space; None, one column."""
+    head = itertools.islice((line for line in lines if line.strip()), 200)
+    sample = _QUOTED.sub("x", "\n".join(head)).split("\n")
+    sample = [line for line in sample if not line.startswith("# ")] or sample
+    best, most = None, 0.0
     for delimiter in ";\t|,":
         holding = [line for line in sample if delimiter in line]
-        # Tabs beside another delimiter are only padding.
-        if delimiter == "\t" and any(re.search(r",\s*\t|\t\s*,", line) for line in holding):
+        if not holding or (2 * len(holding) <= len(sample) and delimiter not in sample[-1]):
             continue
-        if holding and (2 * len(holding) > len(sample) or delimiter in sample[-1]):
-            return delimiter
-    return " "
+        if delimiter == "\t" and all(map(_is_padded_with_tabs, holding)):
+            continue
+        alike = Counter(line.count(delimiter) for line in holding).most_common(1)[0][1]
+        # Commas are also decimal marks and punctuation, so they must do better to be chosen.
+        if alike > most:
+            best, most = delimiter, alike
+    if best in (None, ",") and _are_spaced_numbers(sample[len(sample) // 2 :]):
+        return " "
+    return best
 
 
-def records(
-    path: str | PathLike[str], lines: Iterable[str], delimiter: str, first_line: int = 1
+def _is_padded_with_tabs(line: str) -> bool:
+    return "\t" not in re.sub(r"\s*[,;]\s*", ",", line.strip()) and bool(re.search("[,;]", line))
+
+
+def _are_spaced_numbers(lines: list[str]) -> bool:
+    rows = [line.split(None, 50)[:50] for line in lines]
+    return all(
+        len(row) > 1 and all(is_value(cell) and cell[-1] != "," != cell[0] for cell in row)
+        for row in rows
+    )
+
+
+def raw_records(
+    path: object, lines: Iterable[str], delimiter: str, first_line: int = 1, padded: bool = True
 ) -> Iterator[Record]:
-    """The rows that are not blank, with quotes and padding removed."""
+    """Each row as written, less its quotes. `padded` lets spaces stand before an opening quote."""
     if delimiter == " ":
         lines = (line.strip().replace("\t", " ") for line in lines)
-    reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+    ended = itertools.chain((line + "\n" for line in lines), [_END])
+    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=padded or delimiter == " ")
+    line = first_line - 1
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                yield Record(first_line + reader.line_num - 1, cells)
+            if row and row[-1].endswith(_END):
+                if row != [_END]:
+                    raise csv.Error("the file ends inside a cell")
+                return
+            line = first_line + reader.line_num - 1
+            if row:
+                yield Record(line, row)
     except csv.Error as error:
-        line = first_line + reader.line_num - 1
-        raise FileError(f"{path}, line {line}: {error}; is a quote left open?") from None
+        remedy = (
+            f"is a quote left open? If the line is no part of the table, {setting('skip_rows')}"
+        )
+        raise FileError(f"{path}, line {line + 1}: {error}; {remedy}") from None
 
 
-def find_decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
-    """A point or a comma; None if these cells do not tell whether 1,234 is over a thousand."""
-    has_comma = False
-    for cell in cells:
-        if "," in cell and _SURE_DECIMAL_COMMA.search(cell) and parse_number(cell, ",") is not None:
-            return ","
-        if _SURE_DECIMAL_POINT.search(cell) and parse_number(cell, ".") is not None:
-            return "."
-        has_comma |= "," in cell
-    return "," if has_comma and delimiter == ";" else None
-
-
-def parse_number(cell: str, decimal_mark: str | None) -> float | None:
-    """The cell's value, NaN if it says that the value is missing, or None if it is no number."""
-    if (word := _WORDS.get(cell.lower())) is not None:
-        return word
-    cell = cell.translate(_TYPOGRAPHY)
-    if "_" in cell or (decimal_mark is None and "," in cell):
-        return None
-    mark = decimal_mark or "."
-    if _GROUPED[mark].fullmatch(cell):
-        cell = re.sub(rf"[^\d+\-{mark}]", "", cell)
-    elif mark == "," and "." in cell:
-        return None
-    try:
-        return float(cell.replace(mark, "."))
-    except ValueError:
-        return None
-
-
-def is_number(cell: str) -> bool:
-    """Whether the cell is a number, or a missing one, under either decimal mark."""
-    return parse_number(cell, ".") is not None or parse_number(cell, ",") is not None
-
-
-def number_fault(cell: str, decimal_mark: str | None) -> str:
-    """Why `parse_number` refused this cell."""
-    if not is_number(cell):
-        return f"expected a number, found {cell[:40]!r}; correct it, or remove or recode the text"
-    why = "does not match the file's other decimal marks" if decimal_mark else "is ambiguous"
-    return f"{cell!r} {why}; write numbers with a decimal point and no thousands separator"
-
-
-def protect(name: str) -> str:
-    """Put an apostrophe before a name that a spreadsheet, or this reader, would evaluate."""
-    is_safe = re.match(r"[^\W\d]|[(\[]", name) and not is_number(name)
-    is_date = re.fullmatch(r"(?i)(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)\w*\W?\d+", name)
-    return name if is_safe and not is_date and name == composed(name) else "'" + name
-
-
-def unprotect(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") else composed(cell)
-
-
-def composed(name: str) -> str:
-    """One spelling for accented letters, which macOS programs may store in two parts."""
-    return unicodedata.normalize("NFC", name)
+def records(path: object, lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+    """The rows that are neither blank nor comments, with quotes and padding removed."""
+    lines = ("" if line.lstrip().startswith("#") else line for line in lines)
+    for line, row in raw_records(path, lines, delimiter):
+        if any(cells := [cell.strip() for cell in row]):
+            yield Record(line, cells)

@@ -14,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from pgmbm.io.atomic import replacing
+from pgmbm.io.limits import MAX_UNMENTIONED
 from pgmbm.io.text import read_text
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError
@@ -23,8 +24,6 @@ from pgmbm.ir.units import Units
 
 FilePath: TypeAlias = str | PathLike[str]
 
-#: How many units or states a header may declare beyond the words that its file holds.
-_MAX_UNMENTIONED = 10**7
 #: What word processors and DOS put in place of blanks and signs.
 _LOOKALIKES = {"\xa0": " ", "\u202f": " ", "\ufeff": " ", "\x1a": " ", "\u2212": "-"}
 
@@ -114,7 +113,7 @@ class Tokens:
 
     def check_size(self, position: int, size: float, what: str) -> None:
         """Refuse a size that would take memory out of all proportion to the file."""
-        if size > len(self) + _MAX_UNMENTIONED:
+        if size > len(self) + MAX_UNMENTIONED:
             message = f"{size:,.0f} {what} are declared, far more than a file this short describes"
             raise self.error(position, message)
 
@@ -157,7 +156,10 @@ class Tokens:
 
 
 def read_tokens(path: FilePath) -> Tokens:
-    text = read_text(path)
+    return as_tokens(path, read_text(path))
+
+
+def as_tokens(path: FilePath, text: str) -> Tokens:
     for found, meant in _LOOKALIKES.items():
         text = text.replace(found, meant)
     return Tokens(path, text.encode())

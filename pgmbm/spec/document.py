@@ -3,6 +3,7 @@
 import io
 import re
 import tomllib
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +11,15 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
-from ruamel.yaml.nodes import MappingNode, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
+from pgmbm.io import limits
 from pgmbm.io.strict_json import from_json
 from pgmbm.io.text import read_text
 from pgmbm.ir.errors import FileError, InvalidValueError
 
-#: Values in a document, counting each use of a YAML alias.
-MAX_VALUES = 10**7
+#: tomllib takes quadratic time over one long dotted key.
+_DEEP_KEY = re.compile(rf"""(?m)^[ \t\[]*+(?:[\w"' -]++\.){{{limits.MAX_DEPTH}}}""")
 
 
 @dataclass(frozen=True)
@@ -38,30 +40,61 @@ def read(path: Path) -> Document:
     text = read_text(path, "a spec is YAML, TOML or JSON")
     if not text.strip():
         raise FileError(f"{path} is empty")
-    parsers: dict[str, Callable[[str], Any]] = {".json": from_json, ".toml": tomllib.loads}
+    if len(text) > limits.MAX_SPEC_LENGTH:
+        raise FileError(
+            f"{path} has {len(text):,} characters, and the limit for a spec is "
+            f"{limits.MAX_SPEC_LENGTH:,}; keep data and large models in files of their own"
+        )
+    parsers: dict[str, Callable[[str], Any]] = {".json": from_json, ".toml": _parse_toml}
     parse = parsers.get(path.suffix.lower(), parse_yaml)
     try:
         return Document(parse(text), path, text)
-    except RecursionError:
-        raise FileError(f"{path} is nested too deeply, or holds itself") from None
     except ValueError as error:
         raise FileError(f"{path}: {error}") from None
 
 
-def parse_yaml(text: str) -> Any:
+def _parse_toml(text: str) -> Any:
     try:
-        content = YAML(typ="safe", pure=True).load(text)
+        if _DEEP_KEY.search(text):
+            raise RecursionError
+        content = tomllib.loads(text)
+    except RecursionError:
+        raise ValueError(limits.TOO_DEEP) from None
+    limits.check_depth(content)
+    return content
+
+
+def parse_yaml(text: str) -> Any:
+    reader = YAML(typ="safe", pure=True)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if (root := reader.compose(text)) is None:
+                return None
+            # Measured before it is built, since merge keys copy what they name.
+            sizes: dict[int, tuple[int, int]] = {}
+            if _measure(root, sizes, 0)[0] - len(sizes) > limits.MAX_ALIASED:
+                limit = f"{limits.MAX_ALIASED:,}"
+                raise InvalidValueError(f"its aliases expand to more than {limit} values")
+            return reader.constructor.construct_document(root)
+    except InvalidValueError:
+        raise
+    except RecursionError:
+        raise InvalidValueError(limits.TOO_DEEP) from None
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"line {mark.line + 1}: " if mark else ""
         problem = getattr(error, "problem", None) or str(error)
         hint = "; indent with spaces, not tabs" if "'\\t'" in problem else ""
         raise InvalidValueError(f"{where}not valid YAML: {problem}{hint}") from None
-    except (TypeError, ValueError, AssertionError) as error:
+    except (
+        TypeError,
+        ValueError,
+        AssertionError,
+        LookupError,
+        AttributeError,
+        OverflowError,
+    ) as error:
         raise InvalidValueError(f"not valid YAML: {error}") from None
-    if _size(content, {}) > MAX_VALUES:
-        raise InvalidValueError(f"its aliases expand to more than {MAX_VALUES:,} values")
-    return content
 
 
 def format_yaml(content: Any) -> str:
@@ -71,13 +104,20 @@ def format_yaml(content: Any) -> str:
     return text.getvalue()
 
 
-def _size(value: Any, known: dict[int, int]) -> int:
-    if not isinstance(value, dict | list):
-        return 1
-    if id(value) not in known:
-        members = value.values() if isinstance(value, dict) else value
-        known[id(value)] = 1 + sum(_size(member, known) for member in members)
-    return known[id(value)]
+def _measure(node: Node, known: dict[int, tuple[int, int]], depth: int) -> tuple[int, int]:
+    """The values in a node and the levels below it, with each alias counted in full."""
+    if id(node) not in known and depth <= limits.MAX_DEPTH:
+        members = node.value if isinstance(node, SequenceNode) else []
+        if isinstance(node, MappingNode):
+            members = [member for pair in node.value for member in pair]
+        below = [_measure(member, known, depth + 1) for member in members]
+        known[id(node)] = (
+            1 + sum(size for size, _ in below),
+            max((n + 1 for _, n in below), default=0),
+        )
+    if id(node) not in known or depth + known[id(node)][1] > limits.MAX_DEPTH:
+        raise InvalidValueError(limits.TOO_DEEP)
+    return known[id(node)]
 
 
 def _yaml_line(text: str, keys: Sequence[Any]) -> int | None:

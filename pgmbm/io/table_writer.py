@@ -1,0 +1,199 @@
+"""Writing a table as text, a workbook, Parquet or an array. Users' text stays text."""
+
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+import numpy as np
+
+from pgmbm.io import spelling
+from pgmbm.io.atomic import replacing
+from pgmbm.io.cells import Cells, Dialect
+from pgmbm.io.delimited import Delimited
+from pgmbm.io.read_options import ReadOptions
+from pgmbm.io.text import Text
+from pgmbm.io.tokens import plain_suffix
+from pgmbm.ir.arguments import Array, as_path
+from pgmbm.ir.energy import row_chunks
+from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, warn
+
+_ONLY_READ = (".mat", ".arff", ".libsvm", ".svm", ".idx", ".xls", ".ods")
+
+
+def write_cells(target: str | PathLike[str] | TextIO, cells: Cells) -> None:
+    """Write CSV to a text stream, or a file as its name says, atomically."""
+    if not isinstance(target, str | PathLike):
+        dialect = replace(cells.dialect or Dialect(), newline="\n")
+        target.writelines(_text_chunks(cells, dialect))
+        return
+    suffix = plain_suffix(as_path(target))
+    if suffix in _ONLY_READ:
+        raise InvalidValueError(
+            f"cannot write {target}: {suffix} files are not written; "
+            f"choose .csv, .tsv, .xlsx, .parquet, .npy or .npz"
+        )
+    with replacing(target) as file:
+        is_packed = Path(target).suffix.lower() == ".gz"
+        packed: Any = gzip.GzipFile("", "wb", fileobj=file, mtime=0) if is_packed else None
+        with packed or nullcontext(file) as stream:
+            if suffix in _BINARY:
+                # These writers seek, which neither gzip nor a pipe allows.
+                is_direct = not is_packed and stream.seekable()
+                _BINARY[suffix](buffer := stream if is_direct else io.BytesIO(), cells)
+                if not is_direct:
+                    stream.write(buffer.getvalue())
+            else:
+                _write_text(stream, cells, _dialect(cells, suffix))
+
+
+def _write_npy(file: IO[bytes], cells: Cells) -> None:
+    values = cells.numbers()
+    np.save(file, values if isinstance(values, np.ndarray) else values.toarray())
+
+
+def _write_npz(file: IO[bytes], cells: Cells) -> None:
+    if isinstance(values := cells.numbers(), np.ndarray):
+        np.savez(file, data=values)
+    else:
+        from scipy import sparse
+
+        sparse.save_npz(file, values.tocsr(), compressed=False)
+
+
+def _write_xlsx(file: IO[bytes], cells: Cells) -> None:
+    from pgmbm.io.workbook import write_xlsx
+
+    write_xlsx(file, cells)
+
+
+def _write_parquet(file: IO[bytes], cells: Cells) -> None:
+    from pgmbm.io.parquet import write_parquet
+
+    write_parquet(file, cells)
+
+
+_BINARY: dict[str, Callable[[IO[bytes], Cells], None]] = {
+    ".npy": _write_npy,
+    ".npz": _write_npz,
+    ".xlsx": _write_xlsx,
+    ".parquet": _write_parquet,
+    ".pq": _write_parquet,
+}
+
+
+def _dialect(cells: Cells, suffix: str) -> Dialect:
+    """The table's own, unless the suffix asks for another delimiter than its source had."""
+    dialect = cells.dialect or Dialect()
+    if suffix != plain_suffix(cells.origin.path or ""):
+        if suffix == ".tsv" and dialect.delimiter != "\t":
+            return replace(dialect, delimiter="\t", titles=())
+        if suffix == ".csv" and dialect.delimiter in "\t ":
+            return replace(dialect, delimiter=",", titles=())
+    return dialect
+
+
+def _write_text(file: IO[bytes], cells: Cells, dialect: Dialect) -> None:
+    objects = (array.tolist() for array in cells.arrays if array.dtype == object)
+    words = {cell for array in objects for cell in array if isinstance(cell, str)}
+    letters = "".join([*words, *(cells.names or ())])
+    encoding = dialect.encoding
+    if cells.dialect is None and not letters.isascii():
+        encoding = "utf-8-sig"  # or Excel takes UTF-8 for a local code page
+    try:
+        letters.encode(encoding)
+    except UnicodeError as error:
+        if encoding.startswith("utf"):
+            raise FileError(f"the table holds text that cannot be written: {error}") from None
+        warn(f"wrote UTF-8, since {encoding} cannot spell every label")
+        encoding = "utf-8-sig"
+    encoder = codecs.getincrementalencoder(encoding)()
+    file.writelines(map(encoder.encode, _text_chunks(cells, dialect)))
+
+
+def _text_chunks(cells: Cells, dialect: Dialect) -> Iterator[str]:
+    bodies = (
+        _lines(_text_rows(cells.take(rows), dialect), dialect)
+        for rows in row_chunks(len(cells), 16 * cells.shape[1])
+    )
+    first = next(bodies, "")
+    for title in dialect.titles:
+        parts = next(csv.reader([title], delimiter=dialect.delimiter), [])
+        safe = [spelling.protect_cell(part) for part in parts]
+        yield title + dialect.newline if safe == parts else _lines([safe], dialect)
+    if cells.names is not None:
+        yield _header(cells, dialect, first)
+    yield first
+    yield from bodies
+
+
+def _header(cells: Cells, dialect: Dialect, body: str) -> str:
+    """The names as they are if they read back so, and else quoted and marked as text."""
+    names = cells.names or []
+    corner = [cells.row_names[0]] if cells.row_names else []
+    headings = [dialect.headings.get(name, name) for name in names]
+    plain = _lines(
+        [corner + [spelling.protect_cell(name) if name[:1] != "'" else name for name in headings]],
+        dialect,
+    )
+    if cells.is_text or (cells.matrix is None and _read_names(plain + body) == names):
+        return plain
+    marked = corner + [spelling.protect(name) for name in names]
+    is_plain = not any(letter.isspace() or letter in ",;|" for letter in "".join(marked))
+    return _lines([marked], dialect, csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL)
+
+
+def _read_names(content: str) -> list[str] | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            source = Text(content.replace("\r\n", "\n"), "utf-8", "\n")
+            return Delimited("", source, ReadOptions(format="csv")).names
+    except PgmbmError:
+        return None
+
+
+def _lines(
+    rows: Iterable[Sequence[str]], dialect: Dialect, quoting: Any = csv.QUOTE_MINIMAL
+) -> str:
+    text = io.StringIO()
+    # Under this terminator the writer quotes a cell that holds either kind of line end.
+    writer = csv.writer(text, delimiter=dialect.delimiter, lineterminator="\r\n", quoting=quoting)
+    for row in rows:
+        writer.writerow(row)
+        text.seek(text.tell() - 2)
+        text.write(dialect.newline)
+    return text.getvalue()[: text.tell()]
+
+
+def _text_rows(cells: Cells, dialect: Dialect) -> Iterable[Sequence[str]]:
+    mark, gap = cells.origin.decimal or ".", "NA" if dialect.delimiter == " " else ""
+    if cells.matrix is not None:
+        values = cells.matrix if isinstance(cells.matrix, np.ndarray) else cells.matrix.toarray()
+        values = values.view(np.uint8) if values.dtype == bool else values
+        return (list(map(repr, row)) for row in values.tolist())
+    arrays = itertools.chain(cells.row_names[1:] if cells.row_names else (), cells.arrays)
+    return zip(*(_texts(array, mark, gap) for array in arrays), strict=True)
+
+
+def _texts(array: Array, mark: str, gap: str) -> list[str]:
+    def spell(cell: object) -> str:
+        if isinstance(cell, str):
+            return spelling.protect_cell(cell) or gap
+        text = spelling.as_text(cell)
+        if spelling.parse_number(text, ".") is None:
+            return spelling.protect_cell(text) or gap
+        # A fourth decimal keeps 1,234 from being taken for a thousand.
+        is_either = mark == "," and spelling.parse_number(text, None) is None
+        return text.replace(".", mark) + "0" * is_either
+
+    if array.dtype.kind in "iu":
+        return list(map(str, array.tolist()))
+    return list(map(spell, array))
