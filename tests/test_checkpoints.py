@@ -3,9 +3,11 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -143,6 +145,17 @@ def test_a_damaged_checkpoint_is_refused(tmp_path):
     np.savez(path, **members | {"learner/values": np.zeros(3)})
     with pytest.raises(PgmbmError, match="damaged"):
         program().fit(ROWS, epochs=1, checkpoint=path, resume=True)
+
+
+def test_a_checkpoint_of_format_1_goes_on(tmp_path):
+    """The fixture is this run after 3 epochs."""
+    path = shutil.copy(Path(__file__).parent / "fixtures" / "checkpoint_format_1.npz", tmp_path)
+    rows = [[1, 0, 2], [-1, 1, 0], [1, 1, 1]]
+    options = {"method": "pcd", "optimizer": "adam", "center": True, "average": 0.5, "epochs": 6}
+    resumed, unbroken = (pgmbm.compile(mixed(gaussian=False), backend="scipy") for _ in range(2))
+    resumed.fit(rows, checkpoint=path, resume=True, **options)
+    unbroken.fit(rows, rng=0, **options)
+    assert resumed.model.terms() == pytest.approx(unbroken.model.terms(), abs=1e-6)
 
 
 def test_a_killed_command_goes_on(tmp_path):

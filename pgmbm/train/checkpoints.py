@@ -3,8 +3,6 @@
 import dataclasses
 import json
 import time
-import zipfile
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmbm.io import model_file
+from pgmbm.io.arrays import open_archive
 from pgmbm.io.atomic import replacing
 from pgmbm.io.changes import changes, digest
+from pgmbm.io.strict_json import from_json
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, warn
 from pgmbm.ir.model import Model
@@ -24,8 +24,7 @@ from pgmbm.train.options import Training
 FORMAT = 1
 #: Writing takes at most one part in this many of the run's time, and waits at least a second.
 _WORK_PER_WRITE = 30
-_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, MemoryError)
-_CONTENT_FAULTS = (PgmbmError, ValueError, TypeError, LookupError, AttributeError, OverflowError)
+_FAULTS = (PgmbmError, ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 class Saved(NamedTuple):
@@ -102,8 +101,8 @@ class Checkpoint:
 
     def _read(self) -> Saved:
         parts: State = defaultdict(dict)
-        with self.trusting(), self.path.open("rb") as file, np.load(file) as archive:
-            header = json.loads(archive["header"].tobytes())
+        with self.trusting(), open_archive(self.path) as archive:
+            header = from_json(archive["header"].tobytes().decode())
             found = header["format"] if header["pgmbm"] == "checkpoint" else None
             if found == FORMAT:
                 for name in set(archive) - {"header"}:
@@ -121,7 +120,7 @@ class Checkpoint:
         """Around code that takes the file's content at its word."""
         try:
             yield
-        except (*_FAULTS, *_CONTENT_FAULTS) as error:
+        except _FAULTS as error:
             raise FileError(
                 f"{self.path} is damaged, or is not a checkpoint ({error}); "
                 f"move it away to start afresh"
@@ -129,7 +128,8 @@ class Checkpoint:
 
 
 def run_identity(options: Training, tables: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    """An option that is off is left out, so that a later version may add more."""
+    settings = {name: value for name, value in vars(options).items() if value is not False}
     # `seconds` only bounds a run, so a resumed one may be given more.
     settings["seconds"] = options.seconds is not None
     digests = {name: digest(table) for name, table in tables.items() if table is not None}

@@ -13,7 +13,7 @@ from pgmbm.ir.model import Model
 from pgmbm.train.estimator import Job
 from pgmbm.train.history import Epoch
 
-#: AIS at this effort is good to a few tenths of a nat, and costs about as much as 500 steps.
+#: AIS at this effort costs about as much as 300 steps of PCD-5.
 _EFFORT, _STEPS_BETWEEN = {"chains": 64, "sweeps": 2000}, 1000
 _EXACT_SECONDS = 0.3
 
