@@ -10,15 +10,17 @@ if TYPE_CHECKING:
     from pgmbm import passes
     from pgmbm.infer.estimate import Estimate
     from pgmbm.io.datasets import load_dataset
+    from pgmbm.io.encoding.models import from_columns
     from pgmbm.io.formats import load
     from pgmbm.ir.errors import BudgetError, PgmbmError, PgmbmWarning
     from pgmbm.ir.model import Model
     from pgmbm.ir.topology import topology_statistics
     from pgmbm.ir.units import State, Unit
     from pgmbm.lower.elimination.cost import Budget
-    from pgmbm.machines import grbm, gxbm, rbm, xbm
+    from pgmbm.machines import grbm, gxbm, rbm, stack, xbm
     from pgmbm.program import Program, compile
     from pgmbm.spec.run import run
+    from pgmbm.spec.sweeps.run import sweep
 
 __all__ = [
     "Budget",
@@ -31,6 +33,7 @@ __all__ = [
     "State",
     "Unit",
     "compile",
+    "from_columns",
     "grbm",
     "gxbm",
     "load",
@@ -38,6 +41,8 @@ __all__ = [
     "passes",
     "rbm",
     "run",
+    "stack",
+    "sweep",
     "topology_statistics",
     "xbm",
 ]
@@ -45,20 +50,22 @@ __all__ = [
 _HOMES = {
     "infer.estimate": ("Estimate",),
     "io.datasets": ("load_dataset",),
+    "io.encoding.models": ("from_columns",),
     "io.formats": ("load",),
     "ir.errors": ("BudgetError", "PgmbmError", "PgmbmWarning"),
     "ir.model": ("Model",),
     "ir.topology": ("topology_statistics",),
     "ir.units": ("State", "Unit"),
     "lower.elimination.cost": ("Budget",),
-    "machines": ("grbm", "gxbm", "rbm", "xbm"),
+    "machines": ("grbm", "gxbm", "rbm", "stack", "xbm"),
     "program": ("Program", "compile"),
     "spec.run": ("run",),
+    "spec.sweeps.run": ("sweep",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("passes", "interop"):
+    if name in ("passes", "interop", "report"):
         return import_module(f"pgmbm.{name}")
     for home, names in _HOMES.items():
         if name in names:

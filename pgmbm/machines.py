@@ -1,4 +1,4 @@
-"""The four two-layer machines of Mocanu et al. 2016, with unit groups "v" and "h"."""
+"""The four two-layer machines of Mocanu et al. 2016, with groups "v" and "h"; and stacks."""
 
 import dataclasses
 from typing import Any
@@ -10,7 +10,7 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.units import Group, Unit, Units
-from pgmbm.passes import XBM, Dense
+from pgmbm.passes import XBM, Dense, Stack
 from pgmbm.passes.spread import column_deviations
 
 
@@ -52,6 +52,21 @@ def gxbm(
 ) -> Model:
     """An `xbm` with Gaussian visible units. `sigma` is a number, one for each unit, or "data"."""
     return _machine(_gaussians(n_visible, sigma, data), n_hidden, XBM, options, data, rng)
+
+
+def stack(lower: Model, upper: Model, *higher: Model, share: float = 0.5) -> Model:
+    """One deep machine from machines that were each trained on the hidden units of the last.
+
+    The new hidden layers are the groups "h2", "h3", ... `share` is that of `passes.Stack`.
+    """
+    for machine in (lower, upper, *higher):
+        if not isinstance(machine, Model):
+            raise InvalidValueError(
+                f"stack takes Models, such as program.model, not {type(machine).__name__}"
+            )
+    for machine in (upper, *higher):
+        lower = Stack(machine, share=share).apply(lower)
+    return lower
 
 
 def _machine(

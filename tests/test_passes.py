@@ -22,6 +22,7 @@ from pgmbm.passes import Preserves, registry
 from pgmbm.passes.registry import PASSES, run_passes
 from tests.strategies import models, random_states, seeds
 
+ONLY_HIDDEN = Model.from_terms({"top": 1.0}, units={"top": Unit(role="hidden")})
 #: For each built-in pass, its options given two disjoint lists of labels.
 OPTIONS = {
     "dense": lambda a, b: {"between": (a, a + b)},
@@ -31,6 +32,8 @@ OPTIONS = {
     "receptive_fields": lambda a, b: {"between": (a, b), "shape": [len(a)], "link_radius": 1},
     "graph": lambda a, b: {"edges": list(zip(a, b, strict=False))},
     "all_factors": lambda a, b: {"order": 2},
+    "tractable": lambda a, b: {"width": 3},
+    "stack": lambda a, b: {"upper": ONLY_HIDDEN, "on": []},
     "prune": lambda a, b: {"fraction": 0.5},
     "to_spin": lambda a, b: {},
     "to_binary": lambda a, b: {},
@@ -39,7 +42,7 @@ OPTIONS = {
     "decimate": lambda a, b: {"units": a},
 }
 #: These need the first list to be visible; the second is made hidden.
-READ_DATA = {"neighborhoods"}
+READ_DATA = {"neighborhoods", "tractable"}
 BUILT_IN = [name for name, cls in PASSES.items() if cls.__module__.startswith("pgmbm.")]
 
 
@@ -64,6 +67,8 @@ def reduced(model, labels, combine):
 def test_every_pass_keeps_its_promise(name, model, seed, data):
     labels = data.draw(st.permutations(model.labels))
     cut = data.draw(st.integers(1, len(labels) - 1))
+    if name == "tractable":
+        model = Model.from_terms(dict.fromkeys(model.labels, 1.0))
     if name in READ_DATA:
         roles = np.where(np.isin(model.labels, labels[:cut]), Role.VISIBLE, Role.HIDDEN)
         model = dataclasses.replace(model, units=model.units.with_columns(role=roles))
@@ -84,7 +89,7 @@ def test_every_pass_keeps_its_promise(name, model, seed, data):
         np.testing.assert_allclose(found, reference.energy(model, states), atol=1e-9)
     elif step.preserves is Preserves.NOTHING:
         before, after = model.terms(), result.terms()
-        assert result.units == model.units
+        assert result.units.take(np.arange(model.n_units)) == model.units
         assert all(before[scope] == after[scope] for scope in before.keys() & after.keys())
         assert before.keys() >= after.keys() if name == "prune" else before.keys() <= after.keys()
     else:

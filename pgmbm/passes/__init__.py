@@ -10,6 +10,8 @@ from pgmbm.passes.neighborhoods import Neighborhoods
 from pgmbm.passes.prune import Prune
 from pgmbm.passes.receptive_fields import ReceptiveFields
 from pgmbm.passes.registry import register
+from pgmbm.passes.stack import Stack
+from pgmbm.passes.tractable import Tractable
 from pgmbm.passes.xbm import XBM
 
 __all__ = [
@@ -24,10 +26,12 @@ __all__ = [
     "Preserves",
     "Prune",
     "ReceptiveFields",
+    "Stack",
     "ToBinary",
     "ToProducts",
     "ToSpin",
     "ToTables",
+    "Tractable",
     "format_terms",
     "is_decimatable",
     "register",

@@ -16,6 +16,8 @@ from pgmbm.passes.graph import Graph
 from pgmbm.passes.neighborhoods import Neighborhoods
 from pgmbm.passes.prune import Prune
 from pgmbm.passes.receptive_fields import ReceptiveFields
+from pgmbm.passes.stack import Stack
+from pgmbm.passes.tractable import Tractable
 from pgmbm.passes.xbm import XBM
 
 PASSES: dict[str, type] = {
@@ -26,6 +28,8 @@ PASSES: dict[str, type] = {
     "receptive_fields": ReceptiveFields,
     "graph": Graph,
     "all_factors": AllFactors,
+    "tractable": Tractable,
+    "stack": Stack,
     "prune": Prune,
     "decimate": Decimate,
     "to_spin": ToSpin,
