@@ -17,7 +17,7 @@ def test_chains_hold_their_own_units_and_draw_the_others_given_those(backend):
     state = random_states(model, np.random.default_rng(1))[0]
     evidence = [("a", "c"), ("b", "x"), ()]
     is_held = np.array([[label in some for label in model.labels] for some in evidence])
-    plan = lower_for_holding(model)
+    plan = lower_for_holding(model, model.units.observed)
     kernels, chains = loaded(backend, plan, np.tile(state, (3 * each, 1)))
     kernels.hold(chains, is_held[:2].repeat(each, axis=0))
     kernels.sweep(chains, weights_of(model), np.ones(20))
@@ -39,11 +39,11 @@ def test_holding_beside_dense_blocks_is_clamping(backend):
     rng = np.random.default_rng(0)
     model = layered(rng)
     states, held = random_states(model, rng).repeat(2, axis=0), np.arange(0, 100, 3)
-    plan = lower_for_holding(model)
+    plan = lower_for_holding(model, model.units.observed)
     kernels, chains = loaded(backend, plan, states)
     kernels.hold(chains, np.tile(np.isin(np.arange(model.n_units), held), (len(states), 1)))
     means = kernels.draw_colour(chains, weights_of(model), 0)
     visible_only = lower(model, np.union1d(held, model.units.hidden))
     clamped, others = loaded(backend, visible_only, states)
     clamped.sweep(others, weights_of(model), update=Update.MEAN)
-    assert means.T == pytest.approx(clamped.read(others)[:, :100], abs=1e-5)
+    assert pytest.approx(clamped.read(others)[:, :100], abs=1e-5) == means.T

@@ -11,6 +11,7 @@ from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.query import Query
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.rows import Rows
 from pgmbm.ir.unit_types import Kind
 
 _GROUPS, _MAX_SWEEPS = 32, 2**20
@@ -24,7 +25,7 @@ Statistic: TypeAlias = Callable[[Array], Array]
 def average(
     query: Query,
     clamped: Array,
-    rows: Array,
+    rows: Rows,
     statistic: Statistic,
     finish: Callable[[Array], Array] = lambda mean: mean,
     *,
@@ -43,7 +44,7 @@ def average(
     each = effort.chains or (64 if is_single else 4)
     sweeps, target = effort.sweeps or (4000 if is_single else 200), effort.target_error or np.inf
     planned = sweeps if effort.target_error is None else _MAX_SWEEPS
-    sampler = sampler_for(query, clamped, each * len(rows), planned)
+    sampler = sampler_for(query, clamped, each * len(rows), planned, rows)
     total, n_draws, spent = np.zeros(()), 0, 0
     while True:
         count, thin = _spacing(sampler, each, sweeps)
@@ -74,7 +75,7 @@ def _spacing(sampler: Sampler, each: int, sweeps: int) -> tuple[int, int]:
 
 
 def _run(
-    sampler: Sampler, rows: Array, each: int, count: int, thin: int, statistic: Statistic
+    sampler: Sampler, rows: Rows, each: int, count: int, thin: int, statistic: Statistic
 ) -> tuple[list[Array], Draws]:
     """The group means for each run of rows, and the diagnostics of the worst run."""
     is_single = len(rows) == 1
@@ -82,10 +83,11 @@ def _run(
     groups = _GROUPS if is_single else max(2, each)
     parts, runs = [], []
     for some in sampler.row_groups(len(rows), each * count):
-        draws = draw(sampler, rows[some], each, count, thin, burn_in=burn_in)
+        given = rows[some]
+        draws = draw(sampler, given, each, count, thin, burn_in=burn_in)
         in_line = draws.slots.transpose(2, 0, 1, 3).reshape(each * count, *draws.slots.shape[1::2])
         pieces = np.array_split(in_line, min(groups, len(in_line)))
-        parts.append(np.array([statistic(_as_given(sampler, p, rows[some])) for p in pieces]))
+        parts.append(np.array([statistic(_as_given(sampler, p, given)) for p in pieces]))
         runs.append(replace(draws, slots=np.empty(0)))
     return parts, max(runs, key=lambda run: (len(run.complaints), run.diagnostics["r_hat"]))
 
@@ -95,7 +97,8 @@ def _as_given(sampler: Sampler, slots: Array, rows: Array) -> Array:
     is_gaussian = sampler.units.kind[sampler.clamped] == Kind.GAUSSIAN
     if is_gaussian.any():
         slots = slots.astype(float)
-        slots[..., sampler.units.first_slot[sampler.clamped[is_gaussian]]] = rows[:, is_gaussian]
+        places, given = sampler.units.first_slot[sampler.clamped[is_gaussian]], rows[:, is_gaussian]
+        slots[..., places] = np.where(np.isnan(given), slots[..., places], given)
     return slots
 
 

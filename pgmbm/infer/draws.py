@@ -10,11 +10,12 @@ from pgmbm.backends.interface import FORBIDDEN, kernel_weights
 from pgmbm.infer.diagnostics import mixing
 from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import bursts
-from pgmbm.infer.sampler import Sampler, no_allowed_state
+from pgmbm.infer.sampler import Sampler, always_given, no_allowed_state
 from pgmbm.infer.tempering import Tempering, first_betas
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.rows import Rows
 from pgmbm.ir.unit_types import Kind
 
 BURN_IN = 1000
@@ -33,11 +34,13 @@ class Draws:
     complaints: tuple[str, ...]
 
 
-def sampler_for(query: Query, clamped: Array, chains: int, sweeps: int) -> Sampler:
-    _require_within_float32(query, clamped)
+def sampler_for(
+    query: Query, clamped: Array, chains: int, sweeps: int, rows: Rows | None = None
+) -> Sampler:
+    _require_within_float32(query, clamped if rows is None else always_given(clamped, rows))
     rungs = _FIRST_RUNGS if query.method == "tempering" else 1
     burn_in = BURN_IN if query.effort.burn_in is None else query.effort.burn_in
-    return Sampler(query, clamped, chains * rungs, burn_in + sweeps)
+    return Sampler(query, clamped, chains * rungs, burn_in + sweeps, rows=rows)
 
 
 def _require_within_float32(query: Query, clamped: Array) -> None:
@@ -127,21 +130,27 @@ def _begin(sampler: Sampler, rows: Array, each: int, rungs: int, initial: Any) -
     return chains
 
 
-def _gibbs(
-    sampler: Sampler, rows: Array, each: int, count: int, thin: int, burn_in: int, initial: Any
-) -> tuple[Array, dict[str, float]]:
-    """Unless states are given, the first half of the burn-in cools the chains."""
-    kernels, total = sampler.kernels, len(rows) * each
-    chains = _begin(sampler, rows, each, 1, initial)
+def burnt_in(
+    sampler: Sampler, rows: Array, each: int, burn_in: int, initial: Any = None
+) -> tuple[Any, dict[str, float]]:
+    """Gibbs chains, and diagnostics. Unless states are given, the first half cools the chains."""
+    chains, total = _begin(sampler, rows, each, 1, initial), len(rows) * each
     cooling = burn_in // 2 if initial is None else 0
     sampler.cool(chains, total, cooling)
     # Copies of a chain are given the last quarter to part ways.
     sampler.sweep(chains, total, sampler.weights, np.ones(burn_in - cooling - burn_in // 4))
     diagnostics = _replace_forbidden(sampler, chains, (len(rows), each, 1))
     sampler.sweep(chains, total, sampler.weights, np.ones(burn_in // 4))
+    return chains, diagnostics
+
+
+def _gibbs(
+    sampler: Sampler, rows: Array, each: int, count: int, thin: int, burn_in: int, initial: Any
+) -> tuple[Array, dict[str, float]]:
+    chains, diagnostics = burnt_in(sampler, rows, each, burn_in, initial)
     parts = [
-        kernels.trace(chains, sampler.weights, some.stop - some.start, thin)
-        for some in bursts(kernels, total, count, thin)
+        sampler.kernels.trace(chains, sampler.weights, some.stop - some.start, thin)
+        for some in bursts(sampler.kernels, len(rows) * each, count, thin)
     ]
     return np.concatenate(parts), diagnostics
 

@@ -26,6 +26,8 @@ class Estimate(Generic[T]):
     method: str
     diagnostics: Mapping[str, float] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    #: Each chain's log importance weight, where log Z came from AIS.
+    log_weights: Array | None = field(default=None, repr=False, compare=False)
 
     def announced(self) -> Self:
         """Raise its warnings."""
@@ -46,6 +48,9 @@ def estimate(
     method: str,
     diagnostics: Mapping[str, float] | None = None,
     complaints: Iterable[str | None] = (),
+    log_weights: Array | None = None,
 ) -> Estimate[T]:
     distinct = tuple(dict.fromkeys(filter(None, complaints)))
-    return Estimate(value, stderr, method == "exact", method, diagnostics or {}, distinct)
+    return Estimate(
+        value, stderr, method == "exact", method, diagnostics or {}, distinct, log_weights
+    )

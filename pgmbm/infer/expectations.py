@@ -1,4 +1,4 @@
-"""Marginals, moments and the posterior means of rows."""
+"""Marginals and moments."""
 
 import itertools
 from collections.abc import Mapping
@@ -10,44 +10,30 @@ import numpy as np
 from pgmbm.infer import exact
 from pgmbm.infer.averages import average
 from pgmbm.infer.estimate import Estimate, estimate
-from pgmbm.infer.query import Query, by_missing_pattern, given
+from pgmbm.infer.gaps import Gaps
+from pgmbm.infer.patterns import ever_given, solved
+from pgmbm.infer.posteriors import jumps, sampled_means
+from pgmbm.infer.query import Query, given
+from pgmbm.infer.sampler import always_given
 from pgmbm.ir.adjacency import unit_scopes
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.data import observed_rows
+from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import mean_statistics, split
+from pgmbm.ir.rows import Rows, take
 from pgmbm.ir.terms import Scope, product_scopes
 from pgmbm.ir.unit_types import Kind
-from pgmbm.ir.units import Label, Role, State, Units
+from pgmbm.ir.units import Label, State, Units
 
 
 def slot_means(query: Query, clamped: Array, rows: Array) -> Estimate[Array]:
     """For each row, the mean of every slot and then the variance of every modelled Gaussian."""
     found = query.exactly(exact.marginals, clamped, rows)
-    if found is not None:
-        value = np.hstack(found)
-        return estimate(value, np.broadcast_to(0.0, value.shape), "exact")
-    units = query.model.units
-    gaussians, is_free = units.first_slot[units.gaussians], ~np.isin(units.gaussians, clamped)
-
-    def first_and_second(slots: Array) -> Array:
-        squares = slots[..., gaussians].astype(float) ** 2
-        return np.hstack([slots.mean(axis=0, dtype=float), squares.mean(axis=0)])
-
-    def centred(means: Array) -> Array:
-        variances = means[:, units.n_slots :] - means[:, gaussians] ** 2
-        return np.hstack([means[:, : units.n_slots], np.maximum(variances, 0) * is_free])
-
-    resolution = np.append(_jumps(units, clamped)[units.slot_unit], np.zeros(len(gaussians)))
-    return average(query, clamped, rows, first_and_second, centred, resolution=resolution)
-
-
-def _jumps(units: Units, clamped: Array) -> Array:
-    """How far each unit's slots move when it changes state: 0 if Gaussian or unable to."""
-    jumps = (units.n_states > 1) * np.where(units.kind == Kind.SPIN, 2.0, 1.0)
-    jumps[clamped] = 0
-    return jumps
+    if found is None:
+        return sampled_means(query, clamped, rows, np.arange(query.model.n_units))
+    value = np.hstack(found)
+    return estimate(value, np.broadcast_to(0.0, value.shape), "exact")
 
 
 def marginals(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[dict[Label, Array]]:
@@ -71,32 +57,26 @@ def _by_unit(units: Units, vector: Array, whole: int) -> dict[Label, Array]:
     return found
 
 
-def posterior_means(query: Query, data: Any, role: Role) -> Estimate[Array]:
-    """For each row, the means of the slots of the units with this role. NaN is summed out."""
-    units = query.model.units
-    rows = observed_rows(units, data, fractions=True, missing=True)
-    wanted = units.slots(np.flatnonzero(units.role == role))
-    value, stderr = np.zeros((2, len(rows), len(wanted)))
-    method = "exact"
-    complaints: list[str] = []
-    for numbers, clamped, values in by_missing_pattern(query.model, rows) if len(rows) else ():
-        found = slot_means(query, clamped, values)
-        value[numbers], stderr[numbers] = found.value[:, wanted], found.stderr[:, wanted]
-        method = method if found.exact else found.method
-        complaints += found.warnings
-    return estimate(value, stderr, method, {}, complaints[:1])
-
-
 def moments(query: Query, data: Any) -> Estimate[dict[Scope, float]]:
     """Free moments, or their mean over the rows of `data` when clamped."""
     model = query.model
     if data is None:
-        groups = [(np.zeros(1), *given(model, None))]
-    else:
-        groups = list(by_missing_pattern(model, observed_rows(model.units, data, missing=True)))
-    if not (count := sum(len(numbers) for numbers, _, _ in groups)):
+        given(model, None)
+        data = np.full(len(model.units.observed), np.nan)
+    rows = streamed_rows(model.units, data, missing=True)
+    if not (count := len(rows)):
         raise InvalidValueError("the data has no rows")
-    parts = [_summed_moments(query, clamped, rows) for _, clamped, rows in groups]
+
+    def solve(gaps: Gaps, some: Array) -> Array:
+        return gaps.moments(query.parameters, some, np.ones(len(some)))[1]
+
+    total, sampled = np.zeros_like(query.parameters), []
+    for numbers, found in solved(query, rows, solve):
+        if found is None:
+            sampled.append(_sampled_moments(query, take(rows, numbers)))
+        else:
+            total += found
+    parts = [*sampled, estimate(total, np.zeros_like(total), "exact")]
     value = np.sum([part.value for part in parts], axis=0) / count
     stderr = np.sqrt(np.sum([part.stderr**2 for part in parts], axis=0)) / count
     scopes, least_sure = statistic_scopes(model), min(parts, key=lambda part: part.exact)
@@ -109,19 +89,19 @@ def moments(query: Query, data: Any) -> Estimate[dict[Scope, float]]:
     )
 
 
-def _summed_moments(query: Query, clamped: Array, rows: Array) -> Estimate[Array]:
-    found = query.exactly(exact.moments, clamped, rows, np.ones(len(rows)))
-    if found is not None:
-        return estimate(found[1], np.zeros_like(found[1]), "exact")
+def _sampled_moments(query: Query, rows: Rows) -> Estimate[Array]:
+    """Summed over the rows."""
     model = query.model
+    clamped, rows = ever_given(model.units, rows)
 
     def statistics(slots: Array) -> Array:
         states = model.units.values_from_slots(np.concatenate(slots))
         return mean_statistics(model, states) * slots.shape[1]
 
-    jumps, resolution = _jumps(model.units, clamped), np.zeros_like(query.parameters)
+    sizes = jumps(model.units, always_given(clamped, rows))
+    resolution = np.zeros_like(query.parameters)
     for scopes, part in zip(unit_scopes(model), split(model, resolution)[0], strict=True):
-        part.T[:] = jumps[scopes].max(axis=1, initial=0)
+        part.T[:] = sizes[scopes].max(axis=1, initial=0)
     resolution[query.parameters == -np.inf] = 0
     return average(query, clamped, rows, statistics, pool_rows=True, resolution=resolution)
 

@@ -5,13 +5,17 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
+from pgmbm.ir.rows import Rows, chunks
 
 
-def refuse_fractions_in_tables(model: Model, clamped: Array, rows: Array) -> None:
+def refuse_fractions_in_tables(model: Model, clamped: Array, rows: Rows) -> None:
     """A product can take a unit's mean in place of its state, but a table must be looked up."""
-    for group in model.table_groups if rows.dtype.kind == "f" else ():
-        columns = np.flatnonzero(np.isin(clamped, group.index))
-        values = rows[:, columns]
+    if not model.table_groups or rows.dtype.kind != "f":
+        return
+    tabled = np.concatenate([group.index.ravel() for group in model.table_groups])
+    columns = np.flatnonzero(np.isin(clamped, tabled))
+    for chunk in chunks(rows):
+        values = chunk[:, columns]
         if len(faults := np.argwhere(values > np.floor(values))):
             row, column = faults[0]
             raise InvalidValueError(

@@ -12,6 +12,7 @@ from pgmbm.infer.sampler import Sampler, no_allowed_state
 from pgmbm.infer.start import fitted_path
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.rows import Rows, columns_of
 
 #: With no effort given, one sum grows toward this error while its work, in units of `Plan.cost`,
 #: stays under about a minute on the numba backend.
@@ -30,6 +31,8 @@ class Sums(NamedTuple):
     ess: Array
     chains: int
     steps: int
+    #: (rows, chains)
+    log_weights: Array
 
     def complaint(self, what: str, target_error: float | None = None) -> str | None:
         ess, error = np.median(self.ess), self.stderr.max()
@@ -44,8 +47,8 @@ class Sums(NamedTuple):
         return None
 
 
-def forward(query: Query, clamped: Array, rows: Array) -> Sums:
-    """The log of the total weight of the states that agree with each row.
+def forward(query: Query, clamped: Array, rows: Rows) -> Sums:
+    """The log of the total weight of the states that agree with each row. NaN is summed out.
 
     The weight itself is estimated without bias, so its log errs low.
     """
@@ -53,7 +56,9 @@ def forward(query: Query, clamped: Array, rows: Array) -> Sums:
     each = _chains(query, len(rows))
     steps = effort.sweeps or (STEPS if is_single else 500)
     target, limit = effort.target_error, _MAX_GROWTH * each * max(steps, STEPS // len(rows))
-    sampler = Sampler(query, clamped, each * len(rows), limit / each if target else steps)
+    sampler = Sampler(
+        query, clamped, each * len(rows), limit / each if target else steps, rows=rows
+    )
     if effort == Effort() and is_single and sampler.kernels.name == "numba":
         target, limit = _DEFAULT_ERROR, int(_DEFAULT_WORK / sampler.plan.cost)
     path = fitted_path(sampler, rows, steps)
@@ -70,7 +75,7 @@ def forward(query: Query, clamped: Array, rows: Array) -> Sums:
         each, steps = int(each * growth / longer), int(np.ceil(steps * longer))
 
 
-def reverse(query: Query, clamped: Array, rows: Array) -> Sums:
+def reverse(query: Query, clamped: Array, rows: Rows) -> Sums:
     """The log-probability of each row under the annealing process, run backward from that row.
 
     This errs low where the forward estimate of log Z makes a likelihood err high.
@@ -81,7 +86,7 @@ def reverse(query: Query, clamped: Array, rows: Array) -> Sums:
     query = replace(query, runtime=replace(query.runtime, backend=free.kernels.name))
     up_steps = max(1, steps // 10)
     up = fitted_path(Sampler(query, clamped, 0, 0, free.plan.layout), rows, up_steps)
-    given = rows[: len(rows) if len(inputs) else 1, np.isin(clamped, inputs)]
+    given = columns_of(rows if len(inputs) else rows[:1], np.isin(clamped, inputs))
     down = fitted_path(free, given, steps)
     parts, sizes = [], []
     for some in _for_chains(free, rows, each):
@@ -101,7 +106,7 @@ def _chains(query: Query, n_rows: int) -> int:
     return query.effort.chains or int(np.clip(1024 // n_rows, 4, 128))
 
 
-def _for_chains(sampler: Sampler, rows: Array, each: int) -> Iterator[Array]:
+def _for_chains(sampler: Sampler, rows: Rows, each: int) -> Iterator[Array]:
     """Every row `each` times, in runs whose chains fit in memory."""
     pick = np.arange(len(rows)).repeat(each)
     return (rows[pick[group]] for group in sampler.row_groups(len(pick), 1))
@@ -124,4 +129,4 @@ def _summarise(parts: list[Array], each: int, steps: int, sampler: Sampler) -> S
     spread = weights.std(axis=1, ddof=1) / mean / np.sqrt(each)
     rounding = _ROUNDING * (len(sampler.units) + np.abs(value - sampler.model.offset))
     ess = weights.sum(axis=1) ** 2 / (weights**2).sum(axis=1)
-    return Sums(value, np.hypot(spread, rounding), ess, each, steps)
+    return Sums(value, np.hypot(spread, rounding), ess, each, steps, log_weights)

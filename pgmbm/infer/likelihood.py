@@ -8,14 +8,18 @@ import numpy as np
 
 from pgmbm.infer import exact, importance
 from pgmbm.infer.estimate import Estimate, estimate
-from pgmbm.infer.query import Effort, Query, by_missing_pattern, given
+from pgmbm.infer.patterns import by_missing_pattern, ever_given, solved
+from pgmbm.infer.query import Effort, Query, given
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError, condition
-from pgmbm.ir.data import observed_rows
+from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.rows import Rows, has_missing, mapped, take
 from pgmbm.ir.units import Role
 
 _NO_UNITS, _NO_VALUES = np.empty(0, np.int64), np.empty((1, 0))
+#: For each of many rows with missing cells, which are few beside those that it gives.
+_GAP_SWEEPS = 100
 
 
 def log_partition(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[float]:
@@ -30,7 +34,8 @@ def log_partition(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[
     sums = importance.forward(query, _NO_UNITS, _NO_VALUES)
     diagnostics = {"ess": float(sums.ess[0]), "chains": sums.chains, "sweeps": sums.steps}
     complaint = sums.complaint("log Z", query.effort.target_error)
-    return estimate(float(sums.value[0]), float(sums.stderr[0]), "ais", diagnostics, [complaint])
+    value, stderr = float(sums.value[0]), float(sums.stderr[0])
+    return estimate(value, stderr, "ais", diagnostics, [complaint], sums.log_weights[0])
 
 
 def log_likelihood(query: Query, data: Any) -> Estimate[float]:
@@ -48,49 +53,59 @@ def mean_of(rows: Estimate[Array]) -> Estimate[float]:
     stderr = float(np.sqrt(shared + own / count + own**2 / 4))
     if count > 1 and np.isfinite(rows.value).all():
         diagnostics["row_stderr"] = float(rows.value.std(ddof=1) / np.sqrt(count))
-    return estimate(float(rows.value.mean()), stderr, rows.method, diagnostics, rows.warnings)
+    mean = float(rows.value.mean())
+    return estimate(mean, stderr, rows.method, diagnostics, rows.warnings, rows.log_weights)
 
 
 def log_prob(query: Query, data: Any) -> Estimate[Array]:
     units = query.model.units
-    rows = observed_rows(units, data, missing=True)
-    value, error = np.zeros((2, len(rows)))
-    complaints: list[str | None] = []
-    for numbers, clamped, values in by_missing_pattern(query.model, rows) if len(rows) else ():
-        if query.method == "raise":
-            sums = importance.reverse(query, clamped, values)
-            value[numbers], error[numbers] = sums.value, sums.stderr
-        else:
-            found = _row_sums(query.preferring_exact(), clamped, values, "the rows' weights")
-            value[numbers], error[numbers] = found[:2]
-            complaints.append(found[2])
-    if query.method == "raise" or not len(rows):
-        return estimate(value, error, "raise" if len(rows) else "exact")
-
+    rows = streamed_rows(units, data, missing=True)
+    if not len(rows):
+        return estimate(np.zeros(0), np.zeros(0), "exact")
+    if query.method == "raise":
+        return _reversed(query, rows)
+    # The effort that was asked for is meant for log Z, which is one sum, not one a row.
+    brief = replace(query.preferring_exact(), effort=Effort(target_error=query.effort.target_error))
+    value, error, complaints = _row_sums(brief, rows, "the rows' weights")
     if len(units.inputs):
-        inputs = rows[:, units.role[units.observed] == Role.INPUT]
-        log_z, log_z_error, complaint = _row_sums(query, units.inputs, inputs, "the rows' log Z")
+        is_input = units.role[units.observed] == Role.INPUT
+        inputs = mapped(rows, lambda some: np.where(is_input, some, np.nan))
+        log_z, log_z_error, more = _row_sums(query, inputs, "the rows' log Z")
         error = np.hypot(error, log_z_error)
         method = "ais" if error.any() else "exact"
-        return estimate(value - log_z, error, method, {}, [*complaints, complaint])
+        return estimate(value - log_z, error, method, {}, complaints + more)
 
     total = log_partition(query, None)
     diagnostics = {"log_z": total.value, "log_z_stderr": total.stderr, **total.diagnostics}
     method = "exact" if total.exact and not error.any() else "ais"
+    value, error = value - total.value, np.hypot(error, total.stderr)
     complaints += total.warnings
-    return estimate(
-        value - total.value, np.hypot(error, total.stderr), method, diagnostics, complaints
-    )
+    return estimate(value, error, method, diagnostics, complaints, total.log_weights)
 
 
-def _row_sums(
-    query: Query, clamped: Array, rows: Array, what: str
-) -> tuple[Array, Array, str | None]:
-    found = query.exactly(exact.log_partition, clamped, rows)
-    if found is not None:
-        return found, np.zeros(len(rows)), None
-    if len(clamped) > len(query.model.units.inputs):
-        # The effort that was asked for is meant for log Z, which is one sum, not one a row.
-        query = replace(query, effort=Effort(target_error=query.effort.target_error))
-    sums = importance.forward(query, clamped, rows)
-    return sums.value, sums.stderr, sums.complaint(what, query.effort.target_error)
+def _row_sums(query: Query, rows: Rows, what: str) -> tuple[Array, Array, list[str | None]]:
+    value, error = np.zeros((2, len(rows)))
+    complaints = []
+    for numbers, found in solved(
+        query, rows, lambda gaps, some: gaps.log_partition(query.parameters, some)
+    ):
+        if found is not None:
+            value[numbers] = found
+            continue
+        clamped, some = ever_given(query.model.units, take(rows, numbers))
+        effort = query.effort
+        if has_missing(some):
+            effort = replace(effort, sweeps=int(np.clip(50_000 // len(some), _GAP_SWEEPS, 2000)))
+        sums = importance.forward(replace(query, effort=effort), clamped, some)
+        value[numbers], error[numbers] = sums.value, sums.stderr
+        complaints.append(sums.complaint(what, effort.target_error))
+    return value, error, complaints
+
+
+def _reversed(query: Query, rows: Rows) -> Estimate[Array]:
+    value, error = np.zeros((2, len(rows)))
+    complete, patterns = by_missing_pattern(rows)
+    for numbers in filter(len, [complete, *patterns]):
+        sums = importance.reverse(query, *ever_given(query.model.units, take(rows, numbers)))
+        value[numbers], error[numbers] = sums.value, sums.stderr
+    return estimate(value, error, "raise")

@@ -10,6 +10,7 @@ from pgmbm.backends.interface import Start
 from pgmbm.infer.runtime import bursts
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.rows import Rows
 
 #: Salakhutdinov and Murray 2008: this many steps have been taken by these betas.
 STEPS = 14_500
@@ -24,7 +25,7 @@ class Path:
 
     sampler: Sampler
     #: Clamped values that are like those which the path will be run with.
-    rows: Array
+    rows: Rows
     start: Start
 
     @cached_property
@@ -40,7 +41,20 @@ class Path:
     def climb(self, rows: Array, betas: Array) -> tuple[Any, Array]:
         """A chain for each row, and the log of its unbiased estimate of that row's sum."""
         chains = self.sampler.chains_from(self.start, rows, 1)
-        return chains, self.log_start + self.anneal(chains, len(rows), betas)
+        log_start = self.log_start + self._log_prob_of_held(rows)
+        return chains, log_start + self.anneal(chains, len(rows), betas)
+
+    def _log_prob_of_held(self, rows: Array) -> Array:
+        """Under the start, whose sum runs over only the cells that a row lacks."""
+        units, total = self.sampler.units, np.zeros(len(rows))
+        for batch in units.batches(self.sampler.patchy):
+            field, precision = np.array(self.start, np.float32)[:, batch.slots, None].astype(float)
+            cells = rows[:, np.searchsorted(self.sampler.clamped, batch.units)].astype(np.float32)
+            values = units.take(batch.units).slot_values(cells).T.reshape(*batch.slots.shape, -1)
+            scores = (values * (field - precision * values / 2)).sum(axis=1)
+            scores -= batch.type.log_normaliser(field, precision)
+            total += scores.sum(axis=0, where=~np.isnan(cells.T))
+        return total
 
     def anneal(self, chains: Any, count: int, betas: Array) -> Array:
         """Each chain's log importance weight, from betas[0] to betas[-1]."""

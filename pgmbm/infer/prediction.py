@@ -6,22 +6,23 @@ import numpy as np
 
 from pgmbm.backends.interface import Update
 from pgmbm.infer.estimate import Estimate
-from pgmbm.infer.expectations import posterior_means, slot_means
 from pgmbm.infer.fractions import refuse_fractions_in_tables
+from pgmbm.infer.posteriors import posterior_means
 from pgmbm.infer.query import Query
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.data import as_rows, check_values, observed_rows, user_states
+from pgmbm.ir.data import as_streamed, check_values, observed_rows, streamed_rows, user_states
 from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.ir.rows import Rows, mapped
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 
 
 def transform(query: Query, data: Any) -> Array:
     units = query.model.units
-    rows = as_rows(units.take(units.observed), data, "observed")
+    rows = streamed_rows(units, data, fractions=True, missing=True)
     refuse_fractions_in_tables(query.model, units.observed, rows)
-    return _plain(query, posterior_means(query, rows, Role.HIDDEN))
+    return _slot_means(query, rows, units.hidden)
 
 
 def reconstruct(query: Query, data: Any) -> Array:
@@ -45,7 +46,7 @@ def reconstruct(query: Query, data: Any) -> Array:
         sampler.kernels.sweep(chains, sampler.weights, update=Update.MEAN)
         means = sampler.kernels.read(chains)[:, units.slots(units.observed)]
         found[group] = np.where(
-            columns.kind == Kind.CATEGORICAL, _modes(columns, means), means[:, columns.first_slot]
+            columns.kind == Kind.CATEGORICAL, modes(columns, means), means[:, columns.first_slot]
         )
     return found
 
@@ -60,22 +61,30 @@ def predict_proba(query: Query, inputs: Any) -> Array:
 
 def predict(query: Query, inputs: Any) -> Array:
     outputs, means = _output_means(query, inputs)
-    return user_states(outputs, _modes(outputs, means))
+    return user_states(outputs, modes(outputs, means))
 
 
 def _output_means(query: Query, inputs: Any) -> tuple[Units, Array]:
     units = query.model.units
     if not len(units.inputs):
         raise InvalidValueError("prediction needs a model with units whose role is 'input'")
-    rows = as_rows(units.take(units.inputs), inputs, "input")
+    rows = as_streamed(units.take(units.inputs), inputs, "input")
     check_values(units.take(units.inputs), rows, fractions=True)
     refuse_fractions_in_tables(query.model, units.inputs, rows)
-    visible = np.flatnonzero(units.role == Role.VISIBLE)
-    means = _plain(query, slot_means(query, units.inputs, rows))
-    return units.take(visible), means[:, units.slots(visible)]
+    visible, is_input = (
+        np.flatnonzero(units.role == Role.VISIBLE),
+        units.role[units.observed] == Role.INPUT,
+    )
+
+    def with_blank_outputs(some: Array) -> Array:
+        padded = np.full((len(some), len(is_input)), np.nan)
+        padded[:, is_input] = some
+        return padded
+
+    return units.take(visible), _slot_means(query, mapped(rows, with_blank_outputs), visible)
 
 
-def _modes(units: Units, means: Array) -> Array:
+def modes(units: Units, means: Array) -> Array:
     """Each unit's likeliest value, given (rows, slots) means."""
     first = means[:, units.first_slot]
     found = np.select(
@@ -88,11 +97,17 @@ def _modes(units: Units, means: Array) -> Array:
     return found
 
 
-def _plain(query: Query, found: Estimate[Array]) -> Array:
+def _slot_means(query: Query, rows: Rows, wanted: Array) -> Array:
+    found = posterior_means(query, rows, wanted)
+    warn_if_sampled(query, found)
+    return np.ascontiguousarray(found.value[:, : query.model.units.width[wanted].sum()])
+
+
+def warn_if_sampled(query: Query, found: Estimate[Array]) -> None:
     """A bare array cannot say that it is an estimate, so unless one was asked for, warn."""
     if not found.exact and query.method == "auto":
         warn(
             f"exact means are past the budget, so these were sampled (largest standard error "
-            f"{found.stderr.max():.2g}); method='gibbs' asks for that without this warning"
+            f"{found.stderr.max(initial=0):.2g}); method='gibbs' asks for that without this warning"
         )
-    return found.announced().value
+    found.announced()

@@ -1,7 +1,7 @@
 """One question put to a model: by which method, at what temperature, with how much effort."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from numbers import Real
@@ -113,16 +113,3 @@ def given(model: Model, evidence: Mapping[Any, Any] | None) -> tuple[Array, Arra
             f"the input {model.units.label(absent[0])!r} has no value; give all inputs as evidence"
         )
     return clamped, values[None]
-
-
-def by_missing_pattern(model: Model, rows: Array) -> Iterator[tuple[Array, Array, Array]]:
-    """Group data by what is missing: row numbers, the units that they give, and their values."""
-    observed = model.units.observed
-    if rows.dtype.kind != "f" or not np.isnan(rows.min(initial=0)):
-        yield np.arange(len(rows)), observed, rows
-        return
-    patterns, group = np.unique(~np.isnan(rows), axis=0, return_inverse=True)
-    order = np.argsort(group.ravel(), kind="stable")
-    members = np.split(order, np.bincount(group.ravel()).cumsum()[:-1])
-    for is_given, numbers in zip(patterns, members, strict=True):
-        yield numbers, observed[is_given], rows[np.ix_(numbers, is_given)]

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.backends.interface import Start, kernel_weights
+from pgmbm.backends.interface import Kernels, Start, kernel_weights
 from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import bursts
 from pgmbm.infer.tempering import GAUSSIAN_BETA
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
+from pgmbm.ir.rows import Rows, count_missing
 from pgmbm.lower.layout import Layout
-from pgmbm.lower.plan import lower
+from pgmbm.lower.plan import lower, lower_for_holding
 from pgmbm.lower.rewriting import with_cheapest_factors
 
 _MAX_CELLS = 2**23
@@ -21,13 +22,27 @@ _MAX_CELLS = 2**23
 
 class Sampler:
     def __init__(
-        self, query: Query, clamped: Array, chains: int, sweeps: float, layout: Layout | None = None
+        self,
+        query: Query,
+        clamped: Array,
+        chains: int,
+        sweeps: float,
+        layout: Layout | None = None,
+        rows: Rows | None = None,
     ) -> None:
-        """`chains` and `sweeps` give the size of the whole job, by which a backend is chosen."""
+        """`chains` and `sweeps` give the size of the whole job, by which a backend is chosen.
+
+        If the job's `rows` have NaN cells, those are left free in their own chains.
+        """
         self.model = with_cheapest_factors(query.model)
         query = replace(query, model=self.model)
         self.query, self.clamped, self.units = query, clamped, self.model.units
-        self.plan = lower(query.model, clamped, layout)
+        #: The clamped units that some rows lack.
+        self.patchy = clamped[:0] if rows is None else clamped[count_missing(rows) > 0]
+        if len(self.patchy):
+            self.plan = lower_for_holding(query.model, self.patchy, layout)
+        else:
+            self.plan = lower(query.model, clamped, layout)
         self.kernels = query.runtime.kernels(self.plan, chains, sweeps)
         self._is_forbidden = query.parameters == -np.inf
         self.sizes = np.abs(query.parameters[: query.model.n_parameters])
@@ -57,6 +72,8 @@ class Sampler:
     def chains_from(self, start: Start, rows: Array, each: int) -> Any:
         """`each` chains for every row, side by side, with free units drawn from `start`."""
         chains = self.kernels.chains(len(rows) * each, self.query.rng)
+        if len(self.patchy):
+            rows, each = hold_given(self.kernels, chains, self.clamped, rows.repeat(each, 0)), 1
         if len(self.clamped):
             self.kernels.write(chains, self.clamped, rows, np.arange(len(rows)).repeat(each))
         self.kernels.sweep(chains, self.soft_weights, np.zeros(1), start=start)
@@ -83,6 +100,19 @@ class Sampler:
 
     def states(self, chains: Any) -> Array:
         return self.units.values_from_slots(self.kernels.read(chains))
+
+
+def always_given(clamped: Array, rows: Rows) -> Array:
+    return clamped[count_missing(rows) == 0]
+
+
+def hold_given(kernels: Kernels[Any], chains: Any, units: Array, rows: Array) -> Array:
+    """Let a chain hold each row's given cells. Returns the rows to write, with 0 for the others."""
+    is_given = ~np.isnan(rows)
+    is_held = np.zeros((len(rows), len(kernels.plan.layout.units)), bool)
+    is_held[:, units] = is_given
+    kernels.hold(chains, is_held)
+    return np.where(is_given, rows, 0)
 
 
 def no_allowed_state() -> ImpossibleEvidenceError:

@@ -8,6 +8,7 @@ from pgmbm.backends.interface import Start
 from pgmbm.infer.path import Path
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.rows import Rows
 from pgmbm.ir.unit_types import Gaussian
 
 _CHAINS, _MIN_STEPS, _STEP_SHARE = 128, 30, 1 / 16
@@ -17,7 +18,7 @@ _DATA_SMOOTHING, _OWN_SMOOTHING = 0.02, 0.2
 _MARGIN = 0.7
 
 
-def fitted_path(sampler: Sampler, rows: Array, steps: int) -> Path:
+def fitted_path(sampler: Sampler, rows: Rows, steps: int) -> Path:
     """From the training data's base rates if the model has them, else from uniform units.
 
     A single sum starts at the model's own means instead if a pilot from there finds clearly more

@@ -91,6 +91,8 @@ class Tempering:
         pick = self.lanes[:, nearest].ravel()
         chains = self.kernels.chains(len(pick), self._rng)
         self.kernels.write(chains, np.arange(len(units)), states, pick)
+        if (is_held := self.kernels.held(self.chains)) is not None:
+            self.kernels.hold(chains, is_held[pick])
         return Tempering(self.kernels, chains, betas, len(self.lanes), self._rng)
 
     def _even_betas(self, count: int) -> Array:

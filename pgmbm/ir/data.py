@@ -12,6 +12,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.rows import LazyRows, Rows, sparse_rows
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 
@@ -19,13 +20,20 @@ from pgmbm.ir.units import Role, Units
 def observed_rows(
     units: Units, data: Any, *, fractions: bool = False, missing: bool = False
 ) -> Array:
-    """Data as a checked (rows, observed units) array, in its own dtype and uncopied if possible.
+    """`streamed_rows` as one array, for uses whose result is as large as that anyway."""
+    return np.asarray(streamed_rows(units, data, fractions=fractions, missing=missing))
+
+
+def streamed_rows(
+    units: Units, data: Any, *, fractions: bool = False, missing: bool = False
+) -> Rows:
+    """Data as checked (rows, observed units), uncopied if possible. Sparse data stays sparse.
 
     `fractions` admits values between a two-state unit's states, and `missing` admits NaN
     wherever the unit is no input.
     """
     columns = units.take(units.observed)
-    rows = as_rows(columns, data, "observed")
+    rows = as_streamed(columns, data, "observed")
     check_values(columns, rows, fractions=fractions, missing=missing)
     return rows
 
@@ -71,19 +79,31 @@ def _is_series(data: Any) -> bool:
 
 
 def as_rows(columns: Units, data: Any, adjective: str) -> Array:
-    """A numeric (rows, len(columns)) array. A DataFrame, or one row of it, is matched by name."""
+    return np.asarray(as_streamed(columns, data, adjective))
+
+
+def as_streamed(columns: Units, data: Any, adjective: str) -> Rows:
+    """Numeric (rows, len(columns)). A DataFrame, or one row of it, is matched by name."""
     if isinstance(data, str | PathLike):
         raise InvalidValueError(f"data must be a table of numbers, not the name {str(data)!r}")
     if getattr(data, "columns", None) is not None:
         data = _match_by_name(columns, data)
     elif _is_series(data):
         data = _match_by_name(columns, data.to_frame().T)
-    elif hasattr(data, "toarray"):
-        data = data.toarray()
-    elif np.ma.is_masked(data):
+    elif _is_sparse(getattr(data, "values", None)):
+        data = data.values
+    rows = data if isinstance(data, LazyRows) else _numbers(data)
+    if rows.shape[1] != len(columns):
+        units = f"{len(columns)} {adjective} units".replace("  ", " ")
+        raise InvalidValueError(f"the data has {rows.shape[1]} columns, but the model has {units}")
+    return rows
+
+
+def _numbers(data: Any) -> Rows:
+    if np.ma.isMaskedArray(data) and np.ma.is_masked(data):
         data = np.where(data.mask, np.nan, data.data)
     try:
-        rows = np.asarray(data)
+        rows = data if _is_sparse(data) else np.asarray(data)
         if rows.dtype.kind not in "biufc":
             rows = rows.astype(np.float64)
     except (TypeError, ValueError) as error:
@@ -92,11 +112,9 @@ def as_rows(columns: Units, data: Any, adjective: str) -> Array:
         raise InvalidValueError(
             f"data must be real, with one example a row, not {rows.dtype} of shape {rows.shape}"
         )
-    rows = np.atleast_2d(rows.view(np.uint8) if rows.dtype == bool else rows)
-    if rows.shape[1] != len(columns):
-        units = f"{len(columns)} {adjective} units".replace("  ", " ")
-        raise InvalidValueError(f"the data has {rows.shape[1]} columns, but the model has {units}")
-    return rows
+    if _is_sparse(rows):
+        return sparse_rows(rows.reshape(1, -1) if rows.ndim == 1 else rows)
+    return np.atleast_2d(rows.view(np.uint8) if rows.dtype == bool else rows)
 
 
 def _match_by_name(columns: Units, frame: Any) -> Any:
@@ -119,8 +137,16 @@ def _match_by_name(columns: Units, frame: Any) -> Any:
     raise InvalidValueError(f"the data has no column named {absent!r}; it has {names[:12]}")
 
 
-def _values(frame: Any) -> Array:
+def _is_sparse(data: Any) -> bool:
+    return hasattr(type(data), "tocsr")
+
+
+def _values(frame: Any) -> Any:
     """The missing value of pandas' nullable types becomes NaN."""
+    if _is_sparse(frame):
+        return frame
+    if not hasattr(frame, "iloc") and _is_sparse(getattr(frame, "values", None)):
+        return frame.values
     values = np.asarray(frame)
     if values.dtype == object and hasattr(frame, "isna"):
         return np.where(frame.isna(), np.nan, values)
@@ -128,7 +154,7 @@ def _values(frame: Any) -> Array:
 
 
 def check_values(
-    columns: Units, rows: Array, *, fractions: bool = False, missing: bool = False
+    columns: Units, rows: Rows, *, fractions: bool = False, missing: bool = False
 ) -> None:
     """Refuse a value that its unit cannot take, naming the row and the unit."""
     is_gaussian, is_spin = columns.kind == Kind.GAUSSIAN, columns.kind == Kind.SPIN
@@ -143,7 +169,7 @@ def check_values(
         if range_suffices and values.min() >= low.max() and values.max() <= high.min():
             continue
         valid = (values >= low) & (values <= high) & ~(is_spin & (values == 0))
-        if rows.dtype.kind == "f":
+        if not is_whole:
             valid &= is_real | (values == np.rint(values))
             valid |= may_be_missing & np.isnan(values)
         if not valid.all():

@@ -80,9 +80,11 @@ class Plan:
         return "\n".join(lines)
 
 
-def lower_for_holding(model: Model, layout: Layout | None = None) -> Plan:
-    """Plan sweeps in which each chain may hold any visible units. None is in the last colour."""
-    visible, hidden = (colour(model, model.units.role == r) for r in (Role.VISIBLE, Role.HIDDEN))
+def lower_for_holding(model: Model, patchy: Array, layout: Layout | None = None) -> Plan:
+    """Plan sweeps over the hidden units, and over visible ones that each chain may hold."""
+    visible = colour(model, np.isin(np.arange(model.n_units), patchy))
+    hidden = colour(model, model.units.role == Role.HIDDEN)
+    # The last colour is summed out and softened, which no held unit may be.
     colours = visible + (hidden or (np.empty(0, np.int64),))
     return Plan(layout or lay_out(model, trainable=False), colours)
 

@@ -8,6 +8,7 @@ import numpy as np
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
+from pgmbm.ir.rows import Rows
 from pgmbm.train.optimisers import MomentumStep, Slope
 from pgmbm.train.options import Training
 
@@ -17,7 +18,7 @@ class Job:
     """Everything that stays the same until `fit` ends or changes the structure."""
 
     model: Model
-    rows: Array  # checked, with a column for each observed unit
+    rows: Rows  # checked, with a column for each observed unit
     options: Training
     runtime: Runtime
     rng: np.random.Generator

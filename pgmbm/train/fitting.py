@@ -9,7 +9,7 @@ import numpy as np
 
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.data import observed_rows
+from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters
@@ -40,7 +40,7 @@ def train(
     progress: bool | None = None,
 ) -> tuple[Model, History]:
     _check_request(model, options, valid, checkpoint, resume)
-    rows = observed_rows(model.units, data, fractions=True)
+    rows = streamed_rows(model.units, data, fractions=True, missing=True)
     rows, row_weights = weighted_rows(rows, sample_weight)
     require_allowed(model, rows)
     job = Job(model, rows, options, runtime, rng)

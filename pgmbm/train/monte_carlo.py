@@ -9,27 +9,38 @@ import numpy as np
 
 from pgmbm.backends import snapshots
 from pgmbm.backends.interface import FORBIDDEN, Phases
+from pgmbm.infer.sampler import hold_given
 from pgmbm.infer.tempering import Tempering, first_betas
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.parameters import parameters, with_parameters
+from pgmbm.ir.rows import count_missing
 from pgmbm.lower.layout import lay_out
-from pgmbm.lower.plan import Plan, lower
+from pgmbm.lower.plan import Plan, lower, lower_for_holding
 from pgmbm.train.estimator import Batch, Job
 from pgmbm.train.optimisers import Slope
 
 
 class MonteCarlo(ABC):
-    """The clamped phase: hidden means in closed form, or after a short annealed run of sweeps."""
+    """The clamped phase: hidden means in closed form, or after a short annealed run of sweeps.
+
+    Missing cells are drawn in that run, together with the hidden units.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job, model = job, job.model
         layout = lay_out(model, trainable=True)
         plan = lower(model, layout=layout)
-        self.free = job.runtime.kernels(plan, job.batch_size, self.sweeps_per_step() * job.n_steps)
+        self._patchy = model.units.observed[count_missing(job.rows) > 0]
+        each = self.sweeps_per_step() + job.options.clamped_sweeps * bool(len(self._patchy))
+        self.free = job.runtime.kernels(plan, job.batch_size, each * job.n_steps)
         runtime = replace(job.runtime, backend=self.free.name)
-        self.clamped = runtime.kernels(lower(model, model.units.observed, layout), 0, 0)
+        if len(self._patchy):
+            plan = lower_for_holding(model, self._patchy, layout)
+        else:
+            plan = lower(model, model.units.observed, layout)
+        self.clamped = runtime.kernels(plan, 0, 0)
         self.backend, self.momentum_step = self.free.name, self.free.momentum_step
         self.positive = self.clamped.chains(job.batch_size, job.rng)
         #: The chains that last from step to step, by name.
@@ -95,9 +106,25 @@ class MonteCarlo(ABC):
 
     def phases(self, negative: Any, *, is_persistent: bool) -> Phases:
         job, self.lasting["negative"] = self.job, negative
-        source = (job.model.units.observed, job.rows, job.options.binarize == "sample")
+        # Kernels read complete rows where they lie. Others are handed over batch by batch.
+        is_ready = isinstance(job.rows, np.ndarray) and not len(self._patchy)
+        data = np.asarray(job.rows if is_ready else job.rows[:0])
+        source = (job.model.units.observed, data, job.options.binarize == "sample")
         chains = (self.positive, negative, is_persistent)
         return Phases(self.clamped, *source, self.clamped_betas, *chains)
+
+    def divergence(
+        self, phases: Phases, parameters: Array, batch: Batch, k: int, shares: Array
+    ) -> Array:
+        """Both phases in one call of the kernels. `shares` are those of the negative chains."""
+        weights, pick = self.weights(parameters), batch.pick
+        if not len(phases.data):
+            rows, pick = self.job.rows[pick], np.arange(len(pick))
+            if len(self._patchy):
+                rows = hold_given(self.clamped, self.positive, phases.units, rows)
+            phases = phases._replace(data=rows)
+        gradient = self.free.divergence(phases, weights, pick, k, (batch.shares, shares))
+        return self.with_variances(gradient, weights, batch)
 
     def weights(self, parameters: Array) -> Array:
         weights = parameters.astype(np.float32)
@@ -105,7 +132,10 @@ class MonteCarlo(ABC):
 
     def write(self, chains: Any, pick: Array) -> None:
         observed, draw = self.job.model.units.observed, self.job.options.binarize == "sample"
-        self.clamped.write(chains, observed, self.job.rows, pick, draw=draw)
+        rows = self.job.rows[pick]
+        if len(self._patchy):
+            rows = hold_given(self.clamped, chains, observed, rows)
+        self.clamped.write(chains, observed, rows, np.arange(len(pick)), draw=draw)
 
     def negative_chains(self, count: int) -> Any:
         return self.free.chains(count, self.job.rng, like=self.positive)
@@ -122,6 +152,8 @@ class MonteCarlo(ABC):
         self.write(chains, job.rng.integers(len(job.rows), size=count))
         weights = self.weights(parameters(job.model))
         self.clamped.sweep(chains, weights, self.clamped_betas)
+        if len(self._patchy):
+            self.clamped.hold(chains, np.zeros((0, job.model.n_units), bool))
         return chains
 
 
@@ -137,9 +169,7 @@ class ContrastiveDivergence(MonteCarlo):
         self._phases = self.phases(self.negative_chains(job.batch_size), is_persistent=False)
 
     def gradient(self, parameters: Array, batch: Batch, k: int) -> Array:
-        weights, shares = self.weights(parameters), (batch.shares, batch.shares)
-        gradient = self.free.divergence(self._phases, weights, batch.pick, k, shares)
-        return self.with_variances(gradient, weights, batch)
+        return self.divergence(self._phases, parameters, batch, k, batch.shares)
 
 
 class Persistent(MonteCarlo):
@@ -152,12 +182,8 @@ class Persistent(MonteCarlo):
         self._shares = np.full(count, 1 / count)
 
     def gradient(self, parameters: Array, batch: Batch, k: int) -> Array:
-        weights, shares = (
-            self.weights(parameters),
-            (batch.shares, self._shares * batch.shares.sum()),
-        )
-        gradient = self.free.divergence(self._phases, weights, batch.pick, k, shares)
-        return self.with_variances(gradient, weights, batch)
+        shares = self._shares * batch.shares.sum()
+        return self.divergence(self._phases, parameters, batch, k, shares)
 
 
 class Tempered(MonteCarlo):

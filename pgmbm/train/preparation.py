@@ -11,11 +11,12 @@ from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, split, with_parameters
+from pgmbm.ir.rows import Rows, take
 from pgmbm.ir.unit_types import Kind
-from pgmbm.ir.units import Role
+from pgmbm.ir.units import Role, Units
 
 
-def weighted_rows(rows: Array, sample_weight: Any) -> tuple[Array, Array]:
+def weighted_rows(rows: Rows, sample_weight: Any) -> tuple[Rows, Array]:
     """The rows that count, and their weights scaled to a mean of 1."""
     if len(rows) == 0:
         raise InvalidValueError("the data has no rows")
@@ -32,11 +33,11 @@ def weighted_rows(rows: Array, sample_weight: Any) -> tuple[Array, Array]:
     if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
         raise InvalidValueError("sample weights must be finite, 0 or more, and not all zero")
     if weights.min() == 0:
-        rows, weights = rows[weights > 0], weights[weights > 0]
+        rows, weights = take(rows, np.flatnonzero(weights)), weights[weights > 0]
     return rows, weights / weights.mean()
 
 
-def require_allowed(model: Model, rows: Array) -> None:
+def require_allowed(model: Model, rows: Rows) -> None:
     """Refuse a row that a table over observed units forbids: it has no likelihood to raise."""
     units = model.units
     column = np.full(len(units), -1)
@@ -45,10 +46,10 @@ def require_allowed(model: Model, rows: Array) -> None:
         is_hard = (group.weights == -np.inf).reshape(len(group), -1).any(axis=1)
         hard = group.take(is_hard & (column[group.index] >= 0).all(axis=1))
         lowest = np.where(units.kind[hard.index] == Kind.SPIN, -1, 0)
-        for chunk in row_chunks(len(rows), hard.index.size) if len(hard) else ():
+        for chunk in row_chunks(len(rows), hard.index.size + len(units)) if len(hard) else ():
             values = rows[chunk][:, column[hard.index]].astype(float)
             is_whole = ((values == lowest) | ((values > 0) & (values % 1 == 0))).all(axis=2)
-            numbers = np.moveaxis(values.clip(min=0).astype(int), 2, 0)
+            numbers = np.moveaxis(np.fmax(values, 0).astype(int), 2, 0)
             is_broken = is_whole & (hard.weights[(np.arange(len(hard)), *numbers)] == -np.inf)
             if is_broken.any():
                 row, table = np.argwhere(is_broken)[0]
@@ -59,25 +60,39 @@ def require_allowed(model: Model, rows: Array) -> None:
                 )
 
 
-def with_base_rates(model: Model, rows: Array, row_weights: Array) -> Model:
+def with_base_rates(model: Model, rows: Rows, row_weights: Array) -> Model:
     """Note the mean and variance of each observed slot in the data."""
     units = model.units
-    columns = units.take(units.observed)
+    rates = np.full((units.n_slots, 2), np.nan)
+    rates[units.slots(units.observed)] = slot_rates(units.take(units.observed), rows, row_weights)
+    return replace(model, notes=replace(model.notes, base_rates=rates))
+
+
+def slot_rates(columns: Units, rows: Rows, row_weights: Array) -> Array:
+    """(slots, 2) means and variances over the cells that are given, or NaN where none is."""
     is_plain = not (columns.kind == Kind.CATEGORICAL).any()
     real = np.flatnonzero(columns.kind == Kind.GAUSSIAN)
-    origin = rows[0, real].astype(float)  # spares the variance a large mean's rounding
-    mean, (first, second) = np.zeros(columns.n_slots), np.zeros((2, len(real)))
-    for chunk in row_chunks(len(rows), 32 * columns.n_slots):
-        shares, offsets = row_weights[chunk] / len(rows), rows[chunk, real] - origin
-        mean += shares @ (rows[chunk] if is_plain else columns.slot_values(rows[chunk]))
+    origin = np.full(len(real), np.nan)  # a given value spares the variance a large mean's rounding
+    mass, mean = np.zeros(len(columns)), np.zeros(columns.n_slots)
+    first, second = np.zeros((2, len(real)))
+    for some in row_chunks(len(rows), 32 * columns.n_slots):
+        chunk, shares = rows[some], row_weights[some] / len(rows)
+        origin = np.where(np.isnan(origin), np.fmax.reduce(chunk[:, real]), origin)
+        values, offsets = chunk if is_plain else columns.slot_values(chunk), chunk[:, real] - origin
+        if np.isnan(chunk.min(initial=0)):
+            values, offsets = np.nan_to_num(values), np.nan_to_num(offsets)
+            mass += shares @ ~np.isnan(chunk)
+        else:
+            mass += shares.sum()
+        mean += shares @ values
         first += shares @ offsets
         second += shares @ offsets**2
+    mass[mass == 0] = np.nan
+    mean, first = mean / mass[columns.slot_unit], first / mass[real]
     # A discrete slot's variance follows from its mean.
     variance = np.where(columns.kind[columns.slot_unit] == Kind.SPIN, 1, mean) - mean**2
-    variance[columns.first_slot[real]] = second - first**2
-    rates = np.full((units.n_slots, 2), np.nan)
-    rates[units.slots(units.observed)] = np.column_stack([mean, np.maximum(variance, 0)])
-    return replace(model, notes=replace(model.notes, base_rates=rates))
+    variance[columns.first_slot[real]] = second / mass[real] - first**2
+    return np.column_stack([mean, np.maximum(variance, 0)])
 
 
 def gaussian_deviations(model: Model) -> Array:

@@ -9,7 +9,9 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.rows import Rows, columns_of, mapped
 from pgmbm.ir.unit_types import Kind
+from pgmbm.train.preparation import slot_rates
 
 
 class Scaling(NamedTuple):
@@ -22,7 +24,7 @@ class Scaling(NamedTuple):
         return Scaling(-self.shift / self.scale, 1 / self.scale)
 
 
-def standardised(model: Model, rows: Array) -> tuple[Model, Array, Scaling]:
+def standardised(model: Model, rows: Rows) -> tuple[Model, Rows, Scaling]:
     """The model and rows to train on, and the scaling that leads back to the data's units.
 
     A model that was never trained has weights that suit any data, so they are kept as they are.
@@ -31,13 +33,17 @@ def standardised(model: Model, rows: Array) -> tuple[Model, Array, Scaling]:
         raise InvalidValueError("standardize would change frozen weights; scale the data yourself")
     units, observed = model.units, model.units.observed
     is_real = units.kind[observed] == Kind.GAUSSIAN
-    mean, deviation = rows[:, is_real].mean(0, dtype=float), rows[:, is_real].std(0, dtype=float)
+    rates = slot_rates(units.take(observed[is_real]), columns_of(rows, is_real), np.ones(len(rows)))
+    mean, deviation = np.nan_to_num(rates[:, 0]), np.sqrt(rates[:, 1])
     back = Scaling(np.zeros(len(units)), np.ones(len(units)))
     back.shift[observed[is_real]] = mean
     back.scale[observed[is_real]] = np.where(deviation > 1e-10 * np.abs(mean), deviation, 1)
     if model.notes.base_rates is not None:
         model = rescaled(model, back.inverse())
-    return model, (rows - back.shift[observed]) / back.scale[observed], back
+    shift, scale = back.shift[observed], back.scale[observed]
+    if is_real.any():
+        rows = mapped(rows, lambda some: (some - shift) / scale)
+    return model, rows, back
 
 
 def rescaled(model: Model, scaling: Scaling) -> Model:

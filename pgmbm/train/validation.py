@@ -7,7 +7,7 @@ from typing import Any
 from pgmbm.infer import likelihood
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.query import SUMS, ask
-from pgmbm.ir.data import observed_rows
+from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.train.estimator import Job
@@ -21,7 +21,7 @@ _EXACT_SECONDS = 0.3
 class Validation:
     def __init__(self, job: Job, data: Any) -> None:
         try:
-            self.rows = observed_rows(job.model.units, data, missing=True)
+            self.rows = streamed_rows(job.model.units, data, missing=True)
         except InvalidValueError as error:
             raise InvalidValueError(f"the validation rows: {error}") from None
         if not self.rows.shape[0]:

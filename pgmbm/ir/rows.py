@@ -1,0 +1,95 @@
+"""Data that is made dense only a few rows at a time, so memory does not grow with its length."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.energy import row_chunks
+
+#: A part of an array is copied outright if the whole has at most this many cells.
+_SMALL = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class LazyRows:
+    """Indexed by a slice or by row numbers, it gives those rows as an array."""
+
+    n_rows: int
+    fetch: Callable[[Any], Array]
+
+    def __len__(self) -> int:
+        return self.n_rows
+
+    def __getitem__(self, rows: slice | Array) -> Array:
+        return self.fetch(rows)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.n_rows, self[:0].shape[1]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self[:0].dtype
+
+
+Rows: TypeAlias = Array | LazyRows
+
+
+def sparse_rows(matrix: Any) -> LazyRows:
+    """For any of scipy's sparse containers, holding real numbers."""
+    matrix = matrix.tocsr()
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    parts = (matrix.data[some] for some in row_chunks(matrix.nnz, 8))
+    # Bytes make dense rows an eighth the size, and kernels read them as they are.
+    is_bytes = all(((part >= 0) & (part <= 255) & (part == np.rint(part))).all() for part in parts)
+    dtype = np.uint8 if is_bytes else matrix.dtype
+    return LazyRows(matrix.shape[0], lambda rows: matrix[rows].astype(dtype, copy=False).toarray())
+
+
+def take(rows: Rows, numbers: Array) -> Rows:
+    """The rows with these numbers, which ascend."""
+    if len(numbers) == len(rows):
+        return rows
+    if _is_small(rows):
+        return rows[numbers]
+    return LazyRows(len(numbers), lambda some: rows[numbers[some]])
+
+
+def mapped(rows: Rows, function: Callable[[Array], Array]) -> Rows:
+    """`function` takes any number of rows to as many."""
+    if _is_small(rows):
+        return function(rows[:])
+    return LazyRows(len(rows), lambda some: function(rows[some]))
+
+
+def columns_of(rows: Rows, mask: Array) -> Rows:
+    return rows if mask.all() else mapped(rows, lambda some: some.compress(mask, axis=1))
+
+
+def _is_small(rows: Rows) -> bool:
+    return isinstance(rows, np.ndarray) and rows.size <= _SMALL
+
+
+def chunks(rows: Rows) -> Iterator[Array]:
+    return (rows[some] for some in row_chunks(*rows.shape))
+
+
+def count_missing(rows: Rows) -> Array:
+    """The NaN cells of each column."""
+    counts = np.zeros(rows.shape[1], np.int64)
+    for chunk in chunks(rows) if rows.dtype.kind == "f" else ():
+        if np.isnan(chunk.min(initial=0)):
+            counts += np.isnan(chunk).sum(axis=0)
+    return counts
+
+
+def has_missing(rows: Rows) -> bool:
+    return bool(count_missing(rows).any())
