@@ -5,23 +5,26 @@ from dataclasses import fields
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from pgmbm.infer import annealing, expectations, likelihood, prediction, states
+from pgmbm.infer import annealing, columns, expectations, likelihood, prediction, states
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.exact import Budget, Cost
+from pgmbm.infer.interactions import Interactions, interactions
 from pgmbm.infer.query import CHAINS, SUMS, Query, ask, given
 from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.thermodynamics import Thermodynamics, thermodynamics
+from pgmbm.io.encoding.rows import encode_evidence, unit_rows, values_of
 from pgmbm.ir.arguments import Array, Seed, generator
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model, require_numeric
 from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label
 from pgmbm.passes.registry import run_passes
+from pgmbm.train.encoded import in_own_scale
 from pgmbm.train.fitting import train
 from pgmbm.train.history import History
 from pgmbm.train.options import Training
 
-Evidence: TypeAlias = Mapping[Any, float] | None
+Evidence: TypeAlias = Mapping[Any, Any] | None
 T = TypeVar("T")
 
 _LIKELIHOODS = (*SUMS, "raise")
@@ -45,7 +48,7 @@ def compile(
     if not isinstance(model, Model):
         raise InvalidValueError(f"compile takes a Model, not {type(model).__name__}")
     runtime = Runtime(backend, threads, budget or Budget())
-    model = run_passes(model, passes, data=data, rng=rng)
+    model = run_passes(model, passes, data=values_of(unit_rows(model, data)), rng=rng)
     require_numeric(model)
     return Program(model, runtime)
 
@@ -56,6 +59,9 @@ class Program:
     Queries take the keywords `method` ("auto" is exact whenever that fits the budget),
     `temperature` and `rng`, and, for sampling, `chains`, `sweeps`, `burn_in`, `thin` and
     `target_error`. See docs/inference.md.
+
+    If the model has an `encoding`, data and evidence hold a table's own labels and scales, in a
+    DataFrame or an array alike. See docs/columns.md.
     """
 
     def __init__(self, model: Model, runtime: Runtime) -> None:
@@ -81,39 +87,47 @@ class Program:
         """Train from the current weights, in place. See docs/training.md for the options."""
         for name in options:
             one_of("option", name, [field.name for field in fields(Training)])
+        rows, held = unit_rows(self._model, X), unit_rows(self._model, valid)
         self._model, history = train(
             self._model,
-            X,
+            values_of(rows),
             Training(**options),
             self._runtime,
             generator(rng),
-            valid=valid,
+            valid=values_of(held),
             sample_weight=sample_weight,
             checkpoint=checkpoint,
             resume=resume,
             progress=progress,
         )
-        return history
+        return in_own_scale(history, rows, sample_weight, held)
 
     def log_partition(self, evidence: Evidence = None, **how: Any) -> Estimate[float]:
         """The log of the total weight of the states that agree with the evidence."""
-        return self._answer(likelihood.log_partition, SUMS, how, evidence).announced()
+        return self._answer(columns.log_partition, SUMS, how, evidence).announced()
 
     def log_prob(self, X: Any, **how: Any) -> Estimate[Array]:
         """One value a row, given its inputs. NaN entries are summed out."""
-        return self._answer(likelihood.log_prob, _LIKELIHOODS, how, X).announced()
+        return self._answer(columns.log_prob, _LIKELIHOODS, how, X).announced()
 
     def log_likelihood(self, X: Any, **how: Any) -> Estimate[float]:
         """The mean of `log_prob`."""
-        return self._answer(likelihood.log_likelihood, _LIKELIHOODS, how, X).announced()
+        return likelihood.mean_of(self._answer(columns.log_prob, _LIKELIHOODS, how, X)).announced()
 
-    def marginals(self, evidence: Evidence = None, **how: Any) -> Estimate[dict[Label, Array]]:
+    def marginals(self, evidence: Evidence = None, **how: Any) -> Estimate[dict[Label, Any]]:
         """{label: state probabilities, or a Gaussian's (mean, variance)}."""
-        return self._answer(expectations.marginals, CHAINS, how, evidence).announced()
+        return self._answer(columns.marginals, CHAINS, how, evidence).announced()
 
     def moments(self, X: Any = None, **how: Any) -> Estimate[dict[Scope, float]]:
         """{labels: expectation} of each factor: free, or clamped to the rows of `X`."""
-        return self._answer(expectations.moments, CHAINS, how, X).announced()
+        return self._answer(expectations.moments, CHAINS, how, self._rows(X)).announced()
+
+    def interactions(
+        self, n: int = 10, *, order: int = 3, reference: Evidence = None, temperature: float = 1.0
+    ) -> Interactions:
+        """The n strongest pairs and triplets of columns, with the hidden units summed out."""
+        how = {"temperature": temperature}
+        return self._answer(interactions, ("auto",), how, n, order, reference)
 
     def thermodynamics(
         self, temperatures: Any, evidence: Evidence = None, **how: Any
@@ -124,46 +138,59 @@ class Program:
         how["rng"] = generator(how.get("rng"))
         at = partial(self._query, (*CHAINS, "ais"), **how)
         with self._runtime.blas_threads():
-            curves = thermodynamics(lambda t: at(temperature=t), temperatures, evidence)
+            curves = thermodynamics(
+                lambda t: at(temperature=t), temperatures, self._given(evidence)
+            )
         curves.energy.announced()
         return curves
 
     def sample(
         self, n: int = 1, evidence: Evidence = None, *, hidden: bool = False, **how: Any
-    ) -> Array:
+    ) -> Any:
         """n rows of `observed_labels`, or of all `labels` with `hidden`."""
-        drawn, _ = self._answer(states.sample, CHAINS, how, n, evidence)
-        return drawn if hidden else drawn[:, self._model.units.observed]
+        return self._answer(columns.sample, CHAINS, how, n, evidence, hidden)
 
     def trace(
         self, draws: int, evidence: Evidence = None, *, initial: Any = None, **how: Any
     ) -> states.Trace:
         """The whole states of each chain, draw by draw, with R-hat and effective sample size."""
         methods = ("auto", "gibbs", "tempering")
-        return self._answer(states.trace, methods, how, draws, evidence, initial)
+        return self._answer(states.trace, methods, how, draws, self._given(evidence), initial)
 
     def map(self, evidence: Evidence = None) -> states.Minimum:
         """A most probable state of all units, exactly, and its energy."""
-        return self._answer(states.most_probable, ("auto",), {}, evidence)
+        return self._answer(states.most_probable, ("auto",), {}, self._given(evidence))
 
     def cost(self, evidence: Evidence = None) -> Cost:
         """The width, time and memory of an exact log Z. `BudgetError` tells them if too large."""
-        return self._runtime.engine(self._model, given(self._model, evidence)[0], 1).cost
+        clamped, _ = given(self._model, self._given(evidence))
+        return self._runtime.engine(self._model, clamped, 1).cost
 
     def anneal(self, **options: Any) -> annealing.Solutions:
         """Search for states of low energy. See docs/annealing.md for the options."""
         for name in options:
             one_of("option", name, annealing.anneal.__kwdefaults__ or ())
+        if "evidence" in options:
+            options["evidence"] = self._given(options["evidence"])
         with self._runtime.blas_threads():
             return annealing.anneal(self._model, self._runtime, **options)
 
     def transform(self, X: Any, **how: Any) -> Array:
         """The hidden units' posterior means; a column for each state of a categorical one."""
-        return self._answer(prediction.transform, CHAINS, how, X)
+        return self._answer(prediction.transform, CHAINS, how, self._rows(X))
 
-    def reconstruct(self, X: Any, **how: Any) -> Array:
+    def reconstruct(self, X: Any, **how: Any) -> Any:
         """The visible units' means given `transform(X)`; a categorical unit's likeliest state."""
-        return self._answer(prediction.reconstruct, CHAINS, how, X)
+        return self._answer(columns.reconstruct, CHAINS, how, X)
+
+    def impute(self, X: Any, how: str = "mode", *, probabilities: bool = False, **more: Any) -> Any:
+        """`X` with each missing value filled by its "mode", its "mean" or a "draw".
+
+        `probabilities` gives a DataFrame with more columns, which say how sure each fill is.
+        """
+        from pgmbm.infer import filling
+
+        return self._answer(filling.impute, CHAINS, more, X, how, probabilities)
 
     def predict(self, inputs: Any, **how: Any) -> Array:
         """Each visible unit's likeliest value given a row of inputs, or a Gaussian's mean."""
@@ -172,6 +199,12 @@ class Program:
     def predict_proba(self, inputs: Any, **how: Any) -> Array:
         """P(1) of each two-state visible unit, and a column for each state of a categorical one."""
         return self._answer(prediction.predict_proba, CHAINS, how, inputs)
+
+    def _rows(self, data: Any) -> Any:
+        return values_of(unit_rows(self._model, data))
+
+    def _given(self, evidence: Evidence) -> Evidence:
+        return encode_evidence(self._model, evidence).values
 
     def _query(
         self,

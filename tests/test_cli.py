@@ -150,10 +150,11 @@ def test_a_mistake_exits_2_with_one_line(line, message):
 
 def test_divergence_and_truncation_spare_a_good_result(folder):
     answer("run training.yaml --out out")
-    before = {path: path.read_bytes() for path in (folder / "out").iterdir()}
+    results = [folder / "out" / name for name in ("model.npz", "metrics.json", "spec.yaml")]
+    before = {path: path.read_bytes() for path in results}
     result = call("run training.yaml --out out --set train.learning_rate=50 --set train.epochs=99")
     assert (result.exit_code, "diverged" in result.stderr) == (2, True)
-    assert {path: path.read_bytes() for path in (folder / "out").iterdir()} == before
+    assert {path: path.read_bytes() for path in results} == before
     (folder / "cut.npz").write_bytes(before[folder / "out/model.npz"][:-40])
     result = subprocess.run(
         [sys.executable, "-m", "pgmbm", "logz", "cut.npz"], capture_output=True, text=True

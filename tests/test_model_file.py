@@ -12,6 +12,10 @@ from hypothesis import given
 
 from pgmbm import Model, State, Unit
 from pgmbm.io.atomic import replacing
+from pgmbm.io.encoding.bins import Bins
+from pgmbm.io.encoding.labels import Labels
+from pgmbm.io.encoding.scales import Scaled
+from pgmbm.io.encoding.table import Encoding
 from pgmbm.io.model_file import load, save
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.model import Notes, assemble
@@ -38,6 +42,22 @@ def fixture_model():
     return dataclasses.replace(model, notes=Notes(2 * j, rates, ("cut", -0.5, 3.0)))
 
 
+def encoded_fixture_model():
+    codecs = (
+        Labels("smoker", "binary", ("no", "yes")),
+        Labels("vote", "spin", (-1, 1)),
+        Labels("dose", "categorical", (0.5, 1, 2)),
+        Labels("zip", "code", ("007", "010")),
+        Bins("visits", "count", ((-0.5, 0.5, 0.0), (0.5, None, 3.0)), 0),
+        Bins("profit", "binned", ((None, 0.0, -2.0), (0.0, 0.0, 0.0), (0.0, None, 4.0)), 2),
+        Scaled("height", "gaussian", 170.0, 9.0, 1, 0.1),
+        Scaled("income", "positive", 10.0, 0.5, None, None),
+    )
+    names = ("id", *(codec.name for codec in codecs))
+    encoding = Encoding(codecs, names, True, {"id": "why"}, 99, ("-9",), {"dose": "noted"})
+    return assemble(encoding.units(), notes=Notes(encoding=encoding))
+
+
 @pytest.fixture
 def path(tmp_path):
     save(fixture_model(), tmp_path / "model")
@@ -50,6 +70,40 @@ def test_format_1_still_loads_and_everything_is_kept(path):
         assert model == expected
         assert model.frozen == expected.frozen
         np.testing.assert_equal(vars(model.notes), vars(expected.notes))
+
+
+def test_format_1_keeps_an_encoding(path):
+    expected = encoded_fixture_model()
+    save(expected, path)
+    for model in (load(FIXTURE.with_name("model_format_1_encoded.npz")), load(path)):
+        assert (model, model.encoding) == (expected, expected.encoding)
+
+
+@pytest.mark.parametrize(
+    ("column", "change", "message"),
+    [
+        (0, {"type": "date"}, "unknown column type"),
+        (0, {"labels": ["no", "no"]}, "twice"),
+        (0, {"labels": ["no", 1]}, "text or finite numbers"),
+        (0, {"name": "other"}, "each of its columns once"),
+        (2, {"labels": [1, 2]}, "'dose' is not as"),
+        (4, {"ranges": [[0.5, None, 3], [-0.5, 0.5, 0]]}, "not in order"),
+        (4, {"ranges": [[0], [1]]}, "damaged"),
+        (6, {"scale": 0}, "scale is not valid"),
+        (6, {"shift": "x"}, "damaged"),
+        (6, {"decimals": 10**9}, "scale is not valid"),
+    ],
+)
+def test_an_encoding_is_verified(path, column, change, message):
+    save(encoded_fixture_model(), path)
+    with np.load(path) as archive:
+        stored = dict(archive)
+    header = json.loads(stored["header"].tobytes())
+    header["encoding"]["codecs"][column] |= change
+    with path.open("wb") as file:
+        np.savez(file, **stored | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+    with pytest.raises(FileError, match=message):
+        load(path)
 
 
 @given(model=models(min_units=0, hard_zeros=True))
@@ -104,7 +158,7 @@ def test_a_cut_or_flipped_file_never_gives_another_model(path):
         ({}, {"factors.0.index": np.zeros((1, 1))}, "float64"),
         ({}, {"factors.0.index": np.full((1, 1), 99)}, "leaves the indices"),
         ({}, {"factors.0.weights": np.array([np.nan])}, "is nan"),
-        ({}, {"factors.0.weights": np.array([None])}, "damaged"),
+        ({}, {"factors.0.weights": np.array([None])}, "pickled"),
         ({}, {"base_rates": np.ones((2, 2))}, "base_rates"),
     ],
 )

@@ -1,6 +1,5 @@
 """The groups of options that mean the same in every command."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -99,20 +98,32 @@ class Given:
         Path | None, Option(help="A UAI evidence file, or JSON of {label: value}.")
     ] = None
     given: Annotated[
-        list[str] | None, Option(metavar="LABEL=VALUE", help="Evidence on one unit. Repeatable.")
+        list[str] | None,
+        Option(metavar="LABEL=VALUE", help="One unit's or column's value. Repeatable."),
     ] = None
 
     def values(self, model: "Model") -> dict["Label", Any]:
         found = {} if self.evidence is None else _read_evidence(self.evidence, model)
         for text in self.given or ():
-            ((name, written),) = assignments("--given", [text]).items()
-            label, value = label_for(model.units, name), number("--given", written)
+            name, written = _split_given(text, model.units)
+            label = label_for(model.units, name)
+            is_column = model.encoding is not None and label not in model.hidden_labels
+            label, value = (name, written) if is_column else (label, number("--given", written))
             if found.setdefault(label, value) != value:
                 raise InvalidValueError(f"{label!r} is given as {found[label]} and as {value}")
         return found
 
 
+def _split_given(text: str, units: "Units") -> tuple[str, str]:
+    """At the first = that ends a label: both a name and a value, such as <=50K, may hold one."""
+    for at in (i for i, letter in enumerate(text) if letter == "=" and text.count("=") > 1):
+        if text[:at].strip() in units:
+            return text[:at].strip(), text[at + 1 :].strip()
+    return next(iter(assignments("--given", [text]).items()))
+
+
 def _read_evidence(path: Path, model: "Model") -> dict["Label", Any]:
+    from pgmbm.io.encoding.rows import encode_evidence
     from pgmbm.io.strict_json import from_json
     from pgmbm.io.text import read_text
     from pgmbm.io.uai import read_evidence
@@ -120,13 +131,15 @@ def _read_evidence(path: Path, model: "Model") -> dict["Label", Any]:
 
     text = read_text(path)
     if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
+        if model.encoding is not None:
+            raise FileError(f'{path}: a model of columns takes JSON, as in {{"smoker": "yes"}}')
         return dict(read_evidence(path, model))
     try:
         named = from_json(text)
         if not isinstance(named, dict):
             raise ValueError('expected labels and their values, as in {"a": 1}')
         found = {label_for(model.units, name): value for name, value in named.items()}
-        evidence_arrays(model.units, found)
+        evidence_arrays(model.units, encode_evidence(model, found).values)
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path}: {error}") from None
     return found
@@ -153,24 +166,27 @@ def number(flag: str, text: str) -> float:
 
 def label_for(units: "Units", text: str) -> "Label":
     """The label that this text spells: itself, or else the integer or tuple that it is in JSON."""
-    from pgmbm.io.text import composed
+    from pgmbm.io.spelling import composed
+    from pgmbm.io.strict_json import from_json
     from pgmbm.ir.units import as_label
 
     for spelling in (text, composed(text)):
         if spelling in units:
             return spelling
     try:
-        return as_label(json.loads(text))
+        return as_label(from_json(text))
     except ValueError:
         return text
 
 
 def labels_for(units: "Units", text: str) -> list[Any]:
     """A JSON list, or names between commas."""
+    from pgmbm.io.strict_json import from_json
+
     if not text.lstrip().startswith("["):
         return [label_for(units, part.strip()) for part in text.split(",") if part.strip()]
     try:
-        return list(json.loads(text))
+        return list(from_json(text))
     except ValueError as error:
         fault = f"{text!r} is not a JSON list of labels ({error})"
         raise InvalidValueError(f"{fault}; quote the names, or leave out the brackets") from None

@@ -28,6 +28,8 @@ def log_z(loaded: Loaded, given: Given, how: How, out: UaiResult = None) -> Answ
 @command("marginals")
 def marginals(loaded: Loaded, given: Given, how: How, out: UaiResult = None) -> Answer:
     """Every unit's state probabilities, or a Gaussian's mean and variance."""
+    import numpy as np
+
     from pgmbm.io.uai import format_marginals
 
     program = loaded.program(how)
@@ -36,22 +38,31 @@ def marginals(loaded: Loaded, given: Given, how: How, out: UaiResult = None) -> 
     found = program.marginals(given.values(program.model), **how.keywords(loaded))
     values, errors = list(found.value.values()), list(found.stderr.values())
     if out is not None:
-        write_text(out, format_marginals(values))
+        write_text(out, format_marginals([np.asarray(value) for value in values]))
+    states = [value.index.tolist() if hasattr(value, "index") else None for value in values]
     content = {
         "labels": list(found.value),
+        **({"states": states} if any(states) else {}),
         "marginals": values,
         **described(found),
         "stderr": errors,
     }
     largest = max((error.max() for error in errors), default=0)
     verdict = "exact" if found.exact else f"by {found.method}; standard errors up to {largest:.2g}"
-    rows = ([label, " ".join(map(cell, value.tolist()))] for label, value in found.value.items())
+    rows = zip(found.value, map(_marginal_line, values, states), strict=True)
     return Answer(content, f"{table(rows)}\n({verdict})")
+
+
+def _marginal_line(value: Any, states: list[Any] | None) -> str:
+    if states is None:
+        return _in_line(value)
+    return "; ".join(f"{s}: {cell(p)}" for s, p in zip(states, value.tolist(), strict=True))
 
 
 @command("map")
 def most_probable(loaded: Loaded, given: Given, limits: Limits, out: UaiResult = None) -> Answer:
     """A most probable state, exactly."""
+    from pgmbm.infer.columns import decoded
     from pgmbm.io.uai import format_state
 
     program = loaded.program(limits)
@@ -60,7 +71,12 @@ def most_probable(loaded: Loaded, given: Given, limits: Limits, out: UaiResult =
     if out is not None:
         write_text(out, format_state(model, state))
     content = {"labels": model.labels, "state": state, "energy": energy, "exact": True}
-    return Answer(content, f"energy {energy:.10g} (exact)\nstate  {_in_line(state)}")
+    text = f"energy {energy:.10g} (exact)\nstate  {_in_line(state)}"
+    if model.encoding is not None:
+        observed = model.units.observed
+        row = {k: v.item(0) for k, v in decoded(model, observed, state[None, observed]).items()}
+        content, text = content | {"row": row}, f"{text}\n{table(row.items())}"
+    return Answer(content, text)
 
 
 @command("anneal")

@@ -1,16 +1,17 @@
 """Model files: an .npz archive of arrays with a JSON header, and no pickle."""
 
 import json
-import zipfile
-import zlib
 from collections.abc import Mapping
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pgmbm.io.arrays import open_archive
 from pgmbm.io.atomic import replacing
+from pgmbm.io.encoding.table import Encoding
+from pgmbm.io.strict_json import from_json
+from pgmbm.io.text import read_bytes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, PgmbmError
 from pgmbm.ir.factors import Factors
@@ -29,7 +30,6 @@ _UNIT_COLUMNS: dict[str, type] = {
     "group": np.int64,
     "position": np.int64,
 }
-_ARCHIVE_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
 _CONTENT_FAULTS = (PgmbmError, ValueError, TypeError, LookupError, OverflowError, MemoryError)
 
 
@@ -48,6 +48,8 @@ def to_arrays(model: Model) -> dict[str, Array]:
     """The members of a model's archive."""
     verify(model)
     units, notes = model.units, model.notes
+    if notes.encoding is not None:
+        notes.encoding.codecs_of(units)
     arrays: dict[str, Array] = {
         f"units.{name}": np.asarray(getattr(units, name), dtype)
         for name, dtype in _UNIT_COLUMNS.items()
@@ -72,6 +74,7 @@ def to_arrays(model: Model) -> dict[str, Array]:
         "decimated_at": _encode_scalar(notes.decimated_at),
         "objective": notes.objective,
         "base_rates": notes.base_rates is not None,
+        "encoding": notes.encoding and notes.encoding.to_data(),
     }
     text = json.dumps(header, default=lambda scalar: scalar.item())
     arrays["header"] = np.frombuffer(text.encode(), np.uint8)
@@ -84,21 +87,15 @@ def from_arrays(archive: Mapping[str, Any]) -> Model:
 
 def load(path: str | PathLike[str]) -> Model:
     """Read and verify a model file."""
-    try:
-        file = Path(path).open("rb")  # noqa: SIM115
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from None
-    with file:
-        if (start := file.read(2)) != b"PK":
-            raise FileError(f"{path} is {'not a pgmbm model file' if start else 'empty'}")
-        file.seek(0)
+    if (start := read_bytes(path, 2)) != b"PK":
+        raise FileError(f"{path} is {'not a pgmbm model file' if start else 'empty'}")
+    with open_archive(path) as archive:
         try:
-            with np.load(file, allow_pickle=False) as archive:
-                return from_arrays(archive)
+            return from_arrays(archive)
         except _NotReadableError as error:
             raise FileError(f"{path} {error}") from None
-        except _ARCHIVE_FAULTS:
-            raise FileError(f"{path} is truncated or damaged; copy or save it again") from None
+        except FileError:
+            raise
         except _CONTENT_FAULTS as error:
             raise FileError(f"{path} is damaged: {error}") from None
 
@@ -155,7 +152,9 @@ def _array(archive: Mapping[str, Any], name: str, dtype: type, ndim: int | None)
 
 def _read_header(archive: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        header = json.loads(_array(archive, "header", np.uint8, 1).tobytes())
+        header = from_json(_array(archive, "header", np.uint8, 1).tobytes().decode())
+    except FileError:
+        raise
     except ValueError:
         header = None
     if not isinstance(header, dict) or header.get("pgmbm") != "model":
@@ -187,6 +186,8 @@ def _read_model(header: dict[str, Any], archive: Mapping[str, Any]) -> Model:
     verify(model)
     rates = model.notes.base_rates
     _require(rates is None or rates.shape == (units.n_slots, 2), "base_rates has the wrong shape")
+    if model.encoding is not None:
+        model.encoding.codecs_of(units)
     return model
 
 
@@ -210,6 +211,7 @@ def _read_notes(header: dict[str, Any], archive: Mapping[str, Any]) -> Notes:
         decimated_at=None if temperature is None else _decode_scalar(temperature),
         base_rates=_array(archive, "base_rates", np.float64, 2) if header["base_rates"] else None,
         objective=objective,
+        encoding=None if header.get("encoding") is None else Encoding.from_data(header["encoding"]),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label, Unit, Units
 from pgmbm.ir.verify import verify
 
+if TYPE_CHECKING:
+    from pgmbm.io.encoding.table import Encoding
+
 
 @dataclass(frozen=True)
 class Notes:
@@ -30,6 +33,8 @@ class Notes:
     base_rates: Array | None = None
     #: For a model read from a problem file: (name, scale, shift) of scale * energy + shift.
     objective: tuple[str, float, float] | None = None
+    #: For a model of a table's own columns: how their labels and scales become units' values.
+    encoding: Encoding | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,6 +87,15 @@ class Model:
     @property
     def hidden_labels(self) -> tuple[Label, ...]:
         return self.units.take(self.units.hidden).labels
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """With one, data and evidence are in a table's own terms. See docs/columns.md."""
+        return self.notes.encoding
+
+    def without_encoding(self) -> Model:
+        """The same model, which takes and gives the values of its units."""
+        return replace(self, notes=replace(self.notes, encoding=None))
 
     @property
     def factor_groups(self) -> tuple[Factors, ...]:
@@ -214,6 +228,9 @@ class Model:
 
     def __str__(self) -> str:
         return printer.format_model(self)
+
+    def _repr_html_(self) -> str:
+        return printer.format_html(self)
 
 
 def assemble(

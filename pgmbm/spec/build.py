@@ -1,11 +1,14 @@
 """A spec's model, before and after its passes."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pgmbm.io.data_file import Table
+from pgmbm.io.encoding.models import require_distinct
+from pgmbm.io.encoding.table import Encoding
 from pgmbm.io.formats import load
 from pgmbm.ir import expressions, terms
 from pgmbm.ir.errors import InvalidValueError, one_of, unknown
@@ -20,25 +23,35 @@ from pgmbm.spec.sources import Rows
 
 def build_model(parsed: Parsed, data: Mapping[str, Rows], rng: np.random.Generator) -> Model:
     spec = parsed.spec
-    first = next((rows.table for rows in data.values()), None)
+    first = next(iter(data.values()), None)
     with parsed.at("model"):
         if spec.model.path is None:
             model = _declared(spec.model, first, with_biases=spec.train is not None)
         else:
             model = load(spec.model.path)
-    unused = dict(spec.parameters)
+    unused, columns = dict(spec.parameters), model.units.take(model.units.observed)
     model = _bind(model, spec.parameters, unused)
     train = data["train"].table if "train" in data else None
     for number, step in enumerate(spec.passes):
         with parsed.at("passes", number):
             model = run_passes(model, [chosen(step)], data=train, rng=rng)
             model = _bind(model, spec.parameters, unused)  # a pass may bring a symbol of its own
+            if model.encoding and (spec.train or spec.evaluate):
+                _require_same_columns(columns, model.units.take(model.units.observed))
     with parsed.at("parameters"):
         for name in unused:
             one_of(
                 "symbol", name, [*model.symbols, *(k for k in spec.parameters if k not in unused)]
             )
     return model
+
+
+def _require_same_columns(before: Units, after: Units) -> None:
+    if before.labels != after.labels or (before.kind != after.kind).any():
+        raise InvalidValueError(
+            "this changes the units that the columns are encoded for; choose their types in "
+            "data.types, or apply the pass to the trained model"
+        )
 
 
 def _bind(model: Model, values: Mapping[str, float], unused: dict[str, float]) -> Model:
@@ -48,12 +61,15 @@ def _bind(model: Model, values: Mapping[str, float], unused: dict[str, float]) -
     return model.substitute(present) if present else model
 
 
-def _declared(section: ModelSection, table: Table | None, *, with_biases: bool) -> Model:
+def _declared(section: ModelSection, rows: Rows | None, *, with_biases: bool) -> Model:
     weighted = [(_scope(term.units), _weight(term.weight)) for term in section.terms]
     tabulated = [(_scope(entry.units), _weight(entry.values)) for entry in section.tables]
     scopes = [scope for scope, _ in weighted + tabulated]
     named = dict.fromkeys(m.unit if isinstance(m, State) else m for scope in scopes for m in scope)
-    units = _units(section, table, named)
+    if any(group.type == "columns" for group in section.units.values()):
+        units = _column_units(section, rows)
+    else:
+        units = _units(section, rows.table if rows else None, named)
     if section.unit_type or not section.units:
         units = terms.collect_units(scopes, units, Unit(section.unit_type or "binary"))
     elif stray := [label for label in named if label not in units]:
@@ -68,7 +84,37 @@ def _declared(section: ModelSection, table: Table | None, *, with_biases: bool) 
     if with_biases:
         modelled = units.slots(np.flatnonzero(units.role != Role.INPUT))
         products.append(Factors.of(modelled[:, None], 0.0))
-    return assemble(units, products, terms.tables_from(units, tabulated, frozen_tables))
+    model = assemble(units, products, terms.tables_from(units, tabulated, frozen_tables))
+    return _with_encoding(model, rows.encoding) if rows and rows.encoding else model
+
+
+def _with_encoding(model: Model, encoding: Encoding) -> Model:
+    encoding.codecs_of(model.units)  # terms may have brought a visible unit that is no column
+    return replace(model, notes=replace(model.notes, encoding=encoding))
+
+
+def _column_units(section: ModelSection, rows: Rows | None) -> Units:
+    if rows is None:
+        raise InvalidValueError("units of type columns need data")
+    observed = [name for name, group in section.units.items() if group.role != "hidden"]
+    if len(observed) > 1:
+        raise InvalidValueError(
+            f"type columns takes all the data, so only one of {observed} can be observed"
+        )
+    parts = []
+    for name, group in section.units.items():
+        if group.type == "columns" and rows.encoding is not None:
+            parts.append(rows.encoding.units(str(name)))
+        elif group.type == "columns":
+            parts.append(Units.uniform(Group(str(name)), Unit(), rows.table.values.shape[1]))
+        elif group.size is None:
+            parts.append(Units.listed({name: group.unit()}))
+        else:
+            parts.append(Units.uniform(Group(str(name)), group.unit(), group.size))
+    units = Units.concatenate(parts)
+    if rows.encoding is not None:
+        require_distinct(units)
+    return units
 
 
 def _scope(members: list[Any]) -> terms.Scope:

@@ -1,12 +1,23 @@
 """The `data` section of a spec."""
 
+from dataclasses import fields
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, model_validator
 
+from pgmbm.io.read_options import ReadOptions
 from pgmbm.spec.section import Count, Positive, Section
 
 Split: TypeAlias = Literal["train", "valid", "test"]
+ColumnType: TypeAlias = Literal[
+    "binary", "spin", "categorical", "code", "count", "binned", "gaussian", "positive", "ignore"
+]
+
+_READING = {option.name: option.metadata["help"] for option in fields(ReadOptions)}
+
+
+def _reading(name: str) -> Any:
+    return Field(default=None, description=_READING[name])
 
 
 class Source(Section):
@@ -18,7 +29,15 @@ class Source(Section):
     )
     options: dict[str, Any] = Field(default={}, description="Of a data set that is generated.")
     path: str | None = None
-    key: str | None = Field(default=None, description="The array to read from an .npz file.")
+    format: str | None = _reading("format")
+    delimiter: str | None = _reading("delimiter")
+    decimal: str | None = _reading("decimal")
+    encoding: str | None = _reading("encoding")
+    header: bool | None = _reading("header")
+    skip_rows: int | None = _reading("skip_rows")
+    key: str | None = _reading("key")
+    na: list[str | int | float] | None = _reading("na")
+    n_features: int | None = _reading("n_features")
     rows: tuple[Annotated[int, Field(ge=0)], Count] | None = Field(
         default=None, description="[first, past the last], from 0."
     )
@@ -34,8 +53,32 @@ class Source(Section):
             raise ValueError("split and options go with dataset; key names an .npz file's array")
         if self.path is None and self.key is not None:
             raise ValueError("key goes with path; split names a part of a data set")
+        if (given := self.reading().given()) and self.path is None:
+            raise ValueError(f"{min(given)} goes with path: a data set is read in one way")
         if misplaced := {"name", "split"} & set(self.options):
             raise ValueError(f"{min(misplaced)} is no option of a data set")
+        return self
+
+    def reading(self) -> ReadOptions:
+        return ReadOptions(**{name: getattr(self, name) for name in _READING})
+
+
+class Validation(Section):
+    """Holds out a share of the training rows: single rows, whole blocks or whole groups."""
+
+    share: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    blocks: Annotated[int, Field(ge=2)] | None = Field(
+        default=None, description="Cut the rows into this many runs, as for a time series."
+    )
+    group: str | int | None = Field(
+        default=None, description="A column, such as the subject, whose rows stay together."
+    )
+    seed: Annotated[int, Field(ge=0)] = Field(default=0, description="Of the split alone.")
+
+    @model_validator(mode="after")
+    def _splits_one_way(self) -> "Validation":
+        if self.blocks is not None and self.group is not None:
+            raise ValueError("give blocks or group, not both")
         return self
 
 
@@ -58,7 +101,22 @@ class Data(Section):
     train: Source | None = None
     valid: Source | None = None
     test: Source | None = None
+    types: dict[str | int, ColumnType] = Field(
+        default={}, description="Overrules the guesses for units of type columns."
+    )
+    weight: str | int | None = Field(default=None, description="The column of sample weights.")
+    validation: Validation | None = None
     cross_validation: CrossValidation | None = None
+
+    @model_validator(mode="after")
+    def _has_rows_to_weigh_and_split(self) -> "Data":
+        for key in ("weight", "validation"):
+            if getattr(self, key) is not None and self.train is None:
+                raise ValueError(f"{key} needs train, whose rows it is about")
+        has_valid = self.valid or getattr(self.cross_validation, "held_out", None) == "valid"
+        if self.validation is not None and has_valid:
+            raise ValueError("validation makes valid from the training rows, but valid is given")
+        return self
 
     @model_validator(mode="after")
     def _has_room_for_a_fold(self) -> "Data":

@@ -9,6 +9,7 @@ import numpy as np
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.likelihood import mean_of
 from pgmbm.io.data_file import Table
+from pgmbm.io.encoding.rows import stacked_rows, take_rows
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import observed_rows
 from pgmbm.ir.errors import InvalidValueError
@@ -48,10 +49,23 @@ def check_evaluations(parsed: Parsed, model: Model) -> None:
             if isinstance(entry, schema.Accuracy) and not len(model.units.inputs):
                 raise InvalidValueError("accuracy needs units whose role is input")
             if isinstance(entry, schema.Reconstruction):
-                _numeric_columns(model.units, model.units.select("visible"))
+                _require_unscaled(
+                    model, _numeric_columns(model.units, model.units.select("visible"))
+                )
             if isinstance(entry, schema.Imputation):
-                _imputed_columns(model.units, entry)
+                _require_unscaled(model, _imputed_columns(model.units, entry))
         names |= given
+
+
+def _require_unscaled(model: Model, columns: Array) -> None:
+    """Errors are measured on the units' values, which must then be the data's own."""
+    codecs = model.encoding.codecs_of(model.units) if model.encoding else []
+    for codec in (codecs[column] for column in columns if codecs):
+        if codec.type not in ("binary", "spin"):
+            raise InvalidValueError(
+                f"the column {codec.name!r} is rescaled by its encoding; to measure this, "
+                f"declare gaussian units and set train.standardize"
+            )
 
 
 def evaluate(parsed: Parsed, program: Program, scored: Mapping[str, Table], seed: int) -> Metrics:
@@ -81,7 +95,7 @@ def _how(entry: schema.Evaluation) -> dict[str, Any]:
 
 
 def _first_rows(table: Table, count: int | None) -> Table:
-    return replace(table, values=table.values[:count])
+    return take_rows(table, slice(count))
 
 
 def _log_probs(
@@ -89,17 +103,17 @@ def _log_probs(
 ) -> dict[int, Estimate[Array]]:
     """Score one entry's rows with those of the later ones like it, so that log Z is found once."""
     how, table = _how(entries[first]), _first_rows(scored[entries[first].on], entries[first].rows)
-    parts = {first: table.values}
+    parts = {first: table}
     for number, entry in list(enumerate(entries))[first + 1 :]:
         if isinstance(entry, schema.LogLikelihood) and _how(entry) == how:
             other = _first_rows(scored[entry.on], entry.rows)
             are_dense = all(isinstance(each.values, np.ndarray) for each in (table, other))
             if are_dense and other.columns == table.columns and entry.method != "raise":
-                parts[number] = other.values
+                parts[number] = other
     if len(parts) > 1:
-        table = replace(table, values=np.concatenate(list(parts.values())))
+        table = stacked_rows(list(parts.values()))
     found = program.log_prob(table, rng=seed, **how)
-    ends = np.cumsum([0, *(values.shape[0] for values in parts.values())])
+    ends = np.cumsum([0, *map(len, parts.values())])
     return {number: _part(found, slice(*ends[i : i + 2])) for i, number in enumerate(parts)}
 
 

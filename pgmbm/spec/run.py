@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.infer.estimate import Estimate
 from pgmbm.io.data_file import Table
 from pgmbm.ir.arguments import as_path
-from pgmbm.ir.data import observed_rows
+from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model
 from pgmbm.program import Program, compile
+from pgmbm.report import write_report
 from pgmbm.spec import outputs
 from pgmbm.spec.build import build_model
 from pgmbm.spec.evaluations import Metrics, check_evaluations, evaluate
@@ -42,8 +44,8 @@ def run(
 ) -> Result:
     """Run a spec file, or a mapping of the same content. `overrides` has dotted keys.
 
-    With `out`, write model.npz, metrics.json and the resolved spec.yaml there once all is done.
-    Training keeps a checkpoint there, from which `resume` goes on.
+    With `out`, write model.npz, metrics.json, the resolved spec.yaml and report.html there once
+    all is done. Training keeps a checkpoint there, from which `resume` goes on.
     """
     parsed, folder = parse(spec, overrides), None if out is None else as_path(out)
     if folder is not None:
@@ -59,15 +61,18 @@ def run(
     check_evaluations(parsed, model)
     scored = _rows_to_score(parsed, model, data, binarizing)
     metrics: Metrics = {"n_units": model.n_units, "n_weights": model.n_weights}
-    history = None
+    history = log_z = None
     if parsed.spec.train is not None or parsed.spec.evaluate:
-        program = compile(model, backend=parsed.spec.backend, threads=parsed.spec.threads)
+        machine = parsed.spec.model_dump(include={"backend", "threads"})
+        program = compile(model, **machine)
         keeping = {"checkpoint": _checkpoint(parsed, folder), "resume": resume}
         history = _train(parsed, program, data, training, progress=progress, **keeping)
         model = program.model
         metrics["n_weights"] = model.n_weights
         metrics |= _training_metrics(history) if history is not None else {}
         try:
+            if model.encoding is not None:  # the rows are encoded already
+                program = compile(model.without_encoding(), **machine)
             metrics |= evaluate(parsed, program, scored, int(evaluating.integers(2**63)))
         except BaseException as error:
             if folder is not None and history is not None:
@@ -77,6 +82,7 @@ def run(
             raise
     if folder is not None:
         outputs.write(folder, parsed.spec, model, metrics)
+        _report(folder / "report.html", Result(model, metrics, history), data, log_z)
     return Result(model, metrics, history)
 
 
@@ -84,6 +90,21 @@ def untrained_model(spec: SpecSource, overrides: Mapping[str, Any]) -> Model:
     """The model that `run` would start to train."""
     parsed = parse(spec, overrides)
     return build_model(parsed, load_data(parsed), _streams(parsed)[0])
+
+
+def _report(
+    path: Path, result: Result, data: Mapping[str, Rows], log_z: Estimate[Any] | None
+) -> None:
+    rows = next(iter(data.values()), None)
+    write_report(
+        path,
+        result.model,
+        metrics=result.metrics,
+        history=result.history,
+        data=rows and rows.table,
+        sample_weight=rows and rows.weights,
+        log_z=log_z,
+    )
 
 
 def _streams(parsed: Parsed) -> list[np.random.Generator]:
@@ -115,7 +136,7 @@ def _rows_to_score(
                 rows = _required(data, split)
             with parsed.at("data", split):
                 found[split] = rows.fixed(rng)
-                observed_rows(model.units, found[split], missing=True)
+                streamed_rows(model.units, found[split], missing=True)
     return found
 
 
@@ -141,14 +162,17 @@ def _train(
     if rows.source.binarize == "sample" and options["method"] != "exact":
         options["binarize"] = "sample"
     with parsed.at("data", "train"):
-        values = observed_rows(units, table, fractions=True)
+        values = (
+            table if rows.encoding else streamed_rows(units, table, fractions=True, missing=True)
+        )
     if options["patience"] or options["validate_every"]:
         with parsed.at("train"):
             valid = _required(data, "valid")
         with parsed.at("data", "valid"):
-            keywords["valid"] = observed_rows(units, valid.fixed(rng.spawn(1)[0]), missing=True)
+            held = valid.fixed(rng.spawn(1)[0])
+            keywords["valid"] = held if valid.encoding else streamed_rows(units, held, missing=True)
     with parsed.at("train"):
-        return program.fit(values, rng=rng, **keywords, **options)
+        return program.fit(values, rng=rng, sample_weight=rows.weights, **keywords, **options)
 
 
 def _checkpoint(parsed: Parsed, folder: Path | None) -> Checkpoint | None:

@@ -17,7 +17,9 @@ Name: TypeAlias = str | int | list[str | int]
 
 
 class UnitGroup(Section):
-    type: Literal["binary", "spin", "gaussian", "categorical"] = "binary"
+    type: Literal["binary", "spin", "gaussian", "categorical", "columns"] = Field(
+        default="binary", description="columns: a unit for each of the data's, of its own type."
+    )
     role: Literal["visible", "hidden", "input"] = "visible"
     size: Count | None = None
     states: Count | None = None
@@ -27,7 +29,10 @@ class UnitGroup(Section):
     def _describes_a_unit(self) -> "UnitGroup":
         if self.type == "categorical" and self.states is None:
             raise ValueError("a categorical unit needs its number of states, as in states: 3")
-        self.unit()
+        if self.type != "columns":
+            self.unit()
+        elif (self.role, self.size, self.states, self.sigma) != ("visible", None, None, 1):
+            raise ValueError("the data's columns are visible, and set their own size and types")
         return self
 
     def unit(self) -> Unit:

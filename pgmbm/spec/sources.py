@@ -1,81 +1,255 @@
-"""A spec's data: loaded, scaled and converted as its sources say."""
+"""A spec's data: loaded, split, converted and encoded as the spec says."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from pgmbm.io.data_file import Table, read_table
+from pgmbm.io.cells import Cells, as_cells
+from pgmbm.io.data_file import Table, read_cells, read_table
 from pgmbm.io.datasets import DATASETS, load_dataset
+from pgmbm.io.encoding.rows import encode, holds_bits, take_rows
+from pgmbm.io.encoding.table import (
+    GROUPS,
+    WEIGHTS,
+    Encoding,
+    infer_encoding,
+    position_of,
+    warn_of_guesses,
+)
+from pgmbm.io.formats import load
+from pgmbm.io.spelling import folded
+from pgmbm.ir.arguments import Array
 from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.spec.data_schema import CrossValidation, Source
+from pgmbm.spec.data_schema import Data, Source
 from pgmbm.spec.parse import Parsed
+from pgmbm.spec.splitting import in_fold, in_share
 
 SPLITS = ("train", "valid", "test")
 
 
 @dataclass(frozen=True)
 class Rows:
+    #: The values of the observed units. With an encoding, it is `Encoded`.
     table: Table
     source: Source
+    weights: Array | None = None
+    encoding: Encoding | None = None
 
     def fixed(self, rng: np.random.Generator) -> Table:
         """With `binarize: sample` carried out once, for uses that cannot draw afresh."""
         if self.source.binarize != "sample":
             return self.table
         means, low = self.table.values, -1 if self.source.spins else 0
+
+        def draw(values: Array) -> Array:
+            return np.where(rng.uniform(low, 1, values.shape) < values, 1, low).astype(np.int8)
+
+        if not isinstance(means, np.ndarray):
+            return replace(self.table, values=_with_entries(means, draw(means.data)))
         drawn = np.empty(means.shape, np.int8)
         for rows in row_chunks(*means.shape):
-            threshold = rng.uniform(low, 1, means[rows].shape)
-            drawn[rows] = np.where(threshold < means[rows], 1, low)
+            drawn[rows] = draw(means[rows])
         return replace(self.table, values=drawn)
 
 
+@dataclass(frozen=True)
+class _Part:
+    """Rows on their way to becoming `Rows`."""
+
+    content: Table | Cells
+    source: Source
+    weights: Array | None = None
+    groups: Array | None = None
+
+    def take(self, rows: Array) -> "_Part":
+        content = self.content
+        content = content.take(rows) if isinstance(content, Cells) else take_rows(content, rows)
+        weights, groups = (None if x is None else x[rows] for x in (self.weights, self.groups))
+        return _Part(content, self.source, weights, groups)
+
+    def split(self, is_held: Array) -> tuple["_Part", "_Part"]:
+        return self.take(np.flatnonzero(~is_held)), self.take(np.flatnonzero(is_held))
+
+
 def load_data(parsed: Parsed) -> dict[str, Rows]:
-    data, found = parsed.spec.data, {}
-    for split in SPLITS:
-        if (source := getattr(data, split)) is not None:
-            with parsed.at("data", split):
-                found[split] = load_source(source, split)
-    if (plan := data.cross_validation) is not None:
+    """An encoding is made from the training file, without a cross-validation's fold."""
+    data, section = parsed.spec.data, parsed.spec.model
+    sources = {split: source for split in SPLITS if (source := getattr(data, split)) is not None}
+    with parsed.at("model"):
+        saved = load(section.path) if section.path is not None and sources else None
+    encoding = saved.encoding if saved else None
+    infers = any(group.type == "columns" for group in section.units.values())
+    if data.types and not infers:
+        with parsed.at("data", "types"):
+            raise InvalidValueError("types needs a group of units with type: columns")
+    shared: dict[str, Any] = {"na": encoding and encoding.na}
+    parts: dict[str, _Part] = {}
+    for split, source in sources.items():
+        if source.path is not None:
+            source = source.model_copy(update=shared | source.reading().given())
+        with parsed.at("data", split):
+            parts[split] = _read(source, split, data, keeps_cells=infers or encoding is not None)
+        if len(parts) == 1:
+            # A later LIBSVM file need not mention the last features.
+            content = parts[split].content
+            width = (content if isinstance(content, Cells) else content.values).shape[1]
+            shared = {"na": source.na, "n_features": None if _uses(data) else width - 1 or None}
+    if (folds := data.cross_validation) is not None:
         with parsed.at("data", "cross_validation"):
-            found["train"], found[plan.held_out] = _hold_out(found["train"], plan)
-    return found
+            is_held = in_fold(folds, len(parts["train"].content))
+            parts["train"], parts[folds.held_out] = parts["train"].split(is_held)
+    if infers and parts:
+        with parsed.at("data", *["types"] * bool(data.types)):
+            encoding = _inferred(next(iter(parts.values())), data)
+    for split, part in parts.items():
+        if isinstance(cells := part.content, Cells):
+            with parsed.at("data", split if split in sources else "cross_validation"):
+                if encoding is None:
+                    table = Table(cells.numbers())
+                else:
+                    table = encode(encoding, saved.units if saved else encoding.units(), cells)
+            parts[split] = replace(part, content=table)
+    if (plan := data.validation) is not None:
+        with parsed.at("data", "validation"):
+            train = parts["train"]
+            is_held = in_share(plan, len(train.content), train.groups)
+            parts["train"], parts["valid"] = train.split(is_held)
+    return {
+        split: Rows(part.content, part.source, part.weights, encoding)
+        for split in SPLITS
+        if (part := parts.get(split)) and isinstance(part.content, Table)
+    }
 
 
-def _hold_out(rows: Rows, plan: CrossValidation) -> tuple[Rows, Rows]:
-    """The rows outside the fold, and those in it. Files are often sorted, so deal at random."""
-    values = rows.table.values
-    if (n_rows := values.shape[0]) < plan.folds:
-        raise InvalidValueError(f"{n_rows} rows cannot make {plan.folds} folds")
-    is_held = np.random.default_rng(plan.seed).permutation(n_rows) % plan.folds == plan.fold
-    kept, held = (replace(rows.table, values=values[mask]) for mask in (~is_held, is_held))
-    return replace(rows, table=kept), replace(rows, table=held)
+def _uses(data: Data) -> dict[Any, str]:
+    """The columns that describe rows, and are no units."""
+    group = data.validation and data.validation.group
+    uses = {group: GROUPS, data.weight: WEIGHTS}
+    return {name: use for name, use in uses.items() if name is not None}
+
+
+def _inferred(part: _Part, data: Data) -> Encoding | None:
+    """None for an array of bits, whose columns have neither names nor labels to keep."""
+    cells = part.content
+    assert isinstance(cells, Cells)
+    is_bare = cells.names is None and not (data.types or _uses(data) or part.source.na)
+    if is_bare and holds_bits(cells.matrix):
+        return None
+    encoding = infer_encoding(cells, data.types, part.source.na, _uses(data))
+    warn_of_guesses(encoding)
+    return encoding
+
+
+def _read(source: Source, split: str, data: Data, *, keeps_cells: bool) -> _Part:
+    if not (keeps_cells or _uses(data)):
+        return _Part(load_source(source, split).table, source)
+    if keeps_cells and source.binarize == "sample":
+        raise InvalidValueError("binarize: sample draws afresh, so it needs units of a fixed type")
+    cells = load_cells(source, split, converted=keeps_cells)
+    weights = groups = None
+    if split == "train" and data.weight is not None:
+        weights = _weights(cells, data.weight)
+    if split == "train" and data.validation and data.validation.group is not None:
+        groups = _groups(cells, data.validation.group)
+    content: Table | Cells = cells
+    if not keeps_cells:
+        content = _converted(_without(cells, _uses(data), strict=split == "train"), source)
+    part = _Part(content, source, weights, groups)
+    return part if weights is None or weights.all() else part.take(np.flatnonzero(weights))
+
+
+def _weights(cells: Cells, name: Any) -> Array:
+    column = cells.column(position_of(name, cells))
+    weights = column.numbers()
+    if (is_wrong := ~(np.isfinite(weights) & (weights >= 0))).any():
+        row = int(is_wrong.argmax())
+        found = "it is missing" if column.missing[row] else f"not {weights[row]:g}"
+        raise InvalidValueError(f"{column.place(row)}: a weight is a number from 0 up; {found}")
+    if not weights.any():
+        raise InvalidValueError(f"the weights in {name!r} are all zero")
+    return weights
+
+
+def _groups(cells: Cells, name: Any) -> Array:
+    """Case and spaces part no group, since that could leak one. Blank cells are one group."""
+    column = cells.column(position_of(name, cells))
+    if column.is_numeric:
+        return np.nan_to_num(column.numbers(), nan=np.inf)
+    return np.array([*map(folded, column.levels), ""])[column.codes]
+
+
+def _without(cells: Cells, names: Any, *, strict: bool) -> Table:
+    """Only the training rows must have these columns."""
+    present = [n for n in names if strict or cells.names is None or cells.find(str(n)) is not None]
+    dropped = {position_of(name, cells) for name in present}
+    kept = [position for position in range(cells.shape[1]) if position not in dropped]
+    if not kept:
+        raise InvalidValueError("the data has no columns besides its weights and groups")
+    header = cells.names and [cells.names[position] for position in kept]
+    if cells.matrix is not None:
+        return Table(cells.matrix[:, kept], header)
+    return Table(np.column_stack([cells.column(i).numbers() for i in kept]), header)
+
+
+def load_cells(source: Source, split: str, *, converted: bool = True) -> Cells:
+    """A source's rows as the user wrote them, unless it is to be scaled or binarized."""
+    if converted and (source.dataset or source.grey_levels or source.binarize or source.spins):
+        return as_cells(load_source(source, split).table)
+    if source.dataset is not None:
+        return as_cells(_loaded(source, split))
+    cells = read_cells(str(source.path), source.reading())
+    return cells if source.rows is None else cells.take(_range(source.rows, len(cells)))
 
 
 def load_source(source: Source, split: str) -> Rows:
+    return Rows(_converted(_loaded(source, split), source), source)
+
+
+def _loaded(source: Source, split: str) -> Table:
     if source.dataset is None:
-        table, levels = read_table(str(source.path), source.key), source.grey_levels
+        table = read_table(str(source.path), source.reading())
     else:
         table = Table(load_dataset(source.dataset, source.split or split, **source.options))
-        levels = source.grey_levels or DATASETS[source.dataset].grey_levels
-    values = table.values
-    if source.rows is not None:
-        first, stop = source.rows
-        if not first < stop <= len(values):
-            raise InvalidValueError(f"rows {first} to {stop} are not among its {len(values)}")
-        values = values[first:stop]
+    return table if source.rows is None else take_rows(table, _range(source.rows, len(table)))
+
+
+def _range(rows: tuple[int, int], count: int) -> slice:
+    if not rows[0] < rows[1] <= count:
+        raise InvalidValueError(f"rows {rows[0]} to {rows[1]} are not among its {count}")
+    return slice(*rows)
+
+
+def _converted(table: Table, source: Source) -> Table:
+    levels = source.grey_levels or (source.dataset and DATASETS[source.dataset].grey_levels)
+    if levels in (None, 1) and not (source.binarize or source.spins):
+        return table
+    whole: Any = table.values
+    if source.spins and not isinstance(whole, np.ndarray):
+        whole = whole.toarray()  # no spin is zero
+    values = whole if isinstance(whole, np.ndarray) else whole.data
     if levels not in (None, 1):
         values = np.divide(values, levels, dtype=np.float32)
-    if (source.binarize or source.spins) and (values.min() < 0 or values.max() > 1):
-        raise InvalidValueError(
-            f"binarize and spins need values from 0 to 1, not {values.min():g} to "
-            f"{values.max():g}; set grey_levels"
+    if source.binarize or source.spins:
+        low, high = (
+            np.fmin.reduce(values, None, initial=1),
+            np.fmax.reduce(values, None, initial=0),
         )
-    if source.binarize and np.isnan(values.min()):
+        if low < 0 or high > 1:
+            raise InvalidValueError(
+                f"binarize and spins need values from 0 to 1, not {low:g} to {high:g}; "
+                f"set grey_levels"
+            )
+    if source.binarize and np.isnan(values.min(initial=0)):
         raise InvalidValueError("binarize cannot take missing values")
     if source.binarize == "threshold":
         values = (values >= 0.5).view(np.uint8)
     if source.spins:
         values = 2 * values.astype(np.float32) - 1
-    return Rows(replace(table, values=values), source)
+    is_dense = isinstance(whole, np.ndarray)
+    return replace(table, values=values if is_dense else _with_entries(whole, values))
+
+
+def _with_entries(matrix: Any, entries: Array) -> Any:
+    return type(matrix)((entries, matrix.indices, matrix.indptr), shape=matrix.shape)

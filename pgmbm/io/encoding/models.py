@@ -1,0 +1,44 @@
+"""A model of a table's columns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pgmbm.io.cells import as_cells
+from pgmbm.io.encoding.table import infer_encoding, warn_of_guesses
+from pgmbm.io.read_options import ReadOptions
+from pgmbm.ir.arguments import mapping, whole
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.factors import Factors
+from pgmbm.ir.model import Model, Notes, assemble
+from pgmbm.ir.units import Group, Unit, Units
+
+
+def from_columns(
+    data: Any,
+    n_hidden: int = 0,
+    *,
+    types: Mapping[Any, str] | None = None,
+    na: Sequence[Any] | None = None,
+) -> Model:
+    """A visible unit for each usable column, in the group "v", and binary hidden units, "h".
+
+    It has biases only: passes add the rest. `types` overrules the guess at a column's type, and
+    `na` lists the spellings of a missing value. See docs/columns.md.
+    """
+    options = ReadOptions(na=na)
+    encoding = infer_encoding(as_cells(data, options), mapping("types", types), options.na)
+    warn_of_guesses(encoding)
+    units = encoding.units("v")
+    if whole("n_hidden", n_hidden, minimum=0):
+        units = Units.concatenate([units, Units.uniform(Group("h"), Unit(role="hidden"), n_hidden)])
+    require_distinct(units)
+    biases = Factors.of(np.arange(units.n_slots)[:, None], 0.0)
+    return assemble(units, [biases], notes=Notes(encoding=encoding))
+
+
+def require_distinct(units: Units) -> None:
+    columns = set(units.take(units.observed).labels)
+    for label in columns.intersection(units.take(units.hidden).labels):
+        raise InvalidValueError(f"{label!r} is both a column and a hidden unit; rename the column")

@@ -1,0 +1,246 @@
+"""Rows and evidence in a user's own terms, turned into the values of a model's units."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from pgmbm.io.cells import Cells, Column, as_cells
+from pgmbm.io.data_file import Table
+from pgmbm.io.encoding.codec import Codec
+from pgmbm.io.encoding.labels import Labels
+from pgmbm.io.encoding.table import Encoding
+from pgmbm.io.read_options import ReadOptions
+from pgmbm.ir.arguments import Array, mapping
+from pgmbm.ir.energy import row_chunks
+from pgmbm.ir.errors import InvalidValueError, PgmbmError, unknown, warn
+from pgmbm.ir.model import Model
+from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import Label, Units
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded(Table):
+    """Rows that are in the units' own values already, and are not to be encoded again."""
+
+    #: What each row's log-probability gains in the user's own scale.
+    log_factor: Array = field(kw_only=True)
+    #: How many of each row's cells held a value that the model has no state for.
+    n_unseen: Array = field(kw_only=True)
+
+
+def take_rows(table: Table, rows: Any) -> Table:
+    """A slice, a mask or indices. Sparse rows stay sparse."""
+    taken = replace(table, values=table.values[rows])
+    if isinstance(taken, Encoded):
+        return replace(taken, log_factor=taken.log_factor[rows], n_unseen=taken.n_unseen[rows])
+    return taken
+
+
+def stacked_rows(tables: Sequence[Table]) -> Table:
+    """Of dense tables with the same columns."""
+    parts = ["values", *["log_factor", "n_unseen"] * isinstance(tables[0], Encoded)]
+    joined: dict[str, Any] = {p: np.concatenate([getattr(t, p) for t in tables]) for p in parts}
+    return replace(tables[0], **joined)
+
+
+def cells_of(model: Model, data: Any) -> Cells:
+    """A Series, a flat list or a mapping of single values is one row."""
+    if isinstance(data, str | PathLike):
+        raise InvalidValueError(f"data must be a table, not the name {str(data)!r}")
+    if isinstance(data, Mapping):
+        data = _frame(data)
+    elif hasattr(data, "to_frame") and hasattr(data, "iloc"):
+        data = data.to_frame().T
+    elif isinstance(data, list | tuple) and data and np.isscalar(data[0]):
+        data = [data]
+    elif isinstance(data, np.ndarray) and data.ndim == 1 and len(model.units.observed) > 1:
+        data = data[None]
+    options = ReadOptions(na=model.encoding and model.encoding.na)
+    return data if isinstance(data, Cells) else as_cells(data, options)
+
+
+def _frame(columns: Mapping[Any, Any]) -> Any:
+    import pandas as pd
+
+    try:
+        return pd.DataFrame(columns if any(map(np.ndim, columns.values())) else [columns])
+    except ValueError as error:
+        raise InvalidValueError(f"the data's columns do not make a table: {error}") from None
+
+
+def positions(units: Units, encoding: Encoding | None, cells: Cells) -> list[int]:
+    """Where the observed units' columns are: by name, or in order if either side has no names."""
+    columns = units.take(units.observed)
+    wanted = [str(label) for label in columns.labels]
+    if encoding is None:
+        has_names = any(columns.groups[group].labels for group in np.unique(columns.group))
+        source: Sequence[str] = wanted
+    else:
+        has_names, source = encoding.has_header, encoding.names
+    if cells.names is not None:
+        found = [cells.find(name) for name in wanted]
+        if None not in found:
+            return [position for position in found if position is not None]
+        if has_names or set(found) != {None}:
+            raise InvalidValueError(
+                f"the data has no column named {wanted[found.index(None)]!r}; it has "
+                f"{cells.names[:12]}. If its values are all unknown, add it and leave it empty"
+            )
+    if cells.shape[1] == len(wanted):
+        return list(range(len(wanted)))
+    if cells.shape[1] != len(source):
+        whole = f", of the {len(source)} that it was made from" * (len(source) > len(wanted))
+        raise InvalidValueError(
+            f"the data has {cells.shape[1]} columns, but the model has {len(wanted)}{whole}"
+        )
+    places = {name: position for position, name in enumerate(source)}
+    return [places[name] for name in wanted]
+
+
+def plain_rows(units: Units, cells: Cells) -> Any:
+    """For a model with no encoding: the numbers in its columns, whatever the others hold."""
+    if cells.matrix is not None and cells.names is None:
+        return cells.matrix
+    columns = [cells.column(place).numbers() for place in positions(units, None, cells)]
+    return _joined(columns, len(cells))
+
+
+def encode(encoding: Encoding, units: Units, cells: Cells) -> Encoded:
+    """A row of the observed units for each row of the data. Sparse data stays sparse.
+
+    A cell that no state stands for is summed out, and charged as a value seen once in the rows
+    that the encoding was made from. That raises a warning.
+    """
+    codecs = encoding.codecs_of(units)
+    places, is_spin = positions(units, encoding, cells), units.kind[units.observed] == Kind.SPIN
+    log_factor, n_unseen = np.zeros(len(cells)), np.zeros(len(cells), np.int64)
+    is_plain = places == list(range(cells.shape[1])) and not is_spin.any()
+    if is_plain and all(c.headings() == [0, 1] for c in codecs) and holds_bits(cells.matrix):
+        return Encoded(cells.matrix, log_factor=log_factor, n_unseen=n_unseen)
+
+    is_sparse, examples, columns = hasattr(cells.matrix, "tocsr"), [], []
+    for codec, place, as_spin in zip(codecs, places, is_spin, strict=True):
+        column = cells.column(place)
+        with np.errstate(invalid="ignore", over="ignore"):
+            values, log_share = codec.encode(column)
+        is_unknown = np.isnan(values)
+        log_factor += np.where(is_unknown, 0.0, log_share)
+        if (is_unseen := is_unknown & ~column.missing).any():
+            n_unseen += is_unseen
+            examples.append(_example(column, is_unseen))
+        values = 2 * values - 1 if as_spin else values
+        if states := codec.unit().n_states:
+            values = values.astype(np.float32 if is_unknown.any() or states > 127 else np.int8)
+        columns.append(_sparse_column(values) if is_sparse else values)
+    if examples:
+        chance, more = encoding.n_rows + 1, "; ..." * (len(examples) > 3)
+        log_factor -= n_unseen * math.log(chance)
+        warn(
+            f"cells with values that the model never saw: {n_unseen.sum():,} "
+            f"({'; '.join(examples[:3])}{more}). They tell it nothing about their rows, and in a "
+            f"score each has probability 1/{chance:,}"
+        )
+    return Encoded(_joined(columns, len(cells)), log_factor=log_factor, n_unseen=n_unseen)
+
+
+def unit_rows(model: Model, data: Any) -> Any:
+    """Data as training and inference take it: encoded, if the model has an encoding."""
+    if data is None or isinstance(data, Encoded):
+        return data
+    if model.encoding is not None:
+        return encode(model.encoding, model.units, cells_of(model, data))
+    return plain_rows(model.units, data) if isinstance(data, Cells) else data
+
+
+def log_factor_of(rows: Any) -> Array:
+    return rows.log_factor if isinstance(rows, Encoded) else np.zeros(1)
+
+
+def values_of(rows: Any) -> Any:
+    return rows.values if isinstance(rows, Encoded) else rows
+
+
+def holds_bits(matrix: Any) -> bool:
+    """Whether this is an array or a sparse matrix of nothing but 0, 1 and NaN."""
+    if matrix is None:
+        return False
+    values = matrix.tocsr().data[:, None] if hasattr(matrix, "tocsr") else matrix
+    chunks = (values[rows] for rows in row_chunks(*values.shape))
+    return all(((chunk == 0) | (chunk == 1) | (chunk != chunk)).all() for chunk in chunks)
+
+
+def _example(column: Column, is_unseen: Array) -> str:
+    row = int(is_unseen.argmax())
+    return f"{column.levels[column.codes[row]][:40]!r} at {column.place(row)}"
+
+
+def _sparse_column(values: Array) -> Any:
+    from scipy import sparse
+
+    return sparse.csc_array(values[:, None])
+
+
+def _joined(columns: list[Any], n_rows: int) -> Any:
+    if not columns:
+        return np.empty((n_rows, 0))
+    if isinstance(columns[0], np.ndarray):
+        return np.column_stack(columns)
+    from scipy import sparse
+
+    return sparse.hstack(columns).tocsr()
+
+
+@dataclass(frozen=True)
+class Given:
+    """Evidence on columns and on hidden units."""
+
+    #: {label: the unit's value}
+    values: Any
+    #: {label: the cell as it was given}, for the columns
+    cells: dict[str, Column]
+    #: As for a row.
+    log_factor: float
+
+
+def encode_evidence(model: Model, evidence: Any) -> Given:
+    """Evidence is given on purpose, so a value that the model never saw is an error."""
+    encoding, units = model.encoding, model.units
+    if encoding is None:
+        return Given(evidence, {}, 0.0)
+    evidence = dict(evidence.items()) if hasattr(evidence, "iloc") else evidence
+    values: dict[Label, Any] = {}
+    cells, log_factor = {}, 0.0
+    for label, value in mapping("evidence", evidence).items():
+        if label not in encoding and label in units:
+            values[label] = value
+            continue
+        codec = encoding[label]
+        column, state, log_share = _encode_one(codec, value)
+        if units.kind[units.index(codec.name)] == Kind.SPIN:
+            state = 2 * state - 1
+        if codec.name in values:
+            raise InvalidValueError(f"the evidence names {codec.name!r} twice")
+        values[codec.name], cells[codec.name] = state, column
+        log_factor += log_share
+    return Given(values, cells, log_factor)
+
+
+def _encode_one(codec: Codec, value: Any) -> tuple[Column, float, float]:
+    state = log_share = math.nan
+    if np.isscalar(value):
+        cell = str(value).lower() if isinstance(value, bool | np.bool_) else value
+        column = as_cells([[cell]], ReadOptions(na=[""], decimal=".")).column(0)
+        try:
+            with np.errstate(invalid="ignore", over="ignore"):
+                state, log_share = (float(np.ravel(part)[0]) for part in codec.encode(column))
+        except PgmbmError:
+            raise InvalidValueError(f"{codec.name!r} takes a number, not {value!r}") from None
+    if not math.isnan(state):
+        return column, state, log_share
+    if isinstance(codec, Labels):
+        raise InvalidValueError(f"{codec.name!r}: {unknown('label', value, codec.labels)}")
+    raise InvalidValueError(f"{codec.name!r} cannot be {value!r}; it is {codec.summary()}")
