@@ -32,6 +32,12 @@ def test_the_specs_in_the_manual_run():
     assert symbols.model.terms()["a", "b"] == pytest.approx(0.6)
 
 
+def test_the_sweep_in_the_manual_runs():
+    (text,) = blocks(ROOT / "docs/sweeps.md", "yaml")
+    xbm, random = pgmbm.sweep(parse_yaml(text), only={"model.units.h.size": 8}).rows[2:]
+    assert (xbm["runs"], xbm["n_weights"]) == (2, random["n_weights"])
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\(([^)#:]+\.md)", page.read_text(encoding="utf-8"))

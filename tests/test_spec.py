@@ -8,13 +8,15 @@ import pytest
 
 import pgmbm
 from pgmbm import PgmbmError, State, passes
+from pgmbm.io.datasets import DATASETS
 from pgmbm.passes.registry import PASSES
 from pgmbm.spec.document import read
-from pgmbm.spec.parse import parse
+from pgmbm.spec.parse import anchored, parse
 from pgmbm.spec.schema import json_schema
 from tests.machines import prototypes
 
-SPECS = sorted((Path(__file__).parents[1] / "specs").glob("*.yaml"))
+SPECS = sorted((Path(__file__).parents[1] / "specs").rglob("*.yaml"))
+SWEEPS = [path for path in SPECS if "sweep" in read(path).content]
 
 YAML = """\
 version: 1
@@ -201,18 +203,82 @@ def test_the_json_schema_accepts_our_specs_and_rejects_a_stray_key():
         assert not validator.is_valid(content | {"train": {"epocs": 1}})
 
 
+#: The most that each of these options may be, wherever it stands in a spec that trains.
+SMALL = {
+    "model.units.h.size": 1,
+    "epochs": 1,
+    "n_weights": 60,
+    "n_links": 10,
+    "chains": 4,
+    "raise_rows": 2,
+    "rounds": 2,
+}
+
+
+def shrunk(value, key=None):
+    if isinstance(value, list):
+        return [shrunk(item) for item in value]
+    if not isinstance(value, dict):
+        return min(value, SMALL[key]) if key in SMALL and isinstance(value, int) else value
+    found = {name: shrunk(item, name) for name, item in value.items()}
+    if found.get("role") == "hidden" and "size" in found:
+        found["size"] = min(found["size"], 2)
+    if "dataset" in found:
+        found["rows"] = [0, 40]
+    if key == "log_likelihood":
+        found |= {"sweeps": 5, "target_error": None}
+    return found
+
+
+@pytest.fixture
+def stand_in_data(monkeypatch):
+    """A few random rows for the named sets, which would be slow to read so many times."""
+
+    def load(name, split, **options):
+        rng, dataset = np.random.default_rng(0), DATASETS[name]
+        assert split in dataset.splits
+        shape = 40, dataset.n_columns if name == "music" else 12
+        return (
+            rng.normal(size=shape) if name in ("music", "normal") else rng.integers(2, size=shape)
+        )
+
+    for module in ("sources", "sweeps.store"):
+        monkeypatch.setattr(f"pgmbm.spec.{module}.load_dataset", load)
+
+
+def are_finite(metrics):
+    return all(np.isfinite(value) for value in metrics.values() if isinstance(value, float))
+
+
 @pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")
-@pytest.mark.parametrize("path", SPECS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [p for p in SPECS if p not in SWEEPS], ids=lambda path: path.stem)
 def test_every_spec_runs_at_a_small_size(path, request):
-    spec, overrides = parse(path).spec, {}
+    spec, content = parse(path).spec, anchored(read(path).content, path.parent)
     if spec.train is not None:
-        overrides["train.epochs"] = 1
+        content = shrunk(content) | {"backend": "scipy"}
         if spec.data.train.dataset not in (None, "digits", "letters"):
             request.getfixturevalue("data_folder")
-            overrides |= {"data.train.rows": [0, 200], "data.test.rows": [0, 50]}
-    for number, step in enumerate(spec.evaluate):
-        if step.log_likelihood is not None:
-            overrides[f"evaluate.{number}.log_likelihood.sweeps"] = 20
-    metrics = pgmbm.run(path, overrides=overrides).metrics
+    metrics = pgmbm.run(content).metrics
     assert metrics["n_weights"] > 0
-    assert all(np.isfinite(value) for value in metrics.values() if isinstance(value, float))
+    assert are_finite(metrics)
+
+
+@pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")
+@pytest.mark.usefixtures("stand_in_data")
+@pytest.mark.parametrize("path", SWEEPS, ids=lambda path: path.stem)
+def test_every_sweep_runs_each_of_its_machines_at_a_small_size(path):
+    """The last axis is run in full. Planning checks the cells that are not run."""
+    content = shrunk(read(path).content) | {"backend": "scipy"}
+    sweep = content["sweep"]
+    grid = sweep.get("grid", {})
+    grid |= {name: [2] for name, axis in grid.items() if isinstance(axis, list)}
+    only = {name: list(axis)[-1] for name, axis in list(grid.items())[:-1]}
+    only |= {"seed": 0} | ({"fold": 0} if "cross_validation" in content.get("data", {}) else {})
+    result = pgmbm.sweep(content, only=only)
+    done = [cell for cell in result.cells if cell["status"] == "done"]
+    assert result.n_failed == 0 < len(done)
+    assert all(map(are_finite, done))
+    drawn = [
+        f.get(key, []) for f in sweep.get("figures", {}).values() for key in ("x", "y", "value")
+    ]
+    assert set(np.hstack([sweep.get("columns", []), *drawn])) <= set().union(*done)

@@ -65,6 +65,11 @@ DATASETS: dict[str, Dataset] = {
         2505,
         _splits((2400, ""), (2400, ""), (2400, "")),
     ),
+    "normal": Dataset(
+        "Generated here, after Mocanu et al. 2016; not public data",
+        100,
+        {"train": Split(700), "test": Split(300)},
+    ),
     "mnist": Dataset(
         "LeCun, Cortes & Burges",
         784,

@@ -1,0 +1,232 @@
+"""A sweep's cells. Each is a picklable value that `run_cell` turns into a result."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from pydantic import ValidationError
+
+from pgmbm.io.strict_json import to_json
+from pgmbm.ir.arguments import mapping
+from pgmbm.ir.errors import BudgetError, InvalidValueError, one_of
+from pgmbm.spec.parse import Parsed, SpecSource, anchored, folder_of, parse, parse_document
+from pgmbm.spec.run import Result, run, untrained_model
+from pgmbm.spec.sweep_schema import Axis, Sweep, WeightsOf
+
+MAX_CELLS = 100_000
+_FOLD = "data.cross_validation.fold"
+
+#: {axis: a variant's name, a number, or any other value as text}
+Point: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Match:
+    """A `weights_of`, with the cell that it refers to."""
+
+    cell: "Cell"
+    per: float | str
+
+    def count(self) -> int:
+        model = untrained_model(self.cell.content, self.cell.filled(Match.count))
+        per = len(model.units.select(self.per)) if isinstance(self.per, str) else self.per
+        return max(1, round(model.n_weights / (per or 1)))
+
+
+@dataclass(frozen=True)
+class Cell:
+    content: Mapping[str, Any]
+    overrides: Mapping[str, Any]
+    point: Point
+    seed: int
+    fold: int | None = None
+
+    @property
+    def labels(self) -> Point:
+        return self.point | {"seed": self.seed} | ({} if self.fold is None else {"fold": self.fold})
+
+    def filled(self, count: Callable[[Match], object]) -> dict[str, Any]:
+        """The overrides, with a number for each `Match`."""
+        found = _mapped(self.overrides, lambda v: count(v) if isinstance(v, Match) else v)
+        return found | {"seed": self.seed} | ({} if self.fold is None else {_FOLD: self.fold})
+
+    def parsed(self) -> Parsed:
+        """Checked without building anything, so 1 stands in for each `Match`."""
+        return parse(self.content, self.filled(lambda _: 1))
+
+    def matches(self) -> list[Match]:
+        found: list[Match] = []
+        self.filled(found.append)
+        return found
+
+
+class Finished(NamedTuple):
+    #: With the true number for each `Match`.
+    overrides: dict[str, Any]
+    result: Result
+
+
+class Plan(NamedTuple):
+    parsed: Parsed
+    sweep: Sweep
+    cells: list[Cell]
+
+
+def run_cell(cell: Cell, progress: bool | None = False) -> Finished:
+    """Reads the spec's data and nothing else, and writes nothing, so it can run anywhere."""
+    overrides = cell.filled(Match.count)
+    return Finished(overrides, run(cell.content, overrides=overrides, progress=progress))
+
+
+def plan(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Plan:
+    """Every cell, checked. An override holds in all cells, and narrows an axis of the same key."""
+    given = {str(key): value for key, value in mapping("overrides", overrides).items()}
+    own = {key: value for key, value in given.items() if key.split(".")[0] == "sweep"}
+    shared = {key: value for key, value in given.items() if key not in own}
+    parsed = parse(source, own)
+    if (sweep := parsed.spec.sweep) is None:
+        raise InvalidValueError(
+            f"{parsed.document.place(())} has no sweep section; add one, as in "
+            "sweep: {grid: {train.epochs: [1, 2]}, seeds: [0, 1]}"
+        )
+    seeds = sweep.seeds or [parsed.spec.seed]
+    if "seed" in shared:
+        seeds = [parse_document(parsed.document, {"seed": shared.pop("seed")}).spec.seed]
+    narrowed = {k: [v] for k, v in shared.items() if isinstance(sweep.grid.get(k), list)}
+    grid = _Grid(parsed, sweep.grid | narrowed, shared)
+    with parsed.at("sweep"):
+        if len(set(seeds)) < len(seeds):
+            raise InvalidValueError(f"seeds repeats a seed: {seeds}")
+        _check_size(math.prod(map(len, grid.axes.values())) * len(seeds))
+        _check_figures(sweep)
+    cells: list[Cell] = []
+    for labels in itertools.product(*grid.axes.values()):
+        point = dict(zip(grid.axes, labels, strict=True))
+        with parsed.at("sweep", "grid"):
+            folds = grid.folds(point)
+            _check_size(len(cells) + len(seeds) * len(folds))
+        cells += [grid.cell(point, seed, fold) for seed in seeds for fold in folds]
+    return Plan(parsed, sweep, cells)
+
+
+def _check_size(count: int) -> None:
+    if count > MAX_CELLS:
+        raise BudgetError(f"it has {count:,} cells or more, and the limit is {MAX_CELLS:,}")
+
+
+def _check_figures(sweep: Sweep) -> None:
+    for figure in sweep.figures.values():
+        sides = [figure.x, figure.y] if figure.kind == "heatmap" else []
+        for name in (*sides, *(figure.by or ()), *figure.where):
+            one_of("axis", name, sweep.grid)
+        for name in figure.log:
+            one_of("name under log", name, filter(None, [figure.x, *figure.panels()]))
+
+
+class _Grid:
+    def __init__(self, parsed: Parsed, axes: Mapping[str, Axis], shared: Mapping[str, Any]) -> None:
+        folder = folder_of(parsed.document)
+        content = {key: item for key, item in parsed.document.content.items() if key != "sweep"}
+        self._content, self._shared = anchored(content, folder), anchored(shared, Path())
+        self._named = [name for name, axis in axes.items() if isinstance(axis, dict)]
+        #: {axis: {label: overrides}}
+        self.axes: dict[str, dict[Any, dict[str, Any]]] = {}
+        for name, axis in axes.items():
+            if isinstance(axis, list):
+                found = {label(value): {name: value} for value in axis}
+            else:
+                found = {variant: settings or {} for variant, settings in axis.items()}
+            if len({text(each) for each in found}) < len(axis):
+                with parsed.at("sweep", "grid", name):
+                    raise InvalidValueError("it repeats a value")
+            self.axes[name] = {each: anchored(found[each], folder) for each in found}
+
+    def folds(self, point: Point) -> list[int] | list[None]:
+        """Also checks the point's spec."""
+        try:
+            cell = self.cell(point, 0, None)
+            folding = cell.parsed().spec.data.cross_validation
+        except InvalidValueError as error:
+            message = str(error).removeprefix("override: ").removeprefix("spec: ")
+            raise InvalidValueError(f"at {describe(point) or 'its cell'}: {message}") from None
+        return [None] if folding is None or _FOLD in cell.overrides else [*range(folding.folds)]
+
+    def cell(self, point: Point, seed: int, fold: int | None, via: tuple[Point, ...] = ()) -> Cell:
+        if point in via:
+            raise InvalidValueError("weights_of leads back to the variant that asks for it")
+
+        def matched(value: Any) -> Any:
+            if not isinstance(value, Mapping) or "weights_of" not in value:
+                return value
+            asked = _weights_of(value)
+            other = point | {self._axis_of(asked.weights_of): asked.weights_of}
+            return Match(self.cell(other, seed, fold, (*via, point)), asked.per)
+
+        overrides: dict[str, Any] = {}
+        for settings in (*(self.axes[name][at] for name, at in point.items()), self._shared):
+            # A key that is set again moves to the end, since overrides are applied in order.
+            overrides = {k: v for k, v in overrides.items() if k not in settings} | settings
+        if "seed" in overrides:
+            raise InvalidValueError("a variant cannot set the seed; list seeds under sweep.seeds")
+        return Cell(self._content, _mapped(overrides, matched), point, seed, fold)
+
+    def _axis_of(self, variant: str | int) -> str:
+        one_of("variant", variant, [each for name in self._named for each in self.axes[name]])
+        homes = [name for name in self._named if variant in self.axes[name]]
+        if len(homes) > 1:
+            raise InvalidValueError(f"{variant!r} is a variant of both {homes[0]} and {homes[1]}")
+        return homes[0]
+
+
+def _weights_of(value: Mapping[str, Any]) -> WeightsOf:
+    try:
+        return WeightsOf.model_validate(value)
+    except ValidationError:
+        raise InvalidValueError(
+            f"expected {{weights_of: a variant, per: a number or a group}}, not {value}"
+        ) from None
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested lists and mappings, with `change` applied at every level."""
+    value = change(value)
+    if isinstance(value, Mapping):
+        return {key: _mapped(item, change) for key, item in value.items()}
+    return [_mapped(item, change) for item in value] if isinstance(value, list) else value
+
+
+def label(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        return value
+    try:
+        return to_json(value)
+    except TypeError:
+        return str(value)
+
+
+def text(value: Any) -> str:
+    """One spelling for each label, so that 1, 1.0 and "1" pick the same cells."""
+    value = label(value)
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def describe(labels: Point) -> str:
+    return ", ".join(f"{name}={value}" for name, value in labels.items())
+
+
+def wanted(choice: Mapping[str, Any], among: list[Point]) -> list[bool]:
+    """Which points have, on each axis that `choice` names, its value or one of its list."""
+    keep = [True] * len(among)
+    for name, values in choice.items():
+        one_of("axis", name, dict.fromkeys(key for labels in among for key in labels))
+        present = [text(labels[name]) if name in labels else None for labels in among]
+        known = [each for each in dict.fromkeys(present) if each is not None]
+        if text(values) in known or not isinstance(values, list | tuple | range):
+            values = [values]
+        chosen = {one_of(f"value of {name}:", text(value), known) for value in values}
+        keep = [kept and each in chosen for kept, each in zip(keep, present, strict=True)]
+    return keep

@@ -1,0 +1,160 @@
+"""Running the cells that a sweep's folder lacks, and then writing its table and figures."""
+
+import sys
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import Executor, as_completed
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from pgmbm.io.atomic import replacing
+from pgmbm.ir.arguments import as_path, mapping
+from pgmbm.ir.errors import InvalidValueError, PgmbmError, unknown, warn
+from pgmbm.spec import outputs
+from pgmbm.spec.parse import SpecSource
+from pgmbm.spec.sweeps import figures, table
+from pgmbm.spec.sweeps.cells import Cell, Finished, Plan, describe, plan, run_cell, wanted
+from pgmbm.spec.sweeps.store import Outcome, Store
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    #: The lines of table.csv and cells.csv, ready for `pandas.DataFrame`.
+    rows: list[dict[str, Any]] = field(repr=False)
+    cells: list[dict[str, Any]] = field(repr=False)
+    markdown: str = field(repr=False)
+    #: Of the cells that were asked for.
+    n_failed: int
+    figures: list[Path]
+
+
+def sweep(
+    spec: SpecSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    out: str | PathLike[str] | None = None,
+    only: Mapping[str, Any] | None = None,
+    replace_stale: bool = False,
+    executor: Executor | None = None,
+    progress: bool | None = None,
+) -> SweepResult:
+    """Run a spec at every point of its grid, for every seed and fold. See docs/sweeps.md.
+
+    With `out`, each cell is kept there as it ends, and a later call runs only the others. `only`
+    maps axes, "seed" or "fold" to the values to run. Cells go to `executor` if one is given.
+    """
+    if executor is not None and not hasattr(executor, "submit"):
+        raise InvalidValueError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
+    planned = plan(spec, overrides)
+    cells = planned.cells
+    chosen = wanted(mapping("only", only), [cell.labels for cell in cells])
+    if not any(chosen):
+        raise InvalidValueError(f"no cell has all of {describe(dict(only or {}))}")
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory())) if out is None else as_path(out)
+        outputs.check_writable(folder)
+        store = Store(folder)
+        outcomes = [store.load(cell) for cell in cells]
+        pending = [i for i, kept in enumerate(outcomes) if chosen[i] and kept.status != "done"]
+        if not replace_stale:
+            _refuse_stale([outcomes[i] for i in pending], folder)
+        ending = _outcomes({i: cells[i] for i in pending}, store, executor, progress)
+        try:
+            for count, (index, outcome) in enumerate(stack.enter_context(closing(ending)), start=1):
+                outcomes[index] = outcome
+                if progress:
+                    cell = f"[{count}/{len(pending)}] {describe(outcome.cell.labels)}"
+                    print(f"{cell}: {outcome.reason or outcome.status}", file=sys.stderr)
+        except KeyboardInterrupt as interrupt:
+            if out is not None and folder.is_dir():
+                _write_tables(planned, outcomes, folder)
+                interrupt.add_note(f"Finished cells are kept in {folder}; run it again to go on.")
+            raise
+        rows, cell_records, markdown = _write_tables(planned, outcomes, folder)
+        drawn = [] if out is None else _draw(planned, outcomes, folder)
+    failed = [outcomes[i] for i in pending if outcomes[i].status == "failed"]
+    if failed:
+        first = f"{describe(failed[0].cell.labels)}: {failed[0].reason}"
+        warn(f"{len(failed)} of {sum(chosen)} cells failed; the first is {first}")
+    elif all(outcome.status == "done" for outcome in outcomes):
+        known = table.metric_names(table.rows_of(outcomes))
+        for name in (name for name in planned.sweep.columns or () if name not in known):
+            warn(f"sweep.columns: {unknown('metric', name, known)}")
+    return SweepResult(rows, cell_records, markdown, len(failed), drawn)
+
+
+def _refuse_stale(outcomes: list[Outcome], folder: Path) -> None:
+    if stale := [outcome for outcome in outcomes if outcome.status == "stale"]:
+        raise InvalidValueError(
+            f"{folder} holds stale cells ({len(stale)}). At {describe(stale[0].cell.labels)}: "
+            f"{stale[0].reason}. Use another folder, or --replace-stale to run them again"
+        )
+
+
+def _outcomes(
+    cells: Mapping[int, Cell], store: Store, executor: Executor | None, progress: bool | None
+) -> Generator[tuple[int, Outcome], None, None]:
+    """Run cells and keep each as it ends. Its data is read first, to record what it ran on."""
+    origins: dict[int, dict[str, Any]] = {}
+
+    def kept(index: int, result: Callable[[], Finished]) -> tuple[int, Outcome]:
+        try:
+            found = result()
+        except Exception as error:  # whatever ends one cell, the others go on
+            return index, store.save_failure(cells[index], error)
+        return index, store.save(cells[index], origins.pop(index), found)
+
+    futures = {}
+    try:
+        for index, cell in cells.items():
+            try:
+                origins[index] = store.origin(cell)
+            except PgmbmError as error:
+                yield index, store.save_failure(cell, error)
+                continue
+            if executor is None:
+                yield kept(index, partial(run_cell, cell, None if progress else False))
+            else:
+                futures[executor.submit(run_cell, cell)] = index
+        for future in as_completed(futures):
+            yield kept(futures.pop(future), future.result)
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _write_tables(
+    planned: Plan, outcomes: list[Outcome], folder: Path
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]], str]:
+    rows = table.rows_of(outcomes)
+    by_row, by_cell = table.row_records(rows), list(map(table.cell_record, outcomes))
+    markdown = table.as_markdown(rows, planned.sweep.columns)
+    contents = {
+        "table.csv": table.as_csv(by_row),
+        "cells.csv": table.as_csv(by_cell),
+        "table.md": markdown.encode(),
+    }
+    for name, content in contents.items():
+        with replacing(folder / name) as file:
+            file.write(content)
+    return by_row, by_cell, markdown
+
+
+def _draw(planned: Plan, outcomes: list[Outcome], folder: Path) -> list[Path]:
+    """A figure that cannot be drawn loses neither the table nor the others."""
+    drawn = []
+    for name, figure in planned.sweep.figures.items():
+        path = folder / f"{name}.png"
+        try:
+            with planned.parsed.at("sweep", "figures", name):
+                if figures.draw(figure, planned.sweep, table.rows_of(outcomes), path):
+                    drawn.append(path)
+        except PgmbmError as error:
+            warn(f"a figure was not drawn: {error}")
+        if path not in drawn:
+            path.unlink(missing_ok=True)  # or it would stand beside a table that it does not show
+    return drawn

@@ -1,0 +1,59 @@
+# Mocanu et al. 2016, Table 4: the UCI suite, less RCV1, whose splits are not to be had.
+version: 1
+data:
+  train: {dataset: mushrooms}
+  test: {dataset: mushrooms}
+model:
+  units:
+    v: {type: binary}
+    h: {type: binary, role: hidden, size: 100}
+passes: [xbm]
+train:
+  method: cd
+  k: 1
+  epochs: 259
+  batch_size: 100
+  learning_rate: 0.05
+  momentum: {1: 0.5, 6: 0.9}
+  weight_decay: 0.0002
+evaluate:
+  - log_likelihood: {on: train, chains: 100, sweeps: 14500}
+  - log_likelihood: {on: test, chains: 100, sweeps: 14500}
+  - topology
+sweep:
+  grid:
+    set:
+      adult: {data.train.dataset: adult, data.test.dataset: adult}
+      connect4: {data.train.dataset: connect4, data.test.dataset: connect4}
+      dna: {data.train.dataset: dna, data.test.dataset: dna}
+      mushrooms: {data.train.dataset: mushrooms, data.test.dataset: mushrooms}
+      nips: {data.train.dataset: nips, data.test.dataset: nips}
+      ocr_letters: {data.train.dataset: ocr_letters, data.test.dataset: ocr_letters}
+      web: {data.train.dataset: web, data.test.dataset: web}
+    machine:
+      rbm: {passes: [dense]}
+      # As many hidden units as the RBM.
+      xbm: {passes: [xbm]}
+      fixprob: {passes: [fixprob: {n_weights: {weights_of: xbm}}]}
+      trprtr:
+        passes: [dense]
+        train.prune: {n_weights: {weights_of: xbm}, fraction: 0.5, rounds: 50}
+      # As many weights as the RBM.
+      wide_xbm:
+        model.units.h.size: &wide {weights_of: rbm, per: 13}
+        passes: [xbm: {n_weights: {weights_of: rbm}}]
+      wide_fixprob:
+        model.units.h.size: *wide
+        passes: [fixprob: {n_weights: {weights_of: rbm}}]
+      wide_trprtr:
+        model.units.h.size: *wide
+        passes: [dense]
+        train.prune: {n_weights: {weights_of: rbm}, fraction: 0.5, rounds: 50}
+  columns:
+    - n_hidden
+    - n_weights
+    - epochs
+    - train_log_likelihood
+    - test_log_likelihood
+    - topology_mean_path
+    - topology_clustering

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import pgmbm
+from pgmbm import Model, PgmbmError, Unit
+from pgmbm.infer import importance
+from pgmbm.spec.evaluations import great_circle_km
+
+#: Given h, each Gaussian has deviation 1 about BIAS + h WEIGHT.
+BIAS, WEIGHT = np.array([0.5, 10.0, -20.0]), np.array([1.0, 0.5, -0.3])
+ROWS = BIAS + np.random.default_rng(0).normal(size=(12, 3)) * [1, 2, 3]
+
+
+@pytest.fixture
+def measure(tmp_path):
+    terms = {(name,): b for name, b in zip("xyz", BIAS, strict=True)} | {("h",): -12.0}
+    terms |= {(name, "h"): w for name, w in zip("xyz", WEIGHT, strict=True)}
+    units = dict.fromkeys("xyz", Unit("gaussian")) | {"h": Unit("binary", role="hidden")}
+    Model.from_terms(terms, units=units).save(tmp_path / "model.npz")
+    np.save(tmp_path / "rows.npy", ROWS)
+    source = {"path": tmp_path / "rows.npy"}
+    spec = {
+        "backend": "scipy",
+        "model": {"path": tmp_path / "model.npz"},
+        "data": {"train": source | {"rows": [0, 5]}, "test": source},
+    }
+    return lambda *entries: pgmbm.run(spec | {"evaluate": list(entries)}).metrics
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_reconstruction(measure, standardize):
+    truth, found = ROWS, BIAS + special.expit(ROWS @ WEIGHT - 12)[:, None] * WEIGHT
+    if standardize:
+        truth, found = ((each - ROWS.mean(0)) / ROWS.std(0) for each in (truth, found))
+    r = np.corrcoef(truth.ravel(), found.ravel())[0, 1]
+    p_value = 2 * stats.t.sf(abs(r) * np.sqrt(34 / (1 - r**2)), 34)
+    metrics = measure({"reconstruction": {"standardize": standardize}})
+    given = [metrics[f"test_reconstruction_{name}"] for name in ("rmse", "pcc", "p_value")]
+    expected = [np.sqrt(np.mean((truth - found) ** 2)), r, p_value]
+    assert given == pytest.approx(expected, rel=1e-3, abs=0)
+
+
+def test_imputation_sees_only_the_other_columns(measure):
+    summed_out = (BIAS * WEIGHT + WEIGHT**2 / 2)[1:].sum()
+    hidden = special.expit(ROWS[:, 0] * WEIGHT[0] - 12 + summed_out)
+    found = (BIAS + hidden[:, None] * WEIGHT)[:, 1:]
+    metrics = measure(
+        {"imputation": {"units": ["z", "y"]}},
+        {"imputation": {"units": ["y", "z"], "great_circle": True, "name": "place"}},
+    )
+    rmse = np.sqrt(np.mean((found - ROWS[:, 1:]) ** 2))
+    assert metrics["test_imputation_rmse"] == pytest.approx(rmse)
+    assert metrics["place_km"] == pytest.approx(great_circle_km(found, ROWS[:, 1:]).mean())
+
+
+def test_great_circles():
+    first, second = [[0, 179], [90, 5], [60, 0]], [[0, -179], [-90, 77], [60, 180]]
+    degrees = great_circle_km(np.array(first), np.array(second)) / (6371 * np.pi / 180)
+    assert degrees == pytest.approx([2, 180, 60])
+
+
+@pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")
+def test_splits_share_one_log_z_and_raise_checks_the_same_rows(measure, monkeypatch):
+    how, runs, forward = {"method": "ais", "sweeps": 30, "chains": 16}, [], importance.forward
+    monkeypatch.setattr(importance, "forward", lambda *a: runs.append(a) or forward(*a))
+    both = measure(
+        {"log_likelihood": how | {"on": "train"}}, {"log_likelihood": how | {"raise_rows": 5}}
+    )
+    assert len(runs) == 1
+    alone = measure({"log_likelihood": how})
+    assert both["test_log_likelihood"] == pytest.approx(alone["test_log_likelihood"])
+    reverse = measure({"log_likelihood": {"method": "raise", "sweeps": 30, "rows": 5}})
+    assert both["test_log_likelihood_raise"] == reverse["test_log_likelihood_raise"]
+    gap = both["train_log_likelihood"] - both["test_log_likelihood_raise"]
+    assert both["test_log_likelihood_raise_gap"] == pytest.approx(gap)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"imputation": {"units": ["h"]}}, "'h' is not a visible unit"),
+        ({"imputation": {"units": ["x", "x"]}}, "twice"),
+        ({"imputation": {"units": ["x"], "great_circle": True}}, "two units"),
+        ({"log_likelihood": {"method": "raise", "raise_rows": 5}}, "leave method out"),
+    ],
+)
+def test_bad_evaluations(measure, entry, message):
+    with pytest.raises(PgmbmError, match=message):
+        measure(entry)
