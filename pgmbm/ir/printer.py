@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from html import escape
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,13 +22,38 @@ def format_model(model: Model, limit: int = 8) -> str:
     lines = [f"model: {len(units):,} units, {model.n_weights:,} weights"]
     lines += [f"  {line}" for line in _unit_lines(units, limit)]
     lines.append(f"  offset {format_weight(model.offset)}")
-    for order, group in model.products.items():
-        lines.append(f"  products of order {order}: {len(group):,}")
-        lines += _factor_lines(group, product_scopes(units, group.index[:limit]))
-    for group in model.table_groups:
-        lines.append(f"  tables of {' x '.join(map(str, group.weights.shape[1:]))}: {len(group):,}")
-        lines += _factor_lines(group, table_scopes(units, group.index[:limit]))
+    for title, factors in _groups(model, limit):
+        lines += [f"  {title}", *factors]
     return "\n".join(lines)
+
+
+def format_html(model: Model, limit: int = 8) -> str:
+    """For a notebook: the units, and each group of factors folded away under its size."""
+    units = "".join(f"<li>{_text(line)}</li>" for line in _unit_lines(model.units, limit))
+    groups = "".join(
+        f"<details><summary>{title}</summary><pre>{_text(chr(10).join(lines))}</pre></details>"
+        for title, lines in _groups(model, limit)
+    )
+    # These classes keep MathJax from reading a label's dollar signs.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><b>Model</b>: {model.n_units:,} units, '
+        f"{model.n_weights:,} weights, offset {_text(format_weight(model.offset))}"
+        f"<ul>{units}</ul>{groups}</div>"
+    )
+
+
+def _text(plain: str) -> str:
+    return escape(plain).replace("$", "<span>$</span>")
+
+
+def _groups(model: Model, limit: int) -> Iterator[tuple[str, Iterator[str]]]:
+    for order, group in model.products.items():
+        scopes = product_scopes(model.units, group.index[:limit])
+        yield f"products of order {order}: {len(group):,}", _factor_lines(group, scopes)
+    for group in model.table_groups:
+        shape = " x ".join(map(str, group.weights.shape[1:]))
+        scopes = table_scopes(model.units, group.index[:limit])
+        yield f"tables of {shape}: {len(group):,}", _factor_lines(group, scopes)
 
 
 def format_scope(scope: Scope) -> str:

@@ -1,0 +1,146 @@
+"""The shape of a model: its degrees, its hypergraph, and its adjacency matrix."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pgmbm.ir.adjacency import primal_edges, unit_scopes
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.model import Model
+from pgmbm.ir.units import Role
+from pgmbm.report.style import BLUE, GREY, ORANGE, axes, printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+#: Cells along a side of the adjacency image; beyond that, neighbouring units share one.
+_PIXELS = 256
+_MOST_NAMES, _MOST_DRAWN = 32, 5000
+
+
+def plot_degrees(model: Model, *, ax: Axes | None = None) -> Axes:
+    """How many units have each number of neighbours; on log scales if the degrees range widely."""
+    from matplotlib.ticker import LogLocator
+
+    degrees = np.bincount(primal_edges(model).ravel(), minlength=model.n_units)
+    ax = axes(ax, xlabel="neighbours", ylabel="units")
+    is_hidden = model.units.role == Role.HIDDEN
+    for name, mask, style in (("observed", ~is_hidden, "o"), ("hidden", is_hidden, "D")):
+        if mask.any():
+            points = np.unique(degrees[mask], return_counts=True)
+            colour = ORANGE if name == "hidden" else BLUE
+            ax.plot(*points, style, color=colour, markersize=4, alpha=0.8, label=name)
+    if len(np.unique(degrees)) > 10 and degrees.max() > 5 * max(1, degrees.min()):
+        ax.set_xscale("log", nonpositive="mask")
+        ax.set_yscale("log")
+        if lone := np.count_nonzero(degrees == 0):
+            ax.set_xlabel(f"neighbours ({lone:,} units with none are not shown)")
+        for axis in (ax.xaxis, ax.yaxis):
+            axis.set_major_locator(LogLocator(subs=(1, 3)))
+            axis.set_major_formatter("{x:g}")
+        ax.minorticks_off()
+    else:
+        ax.set(xlim=(-0.5, 1.05 * degrees.max(initial=0) + 0.5), ylim=(0, ax.get_ylim()[1] + 0.5))
+        ax.locator_params(integer=True)
+    if is_hidden.any():
+        ax.legend(frameon=False, fontsize=9)
+    return ax
+
+
+def plot_adjacency(model: Model, *, ax: Axes | None = None) -> Axes:
+    """The largest weight between each pair of units: observed against hidden, if that is all."""
+    units, ax = model.units, axes(ax, height=4.2)
+    rows = columns = np.arange(len(units))
+    if is_layered := _is_layered(model):
+        rows, columns = units.observed, units.hidden
+    shape = min(len(rows), _PIXELS), min(len(columns), _PIXELS)
+    cells = np.full((2, len(units)), -1)
+    for cell, members, size in zip(cells, (rows, columns), shape, strict=True):
+        cell[members] = np.arange(len(members)) * size // max(1, len(members))
+    image = np.full(shape, -1.0)
+    for scopes, sizes in _couplings(model):
+        for first, second in itertools.permutations(scopes.T, 2):
+            shown = (cells[0, first] >= 0) & (cells[1, second] >= 0)
+            keys = cells[0, first[shown]] * shape[1] + cells[1, second[shown]]
+            np.maximum.at(image.reshape(-1), keys, sizes[shown])
+    if not (image >= 0).any():
+        raise InvalidValueError("the model joins no two units")
+    picture = ax.imshow(
+        np.ma.masked_less(image, 0),
+        cmap="viridis_r",
+        vmin=0,
+        vmax=float(np.quantile(image[image >= 0], 0.995)) or 1,
+        aspect="auto",
+        interpolation="none",
+        extent=(-0.5, len(columns) - 0.5, len(rows) - 0.5, -0.5),
+    )
+    if not model.symbols:
+        ax.figure.colorbar(picture, label="size of the weight", shrink=0.8, extend="max")
+    ax.set_xlabel("hidden unit" if is_layered else "unit")
+    ax.locator_params(integer=True)
+    if len(named := units.observed) <= _MOST_NAMES and len(rows) <= 2 * _MOST_NAMES:
+        names = [printable(units.label(index), 22) for index in named]
+        ax.set_yticks(np.searchsorted(rows, named), names, parse_math=False, fontsize=7)
+    else:
+        ax.set_ylabel("observed unit" if is_layered else "unit")
+    return ax
+
+
+def plot_hypergraph(model: Model, *, ax: Axes | None = None) -> Axes:
+    """Units on a circle, hidden ones orange. A factor of three or more is a small square."""
+    from matplotlib.collections import LineCollection
+
+    if max(model.n_units, model.n_weights) > _MOST_DRAWN:
+        raise InvalidValueError(
+            f"over {_MOST_DRAWN:,} units or weights are too many to draw; use plot_adjacency"
+        )
+    units, ax = model.units, axes(ax, height=4.2)
+    angles = np.pi / 2 - np.linspace(0, 2 * np.pi, len(units), endpoint=False)
+    places = np.column_stack([np.cos(angles), np.sin(angles)])
+    couplings = list(_couplings(model))
+    largest = max((sizes.max() for _, sizes in couplings), default=0) or 1
+    for all_scopes, all_sizes in couplings:
+        scopes, inverse = np.unique(all_scopes, axis=0, return_inverse=True)
+        sizes = np.zeros(len(scopes))
+        np.maximum.at(sizes, inverse.ravel(), all_sizes / largest)
+        ends, order = places[scopes], scopes.shape[1]
+        if order > 2:
+            centres = ends.mean(axis=1)
+            ax.plot(*centres.T, "s", color=GREY, markersize=5)
+            ends = np.stack([ends.reshape(-1, 2), centres.repeat(order, axis=0)], axis=1)
+            sizes = sizes.repeat(order)
+        lines = LineCollection(list(ends), linewidths=0.3 + 2.5 * sizes, colors=GREY, alpha=0.7)
+        ax.add_collection(lines)
+    ax.scatter(*places.T, s=50, c=np.where(units.role == Role.HIDDEN, ORANGE, BLUE), zorder=3)
+    for index, (x, y) in enumerate(places if len(units) <= 2 * _MOST_NAMES else []):
+        side = "center" if abs(x) < 0.05 else "left" if x > 0 else "right"
+        name, lift = printable(units.label(index), 16), 1.08 + 0.07 * y**20
+        ax.text(1.08 * x, lift * y, name, ha=side, va="center", fontsize=8, parse_math=False)
+    ax.set(xlim=(-1.6, 1.6), ylim=(-1.25, 1.25), aspect="equal")
+    ax.set_axis_off()
+    return ax
+
+
+def _couplings(model: Model) -> Iterator[tuple[Array, Array]]:
+    """The units and the sizes of the factors over two or more. A table's size is its range."""
+    for group, scopes in zip(model.factor_groups, unit_scopes(model), strict=True):
+        if group.order < 2:
+            continue
+        if group.weights.dtype == object:
+            yield scopes, np.ones(len(group))
+        elif group.weights.ndim == 1:
+            yield scopes, np.abs(group.weights)
+        else:
+            entries = np.ma.masked_invalid(group.weights.reshape(len(group), -1))
+            yield scopes, entries.ptp(axis=1).filled(0)
+
+
+def _is_layered(model: Model) -> bool:
+    is_hidden = model.units.role == Role.HIDDEN
+    wide = [scopes for scopes in unit_scopes(model) if scopes.shape[1] > 1]
+    return all(s.shape[1] == 2 and (is_hidden[s[:, 0]] != is_hidden[s[:, 1]]).all() for s in wide)

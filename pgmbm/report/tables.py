@@ -1,0 +1,97 @@
+"""The report's tables: metrics, the model's makeup, its columns and its interactions."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from pgmbm.infer.interactions import Interaction, Interactions
+from pgmbm.io.encoding.table import Encoding
+from pgmbm.ir.model import Model
+from pgmbm.ir.units import KINDS, ROLES
+from pgmbm.report.markup import Markup, note, table, tag, warning
+
+_MOST_COLUMNS = 100
+_BAR_PIXELS = 60
+
+
+def metric_table(metrics: Mapping[str, Any]) -> Iterator[Markup]:
+    """Each metric beside its errors, and then every warning about them."""
+    rows, doubts = [], {}
+    for name, value in metrics.items():
+        stem, _, suffix = name.rpartition("_")
+        if suffix == "warnings":
+            doubts |= dict.fromkeys(value)
+        elif suffix not in ("stderr", "exact") or stem.removesuffix("_row") not in metrics:
+            error = tag("span", _trust(metrics, name), css="note")
+            rows.append((name.replace("_", " "), tag("span", _number(value), " ", error)))
+    if rows:
+        yield table(rows, caption="Results")
+    yield from map(warning, doubts)
+
+
+def _trust(metrics: Mapping[str, Any], name: str) -> str:
+    error, is_exact = metrics.get(f"{name}_stderr"), metrics.get(f"{name}_exact")
+    if error or is_exact is False:
+        verdict = f"± {error:.2g}, estimated" if error else "estimated"
+    else:
+        verdict = "exact" if is_exact or error == 0 else ""
+    by_rows = metrics.get(f"{name}_row_stderr")
+    return verdict + (f"; ± {by_rows:.2g} from the choice of rows" if by_rows else "")
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, int | np.integer):
+        return f"{value:,}"
+    return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
+
+
+def makeup_table(model: Model) -> Markup:
+    units, rows = model.units, list[tuple[str, Any]]()
+    for role_name, role in ROLES.items():
+        for kind_name, kind in KINDS.items():
+            if count := np.count_nonzero((units.role == role) & (units.kind == kind)):
+                rows.append((f"{role_name} {kind_name} units", count))
+    for order, group in model.products.items():
+        rows.append(({1: "biases", 2: "pairs"}.get(order, f"products of {order}"), len(group)))
+    if model.table_groups:
+        rows.append(("tables", sum(map(len, model.table_groups))))
+    if names := model.symbols:
+        rows.append(("unbound symbols", ", ".join(names)))
+    return table(((name, _number(value)) for name, value in rows), caption="Model")
+
+
+def column_table(encoding: Encoding) -> Iterator[Markup]:
+    """Of many columns, those that were left out or remarked on come first."""
+    rows = list(encoding.described())
+    if len(rows) > _MOST_COLUMNS:
+        rows.sort(key=lambda row: (row[0] in encoding, row[0] not in encoding.remarks))
+    shown = (
+        (name, kind if name in encoding else tag("b", kind), details)
+        for name, kind, details in islice(rows, _MOST_COLUMNS)
+    )
+    yield tag("div", table(shown, ("column", "type", "details")), css="wide")
+    if len(rows) > _MOST_COLUMNS:
+        yield note(f"And {len(rows) - _MOST_COLUMNS:,} more; print(model.encoding) lists them all.")
+
+
+def interaction_tables(found: Interactions) -> Iterator[Markup]:
+    yield note(
+        "A coefficient is what making these changes together adds to the log-probability, beyond "
+        "what their subsets add; for a pair it is the log odds ratio. It is exact for the model, "
+        f"with the other columns at the reference: {found.reference_line()}."
+    )
+    largest = max((abs(term.coefficient) for term in found), default=1)
+    for order in found.complete:
+        rows = [_interaction_row(term, largest) for term in found.of_order(order)]
+        yield table(rows or [("none",)], caption=found.heading(order).capitalize())
+
+
+def _interaction_row(term: Interaction, largest: float) -> tuple[Markup, Markup]:
+    width = f"width:{_BAR_PIXELS * abs(term.coefficient) / largest:.0f}px"
+    bar = tag("span", css="bar" + " positive" * (term.coefficient > 0), style=width)
+    changes = (tag("span", change, css="change") for change in term.describe("→"))
+    return tag("span", *changes), tag("span", bar, f"{term.coefficient:+.3g}", css="size")
