@@ -5,7 +5,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from pgmbm.infer import annealing, columns, expectations, likelihood, prediction, states
+from pgmbm.infer import annealing, columns, expectations, filling, likelihood, prediction, states
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.exact import Budget, Cost
 from pgmbm.infer.interactions import Interactions, interactions
@@ -123,11 +123,17 @@ class Program:
         return self._answer(expectations.moments, CHAINS, how, self._rows(X)).announced()
 
     def interactions(
-        self, n: int = 10, *, order: int = 3, reference: Evidence = None, temperature: float = 1.0
+        self,
+        n: int = 10,
+        *,
+        order: int = 3,
+        reference: Evidence = None,
+        every_state: bool = False,
+        temperature: float = 1.0,
     ) -> Interactions:
         """The n strongest pairs and triplets of columns, with the hidden units summed out."""
         how = {"temperature": temperature}
-        return self._answer(interactions, ("auto",), how, n, order, reference)
+        return self._answer(interactions, ("auto",), how, n, order, reference, every_state)
 
     def thermodynamics(
         self, temperatures: Any, evidence: Evidence = None, **how: Any
@@ -188,8 +194,6 @@ class Program:
 
         `probabilities` gives a DataFrame with more columns, which say how sure each fill is.
         """
-        from pgmbm.infer import filling
-
         return self._answer(filling.impute, CHAINS, more, X, how, probabilities)
 
     def predict(self, inputs: Any, **how: Any) -> Array:

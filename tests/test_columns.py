@@ -14,9 +14,11 @@ from typer.testing import CliRunner
 import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning, passes
 from pgmbm.cli import app
+from pgmbm.spec.document import parse_yaml
 from pgmbm.spec.parse import parse
 from pgmbm.spec.sources import load_data
 from tests.tables import LEFT_OUT, survey
+from tests.test_docs import ROOT, blocks
 
 TABLE = survey()
 MODELLED = [name for name in TABLE if name not in LEFT_OUT]
@@ -93,6 +95,8 @@ def test_a_row_means_the_same_in_any_container(program):
     joint = program.log_partition(evidence).value - program.log_partition().value
     assert joint == pytest.approx(expected[0])
     assert pickle.loads(pickle.dumps(program)).log_prob(rows).value == pytest.approx(expected)
+    with pytest.raises(PgmbmError, match=r"row 0, column 'height'.*standard deviations"):
+        program.log_prob(rows.assign(height=1e300))
     with pytest.raises(PgmbmError, match="no column named 'vote'"):
         program.log_prob(rows.drop(columns="vote"))
     with pytest.raises(PgmbmError, match="has 2 columns, but the model has 11, of the 15"):
@@ -232,6 +236,15 @@ def test_weights_and_a_rare_label_in_a_run():
     assert found == pytest.approx(np.log([3 / 4, 1 / 3]).mean(), abs=1e-4)
 
 
+def test_the_spec_in_the_manual_runs():
+    (text,) = blocks(ROOT / "docs/columns.md", "yaml")
+    table = TABLE[["id", "smoker", "height"]].assign(region=TABLE.zip, design_weight=2)[:60]
+    table.assign(household=np.arange(60) // 3).to_csv("survey.csv", index=False)
+    table.to_excel("later.xlsx", sheet_name="Answers", index=False)
+    found = pgmbm.run(parse_yaml(text), overrides={"train.epochs": 2})
+    assert found.model.observed_labels == ("smoker", "height", "region")
+
+
 def test_an_array_of_bits_needs_no_encoding_and_stays_sparse():
     sparse.save_npz("bits.npz", sparse.csr_array(np.eye(10)))
     data = {"train": {"path": "bits.npz", "binarize": "threshold"}, "validation": {}}
@@ -283,7 +296,83 @@ def test_sampled_files_hold_labels_as_text_and_can_be_scored(program):
     rows = list(csv.DictReader(call("sample", "m.npz", *given).stdout.splitlines()))
     assert {(row["town"], row["zip"]) for row in rows} == {("'=Basel", "04567")}
     assert all(row["visits"].isdigit() for row in rows)
+    assert "'smoker' has labels" in call("sample", "m.npz", "--out", "s.npy", status=2).stderr
     call("sample", "m.npz", "-n", 200, "--seed", 0, "--out", "drawn.csv")
     assert json.loads(call("score", "m.npz", "drawn.csv", "--json").stdout)["n_unseen"] == 0
     assert "Zürich: 0." in call("marginals", "m.npz", "--given", "owner=yes").stdout
     assert json.loads(call("map", "m.npz", *given, "--json").stdout)["row"]["zip"] == "04567"
+
+
+@pytest.mark.parametrize("how", ["mode", "mean", "draw"])
+def test_a_frame_comes_back_with_only_its_gaps_filled(program, how):
+    truth = survey(100, seed=1).set_axis(range(200, 100, -1))
+    gaps = with_gaps(truth)
+    before = gaps.copy()
+    filled = program.impute(gaps, how, rng=0)
+    pd.testing.assert_frame_equal(gaps, before)
+    pd.testing.assert_frame_equal(filled.mask(gaps.isna()), gaps.mask(gaps.isna()))
+    assert filled[MODELLED].notna().all(axis=None)
+    for name in ("smoker", "owner", "zip"):
+        assert set(filled[name]) == set(truth[name])
+    assert (filled.visits % 1 == 0).all() == (how != "mean")
+    assert (filled.income.min() > 0, filled.bonus.min()) == (True, 0)
+    assert (filled.smoker == truth.smoker)[gaps.smoker.isna()].mean() > 0.7
+    error = (filled.height - truth.height)[gaps.height.isna()].abs().mean()
+    assert how == "draw" or error < (truth.height - truth.height.mean()).abs().mean()
+
+
+def test_fills_and_their_certainty_are_those_of_the_marginals(program):
+    row = {name: TABLE[name][0] for name in MODELLED if name not in ("town", "height", "visits")}
+    expected = program.marginals(row).value
+    gaps = pd.DataFrame([row]).reindex(columns=MODELLED)
+    found = program.impute(gaps, probabilities=True).iloc[0]
+    assert found.town == expected["town"].idxmax()
+    assert found.town_probability == pytest.approx(expected["town"].max(), abs=1e-6)
+    mean, reach = expected["height"]["mean"], 1.645 * expected["height"]["variance"] ** 0.5
+    heights = [found.height_low, found.height, found.height_high]
+    assert heights == pytest.approx([mean - reach, mean, mean + reach], abs=0.06)
+    visits = program.sample(4000, row, rng=0).visits
+    assert (visits < found.visits).mean() < 0.55
+    assert (visits > found.visits).mean() < 0.55
+    assert visits.between(found.visits_low, found.visits_high).mean() > 0.87
+    assert program.impute(gaps, "mean").visits[0] == pytest.approx(visits.mean(), abs=0.6)
+    assert program.impute(gaps.assign(zip=np.nan)).zip[0] in {"00123", "04567", "89000"}
+    assert program.impute(gaps.to_numpy())[0, MODELLED.index("town")] == found.town
+
+
+def test_a_model_without_an_encoding_fills_arrays_frames_and_files(folder):
+    model = pgmbm.Model.from_terms({("x", "y"): np.log(3)})
+    program = pgmbm.compile(model)
+    assert program.impute([[1, np.nan]], "mean")[0] == pytest.approx([1, 0.75])
+    frame = pd.DataFrame({"y": [np.nan], "who": ["me"], "x": [1]})
+    assert program.impute(frame).to_numpy().tolist() == [[1, "me", 1]]
+    model.save("bits.npz")
+    (folder / "rows.csv").write_text("who,x,y\n007,1,\n008,0,0\n")
+    found = call("impute", "bits.npz", "rows.csv", "--probabilities").stdout
+    assert found == "who,x,y,y_probability\n007,1,1,0.75\n008,0,0,\n"
+    call("score", "bits.npz", "rows.csv", "--out", "each.csv")
+    assert (folder / "each.csv").read_text().splitlines()[1].startswith("007,-0.405465")
+
+
+def test_a_file_comes_back_as_it_was_written_with_its_gaps_filled(program, folder):
+    gaps = with_gaps(TABLE[:40]).iloc[:, ::-1].replace({"yes": "YES", "=Basel": "Bern"})
+    gaps.loc[3, "height"] = -999
+    layout = {"index": False, "sep": ";", "decimal": ",", "float_format": "%.2f"}
+    gaps.to_csv("rows.csv", encoding="cp1252", lineterminator="\r\n", **layout)
+    before = (folder / "rows.csv").read_bytes()
+    assert (
+        "--overwrite" in call("impute", "m.npz", "rows.csv", "--out", "./rows.csv", status=2).stderr
+    )
+    assert (folder / "rows.csv").read_bytes() == before
+    shown = json.loads(call("impute", "m.npz", "rows.csv", "--json").stdout)
+    assert shown["n_filled"] == gaps[MODELLED].isna().sum(axis=None) + 1
+    call("impute", "m.npz", "rows.csv", "--out", "rows.csv", "--overwrite")
+    old, new = (
+        np.array([line.split(";") for line in text.decode("cp1252").split("\r\n")[:-1]])
+        for text in (before, (folder / "rows.csv").read_bytes())
+    )
+    is_gap = np.isin(old, ["", "-999,00"]) & np.isin(old[0], MODELLED)
+    assert (old == new)[~is_gap].all()
+    assert (old != new)[is_gap].all()
+    assert not any("." in cell for cell in new[is_gap])
+    assert set(new[1:, old[0] == "smoker"].ravel()) == {"YES", "no"}

@@ -103,6 +103,7 @@ def test_labels(values, type, labels):
         ("x", [f"${i}.50" for i in range(30)], "amounts"),
         ("x", [f"w{i % 300}" for i in range(900)], "300 labels"),
         ("paid", np.sort(RNG.lognormal(10, 1, 100).round()), "positive"),
+        ("profit", np.append(RNG.lognormal(0, 1, 200), -1), "binned"),
         ("age", RNG.integers(18, 90, 300), "gaussian"),
         ("year", RNG.integers(2005, 2020, 300), "count"),
         ("x", RNG.normal(size=30) * 1e200, "gaussian"),

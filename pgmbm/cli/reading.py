@@ -29,4 +29,5 @@ class Reading:
         from pgmbm.io.read_options import ReadOptions
 
         own = {name.removeprefix("data_"): value for name, value in vars(self).items()}
-        return ReadOptions(**own | {"na": self.na or None}).given()
+        own["na"] = self.na or None
+        return ReadOptions(**own).given()

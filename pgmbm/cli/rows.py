@@ -45,6 +45,7 @@ def score(
     from pgmbm.infer.likelihood import mean_of
     from pgmbm.io.data_file import write_cells
     from pgmbm.io.encoding.rows import Encoded, unit_rows, values_of
+    from pgmbm.ir.data import streamed_rows
 
     one_of("way to binarize", binarize, (None, "sample", "threshold"))
     _check_out(out, data, loaded.model)
@@ -52,7 +53,7 @@ def score(
     cells = _scored_cells(loaded, program.model, data, reading, split, binarize)
     with _about(data):
         rows = unit_rows(program.model, cells)
-        _check_values(program.model, values_of(rows))
+        streamed_rows(program.model.units, values_of(rows), missing=True)
     each = program.log_prob(rows, **how.keywords(loaded))
     found, n_unknown = mean_of(each), _count_missing(values_of(rows))
     n_unseen = rows.n_unseen if isinstance(rows, Encoded) else np.zeros(len(cells), int)
@@ -111,17 +112,6 @@ def _about(data: object) -> Iterator[None]:
         raise InvalidValueError(f"{data}: {str(error).removeprefix(f'{data}, ')}") from None
 
 
-def _check_values(model: "Model", values: Any) -> None:
-    from pgmbm.ir.data import observed_rows
-    from pgmbm.ir.energy import row_chunks
-
-    if not hasattr(values, "tocsr"):
-        observed_rows(model.units, values, missing=True)
-        return
-    for rows in row_chunks(*values.shape):
-        observed_rows(model.units, values[rows], missing=True)
-
-
 def _count_missing(values: Any) -> Any:
     """For each row, of an array or a sparse matrix."""
     import numpy as np
@@ -160,6 +150,15 @@ def _check_out(out: Path | None, *inputs: str | Path, remedy: str = "") -> None:
             raise InvalidValueError(f"--out {out} would overwrite an input; name another{remedy}")
 
 
+def _check_holds_labels(out: Path | None, model: "Model") -> None:
+    if out is not None and out.suffix.lower() in (".npy", ".npz") and model.encoding is not None:
+        for codec in model.encoding.codecs:
+            if getattr(codec, "is_text", False):
+                raise InvalidValueError(
+                    f"{out} can hold only numbers, and {codec.name!r} has labels; write a .csv file"
+                )
+
+
 def _as_text(cells: "Cells") -> str:
     from pgmbm.io.data_file import write_cells
 
@@ -185,6 +184,7 @@ def sample(
     _check_out(out, loaded.model)
     program = loaded.program(how)
     model = program.model
+    _check_holds_labels(out, model)
     rows = program.sample(count, given.values(model), hidden=hidden, **how.keywords(loaded))
     labels = model.labels if hidden else model.observed_labels
     names = [str(label) for label in labels]
@@ -228,6 +228,7 @@ def impute(
     _check_out(out, *[data] * (not overwrite), remedy=", or give --overwrite")
     program = loaded.program(effort)
     model = program.model
+    _check_holds_labels(out, model)
     cells = read_cells(data, ReadOptions(**_options(model, reading)), keep_blank=True)
     if overwrite and out and out.is_file() and out.samefile(data):
         _require_whole_file(data, cells)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.infer import imputation
+from pgmbm.infer.prediction import warn_if_sampled
 from pgmbm.infer.query import Query
 from pgmbm.io.cells import Cells
 from pgmbm.io.encoding.codec import Codec
@@ -14,7 +15,7 @@ from pgmbm.io.encoding.rows import Encoded, cells_of, positions, unit_rows, valu
 from pgmbm.io.encoding.scales import Scaled
 from pgmbm.io.encoding.table import names_of
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.errors import InvalidValueError, one_of, warn
+from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 
 _INTERVAL = {"low": 0.05, "high": 0.95}
@@ -45,18 +46,15 @@ def _filled(query: Query, cells: Cells, how: str, probabilities: bool) -> Cells:
     if how == "draw" and not probabilities:
         values = imputation.fill(query, rows, how)
     else:
-        found = imputation.impute(query, rows, how).announced()
+        found = imputation.impute(query, rows, how)
         values = found.rows
-        if not found.exact and query.method == "auto":
-            warn(
-                f"exact inference is past the budget, so the gaps were filled from samples "
-                f"(largest standard error {found.stderr.max():.2g}, in a probability or in the "
-                f"unit's own scale); method='gibbs' asks for that without this warning"
-            )
+        warn_if_sampled(query, found.means)
     fills, extra, names = {}, {}, names_of(cells)
     for j, (codec, place, gap) in enumerate(zip(codecs, places, gaps, strict=True)):
         if not gap.any():
             continue
+        if isinstance(codec, Labels) and codec.is_text:
+            codec, cells = codec.spelt_as(cells.column(place)), _ready_for_text(cells, place)
         posterior = found and found.posterior(j)[gap]
         states = np.maximum(values[gap, j], 0) if codec.unit().n_states else values[gap, j]
         if how == "draw":
@@ -71,6 +69,16 @@ def _filled(query: Query, cells: Cells, how: str, probabilities: bool) -> Cells:
             raise InvalidValueError(f"the data has a column {name!r} already; rename or remove it")
     filled = cells.filled(fills)
     return replace(filled, names=names).extended(extra) if extra else filled
+
+
+def _ready_for_text(cells: Cells, place: int) -> Cells:
+    """pandas takes an empty column for numbers, in which a code would lose its zeros."""
+    column = cells.column(place)
+    if column.cells.dtype == object or not column.missing.all():
+        return cells
+    arrays = [each.cells for each in cells.columns()]
+    arrays[place] = np.full(len(cells), None)
+    return replace(cells, arrays=arrays, matrix=None)
 
 
 def _certainty(codec: Codec, posterior: Array, states: Array, how: str) -> dict[str, Array]:

@@ -117,9 +117,9 @@ def load_data(parsed: Parsed) -> dict[str, Rows]:
             is_held = in_share(plan, len(train.content), train.groups)
             parts["train"], parts["valid"] = train.split(is_held)
     return {
-        split: Rows(part.content, part.source, part.weights, encoding)
+        split: Rows(done.content, done.source, done.weights, encoding)
         for split in SPLITS
-        if (part := parts.get(split)) and isinstance(part.content, Table)
+        if (done := parts.get(split)) and isinstance(done.content, Table)
     }
 
 

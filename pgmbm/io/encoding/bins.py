@@ -146,7 +146,11 @@ class Bins(Codec):
     def headings(self) -> list[Any]:
         inset, found = 0.5 * (self.decimals == 0), []
         for low, high in zip(self._ends[0] + inset, self._ends[1] - inset, strict=True):
-            found.append(f"{low:.15g}" if low == high else f"{low:.15g} to {high:.15g}")
+            first, last = f"{low:.10g}", f"{high:.10g}"
+            if np.isinf([low, high]).any():
+                found.append(f"from {first}" if low > -np.inf else f"up to {last}")
+            else:
+                found.append(first if low == high else f"{first} to {last}")
         return found
 
     def summary(self) -> str:

@@ -161,13 +161,15 @@ def _measure_type(numbers: Any, decimals: int | None) -> str:
     # A Gaussian's density stands for a whole number's probability only if it spans several.
     if len(piled_values(numbers)) or (decimals == 0 and deviation < 5 and len(numbers) >= 50):
         return in_ranges
-    if lowest < 0:
+    if (numbers < 0).mean() > 0.02:  # a few losses leave incomes as skewed as they were
         return "gaussian"
     above = numbers[numbers > 0] / size
+    if len(np.unique(above)) < 2:
+        return "gaussian"
     logs = np.log(above)
     # The gain in log-likelihood a row from a log-normal over a normal, against its noise.
     is_skewed = np.log(above.std() / logs.std()) - logs.mean() > 0.05 + 1 / len(above)
-    if is_skewed and (lowest == 0 or (is_count and np.median(numbers) < 10)):
+    if is_skewed and (lowest <= 0 or (is_count and np.median(numbers) < 10)):
         return in_ranges
     return "positive" if is_skewed else "gaussian"
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -64,6 +64,18 @@ class Labels(Codec):
         states = np.array([*map(self._state, column.levels), np.nan])
         return states[column.codes], 0.0
 
+    def spelt_as(self, column: Column) -> "Labels":
+        """With the spelling that is commonest in this column for each label that it holds."""
+        if not self.is_text:
+            return self
+        labels = list(self.labels)
+        if any(isinstance(cell, bool | np.bool_) for cell in column.spellings().values()):
+            labels = [label.lower() for label in labels] if _are_truths(labels) else labels
+        for _, level in reversed(_by_frequency(column)):
+            if not math.isnan(state := self._state(level)):
+                labels[int(state)] = level
+        return replace(self, labels=tuple(labels))
+
     def _state(self, text: str) -> float:
         for spelling, states in self._lookups:
             if (key := spelling(text)) in states:
@@ -121,16 +133,20 @@ def _are_truths(texts: Sequence[str]) -> bool:
 def spellings(column: Column) -> list[list[str]]:
     """The ways in which each label is written, the commonest first. Labels are sorted."""
     levels = column.levels
-    counts = np.bincount(column.codes[~column.missing], minlength=len(levels))
     key: Callable[[str], Any] = folded
     if _are_truths(levels):
         key = _truth
     elif _case_matters(levels):
         key = str
     groups: dict[Any, list[str]] = {}
-    for _, level in sorted(zip((-counts).tolist(), levels, strict=True)):
+    for _, level in _by_frequency(column):
         groups.setdefault(key(level), []).append(level)
     return [groups[name] for name in sorted(groups)]
+
+
+def _by_frequency(column: Column) -> list[tuple[int, str]]:
+    counts = np.bincount(column.codes[~column.missing], minlength=len(column.levels))
+    return sorted(zip((-counts).tolist(), column.levels, strict=True))
 
 
 def _case_matters(levels: list[str]) -> bool:

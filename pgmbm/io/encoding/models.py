@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.io.cells import as_cells
+from pgmbm.io.encoding.rows import frame_of
 from pgmbm.io.encoding.table import infer_encoding, warn_of_guesses
 from pgmbm.io.read_options import ReadOptions
 from pgmbm.ir.arguments import mapping, whole
@@ -28,7 +29,9 @@ def from_columns(
     `na` lists the spellings of a missing value. See docs/columns.md.
     """
     options = ReadOptions(na=na)
-    encoding = infer_encoding(as_cells(data, options), mapping("types", types), options.na)
+    encoding = infer_encoding(
+        as_cells(frame_of(data), options), mapping("types", types), options.na
+    )
     warn_of_guesses(encoding)
     units = encoding.units("v")
     if whole("n_hidden", n_hidden, minimum=0):

@@ -51,19 +51,21 @@ def cells_of(model: Model, data: Any) -> Cells:
     """A Series, a flat list or a mapping of single values is one row."""
     if isinstance(data, str | PathLike):
         raise InvalidValueError(f"data must be a table, not the name {str(data)!r}")
-    if isinstance(data, Mapping):
-        data = _frame(data)
-    elif hasattr(data, "to_frame") and hasattr(data, "iloc"):
+    data = frame_of(data)
+    if hasattr(data, "iloc") and data.ndim == 1:
         data = data.to_frame().T
     elif isinstance(data, list | tuple) and data and np.isscalar(data[0]):
         data = [data]
     elif isinstance(data, np.ndarray) and data.ndim == 1 and len(model.units.observed) > 1:
         data = data[None]
-    options = ReadOptions(na=model.encoding and model.encoding.na)
+    options = ReadOptions(na=model.encoding.na if model.encoding else None)
     return data if isinstance(data, Cells) else as_cells(data, options)
 
 
-def _frame(columns: Mapping[Any, Any]) -> Any:
+def frame_of(columns: Any) -> Any:
+    """A mapping of columns, or of one row's values, as a DataFrame. Other data is left alone."""
+    if not isinstance(columns, Mapping) or hasattr(columns, "tocsr"):  # a DOK matrix is a dict
+        return columns
     import pandas as pd
 
     try:

@@ -10,8 +10,11 @@ import numpy as np
 from pgmbm.io.cells import Column
 from pgmbm.io.encoding.codec import Codec, are_decimals, finite_numbers, rounded
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.units import Unit
 
+# The square of a unit's value must fit the kernels' float32.
+_FARTHEST = 1e15
 _LOG_LARGEST = math.log(np.finfo(float).max) - 40  # leaves room for rounding to decimals
 
 
@@ -52,7 +55,13 @@ class Scaled(Codec):
         if self.is_log:
             values = np.log(np.where(values > 0, values, np.nan))
         log_slope = -math.log(self.scale) - (values if self.is_log else 0.0)
-        return (values - self.shift) / self.scale, log_slope
+        values = (values - self.shift) / self.scale
+        if (is_far := np.abs(values) > _FARTHEST).any():
+            raise InvalidValueError(
+                f"{column.place(int(is_far.argmax()))}: the value is over {_FARTHEST:g} standard "
+                f"deviations from the mean; correct it, or name it with `na` (--na)"
+            )
+        return values, log_slope
 
     def _restored(self, values: Array) -> Array:
         numbers = self.shift + self.scale * values.astype(float)

@@ -159,7 +159,7 @@ def infer_encoding(
             return guess(name, column, is_text=cells.matrix is None)
         return forced(name, type, column)
 
-    codecs, left_out, noted, always_one = [], {}, {}, []
+    codecs, left_out, noted, always_one = list[Codec](), {}, {}, []
     for position, (name, column) in enumerate(zip(names, cells.columns(), strict=True)):
         codec = decide(position, name, column)
         if isinstance(codec, str):
