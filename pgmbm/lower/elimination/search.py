@@ -7,6 +7,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.greedy_order import eliminate_greedily
+from pgmbm.lower.elimination.chordal import perfect_ranks
 from pgmbm.lower.elimination.cost import Machine
 from pgmbm.lower.elimination.sweeps import breadth_first_sweep, straight_sweep
 
@@ -55,6 +56,14 @@ def find_order(
         return dense
     first, second = np.ascontiguousarray(edges.T)
     eliminate = machine.compile(eliminate_greedily)
+    # No order beats one that joins no new pair, and only a chordal graph has such an order.
+    if len(ranks := machine.compile(perfect_ranks)(first, second, len(bits))):
+        bias = np.array(ranks, float)
+        units, work, width, widest, _ = eliminate(
+            first, second, bits, bias, 0.0, 0.0, HOPELESS_BITS
+        )
+        if len(units) == len(bits):
+            return Order(np.array(units, np.int64), work, width, widest)
     best, spent, improved = Order(None, np.inf, len(bits), np.inf), 0.0, 0
     heuristics = _heuristics(edges, len(bits), lambda: stake(best.work))
     for attempt, heuristic in enumerate(heuristics):
