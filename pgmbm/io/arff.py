@@ -99,8 +99,8 @@ def _row(place: str, words: list[str], width: int) -> dict[int, str | None]:
             raise FileError(f"{place}: found {len(words)} values for {width} attributes")
         columns = list(range(width))
     else:
+        is_closed = words[-1] == "}" and len(words) % 2 == 0
         indices, words = words[1:-1:2], words[2::2]
-        is_closed = len(words) == len(indices) and "}" not in words
         if not is_closed or not all(re.fullmatch(r"[0-9]{1,18}", index) for index in indices):
             raise FileError(f"{place}: expected a sparse row such as {{0 1.5, 3 yes}}")
         columns = list(map(int, indices))

@@ -11,7 +11,7 @@ from pgmbm.ir.model import Model, Notes
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import KINDS, Group, Unit, Units
 
-VARTYPE = re.compile(rb"#[^\n]*?vartype[ \t]*[=:][ \t]*(\w*)", re.IGNORECASE)
+VARTYPE = re.compile(rb"(?m)^[^#\n]*+#[^\n]*?vartype[ \t]*[=:][ \t]*(\w*)", re.IGNORECASE)
 
 
 def read_model(path: FilePath, unit_type: str | None = None) -> Model:

@@ -37,7 +37,10 @@ class Delimited:
             is not None
         )
         self.start = find_start(path, self._head(first), options, self.delimiter == " ")
+        #: How many lines stand above the table.
         self.above = max((row.line for row in self._above(first)), default=first)
+        while not self.lines[self.above].strip():
+            self.above += 1
         self.width = len(self.start.row.cells) + self.start.lacks_corner
 
     @property
@@ -124,16 +127,18 @@ class Delimited:
                 if keep_blank and (len(cells) >= width > 1 or cells == [""] * width):
                     yield Record(row.line, (cells + [""] * width)[:width])
             elif len(cells) == width:
-                if not self._is_aside(cells, header):
+                if not self._is_aside(row, header):
                     yield row
             elif not cells[0].lstrip().startswith("#"):
                 yield Record(row.line, self._resized(row))
 
-    def _is_aside(self, cells: list[str], header: list[str] | None) -> bool:
+    def _is_aside(self, row: Record, header: list[str] | None) -> bool:
         """Whether the row is a comment, or the header again where two files were joined."""
         if self.width == 1:
-            return cells[0].startswith("# ")
-        return cells == header and self.options.header is None and not spelling.is_value(cells[-1])
+            return self.lines[row.line - 1] == row.cells[0] and row.cells[0].startswith("# ")
+        if row.cells != header or self.options.header:
+            return False
+        return not spelling.is_value(row.cells[-1]) and row.cells[0][:1] != "'"
 
     def _resized(self, row: Record) -> list[str]:
         """The row, if it only has or lacks empty cells that no heading stands over."""

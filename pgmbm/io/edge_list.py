@@ -12,8 +12,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, unknown
 from pgmbm.ir.units import Units
 
-# How networkx.write_edgelist ends a line.
-_ATTRIBUTES = re.compile(r"\{(?:.*'weight': (?:np\.\w+\()?([^,)}]+))?.*\}\s*$")
+_WEIGHT = re.compile(r"'weight': (?:np\.\w+\()?([^,)}]+)")
 _HEADING = re.compile(
     r"(?i)(source|src|target|dst|from|to|node|unit|vertex|label)[\W_]?\w?|[abijuv]"
 )
@@ -22,7 +21,7 @@ _HEADING = re.compile(
 def read_edges(path: str | PathLike[str], units: Units) -> tuple[Array, list[float | None]]:
     """(n, 2) indices of units, and n weights, None where a line gives none."""
     content = spelling.composed(text.read_text(path, "save the edges as CSV"))
-    lines = [_ATTRIBUTES.sub(r"\1", line) for line in content.split("\n")]
+    lines = list(map(_with_plain_weight, content.split("\n")))
     delimiter = text.find_delimiter(line for line in lines if line[:1] != "#") or " "
     index = {spelling.composed(str(label)): i for i, label in enumerate(units.labels)}
     # Of the labels 1 and "1", text names the string.
@@ -40,11 +39,21 @@ def read_edges(path: str | PathLike[str], units: Units) -> tuple[Array, list[flo
             ends.append(index[cell])
         cell = cells[2] if len(cells) > 2 else ""
         if (weight := spelling.parse_value(cell, mark)) is None:
-            raise FileError(f"{place}: {spelling.number_fault(cell, mark)}")
+            expected = "a weight, with one decimal mark throughout and no thousands separator"
+            raise FileError(f"{place}: expected {expected}, found {cell[:40]!r}")
         if cell and not math.isfinite(weight):
             raise FileError(f"{place}: a weight must be finite or left empty, not {cell!r}")
         weights.append(weight if cell else None)
     return np.array(ends, np.int64).reshape(-1, 2), weights
+
+
+def _with_plain_weight(line: str) -> str:
+    """networkx.write_edgelist ends a line with a dictionary of attributes."""
+    ends, brace, attributes = line.partition("{")
+    if not brace or not attributes.rstrip().endswith("}"):
+        return line
+    weight = _WEIGHT.search(attributes)
+    return ends + (weight[1] if weight else "")
 
 
 def _edge_rows(

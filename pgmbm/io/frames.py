@@ -69,6 +69,8 @@ def _like(values: Array, dtype: Any) -> Any:
     series = pd.Series(values, dtype=values.dtype)
     if dtype.name == "category":
         known = set(dtype.categories)
+        spelt = {spelling.as_text(level): level for level in known}
+        series = series.map(lambda value: spelt.get(value, value))
         new = [value for value in series.dropna().unique() if value not in known]
         dtype = pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered) if new else dtype
     if not isinstance(dtype, np.dtype) or dtype.kind in "mM":

@@ -11,10 +11,11 @@ from pgmbm.io.cells import Cells, Dialect, from_arrays
 from pgmbm.io.column import Origin
 from pgmbm.io.read_options import ReadOptions
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.errors import FileError
+from pgmbm.ir.errors import FileError, warn
 
 #: What pandas calls its own index column after reading it back.
 ROW_NAMES = ("", "Unnamed: 0")
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt):?")
 
 
 def column_name(heading: str, is_first: bool = False) -> str:
@@ -36,6 +37,9 @@ def to_cells(
     """`grid` holds (rows, columns) objects. Empty columns without a heading are left out."""
     if not len(grid):
         raise FileError(f"{path} has no rows below its header")
+    if not keep_blank and _ends_with_totals(grid):
+        warn(f"{path}, line {lines[-1]}: left out this row of totals")
+        grid, lines = grid[:-1], lines[:-1]
     arrays = list(grid.T)
     used = list(range(len(arrays)))
     names, row_names = None, None
@@ -62,6 +66,20 @@ def to_cells(
         dialect=dialect,
         is_text=dialect is not None,
     )
+
+
+def _ends_with_totals(grid: Array) -> bool:
+    """Whether the last row is called a total, as no other is, and otherwise holds only numbers."""
+    cells = [spelling.as_text(cell) for cell in grid[-1]]
+    first = next((i for i, cell in enumerate(cells) if cell), 0)
+    if (
+        len(grid) < 3
+        or not _TOTAL.fullmatch(cells[first])
+        or grid[-1, first] in grid[:-1, first].tolist()
+    ):
+        return False
+    rest = [cell for cell in cells[first + 1 :] if cell]
+    return bool(rest) and all(map(spelling.is_number, rest))
 
 
 def _is_empty(cells: Array) -> bool:

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from pgmbm.io.read_options import ReadOptions, setting
-from pgmbm.io.spelling import MISSING_NUMBER, is_value, parse_number
+from pgmbm.io.spelling import MISSING_NUMBER, is_number, is_value, parse_number
 from pgmbm.io.text import Record
 from pgmbm.ir.errors import FileError, warn
 
@@ -32,54 +32,68 @@ def find_start(path: object, head: list[Record], options: ReadOptions, spaced: b
     if not head:
         raise FileError(f"{path} is empty" + (" below skip_rows" if options.skip_rows else ""))
     width = Counter(len(row.cells) for row in reversed(head)).most_common(1)[0][0]
+    rows = head
+    if na := {spelling.lower() for spelling in options.na or () if spelling}:
+        rows = [Record(n, ["NA" if c.lower() in na else c for c in cells]) for n, cells in head]
     at = 0
     if options.skip_rows is None:
-        while at < min(len(head) - 1, _MAX_TITLES) and _is_title(head[at:], width, spaced):
+        while at < min(len(rows) - 1, _MAX_TITLES) and _is_title(rows[at:], width, spaced):
             at += 1
-    row, below = head[at], head[at + 1 :]
+    row, below = rows[at], rows[at + 1 :]
     if options.header is not False and _lacks_corner(row, below, width):
-        return Start(row, True, True)
-    if options.header is not None:
-        return Start(row, options.header)
-    is_header = _is_header(path, row, below)
-    if is_header and len(below) > 1 and len(words := _words_above_numbers(below[0], below[1:])):
-        filled = [cell for cell in below[0].cells if cell]
-        if len(words) > 1 and not any(map(is_value, filled)):
-            raise FileError(
-                f"{path}, line {below[0].line}, column {row.cells[words[0] % len(row.cells)]!r}: "
-                f"{below[0].cells[words[0]][:40]!r} looks like a second header; remove it, or "
-                f"{setting('skip_rows')} if it is the real one, or pass --header if it is data"
-            )
-    return Start(row, is_header)
+        return Start(head[at], True, True)
+    if options.header is not None or _is_marked(row):
+        return Start(head[at], options.header is not False)
+    if is_header := _is_header(path, row, below):
+        _check_single(path, row, below)
+    return Start(head[at], is_header)
+
+
+def _check_single(path: object, header: Record, below: list[Record]) -> None:
+    """Refuse a row of units or a second header, which would turn numbers into words."""
+    if len(below) < 2 or len(below[0].cells) != len(header.cells):
+        return
+    (line, cells), rest = below[0], below[1:]
+    words = _words_above_numbers(below[0], rest)
+    if words and not any(map(is_number, cells)) and _odds(below[0], rest) > _SURE:
+        raise FileError(
+            f"{path}, line {line}, column {header.cells[words[0]]!r}: {cells[words[0]][:40]!r} "
+            f"looks like a unit or a second header; remove the line, or {setting('skip_rows')} "
+            f"if it is the real header, or set `header` (--header) if it is data"
+        )
+
+
+def _is_marked(row: Record) -> bool:
+    """Whether each cell starts with an apostrophe, as in a header that would pass for data."""
+    return all(cell.startswith("'") for cell in row.cells)
 
 
 def _is_title(rows: list[Record], width: int, spaced: bool) -> bool:
     row, following, below = rows[0], rows[1], rows[1:]
     filled = [cell for cell in row.cells if cell]
-    if is_value(filled[0]) or _lacks_corner(row, below, width):
+    if is_value(filled[0]) or _is_marked(row) or _lacks_corner(row, below, width):
         return False
-    table = [other for other in below if len(other.cells) == width]
-    used = sum(map(any, zip(*(other.cells for other in table), strict=True)))
-    header_follows = _odds(following, rows[2:]) > _SURE
-    if len(row.cells) < used or any(row.cells[width:]):
-        stands_apart = following.line > row.line + 1
-        is_comment = filled[0].startswith("#")
-        is_short = 2 * len(filled) <= used or len(following.cells) != width
-        return header_follows or (
-            (spaced or stands_apart or is_short or is_comment) and _odds(row, below) >= 0
-        )
-    is_corner = row.cells[0] == "" and len(filled) == used - 1
-    if 2 * len(filled) <= used and not is_corner:
-        return header_follows or _odds(row, below) > 1 or _is_sparse_word(following, used, rows)
-    is_apart = following.line > row.line + 1 or filled[0].startswith("# ")
-    return header_follows and (is_apart or len(filled) < sum(map(bool, following.cells)) - 1)
-
-
-def _is_sparse_word(row: Record, used: int, rows: list[Record]) -> bool:
-    """Whether this row is one more title, above a header."""
-    is_sparse = 2 * sum(map(bool, row.cells)) <= used
-    later = range(2, min(len(rows) - 1, 8))
-    return is_sparse and any(_odds(rows[i], rows[i + 1 :]) > 2 * _SURE for i in later)
+    table = [other.cells for other in below if len(other.cells) == width]
+    used = sum(map(any, zip(*table, strict=True)))
+    stands_apart, is_comment = following.line > row.line + 1, filled[0].startswith("# ")
+    is_sparse = 2 * len(filled) <= used and not (row.cells[0] == "" and len(filled) == used - 1)
+    fits = len(row.cells) >= used and not any(row.cells[width:])
+    if fits and not is_sparse:
+        is_less = len(filled) < sum(map(bool, following.cells)) - 1
+        return (stands_apart or is_comment or is_less) and _odds(following, rows[2:]) > _SURE - 1
+    full = (
+        i
+        for i, (_, cells) in enumerate(below)
+        if len(cells) >= used and 2 * sum(map(bool, cells)) > used
+    )
+    if (at := next(full, None)) is not None:
+        header, body = below[at], below[at + 1 :]
+        if _odds(header, body) > (-1 if _could_name(header, body) else _SURE):
+            return True
+    if fits:
+        return _odds(row, below) > 1
+    is_unlike = len(following.cells) != width or is_sparse
+    return is_comment or ((spaced or stands_apart or is_unlike) and _odds(row, below) >= 0)
 
 
 def _lacks_corner(row: Record, below: list[Record], width: int) -> bool:
@@ -95,10 +109,13 @@ def _lacks_corner(row: Record, below: list[Record], width: int) -> bool:
 
 
 def _is_header(path: object, row: Record, below: list[Record]) -> bool:
-    filled = [cell for cell in row.cells if cell]
-    words = _words_above_numbers(row, below)
+    filled = [cell for cell in row.cells if cell.lower() not in MISSING_NUMBER]
+    # Files that were joined repeat their header.
+    others = [other for other in below if other.cells != row.cells]
+    if words := _words_above_numbers(row, others):
+        below = others
     if _numbers_its_columns(row, below, bool(words)):
-        if not words and row.cells[0]:
+        if all(map(is_number, row.cells)):
             shown = ", ".join(filled[:3])
             warn(
                 f"{path}, line {row.line}: read {shown}, ... as the header, not as data; "
@@ -106,7 +123,14 @@ def _is_header(path: object, row: Record, below: list[Record]) -> bool:
             )
         return True
     odds = _odds(row, below)
-    if odds > _SURE or (odds > -1 and not any(map(is_value, filled)) and _differ(filled)):
+    if odds > _SURE:
+        return True
+    if odds > -1 and _could_name(row, below):
+        if odds < 1 and len(below) >= 10:
+            warn(
+                f"{path}, line {row.line}: read {', '.join(filled[:3])[:60]!r} as the header, "
+                f"though it looks much like the data; {setting('header')} to settle it"
+            )
         return True
     if words and _differ(filled) and 2 * len(words) >= len(filled):
         return True
@@ -116,6 +140,15 @@ def _is_header(path: object, row: Record, below: list[Record]) -> bool:
             f"above numbers, but the rest of the line looks like data; {setting('header')}"
         )
     return False
+
+
+def _could_name(row: Record, below: list[Record]) -> bool:
+    """Whether the row has a different word above each column but an unnamed first."""
+    filled = [cell for cell in row.cells if cell]
+    has_gap = any(
+        _below(i, below) for i, cell in enumerate(row.cells[:_COLUMNS_JUDGED]) if i and not cell
+    )
+    return _differ(filled) and not has_gap and not any(map(is_value, filled))
 
 
 def _differ(cells: list[str]) -> bool:
@@ -148,8 +181,10 @@ def _odds(row: Record, below: list[Record]) -> float:
         if cell.lower() in MISSING_NUMBER:
             continue
         counts = Counter(_below(column, below))
-        if is_value(cell) or cell.lower() in counts:
+        if is_value(cell):
             total -= 3.0
+        elif cell.lower() in counts:
+            total -= 3.0 * any(cell in other.cells[column : column + 1] for other in below)
         elif cell.startswith("'") or _is_numeric(counts):
             total += 4.0
         elif counts:
@@ -171,21 +206,25 @@ def _numbers_its_columns(row: Record, below: list[Record], has_words: bool) -> b
     numbered = {i: parse_number(cell, ".") for i, cell in enumerate(row.cells)}
     numbers = {i: value for i, value in numbered.items() if value is not None}
     steps = {b - a for a, b in itertools.pairwise(numbers.values())}
-    if not steps or not all(step > 0 for step in steps):
+    if not steps or not below or not all(step > 0 for step in steps):
         return False
     if has_words:
         return steps == {1} or len(numbers) > 4
-    if steps != {1} or len(numbers) < 3 or not below:
+    last = max(numbers)
+    others = [parse_number(cell, ".") for cell in _below(last, below)]
+    if all(map(_is_year, numbers.values())):
+        return len(others) > 1 and not any(map(_is_year, others))
+    if steps != {1} or len(numbers) < 3:
         return False
     if row.cells[0] == "" and below[0].cells[0] == "0":
         return True
-    column, value = numbers.popitem()
-    others = [parse_number(cell, ".") for cell in _below(column, below)]
-    if len(below) < 2 or not others or value in others:
-        return len(numbers) > 7 and sorted(below[0].cells) != sorted(row.cells) and len(below) > 1
-    return (
-        len(numbers) > 4
-        or value > 100
-        or all(v in (0, 1, -1) for v in others)
-        or any(other is None or other % 1 for other in others)
-    )
+    if len(others) < 2:
+        return False
+    if numbers[last] in others:  # a long run is no accident, unless each row is a ranking
+        return len(numbers) > 8 and sorted(below[0].cells) != sorted(row.cells)
+    is_unlike = set(others) <= {-1, 0, 1} or any(other is None or other % 1 for other in others)
+    return is_unlike or len(numbers) > 5
+
+
+def _is_year(value: float | None) -> bool:
+    return value is not None and 1800 <= value <= 2100 and value % 1 == 0

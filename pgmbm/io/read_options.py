@@ -11,6 +11,7 @@ DATA_FORMATS = (
     *("csv", "tsv", "text", "xlsx", "parquet"),
     *("npy", "npz", "mat", "idx", "libsvm", "arff"),
 )
+_FLAGS = {"header": "--header or --no-header", "format": "--data-format"}
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
 
@@ -69,5 +70,4 @@ def _delimiter(given: object) -> str:
 
 def setting(name: str) -> str:
     """How a message names an option."""
-    flag = "--header or --no-header" if name == "header" else "--" + name.replace("_", "-")
-    return f"set `{name}` ({flag})"
+    return f"set `{name}` ({_FLAGS.get(name, '--' + name.replace('_', '-'))})"

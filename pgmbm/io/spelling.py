@@ -22,7 +22,10 @@ TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
 _TYPOGRAPHY = str.maketrans(
     {"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"}
+    | {chr(0xFF00 + code - 0x20): chr(code) for code in b"+,-.0123456789"}  # full width
 )
+#: How accounts write a negative number.
+_ACCOUNTED = re.compile(r"\((\d[\d.,' ]*)\)|(\d[\d.,' ]*)-")
 _GROUPED = {
     ".": re.compile(r"[+-]?([1-9]\d{0,2}([, ']\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d*)?"),
     ",": re.compile(r"[+-]?[1-9]\d{0,2}([. ']\d{3})+(,\d*)?"),
@@ -34,7 +37,10 @@ _FORMULA = re.compile(r"'*\s*(=|[-+@](?![\d ]*$).*\w)", re.DOTALL)
 
 def parse_number(cell: str, mark: str | None) -> float | None:
     """The number that the cell spells under this decimal mark, or under either if it is None."""
-    cell = cell.translate(_TYPOGRAPHY)
+    if not cell.isascii():
+        cell = cell.translate(_TYPOGRAPHY)
+    if cell.endswith((")", "-")) and (negative := _ACCOUNTED.fullmatch(cell)):
+        cell = "-" + (negative[1] or negative[2])
     if "_" in cell or (mark is None and _EITHER.fullmatch(cell)):
         return None
     mark = mark or "."

@@ -1,10 +1,10 @@
 """Writing a table as text, a workbook, Parquet or an array. Users' text stays text."""
 
 import codecs
-import csv
 import gzip
 import io
 import itertools
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -120,35 +120,47 @@ def _write_text(file: IO[bytes], cells: Cells, dialect: Dialect) -> None:
 
 
 def _text_chunks(cells: Cells, dialect: Dialect) -> Iterator[str]:
-    bodies = (
-        _lines(_text_rows(cells.take(rows), dialect), dialect)
-        for rows in row_chunks(len(cells), 16 * cells.shape[1])
+    # A new table also quotes the other delimiters, so that its own is found again.
+    letters = re.escape(dialect.delimiter) + (
+        "" if cells.is_text else ",;|\t#" + " " * (cells.shape[1] == 1)
     )
+    special = re.compile(f'["\r\n{letters}]')
+
+    def line(row: Sequence[str], is_numeric: bool = False) -> str:
+        if not is_numeric and special.search("".join(row)):
+            row = [_quoted(cell) if special.search(cell) else cell for cell in row]
+        return (dialect.delimiter.join(row) or '""') + dialect.newline
+
+    is_numeric = cells.matrix is not None
+    blocks = (cells.take(rows) for rows in row_chunks(len(cells), 16 * cells.shape[1]))
+    bodies = ("".join(line(row, is_numeric) for row in _text_rows(b, dialect)) for b in blocks)
     first = next(bodies, "")
     for title in dialect.titles:
-        parts = next(csv.reader([title], delimiter=dialect.delimiter), [])
-        safe = [spelling.protect_cell(part) for part in parts]
-        yield title + dialect.newline if safe == parts else _lines([safe], dialect)
+        parts = [part.strip('"') for part in title.split(dialect.delimiter)]
+        safe = list(map(spelling.protect_cell, parts))
+        yield title + dialect.newline if safe == parts else line(safe)
     if cells.names is not None:
-        yield _header(cells, dialect, first)
+        yield _header(cells, cells.names, dialect, line, first)
     yield first
     yield from bodies
 
 
-def _header(cells: Cells, dialect: Dialect, body: str) -> str:
-    """The names as they are if they read back so, and else quoted and marked as text."""
-    names = cells.names or []
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
+
+
+def _header(
+    cells: Cells, names: list[str], dialect: Dialect, line: Callable[[list[str]], str], body: str
+) -> str:
+    """The names as they are if they read back so, and else marked as text by apostrophes."""
     corner = [cells.row_names[0]] if cells.row_names else []
-    headings = [dialect.headings.get(name, name) for name in names]
-    plain = _lines(
-        [corner + [spelling.protect_cell(name) if name[:1] != "'" else name for name in headings]],
-        dialect,
-    )
-    if cells.is_text or (cells.matrix is None and _read_names(plain + body) == names):
+    if cells.matrix is not None:
+        return line(list(map(spelling.protect, names)))
+    headings = (dialect.headings.get(name, name) for name in names)
+    plain = line(corner + [h if h[:1] == "'" else spelling.protect_cell(h) for h in headings])
+    if cells.is_text or _read_names(plain + body) == corner + names:
         return plain
-    marked = corner + [spelling.protect(name) for name in names]
-    is_plain = not any(letter.isspace() or letter in ",;|" for letter in "".join(marked))
-    return _lines([marked], dialect, csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL)
+    return line(corner + ["'" + name for name in names])
 
 
 def _read_names(content: str) -> list[str] | None:
@@ -158,19 +170,6 @@ def _read_names(content: str) -> list[str] | None:
             return Delimited("", source, ReadOptions(format="csv")).names
     except PgmbmError:
         return None
-
-
-def _lines(
-    rows: Iterable[Sequence[str]], dialect: Dialect, quoting: Any = csv.QUOTE_MINIMAL
-) -> str:
-    text = io.StringIO()
-    # Under this terminator the writer quotes a cell that holds either kind of line end.
-    writer = csv.writer(text, delimiter=dialect.delimiter, lineterminator="\r\n", quoting=quoting)
-    for row in rows:
-        writer.writerow(row)
-        text.seek(text.tell() - 2)
-        text.write(dialect.newline)
-    return text.getvalue()[: text.tell()]
 
 
 def _text_rows(cells: Cells, dialect: Dialect) -> Iterable[Sequence[str]]:

@@ -55,7 +55,7 @@ def read_bytes(path: str | PathLike[str], count: int = -1) -> bytes:
         return content
     limit, parts, size = limits.inflation_limit(len(content)), [], 0
     with limits.parsing(path, "gzipped"), gzip.GzipFile(fileobj=io.BytesIO(content)) as stream:
-        while part := stream.read(2**22):
+        while part := stream.read(2**20):
             parts.append(part)
             size += len(part)
             limits.check_inflation(path, size, limit)
@@ -118,7 +118,8 @@ def find_delimiter(lines: Iterable[str]) -> str | None:
 
 
 def _is_padded_with_tabs(line: str) -> bool:
-    return "\t" not in re.sub(r"\s*[,;]\s*", ",", line.strip()) and bool(re.search("[,;]", line))
+    parts = re.split("[,;]", line)
+    return "\t" not in "".join(map(str.strip, parts)) and len(parts) > 1
 
 
 def _are_spaced_numbers(lines: list[str]) -> bool:

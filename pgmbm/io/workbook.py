@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import itertools
 import math
 import re
 import warnings
@@ -42,8 +43,8 @@ def read_xlsx(
         )
         sheets = {sheet.title: sheet for sheet in book.worksheets}
         if options.key is None and len(sheets) > 1:
-            used = {name: sheet for name, sheet in sheets.items() if _is_used(path, sheet)}
-            sheets = used or sheets
+            ranks = {name: _rank(path, sheet) for name, sheet in sheets.items()}
+            sheets = {name: sheets[name] for name in sheets if ranks[name] == max(ranks.values())}
         name = arrays.chosen(path, "sheet", list(sheets), options.key)
         rows = dict(_rows(path, sheets[name], options.skip_rows or 0))
         if not any(rows.values()):
@@ -53,8 +54,14 @@ def read_xlsx(
     return _table(path, rows, options, keep_blank)
 
 
-def _is_used(path: object, sheet: Any) -> bool:
-    return sheet.sheet_state == "visible" and any(row for _, row in _rows(path, sheet, 0))
+def _rank(path: object, sheet: Any) -> int:
+    """0 for a sheet that is hidden or empty, 1 for one of notes, and 2 for a table."""
+    rows = list(itertools.islice(filter(None, (row for _, row in _rows(path, sheet, 0))), 50))
+    if sheet.sheet_state != "visible" or not rows:
+        return 0
+    is_wide = any(len(row) - row.count(None) > 1 for row in rows)
+    has_numbers = sum(isinstance(cell, int | float) for row in rows for cell in row) > 1
+    return 1 + (is_wide or has_numbers or len(rows) == 50)
 
 
 def _rows(path: object, sheet: Any, skip: int) -> Iterator[tuple[int, list[Any]]]:
