@@ -96,7 +96,7 @@ def test_a_row_means_the_same_in_any_container(program):
     assert joint == pytest.approx(expected[0])
     assert pickle.loads(pickle.dumps(program)).log_prob(rows).value == pytest.approx(expected)
     with pytest.raises(PgmbmError, match=r"row 0, column 'height'.*standard deviations"):
-        program.log_prob(rows.assign(height=1e300))
+        program.log_prob(rows.assign(height=1e30))
     with pytest.raises(PgmbmError, match="no column named 'vote'"):
         program.log_prob(rows.drop(columns="vote"))
     with pytest.raises(PgmbmError, match="has 2 columns, but the model has 11, of the 15"):
@@ -167,7 +167,7 @@ def test_passes_and_further_training_keep_the_encoding(program):
     smaller = pgmbm.compile(model, [passes.Decimate(["smoker"])], backend="scipy")
     summed_out = program.log_prob(rows.assign(smoker=None)).value
     assert smaller.log_prob(rows).value == pytest.approx(summed_out)
-    assert program.reconstruct(rows[5:]).smoker.isin(["yes", "no"]).index[0] == 5
+    assert (program.reconstruct(rows[5:]).smoker == rows.smoker[5:]).mean() > 0.7
     rows.to_csv("more.csv", index=False)
     data = {"train": {"path": "more.csv"}}
     further = pgmbm.run({"data": data, "model": {"path": "m.npz"}, "train": {"epochs": 1}}).model

@@ -1,17 +1,21 @@
 """Guessing the types of columns, and each codec against its own definition."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import sparse, stats
 
 import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning
-from pgmbm.io.cells import as_cells
+from pgmbm.io.cells import Cells, as_cells
 from pgmbm.io.data_file import read_cells
 from pgmbm.io.encoding.guessing import CODECS
 from pgmbm.io.encoding.rows import encode
-from pgmbm.io.encoding.table import infer_encoding
+from pgmbm.io.encoding.table import Encoding, infer_encoding
 from pgmbm.spec.data_schema import ColumnType
 from tests.tables import LEFT_OUT, survey
 
@@ -106,7 +110,7 @@ def test_labels(values, type, labels):
         ("profit", np.append(RNG.lognormal(0, 1, 200), -1), "binned"),
         ("age", RNG.integers(18, 90, 300), "gaussian"),
         ("year", RNG.integers(2005, 2020, 300), "count"),
-        ("x", RNG.normal(size=30) * 1e200, "gaussian"),
+        ("x", RNG.normal(size=30) * 1e-200, "gaussian"),
         ("zip", RNG.choice(RNG.integers(10**4, 10**5, 30), 300), "code"),
     ],
 )
@@ -231,3 +235,33 @@ def test_sparse_counts_stay_sparse():
     )
     assert found.values.nnz == np.count_nonzero(counts)
     np.testing.assert_array_equal(found.values.toarray(), dense.values)
+
+
+CELLS = st.one_of(
+    st.lists(kind | st.none(), min_size=1, max_size=30)
+    for kind in (
+        st.floats(allow_infinity=False, allow_subnormal=False),
+        st.integers(-(2**62), 2**62),
+        st.integers(0, 40),
+        st.sampled_from([0.0, 0.25, 1.5, 1e-9, 7e5]),
+        st.text("aA 01.,-é", max_size=3),
+    )
+)
+
+
+@settings(max_examples=100)
+@given(values=CELLS, type=st.sampled_from([None, None, *CODECS]))
+def test_any_column_is_refused_or_holds_its_own_cells_and_its_draws(values, type):
+    cells = as_cells(pd.DataFrame({"x": pd.Series(values, dtype=object)}))
+    try:
+        encoding = infer_encoding(cells, type and {"x": type})
+    except PgmbmError:
+        return
+    assert (
+        Encoding.from_data(json.loads(json.dumps(encoding.to_data(), allow_nan=False))) == encoding
+    )
+    rows = encode(encoding, encoding.units(), cells)
+    assert np.isfinite(rows.log_factor).all()
+    states = rows.values[~cells.column(0).missing, 0]
+    drawn = encoding["x"].draw(states, np.random.default_rng(0))
+    assert not encode(encoding, encoding.units(), Cells.of({"x": drawn})).n_unseen.any()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmbm.io.cells import Column
-from pgmbm.io.encoding.codec import Codec, are_decimals, finite_numbers, rounded
+from pgmbm.io.encoding.codec import LARGEST, Codec, are_decimals, finite_numbers, rounded
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.units import Unit
 
@@ -100,7 +100,8 @@ class Bins(Codec):
         anchor = np.where(from_high, high, low)
         steepness = np.maximum(2 * abs(lean) * (3 - lean**2) / (1 - lean**2), 1e-6)
         reach = np.where(np.isinf(width), abs(mean - anchor), width / steepness)
-        rate = 1 / np.maximum(reach, _LEAST_SPREAD * np.minimum(width, np.ptp(mean) or 1.0))
+        reach = np.maximum(reach, _LEAST_SPREAD * np.minimum(width, np.ptp(mean) or 1.0))
+        rate = 1 / np.maximum(reach, LARGEST**-3)
         return _Laws(low, high, mean, anchor, 1 - 2.0 * from_high, rate, -np.expm1(-rate * width))
 
     def unit(self) -> Unit:
@@ -132,7 +133,8 @@ class Bins(Codec):
         # Rounding must not carry a value onto a pile, or into the next range.
         margin = 0.0 if self.decimals is None else 10.0**-self.decimals
         margin = np.minimum(0.5 if self.decimals == 0 else margin, (high - low) / 2)
-        return rounded(numbers.clip(low + margin, high - margin), self.decimals)
+        numbers = numbers.clip(low + margin, high - margin).clip(-LARGEST, LARGEST)
+        return rounded(numbers, self.decimals)
 
     def quantile(self, posterior: Array, share: float) -> Array:
         below = posterior.cumsum(axis=1)

@@ -11,6 +11,9 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.units import Unit
 
+#: Of a number in a table, so that squares and tails stay finite.
+LARGEST = 1e100
+
 
 @dataclass(frozen=True)
 class Codec(ABC):
@@ -67,10 +70,11 @@ class Codec(ABC):
 
 def finite_numbers(column: Column) -> Array:
     numbers = column.numbers()
-    if (is_infinite := np.isinf(numbers)).any():
-        row = int(is_infinite.argmax())
+    if (is_huge := np.abs(numbers) > LARGEST).any():
+        row = int(is_huge.argmax())
         raise InvalidValueError(
-            f"{column.place(row)}: found {numbers[row]}; correct it, or name it with `na` (--na)"
+            f"{column.place(row)}: found {numbers[row]:g}, and the limit is {LARGEST:g}; "
+            f"correct it, or name it with `na` (--na)"
         )
     return numbers
 

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from pgmbm.io.cells import Column
-from pgmbm.io.encoding.codec import Codec, are_decimals, finite_numbers, rounded
+from pgmbm.io.encoding.codec import LARGEST, Codec, are_decimals, finite_numbers, rounded
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.units import Unit
 
 # The square of a unit's value must fit the kernels' float32.
 _FARTHEST = 1e15
-_LOG_LARGEST = math.log(np.finfo(float).max) - 40  # leaves room for rounding to decimals
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Scaled(Codec):
         if lowest >= 0:
             floor = min(lowest, 10.0**-decimals) if decimals is not None else lowest / 1000
         values = np.log(numbers) if type == "positive" else numbers
-        size = float(np.abs(values).max()) or 1.0  # squares of the values could overflow
+        size = float(np.abs(values).max()) or 1.0  # squares of tiny values could vanish
         shift, scale = size * float((values / size).mean()), size * float((values / size).std())
         return cls(name, type, shift, scale if np.ptp(values / size) else 1.0, decimals, floor)
 
@@ -66,7 +65,7 @@ class Scaled(Codec):
     def _restored(self, values: Array) -> Array:
         numbers = self.shift + self.scale * values.astype(float)
         if self.is_log:
-            numbers = np.exp(np.minimum(numbers, _LOG_LARGEST))
+            numbers = np.exp(np.minimum(numbers, math.log(LARGEST) - 1))
         return numbers if self.floor is None else np.maximum(numbers, self.floor)
 
     def draw(self, values: Array, rng: np.random.Generator | None = None) -> Array:
