@@ -101,6 +101,7 @@ def test_a_mixed_table_as_people_save_it(name, read):
         ("Na,no,K\n1,2,3\n", ["Na", "no", "K"]),
         ("# a,b\n1,2\n3,4\n", ["a", "b"]),
         ("town\nNew York\nSan Jose\nNew York\n", ["town"]),
+        ("Run 1, day 2\nLab, west\n\nx;y\n1,5;2\n3,5;4\n", ["x", "y"]),
         ("x;y\n1,5;2,5\n3,5;4,5\n", ["x", "y"]),
         ("id,picks\n1,a;b\n2,a;b;c\n3,a;c\n", ["id", "picks"]),
     ],
@@ -108,7 +109,9 @@ def test_a_mixed_table_as_people_save_it(name, read):
 def test_the_header_is_told_from_the_data(text, names, read):
     cells = read(text)
     assert cells.names == names
-    assert len(cells) == text.count("\n") - (names is not None) - text.startswith("Mush")
+    assert len(cells) == text.count("\n") - (names is not None) - {"Mus": 1, "Run": 3}.get(
+        text[:3], 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,6 +123,7 @@ def test_the_header_is_told_from_the_data(text, names, read):
             {"decimal": "."},
             {"x": [1234], "y": [1]},
         ),
+        ("x\n1,5\n2,25\n", "one column.*--decimal", {"decimal": ","}, {"x": [1.5, 2.25]}),
         ("x;y\n1.234;1\n", "ambiguous.*--decimal", {"decimal": ","}, {"x": [1234], "y": [1]}),
         (
             "x,1,1\n3,5,6\n",

@@ -131,14 +131,10 @@ def _sparse(path: object, archive: Archive) -> Any:
         layout = archive["format"].astype(str).item()
         if layout not in _SPARSE_PARTS:
             raise FileError(f"{path} holds a sparse matrix as {layout[:9]!r}; save it as CSR")
-        parts = (
-            archive["coords"]
-            if "coords" in archive
-            else map(archive.__getitem__, _SPARSE_PARTS[layout])
-        )
-        return sparse_matrix(
-            path, layout, archive["data"], *parts, tuple(archive["shape"].tolist())
-        )
+        names = _SPARSE_PARTS[layout]
+        first, second = archive["coords"] if "coords" in archive else (archive[n] for n in names)
+        shape = tuple(archive["shape"].tolist())
+        return sparse_matrix(path, layout, archive["data"], first, second, shape)
 
 
 def sparse_matrix(

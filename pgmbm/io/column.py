@@ -33,7 +33,7 @@ class _Distinct(NamedTuple):
 
     cells: list[object]
     texts: list[str]
-    index: Array
+    rows: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class Column:
     def missing(self) -> Array:
         if self._is_typed:
             return missing_numbers(self.cells, self.origin.na)
-        return self._absent[self._distinct.index]
+        return self._absent[self._distinct.rows]
 
     @property
     def levels(self) -> list[str]:
@@ -84,7 +84,7 @@ class Column:
         if len(unread) and all(spelling.is_number(self._distinct.texts[i]) for i in unread):
             is_mixed = any("." in text for text in self._distinct.texts)
             if self.origin.decimal is None or is_mixed:
-                raise self._fault(unread[0])
+                raise self._fault(int(unread[0]))
         return not len(unread)
 
     def numbers(self) -> Array:
@@ -94,9 +94,9 @@ class Column:
         values = np.where(self._absent, np.nan, self._parsed)
         for i in np.flatnonzero(np.isnan(values) & ~self._absent):
             if (truth := spelling.TRUTH.get(self._distinct.texts[i].lower())) is None:
-                raise self._fault(i)
+                raise self._fault(int(i))
             values[i] = truth
-        return values[self._distinct.index]
+        return values[self._distinct.rows]
 
     def place(self, row: int) -> str:
         """Where a cell is, for a message."""
@@ -111,7 +111,7 @@ class Column:
         return {texts[i]: cells[i] for i in np.flatnonzero(~self._absent)[::-1]}
 
     def _fault(self, distinct: int) -> PgmbmError:
-        place = self.place(int(np.argmax(self._distinct.index == distinct)))
+        place = self.place(int(np.argmax(self._distinct.rows == distinct)))
         reason = spelling.number_fault(self._distinct.texts[distinct], self.origin.decimal)
         return (FileError if self.origin.path else InvalidValueError)(f"{place}: {reason}")
 
@@ -184,7 +184,7 @@ class Column:
             -1 if absent else number.setdefault(text, len(number))
             for text, absent in zip(self._distinct.texts, self._absent.tolist(), strict=True)
         ]
-        return list(number), np.array(codes, np.int64)[self._distinct.index]
+        return list(number), np.array(codes, np.int64)[self._distinct.rows]
 
 
 def _na_numbers(na: Sequence[str] | None) -> list[float]:

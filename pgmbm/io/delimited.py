@@ -32,10 +32,8 @@ class Delimited:
         self.delimiter = delimiter or self._find_delimiter(first)
         if self.delimiter == " ":
             self.lines = ["" if re.match(r"\s*#(?!N/A)", line) else line for line in self.lines]
-        self.is_padded = (
-            re.search(rf'(^|[\n{re.escape(self.delimiter)}]) +"', source.content[: 2**20])
-            is not None
-        )
+        opening = rf'(^|[\n{re.escape(self.delimiter)}]) +"'
+        self.is_padded = bool(re.search(opening, source.content[: 2**20]))
         self.start = find_start(path, self._head(first), options, self.delimiter == " ")
         #: How many lines stand above the table.
         self.above = max((row.line for row in self._above(first)), default=first)
@@ -46,12 +44,9 @@ class Delimited:
     @property
     def names(self) -> list[str] | None:
         """The header's cells, before any is left out."""
-        row, is_header, _ = self.start
-        return (
-            [grid.column_name(cell, i == 0) for i, cell in enumerate(row.cells)]
-            if is_header
-            else None
-        )
+        if not self.start.is_header:
+            return None
+        return [grid.column_name(cell, i == 0) for i, cell in enumerate(self.start.row.cells)]
 
     def cells(self, keep_blank: bool) -> Cells:
         rows = self._records(self.above)
@@ -89,12 +84,25 @@ class Delimited:
     def _find_delimiter(self, first: int) -> str:
         lines = list(itertools.islice(filter(str.strip, self.lines[first:]), HEAD_ROWS))
         found = text.find_delimiter(lines)
-        if found == "," and self.options.decimal == "," and '"' not in "".join(lines):
-            return ";"  # one column of numbers with decimal commas
+        if found == "," and self._is_one_column(lines):
+            return ";"
         if found is None and self.options.format not in ("csv", "tsv"):
             widths = [len(row.cells) for row in text.raw_records(self.path, lines, " ")]
             return " " if len(set(widths[len(widths) // 2 :])) == 1 else ","
         return found or ("\t" if self.options.format == "tsv" else ",")
+
+    def _is_one_column(self, lines: list[str]) -> bool:
+        """Whether the commas are decimal marks, in a file with no cells to part."""
+        decimal, (first, *rest) = self.options.decimal, map(str.strip, lines)
+        if not all(spelling.parse_value(line, ",") is not None for line in rest):
+            return False
+        is_heading = re.fullmatch(r"[^\W\d]\w*", first) is not None
+        if decimal is None and is_heading and any(re.search(r",\d*[2-9]", line) for line in rest):
+            raise FileError(
+                f"{self.path}: {first[:40]!r} may head one column with decimal commas, or be a "
+                f"title above two; {setting('decimal')} to a comma for the first, or a point"
+            )
+        return decimal == "," and ("," not in first or spelling.is_number(first))
 
     def _records(self, first: int) -> Iterator[Record]:
         lines = itertools.islice(self.lines, first, None)
@@ -146,12 +154,8 @@ class Delimited:
         first = self.start.row.cells
         if len(cells) > width and not "".join(cells[width:]).strip():
             return cells[:width]
-        if (
-            len(cells) < width
-            and self.start.is_header
-            and len(first) == width
-            and not any(first[len(cells) :])
-        ):
+        is_headed = self.start.is_header and len(first) == width
+        if len(cells) < width and is_headed and not any(first[len(cells) :]):
             return cells + [""] * (width - len(cells))
         source = "the header" if self.start.is_header else f"line {self.start.row.line}"
         raise FileError(

@@ -33,7 +33,7 @@ def find_start(path: object, head: list[Record], options: ReadOptions, spaced: b
         raise FileError(f"{path} is empty" + (" below skip_rows" if options.skip_rows else ""))
     width = Counter(len(row.cells) for row in reversed(head)).most_common(1)[0][0]
     rows = head
-    if na := {spelling.lower() for spelling in options.na or () if spelling}:
+    if na := {word.lower() for word in options.na or () if word}:
         rows = [Record(n, ["NA" if c.lower() in na else c for c in cells]) for n, cells in head]
     at = 0
     if options.skip_rows is None:
@@ -73,6 +73,7 @@ def _is_title(rows: list[Record], width: int, spaced: bool) -> bool:
     filled = [cell for cell in row.cells if cell]
     if is_value(filled[0]) or _is_marked(row) or _lacks_corner(row, below, width):
         return False
+    # A title is short, sparse or set apart, and a header follows it or it is unlike the data.
     table = [other.cells for other in below if len(other.cells) == width]
     used = sum(map(any, zip(*table, strict=True)))
     stands_apart, is_comment = following.line > row.line + 1, filled[0].startswith("# ")
@@ -189,15 +190,15 @@ def _odds(row: Record, below: list[Record]) -> float:
             total += 4.0
         elif counts:
             # Good and Turing: data would bring a new word as often as the others stand alone.
-            # An identifier or a date is new too, but has the shape of the others.
-            shapes = Counter(map(_shape, counts.elements()))
-            judged = counts if _shape(cell.lower()) in shapes else shapes
+            # An identifier or a date is new too, but has digits as the others have.
+            shapes = Counter(map(_has_digit, counts.elements()))
+            judged = counts if _has_digit(cell) in shapes else shapes
             alone = sum(count == 1 for count in judged.values())
             total -= math.log((alone + 0.5) / (counts.total() + 0.5))
     return total
 
 
-def _shape(cell: str) -> bool:
+def _has_digit(cell: str) -> bool:
     return re.search(r"\d", cell) is not None
 
 

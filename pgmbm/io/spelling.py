@@ -124,7 +124,7 @@ def as_text(cell: object) -> str:
     if isinstance(cell, float | np.floating):
         if math.isnan(cell):
             return ""
-        return str(int(cell)) if abs(cell) < 2.0**53 and cell == int(cell) else str(cell)
+        return str(int(cell)) if abs(float(cell)) < 2.0**53 and cell == int(cell) else str(cell)
     if isinstance(cell, Decimal):
         return "" if cell.is_nan() else format(cell, "f")
     if isinstance(cell, datetime.datetime):

@@ -121,10 +121,8 @@ def _write_text(file: IO[bytes], cells: Cells, dialect: Dialect) -> None:
 
 def _text_chunks(cells: Cells, dialect: Dialect) -> Iterator[str]:
     # A new table also quotes the other delimiters, so that its own is found again.
-    letters = re.escape(dialect.delimiter) + (
-        "" if cells.is_text else ",;|\t#" + " " * (cells.shape[1] == 1)
-    )
-    special = re.compile(f'["\r\n{letters}]')
+    others = "" if cells.is_text else ",;|\t#" + " " * (cells.shape[1] == 1)
+    special = re.compile(f'["\r\n{re.escape(dialect.delimiter + others)}]')
 
     def line(row: Sequence[str], is_numeric: bool = False) -> str:
         if not is_numeric and special.search("".join(row)):
@@ -173,16 +171,19 @@ def _read_names(content: str) -> list[str] | None:
 
 
 def _text_rows(cells: Cells, dialect: Dialect) -> Iterable[Sequence[str]]:
-    mark, gap = cells.origin.decimal or ".", "NA" if dialect.delimiter == " " else ""
+    mark = cells.origin.decimal or "."
     if cells.matrix is not None:
         values = cells.matrix if isinstance(cells.matrix, np.ndarray) else cells.matrix.toarray()
         values = values.view(np.uint8) if values.dtype == bool else values
         return (list(map(repr, row)) for row in values.tolist())
     arrays = itertools.chain(cells.row_names[1:] if cells.row_names else (), cells.arrays)
-    return zip(*(_texts(array, mark, gap) for array in arrays), strict=True)
+    return zip(*(_texts(array, mark, dialect.delimiter) for array in arrays), strict=True)
 
 
-def _texts(array: Array, mark: str, gap: str) -> list[str]:
+def _texts(array: Array, mark: str, delimiter: str) -> list[str]:
+    gap = "NA" if delimiter == " " else ""
+    is_plain = mark == "." and delimiter != ";"
+
     def spell(cell: object) -> str:
         if isinstance(cell, str):
             return spelling.protect_cell(cell) or gap
@@ -190,9 +191,11 @@ def _texts(array: Array, mark: str, gap: str) -> list[str]:
         if spelling.parse_number(text, ".") is None:
             return spelling.protect_cell(text) or gap
         # A fourth decimal keeps 1,234 from being taken for a thousand.
-        is_either = mark == "," and spelling.parse_number(text, None) is None
+        is_either = not is_plain and spelling.parse_number(text, None) is None
         return text.replace(".", mark) + "0" * is_either
 
     if array.dtype.kind in "iu":
         return list(map(str, array.tolist()))
+    if array.dtype.kind == "f" and is_plain:
+        return [spelling.as_text(cell) or gap for cell in array]
     return list(map(spell, array))

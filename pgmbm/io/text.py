@@ -101,15 +101,16 @@ def find_delimiter(lines: Iterable[str]) -> str | None:
     head = itertools.islice((line for line in lines if line.strip()), 200)
     sample = _QUOTED.sub("x", "\n".join(head)).split("\n")
     sample = [line for line in sample if not line.startswith("# ")] or sample
-    best, most = None, 0.0
+    best, most = None, 0
     for delimiter in ";\t|,":
-        holding = [line for line in sample if delimiter in line]
+        # Beside another delimiter, a comma between digits is a decimal mark.
+        lines = [re.sub(r"\d,\d", "0", line) for line in sample] if best else sample
+        holding = [line for line in lines if delimiter in line]
         if not holding or (2 * len(holding) <= len(sample) and delimiter not in sample[-1]):
             continue
         if delimiter == "\t" and all(map(_is_padded_with_tabs, holding)):
             continue
         alike = Counter(line.count(delimiter) for line in holding).most_common(1)[0][1]
-        # Commas are also decimal marks and punctuation, so they must do better to be chosen.
         if alike > most:
             best, most = delimiter, alike
     if best in (None, ",") and _are_spaced_numbers(sample[len(sample) // 2 :]):
