@@ -68,11 +68,17 @@ def _require_unscaled(model: Model, columns: Array) -> None:
             )
 
 
-def evaluate(parsed: Parsed, program: Program, scored: Mapping[str, Table], seed: int) -> Metrics:
-    """Every entry has the same seed, so those with the same effort agree on log Z."""
+def evaluate(
+    parsed: Parsed, program: Program, scored: Mapping[str, Table], seed: int
+) -> tuple[Metrics, Estimate[Any] | None]:
+    """The metrics, and the estimate whose AIS weights the report shows, if there is one.
+
+    Every entry has the same seed, so those with the same effort agree on log Z.
+    """
     entries = [schema.chosen(step) for step in parsed.spec.evaluate]
     metrics: Metrics = {}
     log_probs: dict[int, Estimate[Array]] = {}
+    sums: list[Estimate[Any]] = []
     for number, entry in enumerate(entries):
         table = scored.get(getattr(entry, "on", ""))
         with parsed.at("evaluate", number):
@@ -82,12 +88,16 @@ def evaluate(parsed: Parsed, program: Program, scored: Mapping[str, Table], seed
                 found = _likelihood_metrics(entry, log_probs[number])
                 if entry.raise_rows:
                     found |= _raise_check(program, entry, scored[entry.on], log_probs[number], seed)
+            elif isinstance(entry, schema.LogPartition):
+                sums.append(program.log_partition(rng=seed, **_how(entry)))
+                found = _described(metric_name(entry), sums[-1])
             else:
                 found = MEASURES[type(entry)](program, entry, table, seed)
         # The log Z behind a likelihood gives way to one that was asked for.
         asked = ("log_z", "log_z_stderr") if "log_z_exact" in metrics else ()
         metrics = metrics | found | {name: metrics[name] for name in asked}
-    return metrics
+    sums += log_probs.values()
+    return metrics, next((each for each in sums if each.log_weights is not None), None)
 
 
 def _how(entry: schema.Evaluation) -> dict[str, Any]:
@@ -143,16 +153,6 @@ def _raise_check(
         f"{name}_gap": upper.value - lower.value,
         f"{name}_gap_stderr": float(np.hypot(upper.stderr, lower.stderr)),
     }
-
-
-def _log_likelihood(
-    program: Program, entry: schema.LogLikelihood, table: Table, seed: int
-) -> Metrics:
-    return _likelihood_metrics(entry, _log_probs(program, [entry], 0, {entry.on: table}, seed)[0])
-
-
-def _log_z(program: Program, entry: schema.LogPartition, _: None, seed: int) -> Metrics:
-    return _described(metric_name(entry), program.log_partition(rng=seed, **_how(entry)))
 
 
 def _described(name: str, found: Estimate[float]) -> Metrics:
@@ -246,8 +246,6 @@ def _topology(program: Program, entry: schema.Topology, _: None, seed: int) -> M
 
 
 MEASURES: dict[type, Callable[[Program, Any, Any, int], Metrics]] = {
-    schema.LogLikelihood: _log_likelihood,
-    schema.LogPartition: _log_z,
     schema.Accuracy: _accuracy,
     schema.Reconstruction: _reconstruction,
     schema.Imputation: _imputation,

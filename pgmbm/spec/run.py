@@ -73,7 +73,8 @@ def run(
         try:
             if model.encoding is not None:  # the rows are encoded already
                 program = compile(model.without_encoding(), **machine)
-            metrics |= evaluate(parsed, program, scored, int(evaluating.integers(2**63)))
+            measured, log_z = evaluate(parsed, program, scored, int(evaluating.integers(2**63)))
+            metrics |= measured
         except BaseException as error:
             if folder is not None and history is not None:
                 folder.mkdir(parents=True, exist_ok=True)
