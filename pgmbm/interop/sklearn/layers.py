@@ -1,0 +1,80 @@
+"""A two-layer model as the matrices that scikit-learn users expect, and the sums on them.
+
+The sums take any real rows, as BernoulliRBM's do: a scaler that was fitted on training rows
+leaves test rows a little outside its range.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import log_expit
+
+from pgmbm.interop.sklearn.base import dense
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.energy import row_chunks
+from pgmbm.ir.model import Model
+from pgmbm.ir.unit_types import UNIT_TYPES, Kind
+
+#: A row's pseudo-likelihood is summed over this many columns at most.
+SCORED_COLUMNS = 64
+
+
+class Layers(NamedTuple):
+    #: (hidden, visible)
+    weights: Array
+    hidden_biases: Array
+    visible_biases: Array
+    sigma: Array
+    kind: Kind
+
+    @classmethod
+    def of(cls, model: Model) -> "Layers":
+        units, n_visible = model.units, len(model.units.observed)
+        biases, weights = np.zeros(len(units)), np.zeros((len(units.hidden), n_visible))
+        index, values = model.factors(1)
+        biases[index[:, 0]] = values
+        index, values = model.factors(2)
+        weights[index[:, 1] - n_visible, index[:, 0]] = values
+        visible_biases, hidden_biases = np.split(biases, [n_visible])
+        sigma = units.sigma[:n_visible].copy()
+        return cls(weights, hidden_biases, visible_biases, sigma, Kind(units.kind[0]))
+
+    def hidden_fields(self, X: Any) -> Array:
+        return X @ self.weights.T + self.hidden_biases
+
+    def draw_hidden(self, X: Any, rng: np.random.Generator) -> Array:
+        return _draw(Kind.BINARY, self.hidden_fields(X), np.ones(1), rng)
+
+    def draw_visible(self, hidden: Array, rng: np.random.Generator) -> Array:
+        return _draw(self.kind, hidden @ self.weights + self.visible_biases, self.sigma, rng)
+
+    def scores(self, X: Any) -> Array:
+        score = self._log_weights if self.kind == Kind.GAUSSIAN else self._pseudo_likelihoods
+        width = max(X.shape[1], SCORED_COLUMNS * len(self.weights))
+        return np.concatenate([score(dense(X[rows])) for rows in row_chunks(X.shape[0], width)])
+
+    def _log_weights(self, rows: Array) -> Array:
+        squares = ((rows / self.sigma) ** 2).sum(axis=1) / 2
+        return rows @ self.visible_biases - squares + _log_sum(self.hidden_fields(rows))
+
+    def _pseudo_likelihoods(self, rows: Array) -> Array:
+        """The sum over columns of log p(column | the others)."""
+        width = rows.shape[1]
+        count = min(width, SCORED_COLUMNS)
+        # The row itself picks its columns, so its score does not depend on the rows beside it.
+        first = (rows > 0.5) @ np.random.default_rng(0).integers(width, size=width)
+        columns = (first[:, None] + np.arange(count) * width // count) % width
+        flips = (self.kind == Kind.BINARY) - 2 * np.take_along_axis(rows, columns, axis=1)
+        fields = self.hidden_fields(rows)[:, None]
+        gains = _log_sum(fields + flips[..., None] * self.weights.T[columns]) - _log_sum(fields)
+        return width * log_expit(-gains - flips * self.visible_biases[columns]).mean(axis=1)
+
+
+def _log_sum(fields: Array) -> Array:
+    """Over the states of the hidden units, whose fields are along the last axis."""
+    logs = UNIT_TYPES[Kind.BINARY].log_normaliser(fields[:, None], np.ones(1))
+    return logs.sum(axis=-1)
+
+
+def _draw(kind: Kind, fields: Array, sigma: Array, rng: np.random.Generator) -> Array:
+    return UNIT_TYPES[kind].draw(fields.T[:, None], sigma[:, None, None] ** -2, rng)[:, 0].T

@@ -1,0 +1,134 @@
+"""The scikit-learn estimators: its own checks, and BernoulliRBM as the yardstick."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from scipy.special import log_expit
+from sklearn.datasets import load_digits, load_iris
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.neural_network import BernoulliRBM
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import pgmbm
+from pgmbm import passes
+from pgmbm.interop.sklearn import BoltzmannClassifier, BoltzmannMachine
+
+
+@pytest.fixture(scope="module")
+def digits():
+    X, y = load_digits(return_X_y=True)
+    return (X[:600] > 7).astype(float), y[:600]
+
+
+def small(**options):
+    return BoltzmannMachine(6, n_iter=1, batch_size=50, random_state=0, **options)
+
+
+@parametrize_with_checks(
+    [
+        BoltzmannMachine(3, n_iter=1, batch_size=50),
+        BoltzmannClassifier(3, n_iter=3, batch_size=150, learning_rate=0.3, backend="scipy"),
+    ]
+)
+def test_scikit_learn_s_checks_pass_with_no_exemption(estimator, check):
+    check(estimator)
+
+
+def test_it_has_what_bernoulli_rbm_has_and_means_the_same_by_it(digits):
+    X, _ = digits
+    assert BernoulliRBM().get_params().items() <= BoltzmannMachine().get_params().items()
+    ours, theirs = small().fit(X), BernoulliRBM(6, n_iter=0, batch_size=50).fit(X)
+    assert {name for name in dir(theirs) if name[0] != "_"} <= set(dir(ours))
+    for name in ("components_", "intercept_hidden_", "intercept_visible_", "h_samples_"):
+        assert getattr(ours, name).shape == getattr(theirs, name).shape
+        setattr(theirs, name, getattr(ours, name))
+    assert ours.transform(1.1 * X) == pytest.approx(theirs.transform(1.1 * X))
+    assert ours.transform(X) == pytest.approx(pgmbm.compile(ours.model_).transform(X))
+    starts = np.tile(X[0], (20_000, 1))
+    drawn = ours.gibbs(starts)
+    assert drawn.dtype == theirs.gibbs(X).dtype
+    assert ours.gibbs(X[0]).shape == (64,)
+    assert drawn.mean(axis=0) == pytest.approx(theirs.gibbs(starts).mean(axis=0), abs=0.03)
+
+
+@pytest.mark.parametrize("visible", ["binary", "spin", "gaussian"])
+def test_scores_are_those_of_the_model(visible, digits):
+    X = digits[0][:100, 26:31]
+    X = {"binary": X, "spin": 2 * X - 1, "gaussian": 10 * X + 3}[visible]
+    machine = small(learning_rate=1.0).fit(X)
+    assert machine.visible_ == visible
+    log_p, scores = pgmbm.compile(machine.model_).log_prob, machine.score_samples(X)
+    if visible == "gaussian":
+        assert np.ptp(scores - log_p(X).value) < 1e-8
+        return
+    flips = (np.where(column, (visible == "binary") - X, X) for column in np.eye(5))
+    assert scores == pytest.approx(sum(log_expit(log_p(X).value - log_p(F).value) for F in flips))
+
+
+def test_a_wide_row_s_score_is_its_own_whatever_holds_it(digits):
+    X = np.hstack([digits[0][:60], digits[0][60:120]])
+    machine = small().fit(X)
+    scores = machine.score_samples(X)
+    assert machine.score_samples(sparse.csr_array(X[7:8])) == pytest.approx(scores[7])
+    assert small().fit(sparse.csr_matrix(X)).score_samples(X) == pytest.approx(scores, rel=1e-4)
+
+
+def test_it_learns_at_least_as_well_as_bernoulli_rbm(digits):
+    train, test = digits[0][:400], digits[0][400:]
+    ours, theirs = BoltzmannMachine(12, random_state=0), BernoulliRBM(12, random_state=0)
+    scores = [ours.fit(train).score_samples(test).mean()]
+    theirs.fit(train)
+    ours.components_, ours.intercept_hidden_ = theirs.components_, theirs.intercept_hidden_
+    ours.intercept_visible_ = theirs.intercept_visible_
+    assert scores[0] > ours.score_samples(test).mean()
+
+
+@pytest.mark.parametrize("scale", [1, 50])
+def test_partial_fit_goes_on_learning_and_pickles_midway(scale, digits):
+    X = scale * digits[0][:100, [20] * 8 + [43]]
+    machine = small(learning_rate=2.0).partial_fit(X)
+    likelihood = pgmbm.compile(machine.model_).log_likelihood(X).value
+    copy = pickle.loads(pickle.dumps(machine))
+    for _ in range(10):
+        machine.partial_fit(X), copy.partial_fit(X)
+    assert np.array_equal(machine.components_, copy.components_)
+    assert pgmbm.compile(machine.model_).log_likelihood(X).value > likelihood
+
+
+def test_topologies_and_column_names(digits):
+    frame = pd.DataFrame(digits[0], columns=[f"pixel {i}" for i in range(64)])
+    machine = small(topology=passes.FixProb(n_weights=100)).set_output(transform="pandas")
+    assert list(machine.fit_transform(frame))[:1] == ["boltzmannmachine0"]
+    assert np.count_nonzero(machine.components_) == machine.model_.n_weights == 100
+    assert machine.model_.observed_labels == tuple(frame)
+    for options, message in [
+        ({"topology": "xmb"}, "did you mean 'xbm'"),
+        ({"topology": passes.Dense(("v", "v"))}, "may add no others"),
+        ({"train_options": {"momentun": 0}}, "did you mean 'momentum'"),
+    ]:
+        with pytest.raises(pgmbm.PgmbmError, match=message):
+            small(**options).fit(frame)
+    with pytest.raises(pgmbm.PgmbmError, match="scale grey levels"):
+        small(visible="binary").fit(16 * frame)
+
+
+def test_the_classifier_learns_what_no_linear_one_can():
+    X = np.random.default_rng(0).normal(100, 10, size=(300, 2))
+    y = np.where((X > 100).sum(axis=1) == 1, "odd", "even")
+    classifier = BoltzmannClassifier(16, learning_rate=0.2, n_iter=20, random_state=0)
+    assert classifier.fit(X[:200], y[:200]).score(X[200:], y[200:]) > 0.85
+
+
+def test_both_work_in_a_grid_search_with_two_jobs():
+    X, y = load_iris(return_X_y=True)
+    pipeline = make_pipeline(small(), LogisticRegression())
+    classifier = BoltzmannClassifier(8, n_iter=10, learning_rate=0.3, random_state=0)
+    grid = [{}, {"boltzmannmachine": ["passthrough"], "logisticregression": [classifier]}]
+    search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2, error_score="raise").fit(X, y)
+    assert search.best_score_ > 0.85
+    assert np.array_equal(pickle.loads(pickle.dumps(search)).predict(X), search.predict(X))
