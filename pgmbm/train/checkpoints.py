@@ -139,6 +139,9 @@ def run_identity(options: Training, tables: Mapping[str, Any]) -> dict[str, Any]
 def model_digest(model: Model) -> str:
     units = model.units
     arrays = [array for g in model.factor_groups for array in (g.index, g.weights, g.frozen)]
+    # Standardised or relabelled columns can give the same unit values from other data.
+    columns = json.dumps(model.encoding and model.encoding.to_data(), default=_plain)
+    arrays.append(np.frombuffer(columns.encode(), np.uint8))
     return digest(units.kind, units.role, units.n_states, units.sigma, *arrays)
 
 

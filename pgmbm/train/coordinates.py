@@ -42,7 +42,13 @@ class Coordinates:
             log_deviations = np.log(deviations)
         takes_data = (deviations > 0) & (options.sigma == "data")
         self.values[self._sigmas] = np.where(takes_data, log_deviations, log_sigma)
-        self.decay = np.where(is_fixed, 0, options.weight_decay).astype(np.float32)
+        self.decay = np.full(len(natural), options.weight_decay, np.float32)
+        if options.bias_decay is not None:
+            self.decay[: len(model.factors(1)[0])] = self.decay[self._sigmas] = options.bias_decay
+        self.decay[self.fixed] = 0
+
+        self._coupling_bound = options.coupling_bound
+        self._couplings, self._coupled = _couplings(model, is_fixed)
 
         self._bounds = None
         if options.sigma == "learn" or options.weight_bound or options.bias_bound:
@@ -60,6 +66,13 @@ class Coordinates:
     def project(self, values: Array) -> None:
         if self._bounds is not None:
             np.clip(values, *self._bounds, out=values)
+        if self._coupling_bound is not None and len(self._couplings):
+            # Scaled by the sigmas, the precision is the identity less this matrix.
+            matrix = np.zeros((self._coupled.max() + 1,) * 2)
+            matrix[self._coupled[:, 1], self._coupled[:, 0]] = values[self._couplings]
+            if np.isfinite(matrix).all():
+                largest = max(np.linalg.eigvalsh(matrix)[-1], self._coupling_bound)
+                values[self._couplings] *= self._coupling_bound / largest
 
     def within_bounds(self, values: Array, direction: Array) -> Array:
         """`direction`, without the parts that push against a bound."""
@@ -96,6 +109,14 @@ class Coordinates:
         if len(self.fixed):
             gradient[self.fixed] = 0
         return gradient
+
+
+def _couplings(model: Model, is_fixed: Array) -> tuple[Array, Array]:
+    """The positions of the trained pairs of Gaussians, and their ends, numbered from 0."""
+    pairs, first = model.factors(2)[0], len(model.factors(1)[0])
+    is_gaussian = np.isin(model.units.slot_unit, model.units.gaussians)
+    chosen = np.flatnonzero(is_gaussian[pairs].all(axis=1) & ~is_fixed[first : first + len(pairs)])
+    return first + chosen, np.unique(pairs[chosen], return_inverse=True)[1].reshape(-1, 2)
 
 
 def _powers(model: Model) -> csr_array:

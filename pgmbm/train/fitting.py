@@ -20,7 +20,13 @@ from pgmbm.train.exact import Exact
 from pgmbm.train.history import History
 from pgmbm.train.loop import Loop
 from pgmbm.train.options import Training
-from pgmbm.train.preparation import break_symmetry, require_allowed, weighted_rows, with_base_rates
+from pgmbm.train.preparation import (
+    break_symmetry,
+    require_allowed,
+    weighted_rows,
+    with_base_rates,
+    with_data_biases,
+)
 from pgmbm.train.progress import progress_bar
 from pgmbm.train.standardising import Scaling, rescaled, standardised
 from pgmbm.train.validation import Validation
@@ -101,7 +107,10 @@ def _prepared(job: Job, row_weights: Array) -> tuple[Job, Scaling | None]:
     model, rows, back = job.model, job.rows, None
     if job.options.standardize:
         model, rows, back = standardised(model, rows)
-    model = break_symmetry(with_base_rates(model, rows, row_weights), job.rng)
+    model = with_base_rates(model, rows, row_weights)
+    if job.options.data_biases:
+        model = with_data_biases(model, len(rows))
+    model = break_symmetry(model, job.rng)
     return replace(job, model=model, rows=rows), back
 
 

@@ -11,7 +11,7 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.train.schedules import Curve, Schedule, curve
 
-Method: TypeAlias = Literal["cd", "pcd", "tempering", "annealing", "exact"]
+Method: TypeAlias = Literal["cd", "mean_cd", "pcd", "tempering", "annealing", "exact"]
 #: An outside sampler: the current model -> (rows, units) states, and their shares of 1.
 Source: TypeAlias = Callable[[Model, np.random.Generator], tuple[Array, Array]]
 
@@ -64,6 +64,8 @@ class Training:
     learning_rate: Schedule | None = None
     momentum: Schedule | None = None
     weight_decay: float = 0.0002
+    bias_decay: float | None = None
+    bias_decay: float | None = None
     k: Schedule = 1
     chains: int | None = None
     clamped_sweeps: int = 10
@@ -77,11 +79,13 @@ class Training:
     validate_every: int | None = None
     prune: Pruning | None = None
     rewire: Rewiring | None = None
+    data_biases: bool = False
     sigma: Literal["fixed", "data", "learn"] = "fixed"
     binarize: Literal["sample"] | None = None
     standardize: bool = False
     weight_bound: float | None = None
     bias_bound: float | None = None
+    coupling_bound: float | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.method):
@@ -97,6 +101,12 @@ class Training:
         whole("epochs", self.epochs, minimum=0)
         whole("clamped_sweeps", self.clamped_sweeps)
         positive("weight_decay", self.weight_decay, or_zero=True)
+        if self.bias_decay is not None:
+            positive("bias_decay", self.bias_decay, or_zero=True)
+        if self.bias_decay is not None:
+            positive("bias_decay", self.bias_decay, or_zero=True)
+        if self.coupling_bound is not None and positive("coupling_bound", self.coupling_bound) >= 1:
+            raise InvalidValueError(f"coupling_bound must be below 1, not {self.coupling_bound!r}")
         if self.batch_size not in (None, "all"):
             whole("batch_size", self.batch_size)
         for name in ("chains", "patience", "validate_every"):
@@ -123,6 +133,8 @@ class Training:
             raise InvalidValueError(
                 "rewire keeps the number of weights, so it cannot go with prune"
             )
+        if self.method == "mean_cd" and self.sigma == "learn":
+            raise InvalidValueError("mean_cd leaves out the noise, so it cannot learn sigma")
         if self.rewire and self.method == "exact":
             raise InvalidValueError("rewire would widen the model, so it cannot go with 'exact'")
         if self.optimizer == "lbfgs" and (self.center or self.average):

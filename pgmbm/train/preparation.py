@@ -1,5 +1,6 @@
 """What is settled about the data and the model before the first step."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -75,8 +76,7 @@ def slot_rates(columns: Units, rows: Rows, row_weights: Array) -> Array:
     origin = np.full(len(real), np.nan)  # a given value spares the variance a large mean's rounding
     mass, mean = np.zeros(len(columns)), np.zeros(columns.n_slots)
     first, second = np.zeros((2, len(real)))
-    for some in row_chunks(len(rows), 32 * columns.n_slots):
-        chunk, shares = rows[some], row_weights[some] / len(rows)
+    for chunk, shares in _cached_chunks(rows, row_weights / len(rows), columns.n_slots):
         origin = np.where(np.isnan(origin), np.fmax.reduce(chunk[:, real]), origin)
         values, offsets = chunk if is_plain else columns.slot_values(chunk), chunk[:, real] - origin
         if np.isnan(chunk.min(initial=0)):
@@ -93,6 +93,31 @@ def slot_rates(columns: Units, rows: Rows, row_weights: Array) -> Array:
     variance = np.where(columns.kind[columns.slot_unit] == Kind.SPIN, 1, mean) - mean**2
     variance[columns.first_slot[real]] = second / mass[real] - first**2
     return np.column_stack([mean, np.maximum(variance, 0)])
+
+
+def _cached_chunks(rows: Rows, shares: Array, width: int) -> Iterator[tuple[Array, Array]]:
+    """Many rows are fetched at once, and then given in parts that stay in cache as floats."""
+    for many in row_chunks(len(rows), width):
+        fetched, own = rows[many], shares[many]
+        yield from ((fetched[few], own[few]) for few in row_chunks(len(own), 32 * width))
+
+
+def with_data_biases(model: Model, n_rows: int) -> Model:
+    """Set the discrete visible units' biases so that alone they would have their base rates."""
+    assert model.notes.base_rates is not None
+    units, rates = model.units, model.notes.base_rates[:, :1]
+    fields = np.full(units.n_slots, np.nan)
+    chosen = np.flatnonzero((units.role == Role.VISIBLE) & (units.kind != Kind.GAUSSIAN))
+    for kind, _, slots in units.batches(chosen):
+        none = np.zeros((*slots.shape, 1))
+        # One more row, spread over all states, keeps the bias of an unseen state finite.
+        means = (n_rows * rates[slots] + kind.mean(none, none)) / (n_rows + 1)
+        fields[slots] = kind.field_for(means, none)[..., 0]
+    vector = parameters(model)
+    if (biases := model.products.get(1)) is not None:
+        found = fields[biases.index[:, 0]]
+        vector[: len(biases)] = np.where(np.isnan(found) | biases.frozen, biases.weights, found)
+    return with_parameters(model, vector)
 
 
 def gaussian_deviations(model: Model) -> Array:
