@@ -1,27 +1,95 @@
 """The manual's own examples run, and its links lead somewhere."""
 
 import re
+import runpy
+import shlex
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+from typer.main import get_command
+from typer.testing import CliRunner
 
 import pgmbm
-from pgmbm.spec.document import parse_yaml
+from pgmbm.cli import app
+from pgmbm.cli.options import assignments
+from pgmbm.spec.document import format_yaml, parse_yaml, read
+from pgmbm.spec.parse import anchored, parse
+from tests.test_spec import shrunk
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: Small files for the names that the manual's commands use.
+STAND_INS = {
+    "G22.txt": "4 4\n1 2 1\n2 3 1\n3 4 1\n1 4 1\n",
+    "bqp250_1.qubo": "p qubo 0 2 2 1\n0 0 3\n1 1 -2\n0 1 1\n",
+    "formula.cnf": "p cnf 2 2\n1 -2 0\n2 0\n",
+    "network.uai": "MARKOV 2 2 3 1 2 0 1 6 1 2 3 4 5 6",
+    "network.uai.evid": "1 0 1",
+}
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return [text for found, text in fenced(page) if found == language]
+
+
+def fenced(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.M)
+
+
+def commands(text):
+    lines = text.replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("pgmbm ")]
+
+
+def write_stand_ins():
+    for name, text in STAND_INS.items():
+        Path(name).write_text(text)
+    rng = np.random.default_rng(0)
+    answers = {"smoker": ["yes", "no", None], "zip": ["00123", "04560"], "age": range(20, 80)}
+    survey = pd.DataFrame({name: rng.choice(values, 60) for name, values in answers.items()})
+    survey.to_csv("survey.csv", index=False)
+    pgmbm.from_columns(survey).save("model.npz")
+
+
+def carry_out(words):
+    """A spec of the repository runs at a small size; an experiment's is only checked."""
+    if words[1:] and words[1].startswith("specs/"):
+        path = ROOT / words[1]
+        given = get_command(app).commands[words[0]].make_context(words[0], words[1:]).params
+        settings = assignments("--set", given.get("settings"))
+        spec = parse(path, {key: parse_yaml(text) for key, text in settings.items()}).spec
+        if spec.sweep or (spec.data.train and spec.data.train.dataset not in (None, "digits")):
+            return
+        Path(words[1]).parent.mkdir(exist_ok=True)
+        Path(words[1]).write_text(format_yaml(shrunk(anchored(read(path).content, path.parent))))
+    if "--seconds" in words:
+        words[words.index("--seconds") + 1] = "0.1"
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert result.exit_code == 0, (words, result.stderr)
 
 
 @pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_the_first_example_of_a_page_runs_as_it_stands(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [p for p in PAGES if fenced(p)], ids=lambda page: page.name)
+def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("pgmbm.passes.registry.PASSES", dict(pgmbm.passes.registry.PASSES))
-    exec(blocks(page, "python")[0], {"__name__": __name__})
+    write_stand_ins()
+    names = {"__name__": __name__}
+    for language, text in fenced(page):
+        if language == "python":
+            exec(text, names)
+        for words in commands(text):
+            carry_out(words)
+
+
+def test_the_deep_machine_example_runs_for_a_few_epochs(capsys, monkeypatch):
+    fit = pgmbm.Program.fit
+    monkeypatch.setattr(pgmbm.Program, "fit", lambda *a, **how: fit(*a, **how | {"epochs": 3}))
+    runpy.run_path(str(ROOT / "examples" / "deep_machine.py"))
+    scores = dict(re.findall(r"(.*?) +train (\S+)", capsys.readouterr().out))
+    assert float(scores["stack, trained jointly"]) > float(scores["stack, share 0.5"])
 
 
 def test_the_specs_in_the_manual_run():
