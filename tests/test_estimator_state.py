@@ -17,17 +17,18 @@ BATCH = Batch(np.arange(1, 8), np.full(7, 1 / 8))
 on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
-def built(kind, model, backend, seed):
+def built(kind, model, backend, seed, rows=ROWS):
     options = Training(batch_size=8, chains=6, temperatures=3, clamped_sweeps=1)
-    return kind(Job(model, ROWS, options, Runtime(backend, 1), np.random.default_rng(seed)))
+    return kind(Job(model, rows, options, Runtime(backend, 1), np.random.default_rng(seed)))
 
 
 @on_each_backend
 @pytest.mark.parametrize("kind", [ContrastiveDivergence, Persistent, Tempered, Annealed])
-def test_a_restored_estimator_goes_on_bit_for_bit(backend, kind, monkeypatch):
+@pytest.mark.parametrize("rows", [ROWS, np.where(np.eye(12, 4, -2), np.nan, ROWS)])
+def test_a_restored_estimator_goes_on_bit_for_bit(backend, kind, rows, monkeypatch):
     monkeypatch.setattr(Tempered, "_STEPS_PER_TUNING", 3)
     model = mixed()
-    first, second = built(kind, model, backend, 0), built(kind, model, backend, 1)
+    first, second = (built(kind, model, backend, seed, rows) for seed in (0, 1))
 
     def steps(estimator):
         return [estimator.slope(parameters(model), BATCH, 1).gradient.tolist() for _ in range(4)]

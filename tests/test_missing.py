@@ -145,6 +145,15 @@ def test_draws_are_joint(method):
     assert pairs == pytest.approx(np.array(expected), abs=0.17)
 
 
+@pytest.mark.parametrize("how", imputation.FILLS)
+def test_complete_rows_are_left_alone_and_an_impossible_row_is_named(how):
+    asked = query(mixed(hard=True), "auto")
+    assert imputation.fill(asked, GAPPY[:1], how).tolist() == GAPPY[:1].tolist()
+    assert imputation.fill(asked, GAPPY[:0], how).shape == (0, 4)
+    with pytest.raises(PgmbmError, match="row 16 is impossible"):
+        imputation.fill(asked, np.vstack([GAPPY, [1, NAN, 2, NAN]]), how)
+
+
 def test_chains_that_disagree_are_reported():
     stuck = Model.from_terms({(0, 1): 30.0, (1, 2): 0.1}, unit_type="spin")
     found = imputation.impute(query(stuck, "gibbs", sweeps=20), [[NAN, NAN, 1]], "mean")

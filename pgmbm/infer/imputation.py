@@ -9,6 +9,7 @@ import numpy as np
 from pgmbm.infer.draws import draw, sampler_for
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.fractions import refuse_fractions_in_tables
+from pgmbm.infer.gaps import Gaps
 from pgmbm.infer.patterns import solved
 from pgmbm.infer.posteriors import posterior_means
 from pgmbm.infer.prediction import modes, warn_if_sampled
@@ -16,6 +17,7 @@ from pgmbm.infer.query import Query
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import observed_rows
 from pgmbm.ir.errors import one_of, warn
+from pgmbm.ir.rows import count_missing
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
@@ -31,7 +33,7 @@ class Imputation:
     #: The rows as they were given, and the observed units.
     given: Array
     columns: Units
-    #: Of the rows and columns that have a NaN: what `posterior_means` gives.
+    #: What `posterior_means` gives for the columns that have a NaN.
     means: Estimate[Array]
 
     @property
@@ -58,12 +60,12 @@ class Imputation:
         else:
             found = self.columns.take(np.array([column])).slot_values(cells[:, None])
         if (is_missing := np.isnan(cells)).any():
-            in_rows, in_columns, own = self._gaps
-            unit = np.count_nonzero(in_columns[:column])
+            is_patchy, own = self._patchy
+            unit = np.count_nonzero(is_patchy[:column])
             places = own.slots(np.array([unit]))
             if kind == Kind.GAUSSIAN:
                 places = np.append(places, own.n_slots + np.searchsorted(own.gaussians, unit))
-            found[is_missing] = self.means.value[np.ix_(is_missing[in_rows], places)]
+            found[is_missing] = self.means.value[np.ix_(is_missing, places)]
         if kind in (Kind.BINARY, Kind.SPIN):
             high = (found + 1) / 2 if kind == Kind.SPIN else found
             found = np.hstack([1 - high, high])
@@ -72,16 +74,16 @@ class Imputation:
     @cached_property
     def stderr(self) -> Array:
         """Each cell's largest Monte Carlo error, in a probability or in a Gaussian's mean."""
-        (in_rows, in_columns, own), found = self._gaps, np.zeros(self.given.shape)
+        (is_patchy, own), found = self._patchy, np.zeros(self.given.shape)
         if len(own):
             errors = np.maximum.reduceat(self.means.stderr[:, : own.n_slots], own.first_slot, 1)
-            found[np.ix_(in_rows, in_columns)] = errors / np.where(own.kind == Kind.SPIN, 2, 1)
+            found[:, is_patchy] = errors / np.where(own.kind == Kind.SPIN, 2, 1)
         return found * np.isnan(self.given)
 
     @cached_property
-    def _gaps(self) -> tuple[Array, Array, Units]:
-        in_rows, in_columns = _with_gaps(self.given)
-        return in_rows, in_columns, self.columns.take(in_columns)
+    def _patchy(self) -> tuple[Array, Units]:
+        is_patchy = count_missing(self.given) > 0
+        return is_patchy, self.columns.take(is_patchy)
 
 
 def impute(query: Query, data: Any, how: str) -> Imputation:
@@ -90,15 +92,15 @@ def impute(query: Query, data: Any, how: str) -> Imputation:
     A categorical unit has no mean, and takes its mode.
     """
     units, given = query.model.units, _checked(query, data, how)
-    in_rows, in_columns = _with_gaps(given)
-    own, columns = units.take(units.observed[in_columns]), units.take(units.observed)
-    means = posterior_means(query, given[in_rows], units.observed[in_columns])
+    is_patchy = count_missing(given) > 0
+    own, columns = units.take(units.observed[is_patchy]), units.take(units.observed)
+    means = posterior_means(query, given, units.observed[is_patchy], skip_complete=True)
     if how == "draw":
         return Imputation(_drawn(query, given), given, columns, means)
     fills, filled = modes(own, means.value), given.copy()
     if how == "mean":
         fills = np.where(own.kind == Kind.CATEGORICAL, fills, means.value[:, own.first_slot])
-    filled[np.ix_(in_rows, in_columns)] = fills
+    filled[:, is_patchy] = fills
     return Imputation(np.where(np.isnan(given), filled, given), given, columns, means)
 
 
@@ -119,19 +121,13 @@ def _checked(query: Query, data: Any, how: str) -> Array:
     return rows
 
 
-def _with_gaps(rows: Array) -> tuple[Array, Array]:
-    """Masks of the rows and of the columns that hold a NaN."""
-    is_missing = np.isnan(rows)
-    return np.asarray(is_missing.any(axis=1)), np.asarray(is_missing.any(axis=0))
-
-
 def _drawn(query: Query, given: Array) -> Array:
-    filled, incomplete = given.copy(), np.flatnonzero(_with_gaps(given)[0])
-    for numbers, found in solved(
-        query, given[incomplete], lambda gaps, some: gaps.draw(query.parameters, some, query.rng)
-    ):
-        some = incomplete[numbers]
-        filled[some] = _from_chains(query, given[some]) if found is None else found
+    def solve(gaps: Gaps, some: Array) -> Array:
+        return gaps.draw(query.parameters, some, query.rng)
+
+    filled = given.copy()
+    for numbers, found in solved(query, given, solve, skip_complete=True):
+        filled[numbers] = _from_chains(query, given[numbers]) if found is None else found
     return filled
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from pgmbm.infer.gaps import Gaps
 from pgmbm.infer.query import Query
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.rows import Rows, chunks, columns_of, count_missing, has_missing, take
@@ -43,7 +44,7 @@ def ever_given(units: Units, rows: Rows) -> tuple[Array, Rows]:
 
 
 def solved(
-    query: Query, rows: Rows, solve: Callable[[Gaps, Array], T]
+    query: Query, rows: Rows, solve: Callable[[Gaps, Array], T], *, skip_complete: bool = False
 ) -> Iterator[tuple[Array, T | None]]:
     """Row numbers, each with the exact result for those rows, or None if they are to be sampled.
 
@@ -51,7 +52,7 @@ def solved(
     """
     complete, patterns = by_missing_pattern(rows)
     attempt = partial(_attempt, query, rows, solve)
-    if len(complete) and not (yield from attempt(complete, 1)):
+    if len(complete) and not skip_complete and not (yield from attempt(complete, 1)):
         yield complete, None
     share = 1.0
     if len(patterns) > _FEW:
@@ -87,6 +88,13 @@ def _attempt(
         # The first run of rows is the longest, so no later one can be refused.
         for some in row_chunks(len(rows), query.model.units.n_slots // 4):
             yield numbers[some], solve(gaps, rows[some])
+    except ImpossibleEvidenceError:
+        if np.isnan(rows[some]).all():
+            raise
+        row = numbers[some][gaps.log_partition(query.parameters, rows[some]).argmin()]
+        raise ImpossibleEvidenceError(
+            f"row {row} is impossible: hard constraints forbid every state that agrees with it"
+        ) from None
     except BudgetError:
         if query.method == "exact":
             raise

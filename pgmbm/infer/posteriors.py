@@ -22,7 +22,9 @@ _THIN, _MAX_SWEEPS = 4, 2**15
 _STUCK_VARIANCE, _STUCK_SHARE = 0.25, 0.05
 
 
-def posterior_means(query: Query, rows: Rows, wanted: Array) -> Estimate[Array]:
+def posterior_means(
+    query: Query, rows: Rows, wanted: Array, *, skip_complete: bool = False
+) -> Estimate[Array]:
     """For each row, the means of these units' slots, then the variances of their Gaussians."""
     units = query.model.units
     columns = _columns(units, wanted)
@@ -32,7 +34,7 @@ def posterior_means(query: Query, rows: Rows, wanted: Array) -> Estimate[Array]:
 
     value, stderr = np.zeros((len(rows), len(columns))), np.zeros((len(rows), len(columns)))
     method, complaints = "exact", list[str]()
-    for numbers, exactly in solved(query, rows, solve):
+    for numbers, exactly in solved(query, rows, solve, skip_complete=skip_complete):
         if exactly is not None:
             value[numbers] = exactly
             continue
