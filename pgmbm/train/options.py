@@ -65,7 +65,6 @@ class Training:
     momentum: Schedule | None = None
     weight_decay: float = 0.0002
     bias_decay: float | None = None
-    bias_decay: float | None = None
     k: Schedule = 1
     chains: int | None = None
     clamped_sweeps: int = 10
@@ -101,8 +100,6 @@ class Training:
         whole("epochs", self.epochs, minimum=0)
         whole("clamped_sweeps", self.clamped_sweeps)
         positive("weight_decay", self.weight_decay, or_zero=True)
-        if self.bias_decay is not None:
-            positive("bias_decay", self.bias_decay, or_zero=True)
         if self.bias_decay is not None:
             positive("bias_decay", self.bias_decay, or_zero=True)
         if self.coupling_bound is not None and positive("coupling_bound", self.coupling_bound) >= 1:
