@@ -290,3 +290,16 @@ def test_standardized_training_speaks_the_data_s_own_units():
         scores.append(program.log_likelihood(rows).value)
     assert scores[0] - scores[1] == pytest.approx(4 * np.log(10), abs=0.01)
     assert program.sample(2000, rng=0).mean(axis=0) == pytest.approx(rows.mean(axis=0), abs=4)
+
+
+@pytest.mark.parametrize("backend", ["scipy", "numba"])
+def test_mean_cd_leaves_the_noise_out_of_the_reconstruction(backend):
+    # The bias of 30 keeps h on, so the visible unit comes back as 1.5 with no spread.
+    units = {"v": Unit("gaussian"), "h": Unit("binary", role="hidden")}
+    model = Model.from_terms({("v", "h"): 1.5, ("h",): 30.0}, units=units)
+    program = pgmbm.compile(model, backend=backend)
+    step = {"epochs": 1, "learning_rate": 0.1, "momentum": 0, "weight_decay": 0, "rng": 0}
+    program.fit([[2.0], [3.0]], method="mean_cd", **step)
+    assert program.model.terms()["v", "h"] == pytest.approx(1.5 + 0.1 * (2.5 - 1.5))
+    with pytest.raises(PgmbmError, match="cannot learn sigma"):
+        program.fit([[2.0], [3.0]], method="mean_cd", sigma="learn")

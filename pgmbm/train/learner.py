@@ -20,6 +20,7 @@ from pgmbm.train.preparation import gaussian_deviations
 
 ESTIMATORS: dict[str, Callable[[Job], Estimator]] = {
     "cd": monte_carlo.ContrastiveDivergence,
+    "mean_cd": monte_carlo.MeanDivergence,
     "pcd": monte_carlo.Persistent,
     "tempering": monte_carlo.Tempered,
     "annealing": monte_carlo.Annealed,

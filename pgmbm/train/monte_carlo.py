@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.backends import snapshots
-from pgmbm.backends.interface import FORBIDDEN, Phases
+from pgmbm.backends.interface import FORBIDDEN, Phases, Update
 from pgmbm.infer.sampler import hold_given
 from pgmbm.infer.tempering import Tempering, first_betas
 from pgmbm.ir.arguments import Array
@@ -170,6 +170,24 @@ class ContrastiveDivergence(MonteCarlo):
 
     def gradient(self, parameters: Array, batch: Batch, k: int) -> Array:
         return self.divergence(self._phases, parameters, batch, k, batch.shares)
+
+
+class MeanDivergence(MonteCarlo):
+    """As contrastive divergence, but after the first draw of the hidden units, all take means.
+
+    This follows no likelihood. The weights must then supply the variance that noise would have,
+    so they learn to reconstruct.
+    """
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.negative = self.lasting["negative"] = self.negative_chains(job.batch_size)
+
+    def gradient(self, parameters: Array, batch: Batch, k: int) -> Array:
+        weights = self.clamp(parameters, batch)
+        self.clamped.harden(self.positive, self.negative, weights)
+        self.free.sweep(self.negative, weights, np.ones(k), update=Update.MEAN)
+        return self.subtract(weights, batch, self.negative, batch.shares)
 
 
 class Persistent(MonteCarlo):

@@ -9,7 +9,7 @@ model:
     h: {type: binary, role: hidden, size: 100}
 passes: [xbm]
 train:
-  method: cd
+  method: mean_cd # with noise in the reconstructions, random data leaves nothing to learn
   k: 1
   epochs: 100
   batch_size: 1 # the paper gives none, and its rate learns nothing on the mean of 100 rows

@@ -10,7 +10,7 @@ model:
     h: {type: binary, role: hidden, size: 400}
 passes: [xbm]
 train:
-  method: cd
+  method: mean_cd
   k: 1
   epochs: 100
   batch_size: 1 # the paper gives none, and its rate learns nothing on the mean of 100 rows
