@@ -146,6 +146,7 @@ def test_scant_data_gives_a_finite_model(rows, hidden):
         (blank([Unit("gaussian")]), [[0]], "0 is Gaussian"),
         (blank([Unit()], a=HUB, b=HUB), [[0]], "one categorical hidden unit"),
         (blank([Unit("categorical", states=9)], a=HUB), [[0]], "0 with 'a'; that takes 4"),
+        (blank([Unit("categorical", states=4)], a=HUB, h=LOCAL), [[0]], "'a' with 'h'"),
         (blank([Unit("categorical", states=5000)]), [[0]], "5,000"),
         (Dense().apply(blank([Unit()], h=LOCAL), rng=0), [[0]], "put it first"),
     ],

@@ -5,7 +5,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.greedy_order import eliminate_greedily
 
-_ROUNDING = 1e-9
+ROUNDING = 1e-9
 
 
 class Bags:
@@ -45,7 +45,7 @@ class Bags:
             return True
         options = (first, path[start : stop + 1]), (second, path[start - 1 : stop])
         fullest = [self.sizes[bags].max() + self.bits[unit] for unit, bags in options]
-        if min(fullest) > self.capacity + _ROUNDING:
+        if min(fullest) > self.capacity + ROUNDING:
             return False
         unit, bags = options[int(fullest[1] < fullest[0])]
         self.members[bags, unit] = True
@@ -57,7 +57,7 @@ class Bags:
         # Summing each unit out at the last bag that holds it makes no clique outside a bag.
         last = np.where(self.members, self.rank[:, None], -1).max(axis=0)
         kept = Bags(edges, np.argsort(last, kind="stable"), self.bits, self.capacity)
-        n, limit = len(self.bits), self.capacity + _ROUNDING
+        n, limit = len(self.bits), self.capacity + ROUNDING
         order = eliminate_greedily(*edges.T.tolist(), self.bits.tolist(), [0.0] * n, 1, 0.01, limit)
         if len(order[0]) < n or order[1] >= np.exp2(kept.sizes).sum():
             return kept

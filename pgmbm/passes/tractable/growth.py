@@ -8,7 +8,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.greedy_order import eliminate_greedily
-from pgmbm.passes.tractable.bags import Bags
+from pgmbm.passes.tractable.bags import ROUNDING, Bags
 from pgmbm.passes.tractable.columns import Columns
 
 _MAX_ROUNDS = 60
@@ -16,6 +16,8 @@ _MAX_ROUNDS = 60
 _SHARE = 0.3
 #: Bags change from round to round, so a pair that found no room is tried this many times.
 _TRIES = 2
+#: The tries that may fail in all, which bounds the time on thousands of columns.
+_MAX_REFUSALS = 2**18
 #: Few rows are repeated up to this many, which lowers the noise in the model's counts.
 _DRAWN_ROWS = 4000
 #: A fresh shuffle for each column would take most of the time, so a few are reused, rotated.
@@ -27,7 +29,7 @@ def spanning_forest(columns: Columns, capacity: float, rng: np.random.Generator)
     from scipy.sparse.csgraph import minimum_spanning_tree
 
     gains = _Gains(columns)(_imitation(columns, _empty(columns, capacity), rng))
-    fits = columns.bits[:, None] + columns.bits <= capacity + 1e-9
+    fits = columns.bits[:, None] + columns.bits <= capacity + ROUNDING
     lengths = np.triu(fits * (1 + gains.max() - gains), 1)
     return np.column_stack(minimum_spanning_tree(lengths).nonzero()).astype(np.int64)
 
@@ -47,6 +49,8 @@ def grow(columns: Columns, forest: Array, capacity: float, rng: np.random.Genera
             break
         edges = np.concatenate([edges, added])
         bags = bags.tidied(edges)
+        if refusals.sum() > _MAX_REFUSALS:
+            break
     return bags
 
 
@@ -67,7 +71,7 @@ def _empty(columns: Columns, capacity: float) -> Bags:
 def _join_best(bags: Bags, gains: Array, refusals: Array) -> list[tuple[int, int]]:
     """At most one edge a unit, since each changes what that unit's other pairs would gain."""
     pairs = np.argwhere(gains > 0)
-    pairs = pairs[np.argsort(-gains[tuple(pairs.T)], kind="stable")]
+    pairs = pairs[np.argsort(-gains[tuple(pairs.T)], kind="stable")[:_MAX_REFUSALS]]
     added: list[tuple[int, int]] = []
     is_used = [False] * len(gains)
     for first, second in pairs.tolist():

@@ -15,8 +15,9 @@ from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.rows import Rows, columns_of
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
+from pgmbm.passes.budget import check_budget
 from pgmbm.passes.topology import Topology, add_products
-from pgmbm.passes.tractable.bags import Bags
+from pgmbm.passes.tractable.bags import ROUNDING, Bags
 from pgmbm.passes.tractable.columns import Columns
 from pgmbm.passes.tractable.growth import grow, leaves_first, spanning_forest
 from pgmbm.passes.tractable.start import tree_products
@@ -51,12 +52,15 @@ class Tractable(Topology):
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
         units, rng = model.units, generator(rng)
         visible, hub, local = _parts(model)
-        capacity = self._capacity(units, visible, hub)
+        capacity = self._capacity(units, visible, hub, local)
         columns = Columns.of(units.take(visible), _visible_rows(units, data), rng)
         if len(hub):
             columns = columns.clustered(int(units.n_states[hub[0]]), rng)
         forest = spanning_forest(columns, capacity, rng)
         bags = grow(columns, forest, capacity, rng)
+        own = units.width[visible]
+        others = bags.members @ own - own + units.width[hub].sum()
+        check_budget("tractable", int(own @ others**2 // 2), 3, "lower its width")
 
         # Every pair in a bag is joined. That makes the graph chordal, so its best order is plain.
         pairs = visible[np.argwhere(bags.members & ~np.eye(len(visible), dtype=bool))]
@@ -71,13 +75,13 @@ class Tractable(Topology):
         ]
         return _with_new(model, assemble(units, groups))
 
-    def _capacity(self, units: Units, visible: Array, hub: Array) -> float:
+    def _capacity(self, units: Units, visible: Array, hub: Array, local: Array) -> float:
         """The bits that a clique's visible units may have."""
         bits = np.log2(units.n_states.clip(2))
-        largest = visible[bits[visible].argmax()]
-        needed = int(np.ceil(bits[largest] + bits[hub].sum() - 1 - 1e-9))
+        together = [visible[bits[visible].argmax()], *hub, *local[:1]]
+        needed = int(np.ceil(bits[together].sum() - 1 - ROUNDING))
         if self.width < needed:
-            named = " with ".join(repr(units.label(unit)) for unit in (largest, *hub))
+            named = " with ".join(repr(units.label(unit)) for unit in together)
             raise InvalidValueError(
                 f"width {self.width} has no room for the states of {named}; that takes {needed}"
             )
@@ -117,12 +121,12 @@ def _parts(model: Model) -> tuple[Array, Array, Array]:
     visible = np.flatnonzero(units.role == Role.VISIBLE)
     if not len(visible):
         raise InvalidValueError("tractable needs visible units")
-    if (count := units.n_states[visible].sum()) > _MAX_STATES:
-        raise BudgetError(
-            f"tractable compares every pair of the visible units' states, and {count:,} are over "
-            f"its limit of {_MAX_STATES:,}; model fewer columns"
-        )
     is_hub = units.kind[units.hidden] == Kind.CATEGORICAL
+    if (count := max(units.n_states[visible].sum(), units.n_states.max())) > _MAX_STATES:
+        raise BudgetError(
+            f"tractable counts pairs of states, and {count:,} states are over its limit of "
+            f"{_MAX_STATES:,}; model fewer columns or categories"
+        )
     if is_hub.sum() > 1:
         raise InvalidValueError(
             f"tractable takes one categorical hidden unit, not {is_hub.sum()}; give it more states"
@@ -144,7 +148,7 @@ def _attachments(visible: Array, local: Array, bags: Bags, rng: np.random.Genera
     pairs = [np.empty((0, 2), np.int64)]
     for unit, bag in zip(local, _in_turn(bags, rng), strict=False):
         members = np.append(bag, rng.permutation(bags.later(bag)))
-        members = members[np.cumsum(bags.bits[members]) <= bags.capacity - 1 + 1e-9]
+        members = members[np.cumsum(bags.bits[members]) <= bags.capacity - 1 + ROUNDING]
         pairs.append(np.column_stack([visible[members], np.full(len(members), unit)]))
     return np.concatenate(pairs)
 
