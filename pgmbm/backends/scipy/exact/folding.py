@@ -12,7 +12,7 @@ from pgmbm.lower.elimination.fold import Cut, Fold
 
 # BLAS is about this many times faster for each entry than a sparse product, and than a gather.
 _OVER_SPARSE, _OVER_GATHER = 12, 60
-_CACHED_ENTRIES = 2**16
+_CACHED_ENTRIES = 2**17
 
 
 class Folded(NamedTuple):

@@ -6,6 +6,9 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 
+#: The C library's exp takes a slower path beyond 512.
+_LEAST_FELT = -500
+
 
 class Spread(NamedTuple):
     """log Z, and the mean and variance of the score -E."""
@@ -43,8 +46,8 @@ def finite(values: Array) -> Array:
 
 def _exponentiate(shifted: Array) -> Array:
     """In place. What would underflow is set to 0 outright, which is several times quicker."""
-    is_felt = shifted > -600
-    np.exp(np.maximum(shifted, -600, out=shifted), out=shifted)
+    is_felt = shifted > _LEAST_FELT
+    np.exp(np.maximum(shifted, _LEAST_FELT, out=shifted), out=shifted)
     return np.multiply(shifted, is_felt, out=shifted)
 
 
