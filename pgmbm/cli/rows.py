@@ -35,6 +35,9 @@ def score(
         str | None, Option(help="A data set's split (by default test), or an .npz file's array.")
     ] = None,
     binarize: Annotated[str | None, Option(help="sample or threshold, for grey levels.")] = None,
+    grey_levels: Annotated[
+        float | None, Option(min=1, help="Divide the values by this first, such as 255.")
+    ] = None,
     out: Annotated[
         Path | None, Option(help="Write each row's log-probability here, beside its identifiers.")
     ] = None,
@@ -50,7 +53,7 @@ def score(
     one_of("way to binarize", binarize, (None, "sample", "threshold"))
     _check_out(out, data, loaded.model)
     program = loaded.program(how)
-    cells = _scored_cells(loaded, program.model, data, reading, split, binarize)
+    cells = _scored_cells(loaded, program.model, data, reading, split, binarize, grey_levels)
     with _about(data):
         rows = unit_rows(program.model, cells)
         streamed_rows(program.model.units, values_of(rows), missing=True)
@@ -77,6 +80,7 @@ def _scored_cells(
     reading: Reading,
     split: str | None,
     binarize: str | None,
+    grey_levels: float | None,
 ) -> "Cells":
     import numpy as np
 
@@ -90,7 +94,7 @@ def _scored_cells(
         if reading.given():
             raise InvalidValueError(f"{data} is a data set, so the options for files do not apply")
         origin = {"dataset": data, "split": split}
-    source = Source.model_validate({**origin, "binarize": binarize})
+    source = Source.model_validate({**origin, "binarize": binarize, "grey_levels": grey_levels})
     if binarize != "sample":
         return load_cells(source, "test")
     with _about(data):

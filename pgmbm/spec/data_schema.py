@@ -67,6 +67,7 @@ class Validation(Section):
     """Holds out a share of the training rows: single rows, whole blocks or whole groups."""
 
     share: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    max_rows: Count | None = Field(default=None, description="Lowers the share of many rows.")
     blocks: Annotated[int, Field(ge=2)] | None = Field(
         default=None, description="Cut the rows into this many runs, as for a time series."
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,14 +13,16 @@ from pgmbm.io.data_file import Table
 from pgmbm.io.encoding.rows import stacked_rows, take_rows
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import observed_rows
-from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model
 from pgmbm.ir.topology import topology_statistics
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units, as_label
 from pgmbm.program import Program
 from pgmbm.spec import schema
+from pgmbm.spec.baseline import independent_log_likelihood
 from pgmbm.spec.parse import Parsed
+from pgmbm.spec.sources import Rows
 
 Metrics: TypeAlias = dict[str, Any]
 
@@ -48,6 +51,8 @@ def check_evaluations(parsed: Parsed, model: Model) -> None:
                 )
             if isinstance(entry, schema.Accuracy) and not len(model.units.inputs):
                 raise InvalidValueError("accuracy needs units whose role is input")
+            if isinstance(entry, schema.IndependentLogLikelihood) and not parsed.spec.data.train:
+                raise InvalidValueError("independent_log_likelihood learns from data.train")
             if isinstance(entry, schema.Reconstruction):
                 _require_unscaled(
                     model, _numeric_columns(model.units, model.units.select("visible"))
@@ -69,7 +74,7 @@ def _require_unscaled(model: Model, columns: Array) -> None:
 
 
 def evaluate(
-    parsed: Parsed, program: Program, scored: Mapping[str, Table], seed: int
+    parsed: Parsed, program: Program, scored: Mapping[str, Table], seed: int, train: Rows | None
 ) -> tuple[Metrics, Estimate[Any] | None]:
     """The metrics, and the estimate whose AIS weights the report shows, if there is one.
 
@@ -88,6 +93,10 @@ def evaluate(
                 found = _likelihood_metrics(entry, log_probs[number])
                 if entry.raise_rows:
                     found |= _raise_check(program, entry, scored[entry.on], log_probs[number], seed)
+            elif isinstance(entry, schema.IndependentLogLikelihood):
+                assert train is not None
+                baseline = independent_log_likelihood(program.model.units, train, scored[entry.on])
+                found = {metric_name(entry): baseline}
             elif isinstance(entry, schema.LogPartition):
                 sums.append(program.log_partition(rng=seed, **_how(entry)))
                 found = _described(metric_name(entry), sums[-1])
@@ -96,8 +105,26 @@ def evaluate(
         # The log Z behind a likelihood gives way to one that was asked for.
         asked = ("log_z", "log_z_stderr") if "log_z_exact" in metrics else ()
         metrics = metrics | found | {name: metrics[name] for name in asked}
+    metrics |= _shortfalls(entries, metrics)
     sums += log_probs.values()
     return metrics, next((each for each in sums if each.log_weights is not None), None)
+
+
+def _shortfalls(entries: list[Any], metrics: Metrics) -> Metrics:
+    """A warning for each baseline that beats the model on the same rows."""
+    found = {}
+    for baseline, own in product(entries, entries):
+        is_pair = isinstance(baseline, schema.IndependentLogLikelihood) and (
+            isinstance(own, schema.LogLikelihood) and own.on == baseline.on and own.rows is None
+        )
+        if is_pair and (gap := metrics[metric_name(baseline)] - metrics[metric_name(own)]) > 5e-4:
+            complaint = (
+                f"on the {own.on} rows the model is {gap:.3f} nats worse than independent columns; "
+                f"the columns may be unrelated, the rows too few, or the training too short"
+            )
+            warn(complaint)
+            found[f"{metric_name(baseline)}_warnings"] = [complaint]
+    return found
 
 
 def _how(entry: schema.Evaluation) -> dict[str, Any]:

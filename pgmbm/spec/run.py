@@ -54,8 +54,19 @@ def run(
         raise InvalidValueError("resume needs out, the folder of the run to go on with")
     if parsed.spec.sweep is not None:
         warn("this runs the spec without its sweep section; pgmbm sweep runs the grid")
+    return run_loaded(parsed, load_data(parsed), folder, resume=resume, progress=progress)
+
+
+def run_loaded(
+    parsed: Parsed,
+    data: Mapping[str, Rows],
+    folder: Path | None,
+    *,
+    resume: bool,
+    progress: bool | None,
+) -> Result:
+    """As `run`, for a spec whose data has been read."""
     building, training, binarizing, evaluating = _streams(parsed)
-    data = load_data(parsed)
     model = build_model(parsed, data, building)
     _check_model(parsed, model)
     check_evaluations(parsed, model)
@@ -73,7 +84,8 @@ def run(
         try:
             if model.encoding is not None:  # the rows are encoded already
                 program = compile(model.without_encoding(), **machine)
-            measured, log_z = evaluate(parsed, program, scored, int(evaluating.integers(2**63)))
+            seed = int(evaluating.integers(2**63))
+            measured, log_z = evaluate(parsed, program, scored, seed, data.get("train"))
             metrics |= measured
         except BaseException as error:
             if folder is not None and history is not None:

@@ -98,6 +98,12 @@ class LogLikelihood(Summed):
         return self
 
 
+class IndependentLogLikelihood(Evaluation):
+    """The baseline: each visible column modelled alone, from the training rows."""
+
+    on: Split = "test"
+
+
 class LogPartition(Summed):
     method: Literal["auto", "exact", "ais"] = "auto"
 
@@ -135,6 +141,7 @@ class Topology(Evaluation):
 
 EVALUATIONS: dict[str, type] = {
     "log_likelihood": LogLikelihood,
+    "independent_log_likelihood": IndependentLogLikelihood,
     "log_z": LogPartition,
     "accuracy": Accuracy,
     "reconstruction": Reconstruction,

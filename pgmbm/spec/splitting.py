@@ -29,5 +29,6 @@ def in_share(plan: Validation, n_rows: int, groups: Array | None) -> Array:
     order = np.random.default_rng(plan.seed).permutation(len(sizes))
     # A group that is most of the data would leave little to train on, so it is drawn last.
     order = order[np.argsort(sizes[order] > max(plan.share, 0.5) * n_rows, kind="stable")]
-    count = 1 + np.abs(sizes[order].cumsum()[:-1] - plan.share * n_rows).argmin()
+    wanted = min(plan.share * n_rows, plan.max_rows or n_rows)
+    count = 1 + np.abs(sizes[order].cumsum()[:-1] - wanted).argmin()
     return np.isin(groups, order[:count])

@@ -1,0 +1,191 @@
+"""Commands for a first model: fit and init."""
+
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from pgmbm.cli.command import Answer, command, tell
+from pgmbm.cli.options import Machine, assignments
+from pgmbm.cli.printing import table, write_text
+from pgmbm.cli.reading import Reading
+from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmWarning, one_of
+
+if TYPE_CHECKING:
+    from pgmbm.spec.recipes.plan import Plan
+    from pgmbm.spec.run import Result
+
+_HELD_OUT = {"share": 0.1, "max_rows": 2000}
+_MOST_COLUMNS_SHOWN = 40
+#: What a limit keeps back from training, for scoring and the report: a share, and seconds.
+_SCORING_SHARE, _REPORT_SECONDS = 0.15, 2.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tables:
+    """The `data` section of the spec."""
+
+    data: Annotated[str, Argument(metavar="DATA", help="A data file, or the name of a data set.")]
+    valid: Annotated[
+        str | None, Option(metavar="DATA", help="Rows to stop by, in place of a tenth of DATA.")
+    ] = None
+    test: Annotated[str | None, Option(metavar="DATA", help="Rows to score at the end.")] = None
+    type: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN=TYPE", help="Such as zip=code or note=ignore. Repeatable."),
+    ] = None
+    blocks: Annotated[
+        int | None, Option(min=2, help="Cut a time series into this many, and hold out whole ones.")
+    ] = None
+    group: Annotated[
+        str | None, Option(metavar="COLUMN", help="Hold out whole groups, such as subjects.")
+    ] = None
+    weight: Annotated[str | None, Option(metavar="COLUMN", help="The rows' weights.")] = None
+
+    def section(self, reading: Reading) -> dict[str, Any]:
+        from pgmbm.io.encoding.guessing import CODECS
+
+        names = {"train": self.data, "valid": self.valid, "test": self.test}
+        found: dict[str, Any] = {
+            split: _source(name, reading) for split, name in names.items() if name is not None
+        }
+        ways = {"blocks": self.blocks, "group": self.group}
+        ways = {name: value for name, value in ways.items() if value is not None}
+        if len(ways) + (self.valid is not None) > 1:
+            raise InvalidValueError("give only one of --valid, --blocks and --group")
+        if self.valid is None:
+            found["validation"] = _HELD_OUT | ways
+        types = assignments("--type", self.type)
+        for type in types.values():
+            one_of("column type", type, [*CODECS, "ignore"])
+        return found | {"types": types, "weight": self.weight}
+
+
+def _source(name: str, reading: Reading) -> dict[str, Any]:
+    from pgmbm.io.datasets import DATASETS
+
+    if name not in DATASETS or Path(name).is_file():
+        return {"path": name, **reading.given()}
+    if reading.given():
+        raise InvalidValueError(f"{name} is a data set, so the options for files do not apply")
+    return {"dataset": name}
+
+
+@command("fit")
+def fit(
+    tables: Tables,
+    reading: Reading,
+    machine: Machine,
+    out: Annotated[Path | None, Option(help="By default, runs/ and the data's name.")] = None,
+    seconds: Annotated[float | None, Option(help="Aim to end within this time.")] = None,
+    binarize: Annotated[
+        str | None, Option(help="For grey images: sample, threshold or never.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in --out.")] = False,
+) -> Answer:
+    """Learn a model of a table, with nothing to tune, and write it with its spec and a report."""
+    began = time.perf_counter()
+    from pgmbm.ir.arguments import positive
+    from pgmbm.spec.outputs import check_writable
+    from pgmbm.spec.recipes.plan import plan
+    from pgmbm.spec.run import run_loaded
+
+    if seconds is not None:
+        positive("--seconds", seconds)
+    one_of("way to binarize", binarize, (None, "sample", "threshold", "never"))
+    one_of("backend", machine.backend, (None, "auto", "scipy", "numba"))
+    if tables.type and binarize in ("sample", "threshold"):
+        raise InvalidValueError("--binarize makes every column a bit, so --type cannot go with it")
+    folder = out or Path("runs") / (Path(tables.data).name.partition(".")[0] or "fit")
+    check_writable(folder)
+    chosen = {name: value for name, value in vars(machine).items() if value is not None}
+    planned = plan(tables.section(reading), chosen, seconds, binarize)
+    tell("\n".join(_columns(planned)) + "\n")
+
+    limit = {}
+    if seconds is not None:
+        left = (1 - _SCORING_SHARE) * seconds - _REPORT_SECONDS - (time.perf_counter() - began)
+        limit["train.seconds"] = round(max(left, 0.2 * seconds), 1) or seconds
+    # Any two labels that exclude each other cause this, and the recipe's decay is the remedy.
+    warnings.filterwarnings("ignore", "the best weight is infinite", PgmbmWarning)
+    result = run_loaded(planned.parsed(limit), planned.data, folder, resume=resume, progress=True)
+    tell(f"wrote {folder}: model.npz, report.html, metrics.json and spec.yaml")
+    return Answer(result.metrics | {"out": str(folder)}, "\n".join(_outcome(planned, result)))
+
+
+def _columns(planned: "Plan") -> Iterator[str]:
+    train = planned.data["train"]
+    width, encoding = train.table.values.shape[1], train.encoding
+    if train.source.binarize:
+        yield (
+            f"{width:,} columns are taken for pixels, with grey levels up to "
+            f"{train.source.grey_levels:g}, and made bits (--binarize {train.source.binarize}); "
+            f"--binarize never keeps their values"
+        )
+    elif encoding is None:
+        yield f"{width:,} binary columns"
+    elif len(rows := list(encoding.described())) <= _MOST_COLUMNS_SHOWN:
+        yield table(rows)
+    else:
+        counts = Counter(type for _, type, _ in rows)
+        yield "columns: " + ", ".join(f"{n:,} {type}" for type, n in counts.most_common())
+        notable = [row for row in rows if row[0] not in encoding or row[0] in encoding.remarks]
+        notable.sort(key=lambda row: row[0] in encoding)
+        yield from filter(None, [table(notable[:_MOST_COLUMNS_SHOWN])])
+        if len(notable) > _MOST_COLUMNS_SHOWN:
+            yield f"and {len(notable) - _MOST_COLUMNS_SHOWN:,} more like these"
+    yield "rows: " + ", ".join(f"{len(r.table):,} {split}" for split, r in planned.data.items())
+
+
+def _outcome(planned: "Plan", result: "Result") -> Iterator[str]:
+    metrics, train, history = result.metrics, planned.spec["train"], result.history
+    assert history is not None
+    how = "exact gradients" if train["method"] == "exact" else "persistent chains"
+    yield (
+        f"{metrics['n_weights']:,} weights, trained by {how}; "
+        f"kept epoch {history.best_epoch:,} of {len(history):,}"
+    )
+    if history.stopped_by == "seconds":
+        yield "--seconds cut the training short, so another run may differ"
+    scored = [split for split in planned.data if split != "train"]
+    heading = ["log-likelihood a row", "this model", "independent columns", "gain"]
+    yield table([heading, *(_scores(metrics, split) for split in scored)])
+    if "patience" in train:
+        remedy = "" if "test" in scored else "; --test scores other rows"
+        yield f"The valid rows chose when to stop, so their score errs high{remedy}."
+
+
+def _scores(metrics: Mapping[str, Any], split: str) -> list[str]:
+    name = f"{split}_log_likelihood"
+    own, baseline = metrics[name], metrics[f"{split}_independent_log_likelihood"]
+    error = "(exact)" if metrics[f"{name}_exact"] else f"+/- {metrics[f'{name}_stderr']:.2g} (AIS)"
+    return [split, f"{own:.3f} {error}", f"{baseline:.3f}", f"{own - baseline:+.3f}"]
+
+
+@command("init")
+def init(
+    path: Annotated[Path, Argument(help="A .yaml file, or a folder for spec.yaml.")] = Path(
+        "spec.yaml"
+    ),
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file.")] = False,
+) -> Answer:
+    """Write a starter spec, which runs anywhere and needs no download."""
+    from importlib.resources import files
+
+    if path.is_dir() or not path.suffix:
+        path /= "spec.yaml"
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise InvalidValueError(f"the starter spec is YAML, so name it {path.with_suffix('.yaml')}")
+    if path.exists() and not overwrite:
+        raise FileError(f"{path} exists; name another file, or give --overwrite")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror}") from None
+    write_text(path, files("pgmbm.spec").joinpath("starter.yaml").read_text("utf-8"))
+    return Answer({"out": str(path)}, f"wrote {path}; next: pgmbm run {path}")
