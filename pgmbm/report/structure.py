@@ -116,7 +116,8 @@ def plot_hypergraph(model: Model, *, ax: Axes | None = None) -> Axes:
             sizes = sizes.repeat(order)
         lines = LineCollection(list(ends), linewidths=0.3 + 2.5 * sizes, colors=GREY, alpha=0.7)
         ax.add_collection(lines)
-    ax.scatter(*places.T, s=50, c=np.where(units.role == Role.HIDDEN, ORANGE, BLUE), zorder=3)
+    colours = np.where(units.role == Role.HIDDEN, ORANGE, BLUE)
+    ax.scatter(places[:, 0], places[:, 1], s=50, c=colours, zorder=3)
     for index, (x, y) in enumerate(places if len(units) <= 2 * _MOST_NAMES else []):
         side = "center" if abs(x) < 0.05 else "left" if x > 0 else "right"
         name, lift = printable(units.label(index), 16), 1.08 + 0.07 * y**20

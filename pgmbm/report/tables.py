@@ -18,7 +18,7 @@ _BAR_PIXELS = 60
 
 def metric_table(metrics: Mapping[str, Any]) -> Iterator[Markup]:
     """Each metric beside its errors, and then every warning about them."""
-    rows, doubts = [], {}
+    rows, doubts = [], dict[str, None]()
     for name, value in metrics.items():
         stem, _, suffix = name.rpartition("_")
         if suffix == "warnings":
@@ -82,7 +82,8 @@ def interaction_tables(found: Interactions) -> Iterator[Markup]:
     yield note(
         "A coefficient is what making these changes together adds to the log-probability, beyond "
         "what their subsets add; for a pair it is the log odds ratio. It is exact for the model, "
-        f"with the other columns at the reference: {found.reference_line()}."
+        "with the other columns at the reference, which for a trained model is the commonest "
+        f"value or the mean of each: {found.reference_line()}."
     )
     largest = max((abs(term.coefficient) for term in found), default=1)
     for order in found.complete:

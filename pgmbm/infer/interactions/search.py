@@ -107,7 +107,8 @@ class Search:
         for size in range(order + 1) if len(sets) else ():
             places = np.array(list(itertools.combinations(range(order), size)), np.int64)
             subsets = sets[:, places].reshape(len(sets) * len(places), size)
-            _, first, inverse = np.unique(*row_keys(subsets), True, True)
+            (keys,) = row_keys(subsets)
+            _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
             scores = self._scores(subsets[first])[inverse].reshape(len(sets), -1)
             totals += (-1) ** (order - size) * scores.sum(axis=1)
         return totals
