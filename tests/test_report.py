@@ -92,6 +92,13 @@ def test_an_estimate_is_never_shown_as_exact(page_of):
     assert "too few chains" in text
 
 
+def test_the_same_arguments_give_the_same_page(tmp_path):
+    model = pgmbm.rbm(2, 1, rng=0)
+    for name in "ab":
+        report.write_report(tmp_path / name, model, data=np.eye(2))
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
