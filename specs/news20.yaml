@@ -1,0 +1,24 @@
+# Wide data: which of 20,000 words each of 11,314 newsgroup posts holds. Each hidden unit is joined
+# to 200 words that tend to occur together. The settings were chosen on a tenth of the training rows.
+version: 1
+seed: 0
+data:
+  train: {dataset: news20_bow}
+  test: {dataset: news20_bow}
+model:
+  units:
+    v: {type: binary, role: visible}
+    h: {type: binary, role: hidden, size: 1000}
+passes:
+  - neighborhoods: {between: [v, h], n_weights: 200000, measure: mutual_information}
+train:
+  method: pcd
+  epochs: 10
+  optimizer: adam
+  learning_rate: {start: 0.01, end: 0}
+  center: true
+  data_biases: true
+  weight_decay: 0
+evaluate:
+  - log_likelihood: {on: test, chains: 32, sweeps: 8000}
+  - independent_log_likelihood: {on: test}
