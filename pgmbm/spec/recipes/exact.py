@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.spec.recipes.shape import Shape
+from pgmbm.spec.recipes.shape import Shape, typical_width
 
 _MOST_STATES_OF_A_COLUMN, _MOST_STATES = 32, 1000
+#: The graph is learnt as if missing cells were noise.
+_GAPPY_SHARE = 0.1
 _MOST_CLUSTERS, _ROWS_A_CLUSTER = 8, 100
 _EPOCHS, _FEWEST_EPOCHS, _WIDTHS = 60, 20, (9, 8, 7)
 
@@ -16,7 +18,10 @@ def exact_recipe(shape: Shape, seconds: float) -> dict[str, Any] | None:
     columns, n_states = shape.columns, shape.columns.n_states
     if len(columns.gaussians) or n_states.max() > _MOST_STATES_OF_A_COLUMN:
         return None
-    if n_states.sum() > _MOST_STATES:
+    if n_states.sum() > _MOST_STATES or shape.n_gappy["train"] > _GAPPY_SHARE * shape.n_train:
+        return None
+    # Each cluster has tables of its own, which for labels take many rows to fill.
+    if shape.n_train < _ROWS_A_CLUSTER * (typical_width(columns.width) ** 2 - 1):
         return None
     n_clusters = int(np.clip(shape.n_train // _ROWS_A_CLUSTER, 1, _MOST_CLUSTERS))
     for width in _WIDTHS:

@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.spec.recipes.shape import Shape
+from pgmbm.spec.recipes.shape import Shape, typical_width
 
 _MOST_WEIGHTS, _MOST_HIDDEN, _SMALLEST_DEGREE = 30_000, 400, 20
 #: Their couplings' eigenvalues are found at every step.
 _MOST_COUPLED = 150
 #: Multiplications that comparing columns with each other may take.
 _COMPARING_WORK = 1e11
+_ROWS_A_CELL = 100
+#: With more joint states, an exact log Z would not be worth compiling its kernels.
+_EXACT_BITS = 14
 _STEPS, _ENOUGH_STEPS, _FEWEST_STEPS = 5000, 1500, 100
 _CHAINS, _CLAMPED_SWEEPS, _MOST_VALIDATIONS = 64, 6, 8
 
@@ -39,10 +42,12 @@ def sampled_recipe(shape: Shape, seconds: float, backend: str) -> dict[str, Any]
         steps = int(0.6 * seconds / work.step_seconds(_batch_size(shape, _STEPS)))
         if steps >= _ENOUGH_STEPS:
             break
-    steps, n_rows = int(np.clip(steps, _FEWEST_STEPS, _STEPS)), shape.n_train
+    most_steps = min(_STEPS, _ENOUGH_STEPS + 2 * design.n_weights)
+    steps, n_rows = int(np.clip(steps, _FEWEST_STEPS, most_steps)), shape.n_train
     batch_size = _batch_size(shape, steps)
     epochs = max(1, round(steps / math.ceil(n_rows / batch_size)))
     n_validations = int(min(_MOST_VALIDATIONS, epochs, 0.3 * seconds / work.validation_seconds()))
+    crowding = max(1, design.n_weights / n_rows) * typical_width(shape.columns.width)
     train = {
         "method": "pcd",
         "k": k,
@@ -54,7 +59,7 @@ def sampled_recipe(shape: Shape, seconds: float, backend: str) -> dict[str, Any]
         "center": True,
         "learning_rate": {"start": float(np.clip(20 / steps, 0.01, 0.04)), "end": 0},
         "average": 0.2,
-        "weight_decay": max(1, math.sqrt(design.n_weights / n_rows)) / n_rows,
+        "weight_decay": math.sqrt(crowding) / n_rows,
         "bias_decay": 0.05 / n_rows,
         "data_biases": True,
     }
@@ -64,13 +69,15 @@ def sampled_recipe(shape: Shape, seconds: float, backend: str) -> dict[str, Any]
         train["coupling_bound"] = 0.99
     if n_validations > 1:
         train |= {"validate_every": math.ceil(epochs / n_validations), "patience": 4}
-    sweeps = np.clip(0.1 * seconds / work.sweep_seconds(2 * _CHAINS), 100, 10_000)
+    sweeps = np.clip(0.1 * seconds / work.sweep_seconds(2 * _CHAINS), 100, 5000)
+    bits = np.log2(shape.columns.n_states.clip(1)).sum() + design.n_hidden
+    method = "auto" if bits <= _EXACT_BITS else "ais"
     return {
         "backend": "auto" if backend == "numba" else backend,
         "hidden": {"h": {"role": "hidden", "size": design.n_hidden}},
         "passes": design.passes,
         "train": train,
-        "effort": {"chains": 2 * _CHAINS, "sweeps": int(round(sweeps, -2))},
+        "effort": {"method": method, "chains": 2 * _CHAINS, "sweeps": int(round(sweeps, -2))},
     }
 
 
@@ -110,7 +117,7 @@ def _design(shape: Shape, most_weights: int, *, has_links: bool) -> _Design:
 
     room = max(most_weights - n_weights, most_weights // 3)
     n_hidden = math.sqrt(shape.n_train) * max(0.5, math.sqrt(len(columns)) / 16)
-    each = min(len(columns), _SMALLEST_DEGREE) * _typical_width(columns.width)
+    each = min(len(columns), _SMALLEST_DEGREE) * typical_width(columns.width)
     n_hidden = max(2, int(min(n_hidden, _MOST_HIDDEN, 4 * columns.n_slots, room / each)))
     n_weights += min(room, n_hidden * columns.n_slots)
     return _Design(
@@ -122,7 +129,7 @@ def _hidden_pass(shape: Shape, n_hidden: int, room: int) -> dict[str, Any]:
     columns = shape.columns
     if n_hidden * columns.n_slots <= room:
         return {"dense": {"between": ["v", "h"]}}
-    width = _typical_width(columns.width)
+    width = typical_width(columns.width)
     is_learnt = _comparing_work(shape, n_hidden * width, columns.n_slots) <= _COMPARING_WORK
     options = {"between": ["v", "h"], "n_weights": max(n_hidden, int(room / width))}
     return {"neighborhoods" if is_learnt else "fixprob": options}
@@ -135,8 +142,10 @@ def _links(shape: Shape, most_weights: int) -> tuple[Array, int, int]:
     n_slots = int(width[linked].sum())
     if len(linked) < 2 or _comparing_work(shape, n_slots, n_slots) > _COMPARING_WORK:
         return linked, 0, 0
-    each = _typical_width(width[linked]) ** 2
-    count = int(min(most_weights / each, len(linked) * (len(linked) - 1) // 2))
+    each = typical_width(width[linked]) ** 2
+    # A table of counts with few rows to a cell is mostly noise, and hidden units share better.
+    trust = min(1, shape.n_train / (_ROWS_A_CELL * each))
+    count = int(min(trust * most_weights / each, len(linked) * (len(linked) - 1) // 2))
     return linked, count, int(count * each)
 
 
@@ -149,11 +158,6 @@ def _narrowest(shape: Shape, chosen: Array, most_slots: float) -> Array:
     width = shape.columns.width
     chosen = chosen[np.argsort(width[chosen], kind="stable")]
     return chosen[np.cumsum(width[chosen]) <= most_slots]
-
-
-def _typical_width(width: Array) -> float:
-    """Columns of many states tend to be chosen more often."""
-    return float((width**2).sum() / width.sum())
 
 
 @dataclass(frozen=True)

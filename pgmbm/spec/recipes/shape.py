@@ -48,6 +48,11 @@ class Shape:
         return [str(self.columns.label(index)) for index in chosen]
 
 
+def typical_width(width: Array) -> float:
+    """The slots of a column, where columns of many states are chosen more often."""
+    return float((width**2).sum() / width.sum())
+
+
 def _count_gappy(rows: Rows) -> int:
     values = rows.table.values
     if values.dtype.kind != "f":

@@ -1,0 +1,222 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from typer.testing import CliRunner
+
+import pgmbm
+from pgmbm.cli import app
+from pgmbm.ir.units import Group, Unit, Units
+from pgmbm.spec.document import read
+from pgmbm.spec.parse import parse
+from pgmbm.spec.recipes import plan, sampled
+from pgmbm.spec.recipes.shape import Shape
+from tests.tables import LEFT_OUT, survey
+
+ROOT = Path(__file__).parents[1]
+BASELINE = [{"independent_log_likelihood": {"on": "test"}}]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pgmbm.spec.run.write_report", lambda *a, **k: None)
+    monkeypatch.setattr(sampled, "_STEPS", 100)
+    monkeypatch.setattr(sampled, "_ENOUGH_STEPS", 100)
+    monkeypatch.setattr(plan, "_USUAL_WORK", 1.0)
+    return tmp_path
+
+
+def call(line):
+    return CliRunner().invoke(app, line.split(), catch_exceptions=False)
+
+
+def fit(line):
+    result = call(f"fit {line} --backend scipy --out out --json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout), result.stderr
+
+
+def gain(metrics, split="valid"):
+    return metrics[f"{split}_log_likelihood"] - metrics[f"{split}_independent_log_likelihood"]
+
+
+def noisy_copies(n_rows, seed=0):
+    rng = np.random.default_rng(seed)
+    return ((rng.random((n_rows, 1)) < 0.5) ^ (rng.random((n_rows, 5)) < 0.1)).astype(int)
+
+
+def test_a_survey_with_gaps_is_described_learnt_and_run_again_from_its_spec(folder, monkeypatch):
+    table = survey(200)
+    table.mask(np.random.default_rng(0).random(table.shape) < 0.2).to_csv("s.csv", index=False)
+    metrics, told = fit("s.csv --type agree=gaussian")
+    lines = {line.split()[0]: line for line in told.splitlines() if line}
+    assert all("left out" in lines[name] for name in LEFT_OUT)
+    assert "gaussian" in lines["agree"]
+    assert "warning: left out" not in told
+    assert gain(metrics) > 1
+    assert metrics == json.loads(Path("out/metrics.json").read_text()) | {"out": "out"}
+
+    monkeypatch.chdir(folder / "out")
+    again = call("run spec.yaml --out again --json")
+    assert "left out" not in again.stderr
+    assert json.loads(again.stdout).keys() == metrics.keys()
+    assert pgmbm.load("again/model.npz").terms() == pgmbm.load("model.npz").terms()
+
+
+def test_bits_are_learnt_exactly_and_come_near_the_truth(monkeypatch):
+    monkeypatch.setattr("pgmbm.spec.run.write_report", pgmbm.report.write_report)
+    test = noisy_copies(2000, seed=1)
+    np.savetxt("train.csv", noisy_copies(500), "%d", ",")
+    np.save("test.npy", test)
+    result = call("fit train.csv --test test.npy")
+    metrics = json.loads(Path("runs/train/metrics.json").read_text())
+    ones = test.sum(axis=1)
+    truth = np.log((0.9**ones * 0.1 ** (5 - ones) + 0.1**ones * 0.9 ** (5 - ones)) / 2).mean()
+    assert metrics["test_log_likelihood"] == pytest.approx(truth, abs=0.06)
+    assert f"{metrics['test_log_likelihood']:.3f} (exact)" in result.stdout
+    assert f"{metrics['test_independent_log_likelihood']:.3f}" in result.stdout
+    assert "chose when to stop" in result.stdout
+    assert "warning" not in result.stderr
+    assert "test independent log likelihood" in Path("runs/train/report.html").read_text()
+
+
+def test_strongly_correlated_measurements_stay_normalisable(monkeypatch):
+    monkeypatch.setattr(sampled, "_FEWEST_STEPS", 300)
+    monkeypatch.setattr(sampled, "_STEPS", 300)
+    rng = np.random.default_rng(0)
+    np.save("real.npy", 50 + 10 * (rng.normal(size=(400, 1)) + 0.1 * rng.normal(size=(400, 4))))
+    assert gain(fit("real.npy")[0]) > 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a\n" + "yes\nno\nno\n" * 4,
+        "a\n" + "".join(f"{x:.3f}\n" for x in np.sin(np.arange(20))),
+        "a,b,c\n" + "1,CH,2.5\n" * 12,
+        "a,b\nx,1\ny,0\n",
+        "".join(f"{(-1) ** i} {1 + i % 7}:1 40:{i % 2}\n" for i in range(30)),
+    ],
+    ids=["one column", "one real column", "constants", "two rows", "libsvm"],
+)
+def test_a_degenerate_table_gives_a_model_and_no_silent_loss(text):
+    Path("rows.txt").write_text(text)
+    metrics, told = fit("rows.txt")
+    assert np.isfinite(gain(metrics))
+    assert (gain(metrics) < -5e-4) == ("worse than independent columns" in told)
+
+
+def test_grey_images_become_bits_unless_that_is_refused():
+    rng = np.random.default_rng(0)
+    images = (rng.random((80, 14, 14)) < 0.4) * rng.integers(1, 256, (80, 14, 14))
+    np.save("images.npy", images.astype(np.uint8))
+    assert "taken for pixels" in fit("images.npy")[1]
+    scored = call("score out/model.npz images.npy --binarize threshold --grey-levels 255 "
+                  "--backend scipy --sweeps 20 --json")  # fmt: skip
+    assert -196 < json.loads(scored.stdout)["log_likelihood"] < 0
+    kept = plan.plan({"train": {"path": "images.npy"}, "validation": {}}, {}, None, "never")
+    assert kept.data["train"].encoding["v[0]"].type == "count"
+
+
+def test_groups_and_weights_are_no_units_and_resume_refuses_other_data():
+    table = pd.DataFrame(noisy_copies(60), columns=list("abcde"))
+    table = table.assign(subject=np.arange(60) // 6, w=1 + np.arange(60) % 3)
+    table.to_csv("rows.csv", index=False)
+    line = "rows.csv --group subject --weight w"
+    first, told = fit(line)
+    assert "54 train, 6 valid" in told
+    assert pgmbm.load("out/model.npz").observed_labels == tuple("abcde")
+    assert fit(f"{line} --resume")[0]["valid_log_likelihood"] == first["valid_log_likelihood"]
+    table[1:].to_csv("rows.csv", index=False)
+    assert "data changed" in call(f"fit {line} --out out --resume").stderr
+
+
+def test_a_time_limit_that_cuts_training_says_so():
+    survey(60).to_csv("s.csv", index=False)
+    result = call("fit s.csv --seconds 0.01")
+    assert "--seconds cut the training short" in result.stdout
+    assert read(Path("runs/s/spec.yaml")).content["backend"] == "scipy"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--valid rows.csv --blocks 4", "only one of --valid, --blocks and --group"),
+        ("--type a=gausian", "did you mean 'gaussian'"),
+        ("--type z=binary", "error: unknown column 'z'"),
+        ("--seconds 0", "--seconds must be"),
+        ("--test absent.csv", "absent.csv"),
+        ("--binarize sample --type a=binary", "--type cannot go with it"),
+    ],
+)
+def test_a_mistake_is_named_and_writes_nothing(options, message):
+    Path("rows.csv").write_text("a,b\n" + "0,1\n1,1\n" * 5)
+    result = call(f"fit rows.csv {options}")
+    assert (result.exit_code, Path("runs").exists()) == (2, False)
+    assert message in result.stderr
+    assert "spec" not in result.stderr
+
+
+@pytest.mark.parametrize("n_rows", [20, 5000, 10**6])
+@pytest.mark.parametrize(
+    "groups",
+    [
+        [(Unit(), 50_000)],
+        [(Unit("gaussian"), 100), (Unit("categorical", states=200), 5)],
+        [(Unit("gaussian"), 1000), (Unit(), 3)],
+        [(Unit("categorical", states=200), 40)],
+    ],
+)
+def test_every_shape_gets_a_valid_recipe(groups, n_rows):
+    parts = [Units.uniform(Group(f"g{i}"), *group) for i, group in enumerate(groups)]
+    counts = {"train": n_rows, "valid": min(2000, n_rows // 10)}
+    recipe = sampled.sampled_recipe(Shape(Units.concatenate(parts), counts, counts), 20, "numba")
+    sections = {key: recipe[key] for key in ("passes", "train")}
+    spec = parse({"model": {"units": recipe["hidden"]}, **sections}).spec
+    assert 2 <= spec.model.units["h"].size <= 400
+    assert spec.train.epochs >= 1
+
+
+def test_the_baseline_is_each_column_alone_in_the_table_s_own_scale():
+    Path("train.csv").write_text("c,x,w\na,10.5,1\na,20.25,1\nb,60.5,2\nc,,2\n")
+    Path("test.csv").write_text("c,x\na,25\n,40\nb,\n")
+    data = {"train": {"path": "train.csv"}, "test": {"path": "test.csv"}, "weight": "w"}
+    data["types"] = {"x": "gaussian"}
+    spec = {"data": data, "model": {"units": {"v": {"type": "columns"}}}, "evaluate": BASELINE}
+    x = [10.5, 20.25, 60.5, 60.5]
+    expected = 2 * np.log(1 / 3) + stats.norm.logpdf([25, 40], np.mean(x), np.std(x)).sum()
+    assert pgmbm.run(spec).metrics["test_independent_log_likelihood"] == pytest.approx(expected / 3)
+
+
+def test_a_model_below_the_baseline_is_warned_of():
+    np.save("rows.npy", np.ones((9, 2)))
+    spec = {
+        "data": dict.fromkeys(["train", "test"], {"path": "rows.npy"}),  # noqa: RUF024
+        "model": {"units": {"v": {"type": "spin"}}},
+        "evaluate": ["log_likelihood", *BASELINE],
+    }
+    with pytest.warns(pgmbm.PgmbmWarning, match="1.284 nats worse than independent"):
+        metrics = pgmbm.run(spec).metrics
+    assert metrics["test_independent_log_likelihood"] == pytest.approx(2 * np.log(0.95))
+
+
+def test_max_rows_caps_the_validation_share():
+    np.save("rows.npy", noisy_copies(300))
+    data = {"train": {"path": "rows.npy"}, "validation": {"share": 0.5, "max_rows": 20}}
+    assert len(plan.plan(data, {}, None, None).data["valid"].table) == 20
+
+
+def test_init_writes_the_digits_spec_and_overwrites_only_when_asked():
+    assert call("init").exit_code == call("init new/folder").exit_code == 0
+    starter = read(Path("new/folder/spec.yaml")).content
+    assert starter == read(ROOT / "specs/xbm_digits.yaml").content
+    Path("spec.yaml").write_text("mine")
+    assert "--overwrite" in call("init").stderr
+    assert Path("spec.yaml").read_text() == "mine"
+    assert call("init --overwrite").exit_code == 0
+    assert read(Path("spec.yaml")).content == starter
+    assert call("init spec.toml").exit_code == 2
