@@ -212,6 +212,7 @@ SMALL = {
     "chains": 4,
     "raise_rows": 2,
     "rounds": 2,
+    "width": 5,
 }
 
 

@@ -151,6 +151,19 @@ def test_a_new_default_keeps_a_cell_and_a_damaged_record_does_not(spec, out):
         pgmbm.sweep(spec, out=out, only=only)
 
 
+def test_an_infinite_score_is_kept_in_its_mean(spec, out):
+    np.savetxt(spec.with_name("rows.csv"), [[0], [0], [0], [1]], "%d")
+    forbidding = {
+        "data": {"train": {"path": spec.with_name("rows.csv")}, "cross_validation": {"folds": 2}},
+        "model": {"tables": [{"units": ["a"], "values": [0, -np.inf]}]},
+        "evaluate": ["log_likelihood"],
+        "sweep": {"grid": {"threads": np.arange(1, 2)}},
+    }
+    for _ in ("run", "read"):
+        result = pgmbm.sweep(forbidding, out=out)
+        assert (sorted(scores(result.cells)), scores(result.rows)) == ([-np.inf, 0], [-np.inf])
+
+
 def test_variants_match_the_weights_of_another(spec, out):
     like = {"weights_of": "xbm"}
     machines = {

@@ -153,6 +153,17 @@ def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:
     return {name.strip(): value.strip() for name, value in pairs}
 
 
+def spec_overrides(
+    settings: list[str] | None, machine: Machine, symbols: list[str] | None
+) -> dict[str, Any]:
+    """--set, the machine's options and --param, as dotted keys of a spec."""
+    from pgmbm.spec.document import parse_yaml
+
+    overrides = {key: parse_yaml(text) for key, text in assignments("--set", settings).items()}
+    overrides |= {key: value for key, value in vars(machine).items() if value is not None}
+    return overrides | {f"parameters.{k}": value for k, value in symbol_values(symbols).items()}
+
+
 def symbol_values(texts: list[str] | None) -> dict[str, float]:
     return {name: number("--param", text) for name, text in assignments("--param", texts).items()}
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from pgmbm.cli.command import Answer, command, tell
-from pgmbm.cli.options import Machine, Parameters, assignments, symbol_values
+from pgmbm.cli.options import Machine, Parameters, assignments, spec_overrides
 
 
 @command("sweep")
@@ -31,9 +31,7 @@ def sweep(
     from pgmbm.spec.document import parse_yaml
     from pgmbm.spec.sweeps.run import sweep
 
-    overrides = {key: parse_yaml(text) for key, text in assignments("--set", settings).items()}
-    overrides |= {key: value for key, value in vars(machine).items() if value is not None}
-    overrides |= {f"parameters.{name}": value for name, value in symbol_values(param).items()}
+    overrides = spec_overrides(settings, machine, param)
     chosen: dict[str, list[Any]] = {}
     for entry in only or ():
         ((axis, text),) = assignments("--only", [entry]).items()

@@ -1,6 +1,7 @@
 """The folder of a sweep: a subfolder for each cell, which says what it was run with."""
 
 import hashlib
+import math
 import re
 from dataclasses import asdict, dataclass, field
 from functools import cache
@@ -57,6 +58,7 @@ class Store:
             if "error" in record:
                 return Outcome(cell, folder, "failed", reason=str(record["error"]))
             then, metrics, epochs = (dict(record[key]) for key in ("origin", "metrics", "epochs"))
+            metrics |= {name: float(value) for name, value in dict(record["infinite"]).items()}
         except (OSError, ValueError, KeyError, TypeError):
             return Outcome(cell, folder, "stale", reason=f"{folder / _RECORD} is damaged")
         try:
@@ -75,9 +77,12 @@ class Store:
         outputs.write(folder, spec, result.model, result.metrics)
         steps = [asdict(epoch) for epoch in result.history or ()]
         epochs = {key: [step[key] for step in steps] for key in (steps[0] if steps else ())}
-        record = {"origin": origin, "metrics": metrics, "epochs": epochs}
-        kept = from_json(self._write(cell, record))
-        return Outcome(cell, folder, "done", kept["metrics"], kept["epochs"])
+        # JSON has no infinity, and a run that scores -inf must not drop out of a mean.
+        floats = {name: value for name, value in metrics.items() if isinstance(value, float)}
+        infinite = {name: str(value) for name, value in floats.items() if not math.isfinite(value)}
+        record = {"origin": origin, "metrics": metrics, "infinite": infinite, "epochs": epochs}
+        self._write(cell, record)
+        return Outcome(cell, folder, "done", metrics, epochs)
 
     def save_failure(self, cell: Cell, error: Exception) -> Outcome:
         reason = str(error).removeprefix("spec: ")
@@ -126,11 +131,9 @@ class Store:
             raise FileError(f"cannot write to {folder}: {error.strerror}") from None
         return folder
 
-    def _write(self, cell: Cell, record: dict[str, Any]) -> str:
-        content = to_json({"labels": cell.labels, **record})
+    def _write(self, cell: Cell, record: dict[str, Any]) -> None:
         with replacing(self.folder(cell) / _RECORD) as file:
-            file.write(content.encode())
-        return content
+            file.write(to_json({"labels": cell.labels, **record}).encode())
 
 
 def _file_digest(path: str) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import statistics
 from collections import Counter
@@ -53,7 +54,7 @@ class Row:
         """The sample standard deviation between runs."""
         values = self.values(name)
         is_measured = len(values) > 1 and is_number(values[0]) and not name.endswith(_QUALIFIERS)
-        return statistics.stdev(values) if is_measured else None
+        return statistics.stdev(values) if is_measured and math.isfinite(sum(values)) else None
 
 
 def is_number(value: Any) -> bool:
