@@ -1,0 +1,29 @@
+# A sparse RBM of 100,000 weights on MNIST. Its settings were chosen with the last 10,000 training
+# images held out.
+version: 1
+seed: 0
+data:
+  train: {dataset: mnist, split: train, binarize: sample}
+  test: {dataset: mnist_binarized, split: test}
+model:
+  units:
+    v: {type: binary, role: visible}
+    h: {type: binary, role: hidden, size: 1500}
+passes:
+  - neighborhoods: {between: [v, h], n_weights: 100000}
+train:
+  method: pcd
+  k: {start: 1, end: 13}
+  epochs: 60
+  batch_size: 128
+  optimizer: adam
+  center: true
+  data_biases: true
+  learning_rate: {start: 0.02, end: 0}
+  momentum: 0
+  weight_decay: 2e-6
+  rewire: {fraction: 0.2, every: 2}
+evaluate:
+  - log_likelihood: {on: test, chains: 256, sweeps: 40000}
+  - log_likelihood: {on: test, chains: 256, sweeps: 40000, rows: 100, name: first_rows_ais}
+  - log_likelihood: {on: test, method: raise, chains: 4, sweeps: 20000, rows: 100, name: first_rows_raise}
