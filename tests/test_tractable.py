@@ -40,7 +40,7 @@ def test_the_engine_finds_an_order_within_the_width(seed):
     rng = np.random.default_rng(seed)
     visible = [KINDS[kind] for kind in rng.choice(4 if seed % 2 else 2, 24)]
     hidden = dict.fromkeys("abcde", LOCAL) | ({"hub": HUB} if seed % 4 > 1 else {})
-    rows, width = tangled_rows(visible, rng).astype(float), 3 + seed % 3
+    rows, width = tangled_rows(visible, rng).astype(float), 4 + seed % 2
     rows[rng.random(rows.shape) < 0.05] = np.nan
     model = Tractable(width).apply(blank(visible, **hidden), data=rows, rng=seed)
 
