@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pgmbm.cli.command import Answer, command, tell
-from pgmbm.cli.options import Machine, Parameters, assignments, symbol_values
+from pgmbm.cli.options import Machine, Parameters, spec_overrides
 from pgmbm.cli.printing import metric_lines
 
 
@@ -23,12 +23,9 @@ def run(
     param: Parameters = None,
 ) -> Answer:
     """Build, train and evaluate a spec, and write the model, its metrics and the resolved spec."""
-    from pgmbm.spec.document import parse_yaml
     from pgmbm.spec.run import run
 
-    overrides = {key: parse_yaml(text) for key, text in assignments("--set", settings).items()}
-    overrides |= {key: value for key, value in vars(machine).items() if value is not None}
-    overrides |= {f"parameters.{name}": value for name, value in symbol_values(param).items()}
+    overrides = spec_overrides(settings, machine, param)
     folder = out or Path("runs") / spec.stem
     result = run(spec, overrides=overrides, out=folder, resume=resume, progress=True)
     tell(f"wrote {folder}")
