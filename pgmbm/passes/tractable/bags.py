@@ -57,11 +57,13 @@ class Bags:
         # Summing each unit out at the last bag that holds it makes no clique outside a bag.
         last = np.where(self.members, self.rank[:, None], -1).max(axis=0)
         kept = Bags(edges, np.argsort(last, kind="stable"), self.bits, self.capacity)
-        n, limit = len(self.bits), self.capacity + ROUNDING
-        order = eliminate_greedily(*edges.T.tolist(), self.bits.tolist(), [0.0] * n, 1, 0.01, limit)
-        if len(order[0]) < n or order[1] >= np.exp2(kept.sizes).sum():
+        (first, second), bits = edges.T.tolist(), self.bits.tolist()
+        by_fill, work, *_ = eliminate_greedily(
+            first, second, bits, [0.0] * len(bits), 1.0, 0.01, self.capacity + ROUNDING
+        )
+        if len(by_fill) < len(bits) or work >= np.exp2(kept.sizes).sum():
             return kept
-        return Bags(edges, np.array(order[0]), self.bits, self.capacity)
+        return Bags(edges, np.array(by_fill), self.bits, self.capacity)
 
     def _path(self, first: int, second: int) -> Array:
         up, down, rank = [first], [second], self.rank

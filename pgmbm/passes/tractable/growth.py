@@ -56,7 +56,9 @@ def grow(columns: Columns, forest: Array, capacity: float, rng: np.random.Genera
 
 def leaves_first(forest: Array, n: int) -> tuple[Array, Array]:
     """An order in which each unit comes before its parent, and the parents; -1 for a root."""
-    order = np.array(eliminate_greedily(*forest.T.tolist(), [1.0] * n, [0.0] * n, 0, 1, 2)[0])
+    first, second = forest.T.tolist()
+    by_degree = eliminate_greedily(first, second, [1.0] * n, [0.0] * n, 0.0, 1.0, np.inf)[0]
+    order = np.array(by_degree, np.int64)
     rank, parents = np.argsort(order), np.full(n, -1)
     is_forward = rank[forest[:, 0]] < rank[forest[:, 1]]
     children, above = np.where(is_forward[:, None], forest, forest[:, ::-1]).T
