@@ -25,6 +25,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("pgmbm.spec.run.write_report", lambda *a, **k: None)
     monkeypatch.setattr(sampled, "_STEPS", 100)
+    monkeypatch.setattr(sampled, "_CLAMPED_SWEEPS", 2)
     monkeypatch.setattr(sampled, "_ENOUGH_STEPS", 100)
     monkeypatch.setattr(plan, "_USUAL_WORK", 1.0)
     return tmp_path
@@ -50,6 +51,7 @@ def noisy_copies(n_rows, seed=0):
 
 
 def test_a_survey_with_gaps_is_described_learnt_and_run_again_from_its_spec(folder, monkeypatch):
+    monkeypatch.setattr(plan, "_USUAL_WORK", 2.5)
     table = survey(200)
     table.mask(np.random.default_rng(0).random(table.shape) < 0.2).to_csv("s.csv", index=False)
     metrics, told = fit("s.csv --type agree=gaussian")
@@ -179,6 +181,15 @@ def test_every_shape_gets_a_valid_recipe(groups, n_rows):
     spec = parse({"model": {"units": recipe["hidden"]}, **sections}).spec
     assert 2 <= spec.model.units["h"].size <= 400
     assert spec.train.epochs >= 1
+
+
+def test_only_related_columns_of_many_labels_get_a_table():
+    town, other = np.random.default_rng(0).integers(100, size=(2, 1000))
+    table = pd.DataFrame({"town": town, "other": other, "county": town // 10, "land": town // 50})
+    table.map("n{}".format).to_csv("rows.csv", index=False)
+    spec = plan.plan({"train": {"path": "rows.csv"}, "validation": {}}, {}, 60, None).spec
+    tables = [step["dense"]["between"] for step in spec["passes"][1:] if "dense" in step]
+    assert tables == [[["town"], ["county"]], [["town"], ["land"]]]
 
 
 def test_the_baseline_is_each_column_alone_in_the_table_s_own_scale():

@@ -22,7 +22,7 @@ _STEPS, _ENOUGH_STEPS, _FEWEST_STEPS = 5000, 1500, 100
 _CHAINS, _CLAMPED_SWEEPS, _MOST_VALIDATIONS = 64, 6, 8
 
 #: Seconds on one recent core: for a multiplication of a sweep, and for each call of numpy in it.
-_RATES = {"numba": (1e-10, 0.0), "scipy": (1e-9, 6e-5)}
+_RATES = {"numba": (1e-10, 0.0), "scipy": (1e-9, 1e-4)}
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,6 @@ def sampled_recipe(shape: Shape, seconds: float, backend: str) -> dict[str, Any]
     batch_size = _batch_size(shape, steps)
     epochs = max(1, round(steps / math.ceil(n_rows / batch_size)))
     n_validations = int(min(_MOST_VALIDATIONS, epochs, 0.3 * seconds / work.validation_seconds()))
-    crowding = max(1, design.n_weights / n_rows) * typical_width(shape.columns.width)
     train = {
         "method": "pcd",
         "k": k,
@@ -58,8 +57,9 @@ def sampled_recipe(shape: Shape, seconds: float, backend: str) -> dict[str, Any]
         "optimizer": "adam",
         "center": True,
         "learning_rate": {"start": float(np.clip(20 / steps, 0.01, 0.04)), "end": 0},
+        "momentum": 0.3,  # more makes the weights swing ahead of the chains
         "average": 0.2,
-        "weight_decay": math.sqrt(crowding) / n_rows,
+        "weight_decay": _prior_precision(shape, design) / n_rows,
         "bias_decay": 0.05 / n_rows,
         "data_biases": True,
     }
@@ -79,6 +79,14 @@ def sampled_recipe(shape: Shape, seconds: float, backend: str) -> dict[str, Any]
         "train": train,
         "effort": {"method": method, "chains": 2 * _CHAINS, "sweeps": int(round(sweeps, -2))},
     }
+
+
+def _prior_precision(shape: Shape, design: _Design) -> float:
+    """Higher where rows are few for the weights, but a strong pair needs large ones."""
+    if shape.strong_pairs:
+        return 0.5
+    crowding = max(1, design.n_weights / shape.n_train)
+    return math.sqrt(crowding * min(8, typical_width(shape.columns.width)))
 
 
 def _batch_size(shape: Shape, steps: int) -> int:
@@ -120,6 +128,9 @@ def _design(shape: Shape, most_weights: int, *, has_links: bool) -> _Design:
     each = min(len(columns), _SMALLEST_DEGREE) * typical_width(columns.width)
     n_hidden = max(2, int(min(n_hidden, _MOST_HIDDEN, 4 * columns.n_slots, room / each)))
     n_weights += min(room, n_hidden * columns.n_slots)
+    for pair in shape.strong_pairs if has_links else ():
+        passes.append({"dense": {"between": [shape.named(np.array([end])) for end in pair]}})
+        n_weights += int(columns.width[list(pair)].prod())
     return _Design(
         n_hidden, [_hidden_pass(shape, n_hidden, room), *passes], n_weights, n_turns, n_coupled
     )

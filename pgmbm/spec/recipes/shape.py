@@ -1,6 +1,6 @@
 """All that a recipe may know about the data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.rows import chunks
 from pgmbm.ir.units import Group, Unit, Units
+from pgmbm.spec.recipes.pairs import strong_pairs
 from pgmbm.spec.sources import Rows
 
 
@@ -19,6 +20,7 @@ class Shape:
     n_gappy: Mapping[str, int]
     #: The share of the training cells that are stored; 1 unless they are sparse.
     density: float = 1.0
+    strong_pairs: Sequence[tuple[int, int]] = ()
 
     @classmethod
     def of(cls, data: Mapping[str, Rows]) -> "Shape":
@@ -26,11 +28,13 @@ class Shape:
         values = train.table.values
         n_rows, width = values.shape
         bits = Units.uniform(Group("v"), Unit(), width)
+        columns = train.encoding.units() if train.encoding else bits
         return cls(
-            train.encoding.units() if train.encoding else bits,
+            columns,
             {split: len(rows.table) for split, rows in data.items()},
             {split: _count_gappy(rows) for split, rows in data.items()},
             getattr(values, "nnz", n_rows * width) / (n_rows * width),
+            strong_pairs(columns, values),
         )
 
     @property
