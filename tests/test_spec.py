@@ -207,6 +207,7 @@ def test_the_json_schema_accepts_our_specs_and_rejects_a_stray_key():
 SMALL = {
     "model.units.h.size": 1,
     "epochs": 1,
+    "train.epochs": 1,
     "n_weights": 60,
     "n_links": 10,
     "chains": 4,

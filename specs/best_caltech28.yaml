@@ -1,0 +1,29 @@
+# CalTech 101 Silhouettes: small and large windows, and links between near pixels.
+# The settings were chosen on the validation rows.
+version: 1
+seed: 0
+data:
+  train: {dataset: caltech28}
+  valid: {dataset: caltech28}
+  test: {dataset: caltech28}
+model:
+  units:
+    v: {type: binary}
+    fine: {type: binary, role: hidden, size: 800}
+    coarse: {type: binary, role: hidden, size: 100}
+passes:
+  - receptive_fields: {between: [v, fine], shape: [28, 28], size: 5, link_radius: 2.3}
+  - receptive_fields: {between: [v, coarse], shape: [28, 28], size: 12}
+train:
+  method: pcd
+  k: 8
+  epochs: 122
+  optimizer: adam
+  center: true
+  learning_rate: {start: 0.015, end: 0}
+  weight_decay: 2e-4
+  bias_decay: 0
+  data_biases: true
+evaluate:
+  - log_likelihood: {on: valid, chains: 256, sweeps: 6000}
+  - log_likelihood: {on: test, chains: 256, sweeps: 6000, raise_rows: 100}
