@@ -7,13 +7,16 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pgmbm
-from pgmbm import PgmbmError, PgmbmWarning, passes
+from pgmbm import PgmbmError, PgmbmWarning, backends, passes
+from pgmbm.interop.dimod import AnnealingSampler, SamplerSource
+from pgmbm.lower.plan import lower
 from pgmbm.train.checkpoints import Checkpoint
 from tests.machines import mixed, prototypes
 
@@ -63,6 +66,60 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, backe
     assert broken.model == unbroken.model
     assert [epoch.gradient for epoch in pieced] == [epoch.gradient for epoch in whole]
     assert (pieced.stopped_by, pieced.best_epoch) == (whole.stopped_by, whole.best_epoch)
+
+
+def assert_that_it_goes_on(monkeypatch, path, make, rows, options):
+    """`make` gives a new program, and `options` new options, as another process would have."""
+    unbroken, resumed = make(), make()
+    unbroken.fit(rows, rng=0, **options())
+    interrupt_after(monkeypatch, 1)
+    with pytest.raises(KeyboardInterrupt) as interrupt:
+        make().fit(rows, rng=0, checkpoint=path, **options())
+    assert "up to epoch 1; go on with --resume" in interrupt.value.__notes__[0]
+    resumed.fit(rows, checkpoint=path, resume=True, **options())
+    assert resumed.model == unbroken.model
+
+
+def test_a_sources_estimate_of_beta_goes_on(tmp_path, monkeypatch):
+    def options():
+        source = SamplerSource(AnnealingSampler("scipy"), num_reads=20, num_sweeps=2)
+        return {"method": source, "epochs": 2}
+
+    assert_that_it_goes_on(monkeypatch, tmp_path / "run", program, ROWS, options)
+
+
+def test_exact_training_goes_on_to_the_last_bit(tmp_path, monkeypatch):
+    terms = {(0, 1): 0.3, (1, 2): 0.2, (2, "g"): 0.2, (0,): 0, (0, "g", "h"): 0.1}
+    hidden = dict.fromkeys("gh", pgmbm.Unit("binary", role="hidden"))
+    model = pgmbm.Model.from_terms(terms, unit_type="gaussian", units=hidden)
+    rows = np.random.default_rng(0).normal(1, 1.5, (24, 3))
+    make = partial(pgmbm.compile, model, backend="scipy")
+    options = partial(dict, method="exact", optimizer="lbfgs", epochs=6)
+    assert_that_it_goes_on(monkeypatch, tmp_path / "run", make, rows, options)
+
+
+def test_each_round_of_pruning_chooses_its_backend_again(tmp_path, monkeypatch):
+    def by_size(backend, plan, *_):
+        """Only the 22 weights of the first round are worth compiling for."""
+        is_large = plan.cost >= lower(program().model).cost
+        return backend if backend != "auto" else "numba" if is_large else "scipy"
+
+    options = partial(dict, epochs=2, prune={"n_weights": 11, "fraction": 0.5})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backends, "choose", by_size)
+        make = partial(program, "auto")
+        assert_that_it_goes_on(monkeypatch, tmp_path / "run", make, ROWS, options)
+
+
+def test_a_run_that_was_extended_and_interrupted_goes_on(tmp_path, monkeypatch):
+    options, unbroken, broken = {"checkpoint": tmp_path / "run", "rng": 0}, program(), program()
+    unbroken.fit(ROWS, epochs=3, rng=0)
+    broken.fit(ROWS, epochs=1, **options)
+    interrupt_after(monkeypatch, 2)
+    with pytest.raises(KeyboardInterrupt):
+        broken.fit(ROWS, epochs=3, resume=True, **options)
+    broken.fit(ROWS, epochs=3, resume=True, **options)
+    assert broken.model == unbroken.model
 
 
 @pytest.mark.parametrize("is_same_program", [True, False])
@@ -118,7 +175,10 @@ def test_forgetting_to_resume_loses_nothing(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt), pytest.warns(PgmbmWarning, match="no checkpoint"):
         program().fit(ROWS, checkpoint=path, resume=True)
     before = path.read_bytes()
-    with pytest.warns(PgmbmWarning, match="unfinished"):
+    interrupt_after(monkeypatch, 1)
+    with pytest.raises(KeyboardInterrupt), pytest.warns(PgmbmWarning, match="unfinished.npz"):
+        program().fit(ROWS, checkpoint=path)
+    with pytest.warns(PgmbmWarning, match="unfinished2.npz"):
         program().fit(ROWS, epochs=1, checkpoint=path)
     assert (tmp_path / "checkpoint.unfinished.npz").read_bytes() == before
 

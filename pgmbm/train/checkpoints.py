@@ -1,6 +1,7 @@
 """A run's whole state in one file, and the check that it is the same run that goes on."""
 
 import dataclasses
+import itertools
 import json
 import time
 from collections import defaultdict
@@ -16,7 +17,7 @@ from pgmbm.io.atomic import replacing
 from pgmbm.io.changes import changes, digest
 from pgmbm.io.strict_json import from_json
 from pgmbm.ir.arguments import as_path
-from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, warn
+from pgmbm.ir.errors import BudgetError, FileError, InvalidValueError, PgmbmError, warn
 from pgmbm.ir.model import Model
 from pgmbm.train.learner import State
 from pgmbm.train.options import Training
@@ -38,9 +39,13 @@ class Checkpoint:
         """`context` is what else, such as a spec, must be as it was for a run to go on."""
         self.path, self._identity = as_path(path), dict(context or {})
         self._due = 0.0
+        #: The digests of the models that this run gave when it had fewer epochs.
+        self._results: list[str] = []
+        #: How many epochs the file holds.
+        self.n_epochs = 0
 
     def open(self, identity: Mapping[str, Any], model: Model, *, resume: bool) -> Saved | None:
-        """What to go on from. `model` may be the one that the run began with, or that it gave."""
+        """What to go on from. `model` may be the one that the run began with, or any it gave."""
         identity = {**self._identity, **identity, "the model": model_digest(model)}
         self._identity = json.loads(json.dumps(identity, default=_plain))
         for left_by_a_kill in self.path.parent.glob(".*.tmp"):
@@ -54,6 +59,9 @@ class Checkpoint:
             return None
         saved = self._read()
         with self.trusting():
+            results = [*saved.header.get("results", ()), saved.header["result"]]
+            self._results = list(dict.fromkeys(filter(None, results)))
+            self.n_epochs = len(saved.header["epochs"])
             found = self._changes(saved.header)
         if found:
             raise InvalidValueError(
@@ -64,7 +72,7 @@ class Checkpoint:
 
     def _changes(self, header: dict[str, Any]) -> list[str]:
         was, now = header["identity"], self._identity
-        if now["the model"] == header["result"]:
+        if now["the model"] in self._results:
             now["the model"] = was["the model"]
         first, last = was["train"]["epochs"], now["train"]["epochs"]
         found = changes(was, now | {"train": now["train"] | {"epochs": first}})
@@ -75,7 +83,13 @@ class Checkpoint:
     def _set_aside(self) -> None:
         """A forgotten `resume` must not cost the work of a run that was cut short."""
         if self.path.exists() and self._read().header["result"] is None:
-            kept = self.path.replace(self.path.with_stem(self.path.stem + ".unfinished"))
+            marks = (f".unfinished{count if count > 1 else ''}" for count in itertools.count(1))
+            places = (self.path.with_stem(self.path.stem + mark) for mark in marks)
+            kept = next(place for place in places if not place.exists())
+            try:
+                self.path.replace(kept)
+            except OSError as error:
+                raise FileError(f"cannot move {self.path} aside: {error.strerror}") from None
             warn(
                 f"the checkpoint of an unfinished run was moved to {kept}; "
                 f"to go on with that run, move it back and resume"
@@ -87,7 +101,7 @@ class Checkpoint:
     def write(self, saved: Saved) -> None:
         began = time.perf_counter()
         header = {"pgmbm": "checkpoint", "format": FORMAT, "identity": self._identity}
-        text = json.dumps(header | saved.header, default=_plain)
+        text = json.dumps(header | {"results": self._results} | saved.header, default=_plain)
         parts = saved.state | {
             f"{n} model": model_file.to_arrays(m) for n, m in saved.models.items()
         }
@@ -96,7 +110,7 @@ class Checkpoint:
             self.path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(self.path) as file:
             np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)  # type: ignore[arg-type]
-        now = time.perf_counter()
+        self.n_epochs, now = len(saved.header["epochs"]), time.perf_counter()
         self._due = now + max(1.0, _WORK_PER_WRITE * (now - began))
 
     def _read(self) -> Saved:
@@ -116,10 +130,25 @@ class Checkpoint:
         raise FileError(f"{self.path} has checkpoint format {found}, not {FORMAT}; upgrade pgmbm")
 
     @contextmanager
+    def telling_of_itself(self) -> Iterator[None]:
+        """Around the work that it protects."""
+        try:
+            yield
+        except (KeyboardInterrupt, FileError) as error:
+            if self.n_epochs:
+                error.add_note(
+                    f"{self.path} holds the run up to epoch {self.n_epochs}; "
+                    f"go on with --resume, or resume=True."
+                )
+            raise
+
+    @contextmanager
     def trusting(self) -> Iterator[None]:
         """Around code that takes the file's content at its word."""
         try:
             yield
+        except BudgetError:
+            raise
         except _FAULTS as error:
             raise FileError(
                 f"{self.path} is damaged, or is not a checkpoint ({error}); "

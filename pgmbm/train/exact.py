@@ -60,10 +60,13 @@ class Exact:
         return means
 
     def state(self) -> dict[str, Array]:
-        return {}
+        return dict(self._clamped.kept)
 
     def restore(self, state: dict[str, Array]) -> None:
-        """No gradient depends on an earlier one."""
+        """Moments from before a pruning are of no use."""
+        model = self._job.model
+        if len(state.get("constant", ())) == model.n_parameters + len(model.units.gaussians):
+            self._clamped.kept["constant"] = state["constant"]
 
     def check(self, parameters: Array, row_weights: Array, fixed: Array) -> MomentCheck:
         """Compare the model's moments with those of all the data."""

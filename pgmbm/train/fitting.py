@@ -62,12 +62,14 @@ def train(
     finish = partial(_in_data_units, back)
     with nullcontext() if saved is None else checkpoint.trusting():
         if saved is not None:
-            runtime = replace(runtime, backend=saved.header["backend"])
+            if _has_one_backend(options):
+                runtime = replace(runtime, backend=saved.header["backend"])
             job = replace(job, model=saved.models["current"], runtime=runtime)
         loop = Loop(job, row_weights, validation, finish)
         if saved is not None:
             loop.restore(saved)
     with (
+        nullcontext() if checkpoint is None else checkpoint.telling_of_itself(),
         progress_bar(loop.n_rows, progress) as report,
         runtime.blas_threads(),
         np.errstate(over="ignore", invalid="ignore"),  # divergence has a message of its own
@@ -101,6 +103,14 @@ def _check_request(
         raise InvalidValueError("patience and validate_every need validation rows: give valid")
     if resume and checkpoint is None:
         raise InvalidValueError("resume needs the path of a checkpoint")
+
+
+def _has_one_backend(options: Training) -> bool:
+    """If so, a resumed run keeps it, whatever "auto" would choose for more epochs.
+
+    Otherwise each structure, or each phase of exact training, has a choice of its own.
+    """
+    return not (options.prune or options.rewire or options.method == "exact")
 
 
 def _prepared(job: Job, row_weights: Array) -> tuple[Job, Scaling | None]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -277,8 +277,25 @@ class Annealed(MonteCarlo):
         return total / k
 
 
+@runtime_checkable
+class _Adaptive(Protocol):
+    """A source that learns from its own samples."""
+
+    _memory: Array
+
+
 class Outside(MonteCarlo):
     """Free states come from a `Source`, such as annealing hardware."""
+
+    def state(self) -> dict[str, Array]:
+        source = self.job.options.method
+        own = {"source": source._memory} if isinstance(source, _Adaptive) else {}
+        return super().state() | own
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        super().restore(state)
+        if isinstance(source := self.job.options.method, _Adaptive):
+            source._memory = state["source"]
 
     def gradient(self, parameters: Array, batch: Batch, k: int) -> Array:
         weights = self.clamp(parameters, batch)

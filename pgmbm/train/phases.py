@@ -44,12 +44,16 @@ class Clamped:
 
     def __init__(self, job: Job) -> None:
         self._rows, self._is_complete = job.rows, np.ones(len(job.rows), bool)
+        #: Moments that are summed only once. Their last bits depend on the weights at that time.
+        self.kept: dict[str, Array] = {}
         if job.rows.dtype.kind == "f":
             has_gap = [np.isnan(chunk).any(axis=1) for chunk in chunks(job.rows)]
             self._is_complete = ~np.concatenate(has_gap)
         complete, others = np.flatnonzero(self._is_complete), np.flatnonzero(~self._is_complete)
         if len(complete):
-            self._complete = (_AllRows if _is_whole(job) else _SomeRows)(job, complete)
+            self._complete = (
+                _AllRows(job, complete, self.kept) if _is_whole(job) else _SomeRows(job, complete)
+            )
         if len(others):
             n_rows = min(job.batch_size, len(others))
             self._gaps = Gaps(job.model, take(job.rows, others), job.runtime, n_rows, _passes(job))
@@ -78,21 +82,22 @@ class _SomeRows:
 class _AllRows:
     """Over the same rows every time, only factors that hold a hidden unit change their moments."""
 
-    def __init__(self, job: Job, numbers: Array) -> None:
+    def __init__(self, job: Job, numbers: Array, kept: dict[str, Array]) -> None:
         model, observed, engine = job.model, job.model.units.observed, job.runtime.engine
         self._rows, self._offset = take(job.rows, numbers)[:], model.offset
         self._whole_engine = engine(model, observed, len(numbers))
-        self._constant: Array | None = None
+        self._kept = kept
         self._varying, self._varying_engine = np.empty(0, int), None
         if len(model.units.hidden):
             part, self._varying = _hidden_part(model)
             self._varying_engine = engine(part, observed, len(numbers), _passes(job))
 
     def __call__(self, parameters: Array, batch: Batch) -> Phase:
-        if self._constant is None:
-            self._constant = _solve(self._whole_engine, parameters, self._rows, batch.shares)[1]
-            self._constant[self._varying] = 0
-        moments = self._constant.copy()
+        if not self._kept:
+            whole = _solve(self._whole_engine, parameters, self._rows, batch.shares)
+            self._kept["constant"] = whole.moments
+            whole.moments[self._varying] = 0
+        moments = self._kept["constant"].copy()
         log_z = float(np.where(moments != 0, parameters, 0) @ moments)
         log_z += self._offset * batch.shares.sum()
         if self._varying_engine is None:

@@ -64,6 +64,16 @@ class SamplerSource:
         is_bit = model.units.kind == Kind.BINARY
         return np.where(is_bit, states > 0, states), counts / counts.sum()
 
+    @property
+    def _memory(self) -> Array:
+        """What a checkpoint must hold for the estimate of beta to go on."""
+        return np.array([self.beta, self._information])
+
+    @_memory.setter
+    def _memory(self, saved: Array) -> None:
+        if self._is_estimated:
+            self.beta, self._information = saved.tolist()
+
     def _excess(self, spins: Model) -> float:
         """How many times too strong the model is for the sampler at the present beta, or 1."""
         excess = 1.0
