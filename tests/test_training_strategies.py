@@ -1,5 +1,8 @@
 """What goes around the plain step: centring, Adam, averaging, stopping, pruning and rewiring."""
 
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -7,6 +10,7 @@ import pgmbm
 from pgmbm import Model, PgmbmError, PgmbmWarning, Unit, passes
 from pgmbm.ir import reference
 from pgmbm.ir.parameters import mean_statistics, parameters, with_parameters
+from pgmbm.train import loop
 from pgmbm.train.rewiring import carried_over
 from tests.machines import mixed, prototypes
 
@@ -95,10 +99,51 @@ def test_validation_speaks_of_the_data_and_not_of_its_standardised_form():
     assert (history[-1].valid_log_likelihood, history[-1].valid_stderr) == (pytest.approx(score), 0)
 
 
+def test_the_training_likelihood_speaks_of_the_data_too():
+    rows, weights = np.random.default_rng(0).normal(500, 30, (20, 3)), np.arange(20)
+    rows[::3, 0] = np.nan
+    options = {"standardize": True, "learning_rate": 0, "sample_weight": weights, **EXACT}
+    program, history = fitted(pgmbm.grbm(3, 2, rng=0), rows, epochs=1, **options)
+    score = np.average(program.log_prob(rows).value, weights=weights)
+    assert history[0].log_likelihood == pytest.approx(score)
+
+
+def test_validation_rows_that_cannot_occur_choose_no_weights():
+    equal, rows = [[0, -np.inf], [-np.inf, 0]], [[1, 1], [1, 1], [0, 0]]
+    options = {"epochs": 3, "valid": [[0, 1]], "patience": 1, **EXACT}
+    with pytest.raises(PgmbmError, match=r"validation rows: .* hard constraint"):
+        fitted(Model.from_terms({}, tables={(0, 1): equal}), rows, **options)
+    tables, units = {(0, "h"): equal, (1, "h"): equal}, {"h": Unit("binary", "hidden")}
+    model = Model.from_terms({}, tables=tables, units=units)
+    with pytest.warns(PgmbmWarning, match="no validation score was finite"):
+        program, history = fitted(model, rows, **options)
+    assert (history.stopped_by, history.best_epoch) == ("epochs", 3)
+    assert program.model == fitted(model, rows, epochs=3, **EXACT)[0].model
+
+
+def test_the_last_epoch_is_scored_wherever_time_runs_out(monkeypatch):
+    model, rows = visible_machine()
+    options = {"epochs": 1000, "valid": rows, "validate_every": 500, **EXACT}
+    for seconds in range(20, 28):
+        monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+        program, history = fitted(model, rows, seconds=seconds, **options)
+        assert history.stopped_by == "seconds"
+        assert history[-1].valid_log_likelihood == pytest.approx(program.log_likelihood(rows).value)
+
+
+def test_a_table_over_one_unit_decays_as_a_bias():
+    model = Model.from_terms({}, tables={(0,): [1, 1], (1, 2): np.ones((2, 2))})
+    rows = list(itertools.product((0, 1), repeat=3))
+    options = EXACT | {"weight_decay": 0.1, "bias_decay": 0.3, "learning_rate": 1, "epochs": 1}
+    trained = fitted(model, rows, **options)[0].model
+    assert parameters(trained) == pytest.approx([0.7] * 2 + [0.9] * 4)
+
+
 def test_a_time_limit_ends_the_run_and_its_schedule():
     rows = prototypes(np.random.default_rng(0))
     options = {"epochs": 10**9, "seconds": 1e-9, "learning_rate": {"start": 1, "end": 0}}
-    _, history = fitted(pgmbm.rbm(8, 2, rng=0), rows, **options)
+    with pytest.warns(PgmbmWarning, match="ran out in the first step"):
+        _, history = fitted(pgmbm.rbm(8, 2, rng=0), rows, **options)
     assert (history.stopped_by, len(history), history[0].learning_rate) == ("seconds", 1, 0)
 
 
@@ -116,6 +161,16 @@ def test_pruning_says_when_its_rounds_run_out():
     rows, prune = prototypes(np.random.default_rng(0), 50), {"n_weights": 2, "rounds": 2}
     with pytest.warns(PgmbmWarning, match="stopped at 15 weights, above 2"):
         fitted(pgmbm.rbm(8, 3, rng=0), rows, method="pcd", epochs=1, prune=prune)
+
+
+@pytest.mark.parametrize("options", [{"center": True}, {"method": "exact", "optimizer": "lbfgs"}])
+def test_pruning_may_leave_nothing(tmp_path, options):
+    model, prune = Model.from_terms({(0, 1): 0.1}), {"n_weights": 0}
+    rows = [[0, 0], [0, 1], [1, 0], [1, 1]]
+    program, _ = fitted(model, rows, epochs=1, prune=prune, checkpoint=tmp_path / "run", **options)
+    assert program.model.terms() == {}
+    with pytest.warns(PgmbmWarning, match="stopped at 1 weights, above 0; raise epochs"):
+        fitted(model, rows, epochs=0, prune=prune, **options)
 
 
 def test_rewiring_finds_the_pairs_that_matter():
@@ -152,6 +207,7 @@ def test_an_optimisers_memory_follows_its_products():
     [
         ({"patience": 2}, "need validation rows"),
         ({"valid": [[0, 2, 0]]}, "validation rows: .* found 2"),
+        ({"center": "no"}, "value of center"),
         ({"average": 2}, "at most 1"),
         ({"prune": {"fraction": 0.5}}, "prune needs n_weights"),
         ({"prune": 5}, "must be a mapping"),

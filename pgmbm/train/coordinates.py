@@ -44,7 +44,10 @@ class Coordinates:
         self.values[self._sigmas] = np.where(takes_data, log_deviations, log_sigma)
         self.decay = np.full(len(natural), options.weight_decay, np.float32)
         if options.bias_decay is not None:
-            self.decay[: len(model.factors(1)[0])] = self.decay[self._sigmas] = options.bias_decay
+            self.decay[self._sigmas] = options.bias_decay
+            for part, group in zip(split(model, self.decay)[0], model.factor_groups, strict=True):
+                if group.order == 1:
+                    part[:] = options.bias_decay
         self.decay[self.fixed] = 0
 
         self._coupling_bound = options.coupling_bound

@@ -1,4 +1,4 @@
-"""The history of training on encoded rows."""
+"""The history of training on encoded or standardised rows, in the scale of the user's data."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,11 @@ def in_own_scale(history: History, rows: Any, sample_weight: Any, valid: Any) ->
     if not isinstance(rows, Encoded):
         return history
     gain = float(np.average(rows.log_factor, weights=sample_weight))
-    valid_gain = float(log_factor_of(valid).mean())
+    return raised(history, gain, float(log_factor_of(valid).mean()))
+
+
+def raised(history: History, gain: float, valid_gain: float) -> History:
+    """With these added to the log-likelihoods of the training and the validation rows."""
     epochs = (
         replace(
             epoch,

@@ -15,9 +15,10 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters
 from pgmbm.ir.units import Role
 from pgmbm.train.checkpoints import Checkpoint, model_digest, run_identity
+from pgmbm.train.encoded import raised
 from pgmbm.train.estimator import Job
 from pgmbm.train.exact import Exact
-from pgmbm.train.history import History
+from pgmbm.train.history import Ending, History
 from pgmbm.train.loop import Loop
 from pgmbm.train.options import Training
 from pgmbm.train.preparation import (
@@ -28,7 +29,7 @@ from pgmbm.train.preparation import (
     with_data_biases,
 )
 from pgmbm.train.progress import progress_bar
-from pgmbm.train.standardising import Scaling, rescaled, standardised
+from pgmbm.train.standardising import Scaling, log_factor, rescaled, standardised
 from pgmbm.train.validation import Validation
 
 
@@ -86,12 +87,34 @@ def train(
     if checkpoint is not None and loop.epochs:
         last = loop.saved()
         checkpoint.write(last._replace(header=last.header | {"result": model_digest(trained)}))
-    if options.prune and options.epochs and trained.n_weights > options.prune.n_weights:
+    _warn_of_shortfalls(loop, ending, trained.n_weights)
+    history = History(tuple(loop.epochs), estimator.backend, ending, loop.best_epoch, moments)
+    if back is not None and isinstance(estimator, Exact):
+        history = raised(history, log_factor(model.units, rows, row_weights, back), 0.0)
+    return trained, history
+
+
+def _warn_of_shortfalls(loop: Loop, ending: Ending, n_weights: int) -> None:
+    job = loop.learner.job
+    options = job.options
+    if options.prune and n_weights > options.prune.n_weights:
+        remedy = "raise prune.fraction or prune.rounds"
+        if ending == "seconds" or not options.epochs:
+            remedy = f"raise {ending}"
+        elif job.model.n_weights <= options.prune.n_weights:
+            remedy = "undoing standardize added products of lower order; scale the data yourself"
+        target = options.prune.n_weights
+        warn(f"pruning stopped at {n_weights:,} weights, above {target:,}; {remedy}")
+    if options.patience and loop.epochs and loop.best is None:
         warn(
-            f"pruning stopped at {trained.n_weights:,} weights, above {options.prune.n_weights:,}; "
-            f"raise {'seconds' if ending == 'seconds' else 'prune.fraction or prune.rounds'}"
+            "no validation score was finite, so patience had no effect and the last weights are "
+            "kept; log_prob gives -inf for the rows at fault"
         )
-    return trained, History(tuple(loop.epochs), estimator.backend, ending, loop.best_epoch, moments)
+    if ending == "seconds" and len(loop.epochs) == loop.learner.n_steps == 1 < job.n_steps:
+        warn(
+            "seconds ran out in the first step, which includes any compiling, "
+            "so next to nothing was learnt; raise seconds"
+        )
 
 
 def _check_request(

@@ -56,6 +56,11 @@ class Learner:
             return Adam(self.coordinates, self._centring)
         return Momentum(self.coordinates, self.estimator.momentum_step, self._centring)
 
+    @property
+    def n_steps(self) -> int:
+        """Since the structure last changed."""
+        return int(self._counts[0])
+
     def step(self, batch: Batch, rate: float, momentum: float, k: int) -> Slope:
         self._counts[0] += 1
         return self.optimiser.step(partial(self._objective, batch, k), rate, momentum)
@@ -87,7 +92,7 @@ class Learner:
         """The largest entry of the penalised gradient that no bound holds back."""
         values = self.coordinates.values
         ascent = slope.gradient - self.coordinates.decay * values
-        return float(np.abs(self.coordinates.within_bounds(values, ascent)).max())
+        return float(np.abs(self.coordinates.within_bounds(values, ascent)).max(initial=0))
 
     def model(self, *, averaged: bool = True) -> Model:
         values = self._average if averaged and self._average is not None else None

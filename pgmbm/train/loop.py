@@ -47,15 +47,17 @@ class Loop:
         self._round, self._in_round = 0, 0
         #: What ended the current round early.
         self._ending: Ending | None = None
+        #: Set only where the last epoch has been scored or is about to be.
+        self._is_late = False
 
     @property
     def ending(self) -> Ending | None:
         """Why the run is over, if it is."""
-        if self._seconds_used() >= 1:
-            return self._ending or "seconds"
+        late: Ending | None = "seconds" if self._is_late else None
         if self._round < len(self._sizes) - 1 and self._options.epochs:
-            return None
-        return self._ending or ("epochs" if self._in_round >= self._options.epochs else None)
+            return late
+        is_through = self._in_round >= self._options.epochs
+        return self._ending or late or ("epochs" if is_through else None)
 
     @property
     def n_rows(self) -> int:
@@ -84,7 +86,8 @@ class Loop:
             if (now := time.perf_counter()) > reported + _SECONDS_PER_REPORT:
                 report(rows_done + count * job.batch_size, self._status(number))
                 reported = now
-            if self._seconds_used() >= 1:
+            self._is_late = self._seconds_used() >= 1
+            if self._is_late:
                 break
         learner.guard.check_model(number, step, rate)
         learner.look()
@@ -107,8 +110,8 @@ class Loop:
             yield Batch(order[first : first + size], shares[first : first + size])
 
     def _seconds_used(self) -> float:
-        """As a share of those allowed. One epoch is always begun."""
-        if self._options.seconds is None or not (self.epochs or self._in_round):
+        """As a share of those allowed."""
+        if self._options.seconds is None:
             return 0.0
         return (time.perf_counter() - self._began) / self._options.seconds
 
@@ -136,8 +139,10 @@ class Loop:
         if options.patience is not None:
             if (waited := checks_since_best(self.epochs)) == 0:
                 self.best, self.best_epoch = model, len(self.epochs)
-            elif waited >= options.patience:
+            elif waited is not None and waited >= options.patience:
                 self._ending = "patience"
+        if self.ending is None:
+            self._is_late = self._seconds_used() >= 1
 
     def model(self) -> Model:
         """The result so far, as it is trained."""
@@ -189,6 +194,7 @@ class Loop:
         self.epochs = [Epoch(**epoch) for epoch in header["epochs"]]
         self._round, self._in_round, self.best_epoch, self._ending = header["position"]
         self._sizes, self.best = header["sizes"], saved.models.get("best")
+        self._is_late = header["elapsed"] >= (self._options.seconds or math.inf)
         self._began -= header["elapsed"]
 
 

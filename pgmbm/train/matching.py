@@ -27,7 +27,7 @@ def compare(model: Model, clamped: Array, free: Array, n_rows: float, fixed: Arr
     gaps = _gaps_in_errors(model, clamped, free, n_rows)
     is_trained = np.ones(len(gaps), bool)
     is_trained[fixed] = False
-    allowed = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / 2 / len(gaps))
+    allowed = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / 2 / max(1, len(gaps)))
     wide = np.flatnonzero(gaps > allowed)
     wide = wide[np.argsort(-gaps[wide], kind="stable")]
     unbounded = _scopes(model, _unbounded(model, np.where(is_trained, clamped, np.nan)))

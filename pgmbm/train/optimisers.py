@@ -156,7 +156,8 @@ class LBFGS:
         return here.slope
 
     def state(self) -> dict[str, Array]:
-        return {"steps": np.reshape(self._steps, (-1, 2, len(self._coordinates.values)))}
+        shape = len(self._steps), 2, len(self._coordinates.values)
+        return {"steps": np.reshape(self._steps, shape)}
 
     def restore(self, state: dict[str, Array]) -> None:
         self._steps.extend((move, fall) for move, fall in state["steps"])

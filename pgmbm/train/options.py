@@ -97,6 +97,8 @@ class Training:
         object.__setattr__(self, "rewire", _nested("rewire", Rewiring, self.rewire))
         one_of("sigma", self.sigma, ("fixed", "data", "learn"))
         one_of("binarize", self.binarize, (None, "sample"))
+        for name in ("center", "data_biases", "standardize"):
+            one_of(f"value of {name}", getattr(self, name), (False, True))
         whole("epochs", self.epochs, minimum=0)
         whole("clamped_sweeps", self.clamped_sweeps)
         positive("weight_decay", self.weight_decay, or_zero=True)

@@ -9,8 +9,9 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
-from pgmbm.ir.rows import Rows, columns_of, mapped
+from pgmbm.ir.rows import Rows, chunks, columns_of, mapped
 from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import Role, Units
 from pgmbm.train.preparation import slot_rates
 
 
@@ -44,6 +45,13 @@ def standardised(model: Model, rows: Rows) -> tuple[Model, Rows, Scaling]:
     if is_real.any():
         rows = mapped(rows, lambda some: (some - shift) / scale)
     return model, rows, back
+
+
+def log_factor(units: Units, rows: Rows, row_weights: Array, back: Scaling) -> float:
+    """What the mean log-likelihood of standardised rows gains in the data's own units."""
+    logs = np.where(units.role == Role.VISIBLE, -np.log(back.scale), 0)[units.observed]
+    each = np.concatenate([~np.isnan(chunk) @ logs for chunk in chunks(rows)])
+    return float(np.average(each, weights=row_weights))
 
 
 def rescaled(model: Model, scaling: Scaling) -> Model:

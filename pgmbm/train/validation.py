@@ -1,5 +1,6 @@
 """Scoring held-out rows during training, and knowing when to stop."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.train.estimator import Job
 from pgmbm.train.history import Epoch
+from pgmbm.train.preparation import require_allowed
 
 #: AIS at this effort costs about as much as 300 steps of PCD-5.
 _EFFORT, _STEPS_BETWEEN = {"chains": 64, "sweeps": 2000}, 1000
@@ -22,6 +24,7 @@ class Validation:
     def __init__(self, job: Job, data: Any) -> None:
         try:
             self.rows = streamed_rows(job.model.units, data, missing=True)
+            require_allowed(job.model, self.rows)
         except InvalidValueError as error:
             raise InvalidValueError(f"the validation rows: {error}") from None
         if not self.rows.shape[0]:
@@ -40,11 +43,15 @@ class Validation:
         return likelihood.log_likelihood(query, self.rows)
 
 
-def checks_since_best(epochs: Sequence[Epoch]) -> int:
-    """How many scores have followed the best one. Models of another size do not count."""
+def checks_since_best(epochs: Sequence[Epoch]) -> int | None:
+    """How many scores have followed the best one; None while none is finite.
+
+    Models of another size do not count.
+    """
     scores = [
         epoch.valid_log_likelihood
         for epoch in epochs
         if epoch.valid_log_likelihood is not None and epoch.n_weights == epochs[-1].n_weights
     ]
-    return len(scores) - 1 - scores.index(max(scores))
+    finite = list(filter(math.isfinite, scores))
+    return len(scores) - 1 - scores.index(max(finite)) if finite else None
