@@ -6,6 +6,7 @@ import pytest
 from scipy import sparse, stats
 
 from pgmbm import Model, Unit, passes
+from pgmbm.io.data_file import Table
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import assemble
 from pgmbm.ir.units import Group, Units
@@ -136,6 +137,21 @@ def test_a_dense_array_of_mostly_zeros_gives_the_same_correlations():
     rows, every = np.random.default_rng(0).random((2000, 5)) < 0.02, np.arange(5)
     found = Dependence(unjoined(5, 0).units, every, rows).strength(every, "correlation")
     np.testing.assert_allclose(found, np.abs(np.corrcoef(rows.T)), atol=1e-9)
+
+
+@pytest.mark.parametrize("step", [passes.Neighborhoods(n_links=3), passes.XBM()])
+def test_the_table_of_a_sparse_file_is_never_made_dense(step, monkeypatch):
+    rows = sparse.csr_array(clusters() > 0.9)
+    expected = step.apply(unjoined(22, 6), data=rows, rng=0)
+    monkeypatch.setattr(Table, "__array__", None)
+    original = sparse.csr_array.toarray
+
+    def guarded(matrix, *arguments, **options):
+        assert matrix.shape != rows.shape
+        return original(matrix, *arguments, **options)
+
+    monkeypatch.setattr(sparse.csr_array, "toarray", guarded)
+    assert step.apply(unjoined(22, 6), data=Table(rows), rng=0) == expected
 
 
 def test_wide_sparse_data_needs_no_square_matrix():

@@ -17,7 +17,7 @@ from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
-from pgmbm.passes.spread import column_deviations
+from pgmbm.passes.spread import column_deviations, unwrapped
 
 Measure: TypeAlias = Literal["correlation", "mutual_information"]
 
@@ -27,6 +27,7 @@ class Dependence:
 
     def __init__(self, units: Units, chosen: Array, data: Any) -> None:
         columns = units.take(units.observed)
+        data = unwrapped(columns, data)
         self._rows = (_sparse_rows if hasattr(data, "tocsr") else _dense_rows)(columns, data)
         is_sparse = hasattr(self._rows, "tocsr")
         self._columns = np.searchsorted(units.observed, chosen)

@@ -12,8 +12,17 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.units import Units
 
 
+def unwrapped(columns: Units, data: Any) -> Any:
+    """The matrix of a table read from a sparse file, if its columns need no matching by name."""
+    if hasattr(data, "iloc") or not hasattr(getattr(data, "values", None), "tocsr"):
+        return data
+    in_order = data.columns is None or tuple(data.columns) == columns.labels
+    return data.values if in_order else data
+
+
 def column_deviations(columns: Units, data: Any) -> Array:
     """For an array, a DataFrame or a sparse matrix with these columns. NaN entries are skipped."""
+    data = unwrapped(columns, data)
     with np.errstate(invalid="ignore", over="ignore"):
         if hasattr(data, "tocsr"):
             counts, means, squares = _sparse_squares(columns, data)
