@@ -54,6 +54,7 @@ class Layers(NamedTuple):
         return np.concatenate([score(dense(X[rows])) for rows in row_chunks(X.shape[0], width)])
 
     def _log_weights(self, rows: Array) -> Array:
+        rows = rows.astype(float)  # far from 0 the terms are huge, and rows differ by little
         squares = ((rows / self.sigma) ** 2).sum(axis=1) / 2
         return rows @ self.visible_biases - squares + _log_sum(self.hidden_fields(rows))
 
