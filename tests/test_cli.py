@@ -61,7 +61,9 @@ def test_run_score_sample_and_inspect(folder):
     scored = answer("score out/model.npz shuffled.csv --out each.csv")
     assert scored["log_likelihood"] == pytest.approx(ran["test_log_likelihood"])
     assert (scored["exact"], scored["stderr"], scored["n_rows"]) == (True, 0, 3)
-    each = np.loadtxt("each.csv", delimiter=",", skiprows=1)
+    each = np.loadtxt(
+        (folder / "each.csv").read_text().replace(",", ".").split()[1:], delimiter=";"
+    )
     assert each[:, 0].mean() == pytest.approx(scored["log_likelihood"])
     lines = call("sample out/model.npz -n 4 --given y=7 --seed 0").stdout.splitlines()
     assert (lines[0], len(lines), lines[1].split(",")[1]) == ("x,y", 5, "7.0")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from pgmbm.ir.errors import FileError, InvalidValueError, one_of
+from pgmbm.ir.errors import FileError, InvalidValueError, one_of, warn
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
@@ -33,15 +33,19 @@ class Loaded(Machine):
     format: Annotated[str | None, Option(help="MODEL's format, in place of the guess.")] = None
     param: Parameters = None
 
+    @property
+    def _is_spec(self) -> bool:
+        return self.format == "spec" if self.format else self.model.suffix.lower() in _SPEC_SUFFIXES
+
     def load(self) -> "Model":
         from pgmbm.io.formats import FORMATS, load
 
         values = symbol_values(self.param)
         if self.format:
             one_of("format", self.format, [*FORMATS, "spec"])
-        if self.format == "spec" or (
-            not self.format and self.model.suffix.lower() in _SPEC_SUFFIXES
-        ):
+        if (inside := self.model / "model.npz").is_file():
+            raise FileError(f"{self.model} is a run's folder; its model is {inside}")
+        if self._is_spec:
             from pgmbm.spec.run import untrained_model
 
             seed = {} if self.seed is None else {"seed": self.seed}
@@ -60,9 +64,19 @@ class Loaded(Machine):
             budget = replace(budget, seconds=limits.budget_seconds)
         if limits is not None and limits.budget_gb is not None:
             budget = replace(budget, memory=1e9 * limits.budget_gb)
-        return compile(
-            self.load(), backend=self.backend or "auto", threads=self.threads, budget=budget
-        )
+        model = self.load()
+        if self._is_spec and _trains(self.model):
+            warn(
+                f"{self.model} is a spec, so this is its model before training; "
+                f"the trained one is the model.npz that pgmbm run or pgmbm fit wrote"
+            )
+        return compile(model, backend=self.backend or "auto", threads=self.threads, budget=budget)
+
+
+def _trains(spec: Path) -> bool:
+    from pgmbm.spec.parse import parse
+
+    return parse(spec, None).spec.train is not None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pgmbm.cli.command import Answer, command, tell
 from pgmbm.cli.options import Given, How, Loaded
 from pgmbm.cli.printing import described, with_error
 from pgmbm.cli.reading import Reading
-from pgmbm.ir.errors import InvalidValueError, one_of
+from pgmbm.ir.errors import InvalidValueError, one_of, warn
 
 if TYPE_CHECKING:
     from pgmbm.infer.estimate import Estimate
@@ -113,6 +113,8 @@ def _about(data: object) -> Iterator[None]:
     try:
         yield
     except InvalidValueError as error:
+        if str(error).startswith(f"{data} has "):
+            raise
         raise InvalidValueError(f"{data}: {str(error).removeprefix(f'{data}, ')}") from None
 
 
@@ -140,13 +142,16 @@ def _score_table(
         while name in columns:
             name += "_"
         columns[name] = values
-    return replace(Cells.of(columns), row_names=cells.row_names)
+    return replace(Cells.of(columns, like=cells), row_names=cells.row_names)
 
 
 def _check_out(out: Path | None, *inputs: str | Path, remedy: str = "") -> None:
-    """Before the work: the folder is there, and no input would be lost."""
+    """Before the work: the format is written, the folder is there, and no input would be lost."""
+    from pgmbm.io.table_writer import check_suffix
+
     if out is None:
         return
+    check_suffix(out)
     if not out.absolute().parent.is_dir():
         raise InvalidValueError(f"cannot write {out}: there is no folder {out.parent}")
     for path in map(Path, inputs):
@@ -224,7 +229,7 @@ def impute(
 ) -> Answer:
     """Fill in missing values. Every other cell, and the order of the rows, stays as it is."""
     from pgmbm.io.data_file import read_cells, write_cells
-    from pgmbm.io.encoding.rows import positions
+    from pgmbm.io.encoding.rows import matched
     from pgmbm.io.encoding.table import names_of
     from pgmbm.io.read_options import ReadOptions
 
@@ -236,8 +241,9 @@ def impute(
     cells = read_cells(data, ReadOptions(**_options(model, reading)), keep_blank=True)
     if overwrite and out and out.is_file() and out.samefile(data):
         _require_whole_file(data, cells)
-    with _about(data):
-        places, names = positions(model.units, model.encoding, cells), names_of(cells)
+    cells, places = matched(model.units, model.encoding, cells)
+    names = names_of(cells)
+    _warn_of_empty_rows(cells)
     gaps = {names[place]: int(cells.column(place).missing.sum()) for place in places}
     filled = program.impute(cells, how, probabilities=probabilities, **effort.keywords(loaded))
     content: dict[str, Any] = {
@@ -254,6 +260,21 @@ def impute(
     write_cells(out, filled)
     tell(f"{summary}, and wrote {out}")
     return Answer(content | {"out": str(out)}, "")
+
+
+def _warn_of_empty_rows(cells: "Cells") -> None:
+    """Spreadsheets leave such rows below a table, and once filled they look like real ones."""
+    import numpy as np
+
+    if cells.origin.lines is None or cells.row_names is not None:
+        return
+    is_empty = np.all([column.missing for column in cells.columns()], axis=0)
+    if is_empty.any():
+        warn(
+            f"rows with no value at all: {is_empty.sum():,}, the first on line "
+            f"{cells.origin.lines[is_empty.argmax()]}. They are filled with the model's guesses "
+            f"alone; delete them if they stand for nothing"
+        )
 
 
 def _require_whole_file(data: Path, cells: "Cells") -> None:

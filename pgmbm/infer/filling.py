@@ -11,7 +11,7 @@ from pgmbm.infer.query import Query
 from pgmbm.io.cells import Cells
 from pgmbm.io.encoding.codec import Codec
 from pgmbm.io.encoding.labels import Labels
-from pgmbm.io.encoding.rows import Encoded, cells_of, positions, unit_rows, values_of
+from pgmbm.io.encoding.rows import Encoded, cells_of, frame_of, matched, unit_rows, values_of
 from pgmbm.io.encoding.scales import Scaled
 from pgmbm.io.encoding.table import names_of
 from pgmbm.ir.arguments import Array
@@ -24,9 +24,8 @@ _INTERVAL = {"low": 0.05, "high": 0.95}
 def impute(query: Query, data: Any, how: str, probabilities: bool) -> Any:
     """The data with its gaps filled: a DataFrame for a DataFrame, and an array for an array."""
     one_of("way to fill", how, imputation.FILLS)
-    model = query.model
-    is_table = isinstance(data, Cells) or hasattr(data, "iloc") or hasattr(data, "keys")
-    is_table &= not hasattr(data, "tocsr")
+    model, data = query.model, frame_of(data)
+    is_table = isinstance(data, Cells) or hasattr(data, "iloc")
     if isinstance(data, Encoded) or not (model.encoding or is_table or probabilities):
         return imputation.fill(query, values_of(data), how)
     cells = cells_of(model, data)
@@ -39,8 +38,8 @@ def impute(query: Query, data: Any, how: str, probabilities: bool) -> Any:
 
 def _filled(query: Query, cells: Cells, how: str, probabilities: bool) -> Cells:
     model = query.model
-    rows = values_of(unit_rows(model, cells))
-    codecs, places = _codecs(model), positions(model.units, model.encoding, cells)
+    cells, places = matched(model.units, model.encoding, cells)
+    rows, codecs = values_of(unit_rows(model, cells)), _codecs(model)
     gaps = [cells.column(place).missing for place in places]
     found: Any = None
     if how == "draw" and not probabilities:
@@ -49,12 +48,13 @@ def _filled(query: Query, cells: Cells, how: str, probabilities: bool) -> Cells:
         found = imputation.impute(query, rows, how)
         values = found.rows
         warn_if_sampled(query, found.means)
-    fills, extra, names = {}, {}, names_of(cells)
+    fills, labels, extra, names = {}, {}, {}, names_of(cells)
     for j, (codec, place, gap) in enumerate(zip(codecs, places, gaps, strict=True)):
         if not gap.any():
             continue
         if isinstance(codec, Labels) and codec.is_text:
             codec, cells = codec.spelt_as(cells.column(place)), _ready_for_text(cells, place)
+            labels[place] = codec.labels
         posterior = found and found.posterior(j)[gap]
         states = np.maximum(values[gap, j], 0) if codec.unit().n_states else values[gap, j]
         if how == "draw":
@@ -67,7 +67,7 @@ def _filled(query: Query, cells: Cells, how: str, probabilities: bool) -> Cells:
     for name in extra:
         if cells.find(name) is not None:
             raise InvalidValueError(f"the data has a column {name!r} already; rename or remove it")
-    filled = cells.filled(fills)
+    filled = cells.filled(fills).expecting(labels)  # a label filled in may look like a gap
     return replace(filled, names=names).extended(extra) if extra else filled
 
 

@@ -40,6 +40,8 @@ class Cells:
     matrix: Any = None
     origin: Origin = field(default_factory=Origin)
     categories: Mapping[int, list[str]] = field(default_factory=dict)
+    #: What `expecting` was told, for the columns where it matters.
+    expected: Mapping[int, Sequence[str]] = field(default_factory=dict)
     #: An unnamed first column, with its heading.
     row_names: tuple[str, Array] | None = None
     dialect: Dialect | None = None
@@ -99,6 +101,13 @@ class Cells:
             frame=None if self.frame is None else self.frame.iloc[rows],
         )
 
+    def expecting(self, labels: Mapping[int, Sequence[str]]) -> Cells:
+        """As a model with these labels reads it; a column of numbers has none."""
+        if self.matrix is not None:
+            return self
+        changed = {i: own for i, own in labels.items() if self.column(i).depends_on(own)}
+        return replace(self, expected={**self.expected, **changed}) if changed else self
+
     def filled(self, values: Mapping[int, Any]) -> Cells:
         """With each missing cell of these columns taken from `values`, which has one a row."""
         arrays = [column.cells for column in self.columns()]
@@ -136,7 +145,8 @@ class Cells:
 
     def _column(self, position: int, cells: Array) -> Column:
         name = None if self.names is None else self.names[position]
-        return Column(name, position, cells, self.origin, self.categories.get(position))
+        declared, expected = self.categories.get(position), self.expected.get(position)
+        return Column(name, position, cells, self.origin, declared, expected)
 
     @cached_property
     def _columns(self) -> list[Column]:

@@ -46,6 +46,9 @@ class Column:
     origin: Origin
     #: The levels that the file or the DataFrame declares.
     categories: list[str] | None = None
+    #: A model's labels for the column, or none if it takes numbers. Then they, and not the rows
+    #: at hand, settle whether a word such as None is an answer or a gap.
+    expected: Sequence[str] | None = None
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -74,6 +77,10 @@ class Column:
         else:
             found = [self._distinct.texts[i] for i in np.flatnonzero(self._absent)]
         return list(dict.fromkeys(filter(None, found)))
+
+    def depends_on(self, expected: Sequence[str]) -> bool:
+        """Whether expecting these labels would change which cells are missing."""
+        return not self._is_typed and (self._absent != self._absent_given(expected)).any()
 
     @cached_property
     def is_numeric(self) -> bool:
@@ -160,22 +167,33 @@ class Column:
     @cached_property
     def _absent(self) -> Array:
         """Which distinct cells are missing."""
-        texts, na = self._distinct.texts, self.origin.na
         if self._is_typed:
-            return missing_numbers(self._parsed, na)
-        words = [text.lower() for text in texts]
-        named = spelling.MISSING if na is None else {"", *(spelling.as_text(x).lower() for x in na)}
-        if self.categories is not None and na is None:
-            named = frozenset([""])
-        absent = np.array([word in named for word in words], bool)
-        if na is not None:
+            return missing_numbers(self._parsed, self.origin.na)
+        return self._absent_given(self.expected)
+
+    def _absent_given(self, expected: Sequence[str] | None) -> Array:
+        words, na = [text.lower() for text in self._distinct.texts], self.origin.na
+        named = {spelling.as_text(word).lower() for word in na or ()}
+        absent = np.array([not word or word in named for word in words], bool)
+        if na:
             absent |= np.isin(self._parsed, _na_numbers(na))
-        usual = np.array([word in spelling.MISSING_NUMBER for word in words], bool)
-        if len(named) > 1 and (usual & ~absent).any():
-            rest = [words[i] for i in np.flatnonzero(~usual & ~absent)]
-            if rest and all(map(spelling.is_value, rest)):
-                absent |= usual
-        return absent
+        is_usual = np.array([word in spelling.MISSING_NUMBER for word in words], bool) & ~absent
+        keeps_defaults = na is None or (bool(named) and all(map(spelling.is_number, named)))
+        if not is_usual.any() or (keeps_defaults and self.categories is not None):
+            return absent
+        if expected is None:
+            others = [words[i] for i in np.flatnonzero(~is_usual & ~absent)]
+            # Beside yes alone, a dash or None is the other answer.
+            is_ticked = all(spelling.TRUTH.get(word) for word in others)
+            holds_values = not is_ticked and all(map(spelling.is_value, others))
+        else:
+            others = [label.lower() for label in expected]
+            holds_values = all(map(spelling.is_value, others))
+        guessed = spelling.MISSING if keeps_defaults else frozenset()
+        if holds_values and (na is None or any(named)):
+            guessed = spelling.MISSING_NUMBER
+        guessed = guessed.difference(others)
+        return absent | np.array([word in guessed for word in words], bool)
 
     @cached_property
     def _coding(self) -> tuple[list[str], Array]:

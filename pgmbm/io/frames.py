@@ -76,6 +76,8 @@ def _like(values: Array, dtype: Any) -> Any:
     if not isinstance(dtype, np.dtype) or dtype.kind in "mM":
         with suppress(TypeError, ValueError, OverflowError):
             return series.astype(dtype)
+        if dtype.kind in "iu":  # a mean was filled in
+            return series.astype("Float64")
     return series
 
 
@@ -90,4 +92,5 @@ def typed(column: Column, is_text: bool) -> Array:
             is_whole = (np.abs(values) < 2.0**53).all() and (values == np.rint(values)).all()
             return values.astype(np.int64) if is_whole else values
     texts = [cell if isinstance(cell, str) else spelling.as_text(cell) for cell in cells]
-    return np.where(column.missing, np.array(None), np.array(texts, object))
+    # NA among words may be Namibia, or a person's initials, in a column that nothing fills.
+    return np.array([text if text.strip() else None for text in texts], object)

@@ -11,8 +11,8 @@ import numpy as np
 
 from pgmbm.io.read_options import setting
 
-#: Missing in any column.
-MISSING = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"])
+#: Missing in any column. The last two are a genotype that was not called, as VCF writes it.
+MISSING = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "./.", ".|."])
 #: Missing among numbers. Among words each of these may be an answer.
 MISSING_NUMBER = MISSING | {
     *("none", "missing", "n.a.", "nat", "-nan", ".", "..", "-", "--", "\u2013", "\u2014"),

@@ -26,7 +26,19 @@ from pgmbm.ir.arguments import Array, as_path
 from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, warn
 
-_ONLY_READ = (".mat", ".arff", ".libsvm", ".svm", ".idx", ".xls", ".ods")
+#: Any other unknown suffix gets text; under one of these, no program could open it.
+_NOT_WRITTEN = {
+    *(".mat", ".arff", ".libsvm", ".svm", ".idx", ".xls", ".xlsm", ".ods", ".json", ".jsonl"),
+    *(".feather", ".h5", ".pkl", ".rds", ".sav", ".dta", ".html", ".zip", ".bz2", ".xz"),
+}
+
+
+def check_suffix(path: str | PathLike[str]) -> None:
+    if (suffix := plain_suffix(as_path(path))) in _NOT_WRITTEN:
+        raise InvalidValueError(
+            f"cannot write {path}: {suffix} files are not written; "
+            f"choose .csv, .tsv, .xlsx, .parquet, .npy or .npz"
+        )
 
 
 def write_cells(target: str | PathLike[str] | TextIO, cells: Cells) -> None:
@@ -35,12 +47,8 @@ def write_cells(target: str | PathLike[str] | TextIO, cells: Cells) -> None:
         dialect = replace(cells.dialect or Dialect(), newline="\n")
         target.writelines(_text_chunks(cells, dialect))
         return
-    suffix = plain_suffix(as_path(target))
-    if suffix in _ONLY_READ:
-        raise InvalidValueError(
-            f"cannot write {target}: {suffix} files are not written; "
-            f"choose .csv, .tsv, .xlsx, .parquet, .npy or .npz"
-        )
+    check_suffix(target)
+    suffix = plain_suffix(target)
     with replacing(target) as file:
         is_packed = Path(target).suffix.lower() == ".gz"
         packed: Any = gzip.GzipFile("", "wb", fileobj=file, mtime=0) if is_packed else None
@@ -121,7 +129,7 @@ def _write_text(file: IO[bytes], cells: Cells, dialect: Dialect) -> None:
 
 def _text_chunks(cells: Cells, dialect: Dialect) -> Iterator[str]:
     # A new table also quotes the other delimiters, so that its own is found again.
-    others = "" if cells.is_text else ",;|\t#" + " " * (cells.shape[1] == 1)
+    others = "" if cells.is_text or cells.dialect else ",;|\t#" + " " * (cells.shape[1] == 1)
     special = re.compile(f'["\r\n{re.escape(dialect.delimiter + others)}]')
 
     def line(row: Sequence[str], is_numeric: bool = False) -> str:

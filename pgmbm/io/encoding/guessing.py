@@ -10,7 +10,7 @@ from pgmbm.io.encoding.bins import Bins, piled_values
 from pgmbm.io.encoding.codec import Codec, finite_numbers
 from pgmbm.io.encoding.labels import Labels, spellings, with_opposite
 from pgmbm.io.encoding.scales import Scaled
-from pgmbm.io.spelling import folded
+from pgmbm.io.spelling import MISSING_NUMBER, folded
 from pgmbm.ir.errors import InvalidValueError
 
 #: The types of column, and "ignore".
@@ -41,6 +41,9 @@ _DATE = re.compile(
     rf"(?i)(\d{{4}}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){{1,2}}"
     rf"|(\d\d?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -](\d\d){{1,2}})(,?[ t]{_TIME})?|{_TIME}"
 )
+_STAND_IN = re.compile(r"-[1-9]|-?9+[789]|-(77+|88+)")
+#: "None" is more often an answer.
+_LIKE_GAPS = MISSING_NUMBER - {"none"}
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 _AMOUNT = re.compile(r"[+-]?[$€£¥] ?[\d.,]+|[+-]?[\d.,]+ ?[$€£¥%]|[+-]?[\d.,]+ [^\W\d]{1,3}")
 
@@ -218,14 +221,32 @@ def remarks(codec: Codec, column: Column) -> list[str]:
     found = []
     if column.na_found:
         found.append(f"read {', '.join(map(repr, column.na_found))} as missing")
+    if isinstance(codec, Labels) and column.missing.any() and len(column.levels) == 1:
+        found.append(
+            f"every gap would be filled with {column.levels[0]!r}, the only value; "
+            f"if a gap means no, write that in"
+        )
+    suspects: list[Any] = []
     if isinstance(codec, Labels) and codec.is_text:
+        if column.categories is None and column.origin.na != ("",):
+            suspects = [label for label in codec.labels if label.lower() in _LIKE_GAPS]
         merged = [other for label, *rest in spellings(column) for other in rest]
         if merged := [other for other in merged if other not in codec.labels]:
             found.append(f"took {', '.join(map(repr, merged[:5]))} for other spellings")
     elif column.is_numeric:
-        values = np.unique(column.numbers()[~column.missing])
-        for end, rest in ((values[0], values[1:]), (values[-1], values[:-1])):
-            is_nines = re.fullmatch(r"-9+|99+", f"{end:.15g}") and len(rest) > 1
-            if is_nines and abs(end) > 1 and np.abs(rest - end).min() > np.ptp(rest):
-                found.append(f"kept {end:g} as a value; if it means missing, give `na` (--na)")
+        suspects = _stand_ins(np.unique(column.numbers()[~column.missing]))
+    if suspects:
+        shown = ", ".join(map(repr, suspects))
+        found.append(f"kept {shown} as a value; if it means missing, give `na` (--na)")
     return found
+
+
+def _stand_ins(values: Any) -> list[Any]:
+    """Of sorted, distinct numbers, those such as -9 or 98 that stand apart from the rest."""
+    ends = np.unique(np.concatenate([values[:3], values[-3:]]))
+    codes = np.array([end for end in ends if _STAND_IN.fullmatch(f"{end:.15g}")])
+    rest = np.setdiff1d(values, codes)
+    if len(rest) < 2:
+        return []
+    is_far = np.maximum(rest[0] - codes, codes - rest[-1]) > np.ptp(rest)
+    return _plain(codes[(is_far & (codes != -1)) | ((codes < 0) & (rest[0] > 0))])

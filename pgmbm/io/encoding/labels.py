@@ -137,7 +137,7 @@ def spellings(column: Column) -> list[list[str]]:
     if _are_truths(levels):
         key = _truth
     elif _case_matters(levels):
-        key = str
+        key = _allele
     groups: dict[Any, list[str]] = {}
     for _, level in _by_frequency(column):
         groups.setdefault(key(level), []).append(level)
@@ -151,10 +151,17 @@ def _by_frequency(column: Column) -> list[tuple[int, str]]:
 
 def _case_matters(levels: list[str]) -> bool:
     """As in the alleles A and a, or the genotypes AA, Aa and aa."""
-    if all(len(level) == 1 for level in levels):
-        return len(set(map(folded, levels))) == 1
-    is_mixed = any(not (level.isupper() or level.islower()) for level in levels)
-    return is_mixed and all(map(_GENOTYPE.fullmatch, levels))
+    genotypes = list(filter(_GENOTYPE.fullmatch, levels))
+    if any(not (level.isupper() or level.islower()) for level in genotypes):
+        return True
+    # One gene alone, as in inbred lines, perhaps beside a mark for a failed call.
+    alleles = genotypes or [level for level in levels if len(level) == 1 and level.isalpha()]
+    others = [level for level in levels if level not in alleles and level.lower() != level.upper()]
+    return len(set(map(folded, alleles))) == 1 and len(others) <= bool(genotypes)
+
+
+def _allele(level: str) -> str:
+    return level if len(level) == 1 or _GENOTYPE.fullmatch(level) else folded(level)
 
 
 def with_opposite(label: Any) -> list[Any]:

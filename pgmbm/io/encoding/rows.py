@@ -14,6 +14,7 @@ from pgmbm.io.encoding.codec import Codec
 from pgmbm.io.encoding.labels import Labels
 from pgmbm.io.encoding.table import Encoding
 from pgmbm.io.read_options import ReadOptions
+from pgmbm.io.spelling import as_text
 from pgmbm.ir.arguments import Array, mapping
 from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError, PgmbmError, unknown, warn
@@ -63,20 +64,29 @@ def cells_of(model: Model, data: Any) -> Cells:
 
 
 def frame_of(columns: Any) -> Any:
-    """A mapping of columns, or of one row's values, as a DataFrame. Other data is left alone."""
-    if not isinstance(columns, Mapping) or hasattr(columns, "tocsr"):  # a DOK matrix is a dict
+    """A mapping of columns or of one row's values, or records, as a DataFrame.
+
+    Other data is left alone.
+    """
+    is_mapping = isinstance(columns, Mapping) and not hasattr(columns, "tocsr")  # DOK is a dict
+    if isinstance(columns, list | tuple):
+        is_records = bool(columns) and all(isinstance(row, Mapping) for row in columns)
+    else:
+        is_records = isinstance(columns, np.ndarray) and columns.dtype.names is not None
+    if not (is_mapping or is_records):
         return columns
     import pandas as pd
 
     try:
-        return pd.DataFrame(columns if any(map(np.ndim, columns.values())) else [columns])
+        is_one_row = is_mapping and not any(map(np.ndim, columns.values()))
+        return pd.DataFrame([columns] if is_one_row else columns)
     except ValueError as error:
         raise InvalidValueError(f"the data's columns do not make a table: {error}") from None
 
 
 def positions(units: Units, encoding: Encoding | None, cells: Cells) -> list[int]:
     """Where the observed units' columns are: by name, or in order if either side has no names."""
-    columns = units.take(units.observed)
+    columns, source_name = units.take(units.observed), cells.origin.path or "the data"
     wanted = [str(label) for label in columns.labels]
     if encoding is None:
         has_names = any(columns.groups[group].labels for group in np.unique(columns.group))
@@ -89,7 +99,7 @@ def positions(units: Units, encoding: Encoding | None, cells: Cells) -> list[int
             return [position for position in found if position is not None]
         if has_names or set(found) != {None}:
             raise InvalidValueError(
-                f"the data has no column named {wanted[found.index(None)]!r}; it has "
+                f"{source_name} has no column named {wanted[found.index(None)]!r}; it has "
                 f"{cells.names[:12]}. If its values are all unknown, add it and leave it empty"
             )
     if cells.shape[1] == len(wanted):
@@ -97,18 +107,28 @@ def positions(units: Units, encoding: Encoding | None, cells: Cells) -> list[int
     if cells.shape[1] != len(source):
         whole = f", of the {len(source)} that it was made from" * (len(source) > len(wanted))
         raise InvalidValueError(
-            f"the data has {cells.shape[1]} columns, but the model has {len(wanted)}{whole}"
+            f"{source_name} has {cells.shape[1]} columns, but the model has {len(wanted)}{whole}"
         )
     places = {name: position for position, name in enumerate(source)}
     return [places[name] for name in wanted]
+
+
+def matched(units: Units, encoding: Encoding | None, cells: Cells) -> tuple[Cells, list[int]]:
+    """The cells as this model reads them, whatever rows stand beside them, and `positions`."""
+    places = positions(units, encoding, cells)
+    labels: dict[int, Sequence[str]] = dict.fromkeys(places, ())
+    if encoding is not None:
+        for place, codec in zip(places, encoding.codecs_of(units), strict=True):
+            labels[place] = codec.labels if isinstance(codec, Labels) and codec.is_text else ()
+    return cells.expecting(labels), places
 
 
 def plain_rows(units: Units, cells: Cells) -> Any:
     """For a model with no encoding: the numbers in its columns, whatever the others hold."""
     if cells.matrix is not None and cells.names is None:
         return cells.matrix
-    columns = [cells.column(place).numbers() for place in positions(units, None, cells)]
-    return _joined(columns, len(cells))
+    cells, places = matched(units, None, cells)
+    return _joined([cells.column(place).numbers() for place in places], len(cells))
 
 
 def encode(encoding: Encoding, units: Units, cells: Cells) -> Encoded:
@@ -117,8 +137,8 @@ def encode(encoding: Encoding, units: Units, cells: Cells) -> Encoded:
     A cell that no state stands for is summed out, and charged as a value seen once in the rows
     that the encoding was made from. That raises a warning.
     """
-    codecs = encoding.codecs_of(units)
-    places, is_spin = positions(units, encoding, cells), units.kind[units.observed] == Kind.SPIN
+    codecs, is_spin = encoding.codecs_of(units), units.kind[units.observed] == Kind.SPIN
+    cells, places = matched(units, encoding, cells)
     log_factor, n_unseen = np.zeros(len(cells)), np.zeros(len(cells), np.int64)
     is_plain = places == list(range(cells.shape[1])) and not is_spin.any()
     if is_plain and all(c.headings() == [0, 1] for c in codecs) and holds_bits(cells.matrix):
@@ -233,9 +253,8 @@ def encode_evidence(model: Model, evidence: Any) -> Given:
 
 def _encode_one(codec: Codec, value: Any) -> tuple[Column, float, float]:
     state = log_share = math.nan
-    if np.isscalar(value):
-        cell = str(value).lower() if isinstance(value, bool | np.bool_) else value
-        column = as_cells([[cell]], ReadOptions(na=[""], decimal=".")).column(0)
+    if np.ndim(value) == 0:
+        column = as_cells([[as_text(value)]], ReadOptions(na=[""], decimal=".")).column(0)
         try:
             with np.errstate(invalid="ignore", over="ignore"):
                 state, log_share = (float(np.ravel(part)[0]) for part in codec.encode(column))
@@ -243,6 +262,7 @@ def _encode_one(codec: Codec, value: Any) -> tuple[Column, float, float]:
             raise InvalidValueError(f"{codec.name!r} takes a number, not {value!r}") from None
     if not math.isnan(state):
         return column, state, log_share
-    if isinstance(codec, Labels):
+    if isinstance(codec, Labels) and codec.is_text:
         raise InvalidValueError(f"{codec.name!r}: {unknown('label', value, codec.labels)}")
-    raise InvalidValueError(f"{codec.name!r} cannot be {value!r}; it is {codec.summary()}")
+    verb = "is one of" if isinstance(codec, Labels) else "is"
+    raise InvalidValueError(f"{codec.name!r} cannot be {value!r}; it {verb} {codec.summary()}")
