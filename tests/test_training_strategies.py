@@ -60,6 +60,17 @@ def test_centring_keeps_the_optimum_and_what_is_frozen(optimizer):
     assert (centred.model.terms()[("b",)], centred.model.terms()[("a", "x")]) == (0.3, 0.2)
 
 
+@pytest.mark.parametrize("optimizer", ["momentum", "adam"])
+def test_centring_keeps_the_optimum_within_a_bound(optimizer):
+    model, rows = Model.from_terms({(0,): 0, (1,): 0, (0, 1): 0}), [[0, 0], [1, 1], [1, 1]]
+    options = EXACT | {"optimizer": optimizer, "learning_rate": {"start": 1, "end": 0}}
+    with pytest.warns(PgmbmWarning, match="infinite"):
+        program, _ = fitted(model, rows, epochs=40, center=True, weight_bound=0.5, **options)
+    # Only the weight is held back, so the biases can still give the data's means.
+    moments = reference.enumerate_states(program.model).moments()
+    assert (parameters(program.model)[2], *moments[:2]) == pytest.approx([0.5, 2 / 3, 2 / 3], 0.01)
+
+
 def test_adam_follows_its_paper():
     model, rows = visible_machine()
     values, first, second = parameters(model), 0, 0
@@ -208,6 +219,7 @@ def test_an_optimisers_memory_follows_its_products():
         ({"patience": 2}, "need validation rows"),
         ({"valid": [[0, 2, 0]]}, "validation rows: .* found 2"),
         ({"center": "no"}, "value of center"),
+        ({"center": True, "bias_bound": 1}, "free biases"),
         ({"average": 2}, "at most 1"),
         ({"prune": {"fraction": 0.5}}, "prune needs n_weights"),
         ({"prune": 5}, "must be a mapping"),

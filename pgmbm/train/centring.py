@@ -76,3 +76,12 @@ class Centring:
     def step(self, step: Array) -> None:
         """In place, from centred coordinates to the model's."""
         step[self._biases] -= self._transposed @ step[self._weights]
+
+    def project(self, values: Array) -> None:
+        """Where a bound cuts a weight's step short, the biases give back their part of it."""
+        if not self._coordinates.bounds_weights:
+            self._coordinates.project(values)
+            return
+        before = values[self._weights].copy()
+        self._coordinates.project(values)
+        values[self._biases] -= self._transposed @ (values[self._weights] - before)

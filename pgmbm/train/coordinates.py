@@ -53,6 +53,8 @@ class Coordinates:
         self._coupling_bound = options.coupling_bound
         self._couplings, self._coupled = _couplings(model, is_fixed)
 
+        #: Whether `project` may move more than biases and sigmas.
+        self.bounds_weights = bool(options.weight_bound or options.coupling_bound)
         self._bounds = None
         if options.sigma == "learn" or options.weight_bound or options.bias_bound:
             upper = np.full(len(natural), np.inf)

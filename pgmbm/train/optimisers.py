@@ -58,7 +58,7 @@ class Momentum:
             self._centring.gradient(gradient)
             self._centring.step(gradient)
         self._kernel(values, self._velocity, gradient, decay, rate, momentum)
-        self._coordinates.project(values)
+        (self._centring or self._coordinates).project(values)
         return slope
 
     def state(self) -> dict[str, Array]:
@@ -107,7 +107,7 @@ class Adam:
         if self._centring is not None:
             self._centring.step(step)
         values += step
-        self._coordinates.project(values)
+        (self._centring or self._coordinates).project(values)
         return slope
 
     def state(self) -> dict[str, Array]:

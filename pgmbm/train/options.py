@@ -132,6 +132,8 @@ class Training:
             raise InvalidValueError(
                 "rewire keeps the number of weights, so it cannot go with prune"
             )
+        if self.center and self.bias_bound:
+            raise InvalidValueError("center needs free biases, so it cannot go with bias_bound")
         if self.method == "mean_cd" and self.sigma == "learn":
             raise InvalidValueError("mean_cd leaves out the noise, so it cannot learn sigma")
         if self.rewire and self.method == "exact":
