@@ -19,7 +19,6 @@ from pgmbm.ir.model import Model, require_numeric
 from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label
 from pgmbm.passes.registry import run_passes
-from pgmbm.train.encoded import in_own_scale
 from pgmbm.train.fitting import train
 from pgmbm.train.history import History
 from pgmbm.train.options import Training
@@ -87,20 +86,19 @@ class Program:
         """Train from the current weights, in place. See docs/training.md for the options."""
         for name in options:
             one_of("option", name, [field.name for field in fields(Training)])
-        rows, held = unit_rows(self._model, X), unit_rows(self._model, valid)
         self._model, history = train(
             self._model,
-            values_of(rows),
+            unit_rows(self._model, X),
             Training(**options),
             self._runtime,
             generator(rng),
-            valid=values_of(held),
+            valid=unit_rows(self._model, valid),
             sample_weight=sample_weight,
             checkpoint=checkpoint,
             resume=resume,
             progress=progress,
         )
-        return in_own_scale(history, rows, sample_weight, held)
+        return history
 
     def log_partition(self, evidence: Evidence = None, **how: Any) -> Estimate[float]:
         """The log of the total weight of the states that agree with the evidence."""

@@ -112,13 +112,14 @@ def test_each_round_of_pruning_chooses_its_backend_again(tmp_path, monkeypatch):
 
 
 def test_a_run_that_was_extended_and_interrupted_goes_on(tmp_path, monkeypatch):
-    options, unbroken, broken = {"checkpoint": tmp_path / "run", "rng": 0}, program(), program()
+    options = {"checkpoint": tmp_path / "run", "rng": 0, "k": {np.int64(1): 1}}
+    unbroken, broken = program(), program()
     unbroken.fit(ROWS, epochs=3, rng=0)
     broken.fit(ROWS, epochs=1, **options)
     interrupt_after(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):
         broken.fit(ROWS, epochs=3, resume=True, **options)
-    broken.fit(ROWS, epochs=3, resume=True, **options)
+    broken.fit(ROWS, epochs=3, resume=True, seconds=1e6, **options)
     assert broken.model == unbroken.model
 
 

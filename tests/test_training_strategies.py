@@ -4,6 +4,7 @@ import itertools
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import pgmbm
@@ -110,6 +111,23 @@ def test_validation_speaks_of_the_data_and_not_of_its_standardised_form():
     assert (history[-1].valid_log_likelihood, history[-1].valid_stderr) == (pytest.approx(score), 0)
 
 
+def test_the_bar_and_the_history_speak_of_a_tables_own_cells(capsys):
+    table = pd.DataFrame(np.random.default_rng(0).normal(500, 30, (30, 2)), columns=["a", "b"])
+    options = {"epochs": 1, "learning_rate": 0, "valid": table, "progress": True, **EXACT}
+    program, history = fitted(pgmbm.from_columns(table, 2), table, **options)
+    score = program.log_likelihood(table).value
+    assert [history[0].log_likelihood, history[0].valid_log_likelihood] == pytest.approx(
+        [score] * 2
+    )
+    assert f"validation {score:.2f}" in capsys.readouterr().err
+
+
+def test_validation_changes_no_draw():
+    rows, model = prototypes(np.random.default_rng(0), 50), pgmbm.rbm(8, 3, rng=0)
+    scored, plain = (fitted(model, rows, epochs=2, valid=v)[0].model for v in (rows[:9], None))
+    assert scored == plain
+
+
 def test_the_training_likelihood_speaks_of_the_data_too():
     rows, weights = np.random.default_rng(0).normal(500, 30, (20, 3)), np.arange(20)
     rows[::3, 0] = np.nan
@@ -184,6 +202,18 @@ def test_pruning_may_leave_nothing(tmp_path, options):
         fitted(model, rows, epochs=0, prune=prune, **options)
 
 
+def test_pruning_goes_on_where_a_cut_would_leave_no_distribution():
+    precision = np.array([[1, 0.8, 0.75], [0.8, 1, 0.9], [0.75, 0.9, 1]])
+    rows = np.random.default_rng(0).multivariate_normal([0, 0, 0], np.linalg.inv(precision), 300)
+    whole, chain = (
+        Model.from_terms(dict.fromkeys(pairs, 0), unit_type="gaussian")
+        for pairs in ([(0, 1), (1, 2), (0, 2)], [(0, 1), (1, 2)])
+    )
+    options = {"optimizer": "lbfgs", "epochs": 30, **EXACT}
+    found = fitted(whole, rows, prune={"n_weights": 2}, **options)[0].model.terms()
+    assert found == pytest.approx(fitted(chain, rows, **options)[0].model.terms(), abs=1e-4)
+
+
 def test_rewiring_finds_the_pairs_that_matter():
     rng = np.random.default_rng(0)
     rows = np.tile(rng.integers(2, size=(600, 4)), 2) ^ (rng.random((600, 8)) < 0.03)
@@ -220,6 +250,7 @@ def test_an_optimisers_memory_follows_its_products():
         ({"valid": [[0, 2, 0]]}, "validation rows: .* found 2"),
         ({"center": "no"}, "value of center"),
         ({"center": True, "bias_bound": 1}, "free biases"),
+        ({"learning_rate": "0.1"}, "must be a number, .* not '0.1'"),
         ({"average": 2}, "at most 1"),
         ({"prune": {"fraction": 0.5}}, "prune needs n_weights"),
         ({"prune": 5}, "must be a mapping"),

@@ -47,7 +47,7 @@ class Checkpoint:
     def open(self, identity: Mapping[str, Any], model: Model, *, resume: bool) -> Saved | None:
         """What to go on from. `model` may be the one that the run began with, or any it gave."""
         identity = {**self._identity, **identity, "the model": model_digest(model)}
-        self._identity = json.loads(json.dumps(identity, default=_plain))
+        self._identity = json.loads(json.dumps(_with_text_keys(identity), default=_plain))
         for left_by_a_kill in self.path.parent.glob(".*.tmp"):
             if left_by_a_kill.name.startswith(f".{self.path.name}."):
                 left_by_a_kill.unlink(missing_ok=True)
@@ -75,7 +75,9 @@ class Checkpoint:
         if now["the model"] in self._results:
             now["the model"] = was["the model"]
         first, last = was["train"]["epochs"], now["train"]["epochs"]
-        found = changes(was, now | {"train": now["train"] | {"epochs": first}})
+        # `seconds` only bounds a run, so a resumed one may be given any.
+        free = {"epochs": None, "seconds": None}
+        found = changes(*(each | {"train": each["train"] | free} for each in (was, now)))
         if first != last and (reason := _why_epochs_are_fixed(now["train"], header["epochs"])):
             found.append(f"train.epochs was {first} and is now {last}, but {reason}")
         return found
@@ -159,8 +161,6 @@ class Checkpoint:
 def run_identity(options: Training, tables: Mapping[str, Any]) -> dict[str, Any]:
     """An option that is off is left out, so that a later version may add more."""
     settings = {name: value for name, value in vars(options).items() if value is not False}
-    # `seconds` only bounds a run, so a resumed one may be given more.
-    settings["seconds"] = options.seconds is not None
     digests = {name: digest(table) for name, table in tables.items() if table is not None}
     return {"train": settings, **digests}
 
@@ -169,7 +169,7 @@ def model_digest(model: Model) -> str:
     units = model.units
     arrays = [array for g in model.factor_groups for array in (g.index, g.weights, g.frozen)]
     # Standardised or relabelled columns can give the same unit values from other data.
-    columns = json.dumps(model.encoding and model.encoding.to_data(), default=_plain)
+    columns = json.dumps(model.encoding and model.encoding.to_data()["codecs"], default=_plain)
     arrays.append(np.frombuffer(columns.encode(), np.uint8))
     return digest(units.kind, units.role, units.n_states, units.sigma, *arrays)
 
@@ -182,6 +182,13 @@ def _why_epochs_are_fixed(train: Mapping[str, Any], done: list[Any]) -> str | No
         if is_line or (name in ("prune", "rewire", "patience") and value):
             return f"{name} is laid out over the whole run"
     return None
+
+
+def _with_text_keys(value: Any) -> Any:
+    """JSON takes no numpy integer as the epoch of a schedule."""
+    if isinstance(value, Mapping):
+        return {str(key): _with_text_keys(item) for key, item in value.items()}
+    return value
 
 
 def _plain(value: Any) -> Any:

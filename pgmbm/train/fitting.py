@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.infer.runtime import Runtime
+from pgmbm.io.encoding.rows import Encoded, values_of
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError, warn
@@ -15,10 +16,9 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters
 from pgmbm.ir.units import Role
 from pgmbm.train.checkpoints import Checkpoint, model_digest, run_identity
-from pgmbm.train.encoded import raised
 from pgmbm.train.estimator import Job
 from pgmbm.train.exact import Exact
-from pgmbm.train.history import Ending, History
+from pgmbm.train.history import Ending, Epoch, History
 from pgmbm.train.loop import Loop
 from pgmbm.train.options import Training
 from pgmbm.train.preparation import (
@@ -46,8 +46,9 @@ def train(
     resume: bool = False,
     progress: bool | None = None,
 ) -> tuple[Model, History]:
+    """`data` and `valid` hold the values of units, plain or `Encoded`."""
     _check_request(model, options, valid, checkpoint, resume)
-    rows = streamed_rows(model.units, data, fractions=True, missing=True)
+    rows = streamed_rows(model.units, values_of(data), fractions=True, missing=True)
     rows, row_weights = weighted_rows(rows, sample_weight)
     require_allowed(model, rows)
     job = Job(model, rows, options, runtime, rng)
@@ -88,10 +89,18 @@ def train(
         last = loop.saved()
         checkpoint.write(last._replace(header=last.header | {"result": model_digest(trained)}))
     _warn_of_shortfalls(loop, ending, trained.n_weights)
-    history = History(tuple(loop.epochs), estimator.backend, ending, loop.best_epoch, moments)
-    if back is not None and isinstance(estimator, Exact):
-        history = raised(history, log_factor(model.units, rows, row_weights, back), 0.0)
-    return trained, history
+    epochs = tuple(loop.epochs)
+    if isinstance(estimator, Exact):  # its likelihoods are yet to be put in the user's scale
+        gain = 0.0 if back is None else log_factor(model.units, rows, row_weights, back)
+        if isinstance(data, Encoded):
+            gain += float(np.average(data.log_factor, weights=sample_weight))
+        epochs = tuple(_raised(epoch, gain) for epoch in epochs)
+    return trained, History(epochs, estimator.backend, ending, loop.best_epoch, moments)
+
+
+def _raised(epoch: Epoch, gain: float) -> Epoch:
+    known = epoch.log_likelihood
+    return epoch if known is None else replace(epoch, log_likelihood=known + gain)
 
 
 def _warn_of_shortfalls(loop: Loop, ending: Ending, n_weights: int) -> None:

@@ -6,6 +6,7 @@ from pgmbm.ir.errors import DivergenceError, InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import with_parameters
 from pgmbm.ir.precision import check_normalisable
+from pgmbm.ir.unit_types import Kind
 from pgmbm.train.coordinates import Coordinates
 
 
@@ -13,12 +14,15 @@ class Guard:
     def __init__(self, model: Model, coordinates: Coordinates) -> None:
         self._model, self._coordinates = model, coordinates
         # Discrete statistics are bounded, so their weights can only drift. Gaussian ones feed back.
-        self._limit = 1e15
+        self._limit, self._is_scaled = 1e15, True
         if coordinates.n_gaussians:
             assert model.notes.base_rates is not None
             mean, variance = np.nan_to_num(model.notes.base_rates.T)
             scales = (10, np.abs(coordinates.values).max(), (abs(mean) + variance**0.5).max())
             self._limit = 100 * max(scales)
+            real = model.units.first_slot[model.units.kind == Kind.GAUSSIAN]
+            # Hidden units have no rates, and NaN is past no bound.
+            self._is_scaled = not (abs(model.notes.base_rates[real] - (0, 1)) > 0.5).any()
 
     def check_size(self, epoch: int, step: int, rate: float) -> None:
         values = self._coordinates.values
@@ -39,7 +43,7 @@ class Guard:
                 raise self._error(epoch, step, rate, cause) from None
 
     def _error(self, epoch: int, step: int, rate: float, cause: str) -> DivergenceError:
-        remedy = ", and set standardize" if self._coordinates.n_gaussians else ""
+        remedy = "" if self._is_scaled else ", and set standardize"
         return DivergenceError(
             f"training diverged by step {step} (epoch {epoch}): {cause}. "
             f"Lower learning_rate (now {rate:g}){remedy}. The model is as it was before."

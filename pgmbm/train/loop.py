@@ -10,12 +10,11 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
-from pgmbm.passes.prune import Prune
 from pgmbm.train.checkpoints import Saved
 from pgmbm.train.estimator import Batch, Job
 from pgmbm.train.history import Ending, Epoch
 from pgmbm.train.learner import Learner
-from pgmbm.train.options import Pruning
+from pgmbm.train.pruning import pruned, sizes
 from pgmbm.train.rewiring import carried_over, rewired
 from pgmbm.train.validation import Validation, checks_since_best
 
@@ -38,7 +37,7 @@ class Loop:
         self._began = time.perf_counter()
         self._options, self._row_weights = job.options, row_weights
         self._validation, self._finish = validation, finish
-        self._sizes = _sizes(job.model, job.options.prune)
+        self._sizes = sizes(job.model, job.options.prune)
         self.learner = Learner(job)
         self.epochs: list[Epoch] = []
         #: With `patience`, the model of the best epoch so far.
@@ -153,7 +152,7 @@ class Loop:
         learner, options, rewire = self.learner, self._options, self._options.rewire
         if self._ending or self._in_round >= options.epochs:
             self._round += 1
-            self._go_on_with(Prune(n_weights=self._sizes[self._round]).apply(self.model()))
+            self._go_on_with(pruned(self.model(), self._sizes[self._round]))
             self._in_round, self._ending, self.best = 0, None, None
         elif rewire and self._in_round and self._in_round % rewire.every == 0:
             done = self._done(self._in_round * learner.job.steps_per_epoch)
@@ -196,13 +195,3 @@ class Loop:
         self._sizes, self.best = header["sizes"], saved.models.get("best")
         self._is_late = header["elapsed"] >= (self._options.seconds or math.inf)
         self._began -= header["elapsed"]
-
-
-def _sizes(model: Model, pruning: Pruning | None) -> list[int]:
-    """The number of weights in each round."""
-    sizes = [model.n_weights]
-    if pruning is not None:
-        Prune(n_weights=pruning.n_weights).apply(model)  # refuses a target out of reach
-        while sizes[-1] > pruning.n_weights and len(sizes) <= pruning.rounds:
-            sizes.append(max(pruning.n_weights, int(sizes[-1] * (1 - pruning.fraction))))
-    return sizes

@@ -32,7 +32,9 @@ def _steps(name: str, schedule: Any) -> dict[int, Any]:
     elif isinstance(schedule, Mapping):
         if all(str(epoch).isdecimal() for epoch in schedule):  # JSON and TOML keys are text
             steps = {int(epoch): value for epoch, value in schedule.items()}
-    elif isinstance(schedule, Sequence) or hasattr(schedule, "tolist"):
+    elif hasattr(schedule, "tolist"):
+        return _steps(name, schedule.tolist())
+    elif isinstance(schedule, Sequence) and not isinstance(schedule, str):
         steps = dict(enumerate(schedule, start=1))
     if min(steps, default=0) != 1:
         raise InvalidValueError(

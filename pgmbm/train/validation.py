@@ -8,6 +8,7 @@ from typing import Any
 from pgmbm.infer import likelihood
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.query import SUMS, ask
+from pgmbm.io.encoding.rows import log_factor_of, values_of
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
@@ -23,12 +24,13 @@ _EXACT_SECONDS = 0.3
 class Validation:
     def __init__(self, job: Job, data: Any) -> None:
         try:
-            self.rows = streamed_rows(job.model.units, data, missing=True)
+            self.rows = streamed_rows(job.model.units, values_of(data), missing=True)
             require_allowed(job.model, self.rows)
         except InvalidValueError as error:
             raise InvalidValueError(f"the validation rows: {error}") from None
         if not self.rows.shape[0]:
             raise InvalidValueError("there are no validation rows")
+        self._log_factor = float(log_factor_of(data).mean())
         options, self._runtime = job.options, job.runtime
         if options.method != "exact":
             budget = job.runtime.budget
@@ -40,7 +42,8 @@ class Validation:
     def score(self, model: Model) -> Estimate[float]:
         """Always with one seed, so that scores differ by the model more than by chance."""
         query = ask(model, self._runtime, SUMS, "auto", 1.0, 0, _EFFORT)
-        return likelihood.log_likelihood(query, self.rows)
+        score = likelihood.log_likelihood(query, self.rows)
+        return replace(score, value=score.value + self._log_factor)
 
 
 def checks_since_best(epochs: Sequence[Epoch]) -> int | None:
