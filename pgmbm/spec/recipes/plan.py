@@ -61,11 +61,12 @@ def plan(
     if encoding := rows["train"].encoding:
         spec["data"]["types"] = _settled_types(encoding, data.get("types", {}))
 
-    recipe = _recipe(Shape.of(rows), machine.get("backend", "auto"), seconds)
+    backend = machine.get("backend", "auto")
+    recipe = _recipe(Shape.of(rows), backend, seconds)
     scored = [split for split in SPLITS[1:] if split in rows]
     spec["model"]["units"] |= recipe["hidden"]
     spec |= {"passes": recipe["passes"], "train": recipe["train"]}
-    spec["backend"] = machine.get("backend", recipe["backend"])
+    spec["backend"] = recipe["backend"] if backend == "auto" else backend
     spec["evaluate"] = [
         entry
         for on in scored

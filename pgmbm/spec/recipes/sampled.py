@@ -71,9 +71,11 @@ def sampled_recipe(shape: Shape, seconds: float, backend: str) -> dict[str, Any]
         train |= {"validate_every": math.ceil(epochs / n_validations), "patience": 4}
     sweeps = np.clip(0.1 * seconds / work.sweep_seconds(2 * _CHAINS), 100, 5000)
     bits = np.log2(shape.columns.n_states.clip(1)).sum() + design.n_hidden
-    method = "auto" if bits <= _EXACT_BITS else "ais"
+    is_small = bits <= _EXACT_BITS
+    method = "auto" if is_small else "ais"
     return {
-        "backend": "auto" if backend == "numba" else backend,
+        # "auto" weighs each validation alone, and would leave them all to scipy.
+        "backend": "auto" if backend == "numba" and is_small else backend,
         "hidden": {"h": {"role": "hidden", "size": design.n_hidden}},
         "passes": design.passes,
         "train": train,
