@@ -50,6 +50,27 @@ def test_a_label_of_the_model_is_never_a_gap(known, later):
     assert list(program.impute(later, probabilities=True)) == ["x"]
 
 
+def test_the_model_tells_a_header_from_a_first_row():
+    uniform([["red", "cat"], ["blue", "dog"]] * 3).model.save("words.npz")
+    Path("words.csv").write_text("red,cat\nblue,dog\n")
+    assert "over 2 rows" in cli("score words.npz words.csv").stdout
+    Path("named.csv").write_text("colour,pet\nblue,dog\n")
+    assert "over 1 rows" in cli("score words.npz named.csv").stdout
+
+    Path("train.csv").write_text("400,410\n391,402\n407,433\n415,399\n")
+    Path("later.csv").write_text("410,400\n402,391\n433,407\n399,415\n")
+    spec = {
+        "data": {"train": {"path": "train.csv", "header": True}, "test": {"path": "later.csv"}},
+        "model": {"units": {"v": {"type": "columns"}}},
+        "evaluate": [{"log_likelihood": {"on": split}} for split in ("train", "test")],
+    }
+    result = pgmbm.run(spec)
+    assert result.metrics["test_log_likelihood"] == result.metrics["train_log_likelihood"]
+    result.model.save("numbers.npz")
+    assert "in 3 rows" in cli("impute numbers.npz later.csv").stderr
+    assert "in 4 rows" in cli("impute numbers.npz later.csv --no-header").stderr
+
+
 def test_a_dash_among_numbers_is_a_gap_even_with_no_number_beside_it():
     uniform({"x": [1.5, 2.5, 4.25, 3.75], "y": ["yes", "no"] * 2}).model.save("model.npz")
     Path("one.csv").write_text("id,x,y\n7,-,.\n")

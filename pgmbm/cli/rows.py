@@ -96,7 +96,7 @@ def _scored_cells(
         origin = {"dataset": data, "split": split}
     source = Source.model_validate({**origin, "binarize": binarize, "grey_levels": grey_levels})
     if binarize != "sample":
-        return load_cells(source, "test")
+        return load_cells(source, "test", model.encoding)
     with _about(data):
         return as_cells(load_source(source, "test").fixed(np.random.default_rng(loaded.seed)))
 
@@ -228,7 +228,8 @@ def impute(
     overwrite: Annotated[bool, Option("--overwrite", help="Let --out be DATA itself.")] = False,
 ) -> Answer:
     """Fill in missing values. Every other cell, and the order of the rows, stays as it is."""
-    from pgmbm.io.data_file import read_cells, write_cells
+    from pgmbm.io.data_file import write_cells
+    from pgmbm.io.encoding.files import read_for
     from pgmbm.io.encoding.rows import matched
     from pgmbm.io.encoding.table import names_of
     from pgmbm.io.read_options import ReadOptions
@@ -238,7 +239,8 @@ def impute(
     program = loaded.program(effort)
     model = program.model
     _check_holds_labels(out, model)
-    cells = read_cells(data, ReadOptions(**_options(model, reading)), keep_blank=True)
+    options = ReadOptions(**_options(model, reading))
+    cells = read_for(model.encoding, data, options, keep_blank=True)
     if overwrite and out and out.is_file() and out.samefile(data):
         _require_whole_file(data, cells)
     cells, places = matched(model.units, model.encoding, cells)

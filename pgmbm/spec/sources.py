@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from pgmbm.io.cells import Cells, as_cells
-from pgmbm.io.data_file import Table, read_cells, read_table
+from pgmbm.io.data_file import Table, read_table
 from pgmbm.io.datasets import DATASETS, load_dataset
+from pgmbm.io.encoding.files import read_for
 from pgmbm.io.encoding.rows import encode, holds_bits, take_rows
 from pgmbm.io.encoding.table import (
     GROUPS,
@@ -90,19 +91,21 @@ def load_data(parsed: Parsed) -> dict[str, Rows]:
         if source.path is not None:
             source = source.model_copy(update=shared | source.reading().given())
         with parsed.at("data", split):
-            parts[split] = _read(source, split, data, keeps_cells=infers or encoding is not None)
-        if len(parts) == 1:
-            # A later LIBSVM file need not mention the last features.
-            content = parts[split].content
-            width = (content if isinstance(content, Cells) else content.values).shape[1]
-            shared = {"na": source.na, "n_features": None if _uses(data) else width - 1 or None}
-    if (folds := data.cross_validation) is not None:
-        with parsed.at("data", "cross_validation"):
-            is_held = in_fold(folds, len(parts["train"].content))
-            parts["train"], parts[folds.held_out] = parts["train"].split(is_held)
-    if infers and parts:
-        with parsed.at("data", *["types"] * bool(data.types)):
-            encoding = _inferred(next(iter(parts.values())), data)
+            parts[split] = _read(source, split, data, encoding, infers=infers)
+        if len(parts) > 1:
+            continue
+        # A later LIBSVM file need not mention the last features.
+        content = parts[split].content
+        width = (content if isinstance(content, Cells) else content.values).shape[1]
+        shared = {"na": source.na, "n_features": None if _uses(data) else width - 1 or None}
+        if (folds := data.cross_validation) is not None:
+            with parsed.at("data", "cross_validation"):
+                parts[split], parts[folds.held_out] = parts[split].split(
+                    in_fold(folds, len(content))
+                )
+        if infers:
+            with parsed.at("data", *["types"] * bool(data.types)):
+                encoding = _inferred(parts[split], data)
     for split, part in parts.items():
         if isinstance(cells := part.content, Cells):
             with parsed.at("data", split if split in sources else "cross_validation"):
@@ -142,12 +145,15 @@ def _inferred(part: _Part, data: Data) -> Encoding | None:
     return encoding
 
 
-def _read(source: Source, split: str, data: Data, *, keeps_cells: bool) -> _Part:
+def _read(
+    source: Source, split: str, data: Data, encoding: Encoding | None, *, infers: bool
+) -> _Part:
+    keeps_cells = infers or encoding is not None
     if not (keeps_cells or _uses(data)):
         return _Part(load_source(source, split).table, source)
     if keeps_cells and source.binarize == "sample":
         raise InvalidValueError("binarize: sample draws afresh, so it needs units of a fixed type")
-    cells = load_cells(source, split, converted=keeps_cells)
+    cells = load_cells(source, split, encoding, converted=keeps_cells)
     weights = groups = None
     if split == "train" and data.weight is not None:
         weights = _weights(cells, data.weight)
@@ -193,13 +199,15 @@ def _without(cells: Cells, names: Any, *, strict: bool) -> Table:
     return Table(np.column_stack([cells.column(i).numbers() for i in kept]), header)
 
 
-def load_cells(source: Source, split: str, *, converted: bool = True) -> Cells:
+def load_cells(
+    source: Source, split: str, encoding: Encoding | None = None, *, converted: bool = True
+) -> Cells:
     """A source's rows as the user wrote them, unless it is to be scaled or binarized."""
     if converted and (source.dataset or source.grey_levels or source.binarize or source.spins):
         return as_cells(load_source(source, split).table)
     if source.dataset is not None:
         return as_cells(_loaded(source, split))
-    cells = read_cells(str(source.path), source.reading())
+    cells = read_for(encoding, str(source.path), source.reading())
     return cells if source.rows is None else cells.take(_range(source.rows, len(cells)))
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -50,8 +49,6 @@ def stacked_rows(tables: Sequence[Table]) -> Table:
 
 def cells_of(model: Model, data: Any) -> Cells:
     """A Series, a flat list or a mapping of single values is one row."""
-    if isinstance(data, str | PathLike):
-        raise InvalidValueError(f"data must be a table, not the name {str(data)!r}")
     data = frame_of(data)
     if hasattr(data, "iloc") and data.ndim == 1:
         data = data.to_frame().T
@@ -60,7 +57,7 @@ def cells_of(model: Model, data: Any) -> Cells:
     elif isinstance(data, np.ndarray) and data.ndim == 1 and len(model.units.observed) > 1:
         data = data[None]
     options = ReadOptions(na=model.encoding.na if model.encoding else None)
-    return data if isinstance(data, Cells) else as_cells(data, options)
+    return as_cells(data, options)
 
 
 def frame_of(columns: Any) -> Any:
