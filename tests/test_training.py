@@ -214,9 +214,11 @@ def test_zero_sample_weights_drop_their_rows():
 def test_divergence_names_the_step_and_keeps_the_model(backend):
     model = pgmbm.grbm(3, 2, rng=0)
     program = pgmbm.compile(model, backend=backend)
-    with pytest.raises(PgmbmError, match=r"diverged by step \d+.*Lower learning_rate"):
+    with pytest.raises(PgmbmError, match=r"diverged by step \d+.*Lower learning_rate.*standardize"):
         program.fit(np.full((20, 3), 1e6), learning_rate=10, rng=0)
     assert program.model is model
+    with pytest.raises(PgmbmError, match=r"\(now 10\)\. The model"):
+        program.fit(1e6 * np.eye(3), learning_rate=10, standardize=True, rng=0)
 
 
 def test_gaussian_couplings_that_leave_no_distribution_are_divergence():
@@ -230,7 +232,7 @@ def test_gaussian_couplings_that_leave_no_distribution_are_divergence():
     [
         ([[0, 1]], {}, "2 columns, but the model has 3"),
         ([[0, 255, 1]], {}, r"'v\[1\]': found 255"),
-        ([[0, np.nan, 1]], {}, "missing"),
+        ([[0, np.inf, 1]], {}, "found inf"),
         (np.empty((0, 3)), {}, "no rows"),
         ([[0, 1, 1]], {"sample_weight": [0]}, "not all zero"),
         ([[0, 1, 1]], {"method": "pdc"}, "did you mean 'pcd'"),
