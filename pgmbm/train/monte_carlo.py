@@ -288,9 +288,10 @@ class Outside(MonteCarlo):
     """Free states come from a `Source`, such as annealing hardware."""
 
     def state(self) -> dict[str, Array]:
-        source = self.job.options.method
-        own = {"source": source._memory} if isinstance(source, _Adaptive) else {}
-        return super().state() | own
+        state = super().state()
+        if isinstance(source := self.job.options.method, _Adaptive):
+            state["source"] = source._memory
+        return state
 
     def restore(self, state: Mapping[str, Array]) -> None:
         super().restore(state)
