@@ -106,8 +106,9 @@ def _has_ranges_alone(rows: Mapping[str, Rows]) -> bool:
     encoding = rows["train"].encoding
     if encoding is None or encoding.has_header or len(encoding.codecs) < _FEWEST_PIXELS:
         return False
-    is_range = [codec.type in ("count", "binned") for codec in encoding.codecs]
-    return isinstance(rows["train"].table.values, np.ndarray) and np.mean(is_range) > 0.5
+    n_ranges = sum(codec.type in ("count", "binned") for codec in encoding.codecs)
+    is_dense = isinstance(rows["train"].table.values, np.ndarray)
+    return is_dense and 2 * n_ranges > len(encoding.codecs)
 
 
 def _grey_levels(spec: Mapping[str, Any], *, is_guess: bool) -> int | None:
