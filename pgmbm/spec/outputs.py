@@ -2,15 +2,18 @@
 
 import tempfile
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from pgmbm.io.atomic import replacing
 from pgmbm.io.strict_json import to_json
-from pgmbm.ir.errors import FileError
+from pgmbm.ir.errors import FileError, warn
 from pgmbm.ir.model import Model
 from pgmbm.spec.document import format_yaml
 from pgmbm.spec.schema import Spec
+
+_FILES = ("spec.yaml", "model.npz", "metrics.json", "report.html")
 
 
 def check_writable(folder: Path) -> None:
@@ -20,6 +23,18 @@ def check_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         raise FileError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def keep_own_files(folder: Path) -> None:
+    """A run replaces an earlier run's files, but first copies the user's own of those names."""
+    held = [name for name in _FILES if (folder / name).is_file()]
+    is_a_run = (folder / "checkpoint.npz").exists() or {"model.npz", "metrics.json"} <= set(held)
+    for path in () if is_a_run else (folder / name for name in held):
+        copies = (path.with_stem(f"{path.stem}.kept{number or ''}") for number in count())
+        copy = next(copy for copy in copies if not copy.exists())
+        with replacing(copy) as file:
+            file.write(path.read_bytes())
+        warn(f"the run will replace {path}, so that is kept as {copy.name}")
 
 
 def write(folder: Path, spec: Spec, model: Model, metrics: Mapping[str, Any]) -> None:

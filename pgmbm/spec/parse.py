@@ -59,7 +59,7 @@ def folder_of(document: Document) -> Path:
 
 def anchored(value: Any, folder: Path, key: Any = None) -> Any:
     """A copy in which every `path` is absolute. A sweep's stay as written, to label its cells."""
-    if key == "sweep":
+    if key == "sweep" or "types" in str(key).split("."):  # a column may be called path
         return copy.deepcopy(value)
     if isinstance(value, list):
         return [anchored(item, folder) for item in value]

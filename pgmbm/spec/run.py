@@ -66,6 +66,8 @@ def run_loaded(
     progress: bool | None,
 ) -> Result:
     """As `run`, for a spec whose data has been read."""
+    if folder is not None:
+        outputs.keep_own_files(folder)
     building, training, binarizing, evaluating = _streams(parsed)
     model = build_model(parsed, data, building)
     _check_model(parsed, model)
