@@ -145,9 +145,10 @@ def _columns(planned: "Plan") -> Iterator[str]:
 def _outcome(planned: "Plan", result: "Result") -> Iterator[str]:
     metrics, train, history = result.metrics, planned.spec["train"], result.history
     assert history is not None
+    count = metrics["n_weights"]
     how = "exact gradients" if train["method"] == "exact" else "persistent chains"
     yield (
-        f"{metrics['n_weights']:,} weights, trained by {how}; "
+        f"{count:,} weight{'s' * (count != 1)}, trained by {how}; "
         f"kept epoch {history.best_epoch:,} of {len(history):,}"
     )
     if history.stopped_by == "seconds":
@@ -158,6 +159,8 @@ def _outcome(planned: "Plan", result: "Result") -> Iterator[str]:
     if "patience" in train:
         remedy = "" if "test" in scored else "; --test scores other rows"
         yield f"The valid rows chose when to stop, so their score errs high{remedy}."
+    else:
+        yield "There was no time to score the valid rows on the way, so nothing stopped early."
 
 
 def _scores(metrics: Mapping[str, Any], split: str) -> list[str]:

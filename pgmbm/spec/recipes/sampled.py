@@ -70,7 +70,8 @@ def sampled_recipe(shape: Shape, seconds: float, backend: str) -> dict[str, Any]
     if n_validations > 1:
         train |= {"validate_every": math.ceil(epochs / n_validations), "patience": 4}
     sweeps = np.clip(0.1 * seconds / work.sweep_seconds(2 * _CHAINS), 100, 5000)
-    bits = np.log2(shape.columns.n_states.clip(1)).sum() + design.n_hidden
+    has_links = len(design.passes) > 1  # without them, only the hidden states are enumerated
+    bits = has_links * np.log2(shape.columns.n_states.clip(1)).sum() + design.n_hidden
     is_small = bits <= _EXACT_BITS
     method = "auto" if is_small else "ais"
     return {
