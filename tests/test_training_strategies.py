@@ -72,6 +72,25 @@ def test_centring_keeps_the_optimum_within_a_bound(optimizer):
     assert (parameters(program.model)[2], *moments[:2]) == pytest.approx([0.5, 2 / 3, 2 / 3], 0.01)
 
 
+def test_data_biases_start_at_the_smoothed_base_rates():
+    units = {"a": Unit("binary"), "s": Unit("spin"), "c": Unit("categorical", states=3)}
+    terms = dict.fromkeys(["a", "s", *(pgmbm.State("c", state) for state in range(3))], 5.0)
+    rows = [[1, -1, 0], [1, -1, 0], [1, 1, 1]]
+    program, _ = fitted(Model.from_terms(terms, units=units), rows, epochs=0, data_biases=True)
+    found = np.concatenate(list(program.marginals().value.values()))
+    np.testing.assert_allclose(found, np.array([0.5, 3.5, 2.5, 1.5, 7 / 3, 4 / 3, 1 / 3]) / 4)
+
+
+def test_a_coupling_bound_keeps_twin_columns_normalisable():
+    rows = np.random.default_rng(0).normal(0, 30, (50, 1)).repeat(2, axis=1)
+    model = Model.from_terms({("x", "y"): 0}, unit_type="gaussian")
+    options = {"optimizer": "adam", "learning_rate": 0.3, "epochs": 20}
+    with pytest.raises(PgmbmError, match="diverged"):
+        fitted(model, rows, **options)
+    program, _ = fitted(model, rows, coupling_bound=0.9, **options)
+    assert program.model.terms()["x", "y"] == pytest.approx(0.9)
+
+
 def test_adam_follows_its_paper():
     model, rows = visible_machine()
     values, first, second = parameters(model), 0, 0
