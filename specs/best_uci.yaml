@@ -63,6 +63,9 @@ sweep:
         train.learning_rate: {start: 0.01, end: 0}
         train.weight_decay: 3e-5
         train.bias_decay: 3e-5
+        evaluate:  # its chains mix slowly, so annealing takes longer
+          - log_likelihood: {on: valid, chains: 256, sweeps: 16000}
+          - log_likelihood: {on: test, chains: 256, sweeps: 16000, raise_rows: 100}
       nips:
         data: {train: &nips {dataset: nips}, valid: *nips, test: *nips}
         model.units.h.size: 500
