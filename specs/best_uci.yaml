@@ -1,5 +1,5 @@
-# The UCI suite by one recipe: neighbourhoods and links by mutual information, then centred PCD
-# with Adam. Each set's sizes, rate and decay were chosen on its validation rows.
+# The UCI suite by one recipe: neighbourhoods and links by mutual information, then the centred
+# gradient with Adam. Each set's settings were chosen on its validation rows.
 version: 1
 seed: 0
 data:
@@ -93,13 +93,16 @@ sweep:
         passes:
           - neighborhoods:
               {measure: mutual_information, n_weights: 22000, n_links: 2000, sharpness: 2}
-        train.k: 5
-        train.epochs: 143
+        # Under PCD this set often ends tens of nats worse, depending on the seed.
+        train.method: tempering
+        train.temperatures: 6
+        train.k: 2
+        train.epochs: 120
         train.learning_rate: {start: 0.015, end: 0}
         train.weight_decay: 2e-5
         train.data_biases: true
         train.batch_size: 200
-        train.chains: 100
+        train.chains: 64
   columns:
     - n_hidden
     - n_weights
