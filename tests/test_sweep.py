@@ -139,6 +139,20 @@ def test_stale_cells_are_refused_by_what_changed(spec, out):
     assert scores(part.rows)[1] not in (None, scores(first.rows)[1])
 
 
+def test_a_file_that_a_pass_reads_counts_by_its_content(spec, out):
+    def swept(name):
+        passes = ["dense", {"stack": {"path": spec.with_name(name)}}]
+        one = {"model.units.h.size": 1, "seed": 0, "passes": passes}
+        return pgmbm.sweep(spec, out=out, overrides=one, only={"speed": "slow"})
+
+    for name, seed in (("upper.npz", 0), ("moved.npz", 0), ("other.npz", 1)):
+        pgmbm.rbm(1, 1, rng=seed).save(spec.with_name(name))
+    assert swept("upper.npz").cells == swept("moved.npz").cells
+    spec.with_name("other.npz").replace(spec.with_name("upper.npz"))
+    with pytest.raises(PgmbmError, match=r"the file of passes\.1 changed"):
+        swept("upper.npz")
+
+
 def test_a_new_default_keeps_a_cell_and_a_damaged_record_does_not(spec, out):
     only = {"model.units.h.size": 1, "seed": 0, "speed": "slow"}
     path = out / pgmbm.sweep(spec, out=out, only=only).cells[0]["folder"] / "cell.json"

@@ -18,7 +18,7 @@ from pgmbm.ir.errors import FileError, PgmbmError
 from pgmbm.spec import outputs
 from pgmbm.spec.evaluations import Metrics
 from pgmbm.spec.parse import parse
-from pgmbm.spec.schema import Spec
+from pgmbm.spec.schema import Spec, chosen
 from pgmbm.spec.sources import SPLITS
 from pgmbm.spec.sweeps.cells import Cell, Finished, text
 
@@ -101,7 +101,8 @@ class Store:
             found = from_json(to_json(outputs.resolved(parsed.spec)))
         # Results do not depend on threads, nor on where a file of the same content lies.
         found.pop("threads", None)
-        for section in (found["model"], *map(found.get("data", {}).get, SPLITS)):
+        passes = (each for step in found.get("passes", ()) for each in step.values())
+        for section in (found["model"], *map(found.get("data", {}).get, SPLITS), *passes):
             (section or {}).pop("path", None)
         matched = {}
         for number, match in enumerate(cell.matches()):
@@ -113,6 +114,9 @@ class Store:
     def _contents(self, spec: Spec) -> dict[str, str]:
         """A digest of each file and data set that the spec reads."""
         found = {"the model file": self._of_file(spec.model.path)} if spec.model.path else {}
+        for number, step in enumerate(spec.passes):
+            if path := getattr(chosen(step), "path", None):
+                found[f"the file of passes.{number}"] = self._of_file(path)
         for split in SPLITS:
             name, source = f"the {split} data", getattr(spec.data, split)
             if source is not None and source.dataset is not None:
