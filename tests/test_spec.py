@@ -140,7 +140,7 @@ def test_a_failed_evaluation_keeps_the_trained_model_apart(folder):
     np.savetxt(folder / "rows.csv", np.eye(60), delimiter=",")
     with pytest.raises(pgmbm.BudgetError):
         pgmbm.run(folder / "spec.yaml", overrides=overrides, out=folder / "out")
-    assert [path.name for path in (folder / "out").iterdir()] == ["unscored.npz"]
+    assert {path.name for path in (folder / "out").iterdir()} == {"checkpoint.npz", "unscored.npz"}
 
 
 def test_terms_tables_and_symbols(tmp_path):

@@ -66,13 +66,13 @@ def run_loaded(
     progress: bool | None,
 ) -> Result:
     """As `run`, for a spec whose data has been read."""
-    if folder is not None:
-        outputs.keep_own_files(folder)
     building, training, binarizing, evaluating = _streams(parsed)
     model = build_model(parsed, data, building)
     _check_model(parsed, model)
     check_evaluations(parsed, model)
     scored = _rows_to_score(parsed, model, data, binarizing)
+    if folder is not None:
+        outputs.keep_own_files(folder)
     metrics: Metrics = {"n_units": model.n_units, "n_weights": model.n_weights}
     history = log_z = None
     if parsed.spec.train is not None or parsed.spec.evaluate:
