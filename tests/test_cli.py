@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -51,6 +52,10 @@ def answer(line):
     plain, as_json = call(line), call(line + " --json")
     assert (plain.exit_code, as_json.exit_code) == (0, 0), plain.stderr
     return json.loads(as_json.stdout, parse_constant=pytest.fail)
+
+
+def test_version():
+    assert re.fullmatch(r"pgmbm \d+\.\d+\S*\n", call("--version").stdout)
 
 
 def test_run_score_sample_and_inspect(folder):

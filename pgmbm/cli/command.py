@@ -27,6 +27,23 @@ _JSON = inspect.Parameter(
 )
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"pgmbm {version('pgmbm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 class Answer(NamedTuple):
     """What a command has to say: to a program, and to a person."""
 
