@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 from pathlib import Path
+from string import Template
 
 import numpy as np
 import pandas as pd
@@ -38,8 +39,11 @@ def fenced(page):
     return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.M)
 
 
-def commands(text):
-    lines = text.replace("\\\n", " ").splitlines()
+def commands(text, variables):
+    """The words of each pgmbm command. Shell variables that the text sets are remembered."""
+    for name, value in re.findall(r'^([A-Z]+)="(.*)"$', text, re.MULTILINE):
+        variables[name] = Template(value).substitute(variables)
+    lines = Template(text).safe_substitute(variables).replace("\\\n", " ").splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("pgmbm ")]
 
 
@@ -76,11 +80,11 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("pgmbm.passes.registry.PASSES", dict(pgmbm.passes.registry.PASSES))
     write_stand_ins()
-    names = {"__name__": __name__}
+    names, variables = {"__name__": __name__}, {}
     for language, text in fenced(page):
         if language == "python":
             exec(text, names)
-        for words in commands(text):
+        for words in commands(text, variables):
             carry_out(words)
 
 
