@@ -28,7 +28,7 @@ import numpy as np
 
 from pgmbm import Model
 from pgmbm.infer import exact
-from pgmbm.io.uai import read_evidence, read_model
+from pgmbm.io.models.uai import read_evidence, read_model
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.condition import condition
 from pgmbm.ir.errors import BudgetError

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import pgmbm
-from pgmbm.io.uai import read_evidence
+from pgmbm.io.models.uai import read_evidence
 
 
 def trained_cases():

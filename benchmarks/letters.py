@@ -20,7 +20,7 @@ import numpy as np
 import pgmbm
 from pgmbm import Model, Unit, passes
 from pgmbm.io.atomic import replacing
-from pgmbm.io.letters import CODE_BITS, LETTERS, SIDE
+from pgmbm.io.datasets.letters import CODE_BITS, LETTERS, SIDE
 from pgmbm.ir.arguments import Array
 
 PIXELS = SIDE**2

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pgmbm import passes
     from pgmbm.infer.estimate import Estimate
-    from pgmbm.io.datasets import load_dataset
+    from pgmbm.io.datasets.loading import load_dataset
     from pgmbm.io.encoding.models import from_columns
-    from pgmbm.io.formats import load
+    from pgmbm.io.models.formats import load
     from pgmbm.ir.errors import BudgetError, PgmbmError, PgmbmWarning
     from pgmbm.ir.model import Model
     from pgmbm.ir.topology import topology_statistics
@@ -49,9 +49,9 @@ __all__ = [
 
 _HOMES = {
     "infer.estimate": ("Estimate",),
-    "io.datasets": ("load_dataset",),
+    "io.datasets.loading": ("load_dataset",),
     "io.encoding.models": ("from_columns",),
-    "io.formats": ("load",),
+    "io.models.formats": ("load",),
     "ir.errors": ("BudgetError", "PgmbmError", "PgmbmWarning"),
     "ir.model": ("Model",),
     "ir.topology": ("topology_statistics",),

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from pgmbm import PgmbmWarning
-from pgmbm.io.cells import Cells, as_cells
-from pgmbm.io.data_file import read_cells, read_table, write_cells, write_table
-from pgmbm.io.read_options import ReadOptions
-from pgmbm.io.spelling import MISSING_NUMBER
+from pgmbm.io.tables.cells import Cells, as_cells
+from pgmbm.io.tables.data_file import read_cells, read_table, write_cells, write_table
+from pgmbm.io.tables.read_options import ReadOptions
+from pgmbm.io.tables.spelling import MISSING_NUMBER
 from pgmbm.ir.errors import FileError, InvalidValueError
 
 ROWS = [

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from pgmbm import Model, PgmbmWarning, Unit, passes
-from pgmbm.io import delimited
-from pgmbm.io.data_file import Table, read_table, write_table
+from pgmbm.io.tables import delimited
+from pgmbm.io.tables.data_file import Table, read_table, write_table
 from pgmbm.ir.data import as_rows, observed_rows
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.units import Units

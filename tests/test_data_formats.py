@@ -8,8 +8,8 @@ import pytest
 from scipy import sparse
 from scipy.io import arff, savemat
 
-from pgmbm.io.data_file import read_cells, read_table
-from pgmbm.io.read_options import ReadOptions
+from pgmbm.io.tables.data_file import read_cells, read_table
+from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.ir.errors import FileError
 from tests.data_samples import ARFF_HEAD, NAMES, VALUES, samples
 

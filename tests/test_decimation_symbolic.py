@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sympy import cosh, log
 
 from pgmbm import Model, Unit
-from pgmbm.io.formats import load
+from pgmbm.io.models.formats import load
 from pgmbm.ir import expressions
 from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.reference import enumerate_states

@@ -11,11 +11,11 @@ from scipy import sparse, stats
 
 import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning
-from pgmbm.io.cells import Cells, as_cells
-from pgmbm.io.data_file import read_cells
 from pgmbm.io.encoding.guessing import CODECS
 from pgmbm.io.encoding.rows import encode
 from pgmbm.io.encoding.table import Encoding, infer_encoding
+from pgmbm.io.tables.cells import Cells, as_cells
+from pgmbm.io.tables.data_file import read_cells
 from pgmbm.spec.data_schema import ColumnType
 from tests.tables import LEFT_OUT, survey
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pgmbm import Model
-from pgmbm.io.formats import FORMATS, load, write
+from pgmbm.io.models.formats import FORMATS, load, write
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError
 from tests.strategies import random_states
 

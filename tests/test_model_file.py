@@ -16,7 +16,7 @@ from pgmbm.io.encoding.bins import Bins
 from pgmbm.io.encoding.labels import Labels
 from pgmbm.io.encoding.scales import Scaled
 from pgmbm.io.encoding.table import Encoding
-from pgmbm.io.model_file import load, save
+from pgmbm.io.models.model_file import load, save
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.model import Notes, assemble
 from pgmbm.ir.units import Group, Units
@@ -116,7 +116,7 @@ def test_round_trip(model, tmp_path_factory):
 def test_energies_are_equal_in_a_new_process(path):
     state = [1, 2, 0.5, 1, 1, 1]
     code = (
-        f"from pgmbm.io.model_file import load; "
+        f"from pgmbm.io.models.model_file import load; "
         f"print(load({str(path)!r}).substitute({{'J': 2}}).energy({state}))"
     )
     printed = subprocess.check_output([sys.executable, "-c", code])

@@ -6,7 +6,7 @@ import pytest
 from scipy import sparse, stats
 
 from pgmbm import Model, Unit, passes
-from pgmbm.io.data_file import Table
+from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import assemble
 from pgmbm.ir.units import Group, Units

@@ -8,7 +8,7 @@ from scipy import sparse
 
 import pgmbm
 from pgmbm import Model, PgmbmError, Unit
-from pgmbm.io.data_file import Table
+from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.parameters import parameters
 from tests.machines import mixed
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 
 from pgmbm import Model, Unit
-from pgmbm.io import uai
+from pgmbm.io.models import uai
 from pgmbm.ir.errors import BudgetError, FileError, InvalidValueError
 from pgmbm.ir.reference import enumerate_states
 from tests.strategies import DISCRETE, models

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import pgmbm
 from pgmbm import Model, PgmbmError, Unit
 from pgmbm.cli import app
-from pgmbm.io.data_file import read_table, write_table
+from pgmbm.io.tables.data_file import read_table, write_table
 
 BITS = Model.from_terms({("x", "y"): np.log(3), "x": 0.0})
 TILTED = Model.from_terms({"a": 1.0, "b": 10.0})

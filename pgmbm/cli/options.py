@@ -38,7 +38,7 @@ class Loaded(Machine):
         return self.format == "spec" if self.format else self.model.suffix.lower() in _SPEC_SUFFIXES
 
     def load(self) -> "Model":
-        from pgmbm.io.formats import FORMATS, load
+        from pgmbm.io.models.formats import FORMATS, load
 
         values = symbol_values(self.param)
         if self.format:
@@ -138,9 +138,9 @@ def _split_given(text: str, units: "Units") -> tuple[str, str]:
 
 def _read_evidence(path: Path, model: "Model") -> dict["Label", Any]:
     from pgmbm.io.encoding.rows import encode_evidence
+    from pgmbm.io.models.uai import read_evidence
     from pgmbm.io.strict_json import from_json
     from pgmbm.io.text import read_text
-    from pgmbm.io.uai import read_evidence
     from pgmbm.ir.data import evidence_arrays
 
     text = read_text(path)
@@ -191,8 +191,8 @@ def number(flag: str, text: str) -> float:
 
 def label_for(units: "Units", text: str) -> "Label":
     """The label that this text spells: itself, or else the integer or tuple that it is in JSON."""
-    from pgmbm.io.spelling import composed
     from pgmbm.io.strict_json import from_json
+    from pgmbm.io.tables.spelling import composed
     from pgmbm.ir.units import as_label
 
     for spelling in (text, composed(text)):

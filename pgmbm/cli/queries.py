@@ -16,7 +16,7 @@ UaiResult = Annotated[Path | None, Option("--out", help="Write the result in UAI
 @command("logz")
 def log_z(loaded: Loaded, given: Given, how: How, out: UaiResult = None) -> Answer:
     """The natural log of the partition function."""
-    from pgmbm.io.uai import format_log_partition
+    from pgmbm.io.models.uai import format_log_partition
 
     program = loaded.program(how)
     found = program.log_partition(given.values(program.model), **how.keywords(loaded))
@@ -30,7 +30,7 @@ def marginals(loaded: Loaded, given: Given, how: How, out: UaiResult = None) -> 
     """Every unit's state probabilities, or a Gaussian's mean and variance."""
     import numpy as np
 
-    from pgmbm.io.uai import format_marginals
+    from pgmbm.io.models.uai import format_marginals
 
     program = loaded.program(how)
     if out is not None and (program.model.units.n_states == 0).any():
@@ -63,7 +63,7 @@ def _marginal_line(value: Any, states: list[Any] | None) -> str:
 def most_probable(loaded: Loaded, given: Given, limits: Limits, out: UaiResult = None) -> Answer:
     """A most probable state, exactly."""
     from pgmbm.infer.columns import decoded
-    from pgmbm.io.uai import format_state
+    from pgmbm.io.models.uai import format_state
 
     program = loaded.program(limits)
     model = program.model

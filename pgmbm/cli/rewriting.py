@@ -69,7 +69,7 @@ def decimate(
     out: Annotated[Path | None, Option(help="Write the smaller model here.")] = None,
 ) -> Answer:
     """Sum out units, keeping log Z and the marginal of the others."""
-    from pgmbm.io.formats import write
+    from pgmbm.io.models.formats import write
     from pgmbm.ir.printer import format_scope, format_weight
     from pgmbm.passes.decimation import Decimate, format_terms
 
@@ -128,7 +128,7 @@ def convert(
     to: Annotated[str | None, Option(help="OUT's format, if not its extension.")] = None,
 ) -> Answer:
     """Write a model in another format."""
-    from pgmbm.io.formats import write
+    from pgmbm.io.models.formats import write
 
     model = loaded.load()
     write(model, target, to)

@@ -17,7 +17,7 @@ from pgmbm.ir.errors import InvalidValueError, one_of, warn
 
 if TYPE_CHECKING:
     from pgmbm.infer.estimate import Estimate
-    from pgmbm.io.cells import Cells
+    from pgmbm.io.tables.cells import Cells
     from pgmbm.ir.model import Model
 
 TableFile = Annotated[
@@ -46,8 +46,8 @@ def score(
     import numpy as np
 
     from pgmbm.infer.likelihood import mean_of
-    from pgmbm.io.data_file import write_cells
     from pgmbm.io.encoding.rows import Encoded, unit_rows, values_of
+    from pgmbm.io.tables.data_file import write_cells
     from pgmbm.ir.data import streamed_rows
 
     one_of("way to binarize", binarize, (None, "sample", "threshold"))
@@ -84,8 +84,8 @@ def _scored_cells(
 ) -> "Cells":
     import numpy as np
 
-    from pgmbm.io.cells import as_cells
-    from pgmbm.io.datasets import DATASETS
+    from pgmbm.io.datasets.loading import DATASETS
+    from pgmbm.io.tables.cells import as_cells
     from pgmbm.spec.data_schema import Source
     from pgmbm.spec.sources import load_cells, load_source
 
@@ -129,9 +129,9 @@ def _score_table(
     model: "Model", cells: "Cells", each: "Estimate[Any]", counts: dict[str, Any]
 ) -> "Cells":
     """The columns that the model does not use, then the scores."""
-    from pgmbm.io.cells import Cells
     from pgmbm.io.encoding.rows import positions
     from pgmbm.io.encoding.table import names_of
+    from pgmbm.io.tables.cells import Cells
 
     used = set(positions(model.units, model.encoding, cells))
     columns = {
@@ -147,7 +147,7 @@ def _score_table(
 
 def _check_out(out: Path | None, *inputs: str | Path, remedy: str = "") -> None:
     """Before the work: the format is written, the folder is there, and no input would be lost."""
-    from pgmbm.io.table_writer import check_suffix
+    from pgmbm.io.tables.table_writer import check_suffix
 
     if out is None:
         return
@@ -169,7 +169,7 @@ def _check_holds_labels(out: Path | None, model: "Model") -> None:
 
 
 def _as_text(cells: "Cells") -> str:
-    from pgmbm.io.data_file import write_cells
+    from pgmbm.io.tables.data_file import write_cells
 
     write_cells(text := io.StringIO(), cells)
     return text.getvalue()
@@ -187,8 +187,8 @@ def sample(
     """Draw rows from the model, as CSV, in the columns, labels and scales of its data."""
     import numpy as np
 
-    from pgmbm.io.cells import Cells
-    from pgmbm.io.data_file import write_cells
+    from pgmbm.io.tables.cells import Cells
+    from pgmbm.io.tables.data_file import write_cells
 
     _check_out(out, loaded.model)
     program = loaded.program(how)
@@ -228,11 +228,11 @@ def impute(
     overwrite: Annotated[bool, Option("--overwrite", help="Let --out be DATA itself.")] = False,
 ) -> Answer:
     """Fill in missing values. Every other cell, and the order of the rows, stays as it is."""
-    from pgmbm.io.data_file import write_cells
     from pgmbm.io.encoding.files import read_for
     from pgmbm.io.encoding.rows import matched
     from pgmbm.io.encoding.table import names_of
-    from pgmbm.io.read_options import ReadOptions
+    from pgmbm.io.tables.data_file import write_cells
+    from pgmbm.io.tables.read_options import ReadOptions
 
     _check_out(out, loaded.model)
     _check_out(out, *[data] * (not overwrite), remedy=", or give --overwrite")

@@ -8,12 +8,12 @@ import numpy as np
 from pgmbm.infer import imputation
 from pgmbm.infer.prediction import warn_if_sampled
 from pgmbm.infer.query import Query
-from pgmbm.io.cells import Cells
 from pgmbm.io.encoding.codec import Codec
 from pgmbm.io.encoding.labels import Labels
 from pgmbm.io.encoding.rows import Encoded, cells_of, frame_of, matched, unit_rows, values_of
 from pgmbm.io.encoding.scales import Scaled
 from pgmbm.io.encoding.table import names_of
+from pgmbm.io.tables.cells import Cells
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model

@@ -1,1 +1,1 @@
-"""Model files and data files."""
+"""Files in and out. This folder holds what every reader and writer shares."""

@@ -12,8 +12,8 @@ from os import PathLike
 from typing import NamedTuple
 
 from pgmbm.io import limits
-from pgmbm.io.read_options import setting
-from pgmbm.io.spelling import is_value
+from pgmbm.io.tables.read_options import setting
+from pgmbm.io.tables.spelling import is_value
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError
 

@@ -205,7 +205,7 @@ class Model:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a model file, atomically. `pgmbm.load` reads it."""
-        from pgmbm.io.model_file import save
+        from pgmbm.io.models.model_file import save
 
         save(self, path)
 

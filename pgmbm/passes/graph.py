@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.edge_list import read_edges
+from pgmbm.io.models.edge_list import read_edges
 from pgmbm.ir.arguments import Array, Seed, generator
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.factors import Factors, rows_in

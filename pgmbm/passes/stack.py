@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.formats import load
+from pgmbm.io.models.formats import load
 from pgmbm.ir.arguments import Array, Seed, positive
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pgmbm.io.data_file import Table
 from pgmbm.io.encoding.rows import log_factor_of
+from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.rows import count_missing

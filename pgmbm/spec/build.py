@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.data_file import Table
 from pgmbm.io.encoding.models import require_distinct
 from pgmbm.io.encoding.table import Encoding
-from pgmbm.io.formats import load
+from pgmbm.io.models.formats import load
+from pgmbm.io.tables.data_file import Table
 from pgmbm.ir import expressions, terms
 from pgmbm.ir.errors import InvalidValueError, one_of, unknown
 from pgmbm.ir.factors import Factors

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, model_validator
 
-from pgmbm.io.read_options import ReadOptions
+from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.spec.section import Count, Positive, Section
 
 Split: TypeAlias = Literal["train", "valid", "test"]

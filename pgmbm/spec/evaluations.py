@@ -9,8 +9,8 @@ import numpy as np
 
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.likelihood import mean_of
-from pgmbm.io.data_file import Table
 from pgmbm.io.encoding.rows import stacked_rows, take_rows
+from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import observed_rows
 from pgmbm.ir.errors import InvalidValueError, warn

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.infer.estimate import Estimate
-from pgmbm.io.data_file import Table
+from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError, warn

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.cells import Cells, as_cells
-from pgmbm.io.data_file import Table, read_table
-from pgmbm.io.datasets import DATASETS, load_dataset
+from pgmbm.io.datasets.loading import DATASETS, load_dataset
 from pgmbm.io.encoding.files import read_for
 from pgmbm.io.encoding.rows import encode, holds_bits, take_rows
 from pgmbm.io.encoding.table import (
@@ -18,8 +16,10 @@ from pgmbm.io.encoding.table import (
     position_of,
     warn_of_guesses,
 )
-from pgmbm.io.formats import load
-from pgmbm.io.spelling import folded
+from pgmbm.io.models.formats import load
+from pgmbm.io.tables.cells import Cells, as_cells
+from pgmbm.io.tables.data_file import Table, read_table
+from pgmbm.io.tables.spelling import folded
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError

@@ -6,13 +6,13 @@ from os import PathLike
 
 import numpy as np
 
-from pgmbm.io.cells import Cells
-from pgmbm.io.data_file import read_cells
 from pgmbm.io.encoding.labels import Labels
 from pgmbm.io.encoding.rows import matched
 from pgmbm.io.encoding.table import Encoding
-from pgmbm.io.read_options import ReadOptions
-from pgmbm.io.spelling import as_text, folded
+from pgmbm.io.tables.cells import Cells
+from pgmbm.io.tables.data_file import read_cells
+from pgmbm.io.tables.read_options import ReadOptions
+from pgmbm.io.tables.spelling import as_text, folded
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import PgmbmError
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.cells import as_cells
 from pgmbm.io.encoding.rows import frame_of
 from pgmbm.io.encoding.table import infer_encoding, warn_of_guesses
-from pgmbm.io.read_options import ReadOptions
+from pgmbm.io.tables.cells import as_cells
+from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.ir.arguments import mapping, whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.cells import Cells, Column, as_cells
-from pgmbm.io.data_file import Table
 from pgmbm.io.encoding.codec import Codec
 from pgmbm.io.encoding.labels import Labels
 from pgmbm.io.encoding.table import Encoding
-from pgmbm.io.read_options import ReadOptions
-from pgmbm.io.spelling import as_text
+from pgmbm.io.tables.cells import Cells, Column, as_cells
+from pgmbm.io.tables.data_file import Table
+from pgmbm.io.tables.read_options import ReadOptions
+from pgmbm.io.tables.spelling import as_text
 from pgmbm.ir.arguments import Array, mapping
 from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError, PgmbmError, unknown, warn

@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from pgmbm.io.cells import Cells, Column
 from pgmbm.io.encoding.codec import Codec
 from pgmbm.io.encoding.guessing import CODECS, forced, guess, remarks
 from pgmbm.io.encoding.labels import Labels
-from pgmbm.io.spelling import folded
+from pgmbm.io.tables.cells import Cells, Column
+from pgmbm.io.tables.spelling import folded
 from pgmbm.ir.errors import InvalidValueError, one_of, unknown, warn
 from pgmbm.ir.units import Group, Label, Units
 

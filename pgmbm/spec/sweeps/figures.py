@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.io.atomic import replacing
-from pgmbm.io.formats import load
+from pgmbm.io.models.formats import load
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError, one_of

@@ -12,7 +12,7 @@ import numpy as np
 
 from pgmbm.io.atomic import replacing
 from pgmbm.io.changes import changes, digest
-from pgmbm.io.datasets import load_dataset
+from pgmbm.io.datasets.loading import load_dataset
 from pgmbm.io.strict_json import from_json, to_json
 from pgmbm.ir.errors import FileError, PgmbmError
 from pgmbm.spec import outputs

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pgmbm.io import grid, limits, spelling, text
-from pgmbm.io.cells import Cells, Dialect
-from pgmbm.io.header import HEAD_ROWS, find_start
-from pgmbm.io.read_options import ReadOptions, setting
+from pgmbm.io import limits, text
+from pgmbm.io.tables import grid, spelling
+from pgmbm.io.tables.cells import Cells, Dialect
+from pgmbm.io.tables.header import HEAD_ROWS, find_start
+from pgmbm.io.tables.read_options import ReadOptions, setting
 from pgmbm.io.text import Record, Text
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError

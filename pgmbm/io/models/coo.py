@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from pgmbm.io.quadratic import lines_of, products_of, require_quadratic
-from pgmbm.io.tokens import FilePath, Tokens, read_tokens, write_lines
+from pgmbm.io.models.quadratic import lines_of, products_of, require_quadratic
+from pgmbm.io.models.tokens import FilePath, Tokens, read_tokens, write_lines
 from pgmbm.ir.errors import FileError
 from pgmbm.ir.model import Model, Notes
 from pgmbm.ir.unit_types import Kind

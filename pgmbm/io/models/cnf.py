@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pgmbm.io.tokens import FilePath, Tokens, read_tokens
+from pgmbm.io.models.tokens import FilePath, Tokens, read_tokens
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, Notes

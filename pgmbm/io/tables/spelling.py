@@ -9,7 +9,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from pgmbm.io.read_options import setting
+from pgmbm.io.tables.read_options import setting
 
 #: Missing in any column. The last two are a genotype that was not called, as VCF writes it.
 MISSING = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "./.", ".|."])

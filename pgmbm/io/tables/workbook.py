@@ -14,11 +14,12 @@ import openpyxl
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
-from pgmbm.io import arrays, grid, limits, spelling
-from pgmbm.io.cells import Cells
-from pgmbm.io.frames import typed
-from pgmbm.io.header import HEAD_ROWS, find_start
-from pgmbm.io.read_options import ReadOptions
+from pgmbm.io import limits
+from pgmbm.io.tables import arrays, grid, spelling
+from pgmbm.io.tables.cells import Cells
+from pgmbm.io.tables.frames import typed
+from pgmbm.io.tables.header import HEAD_ROWS, find_start
+from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.io.text import Record
 from pgmbm.ir.errors import FileError
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pgmbm.io.tokens import FilePath, read_tokens
+from pgmbm.io.models.tokens import FilePath, read_tokens
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, Notes
 from pgmbm.ir.units import Group, Unit, Units

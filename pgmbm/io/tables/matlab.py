@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io import arrays, limits
+from pgmbm.io import limits
+from pgmbm.io.tables import arrays
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError
 

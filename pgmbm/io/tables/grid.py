@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from pgmbm.io import spelling
-from pgmbm.io.cells import Cells, Dialect, from_arrays
-from pgmbm.io.column import Origin
-from pgmbm.io.read_options import ReadOptions
+from pgmbm.io.tables import spelling
+from pgmbm.io.tables.cells import Cells, Dialect, from_arrays
+from pgmbm.io.tables.column import Origin
+from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, warn
 

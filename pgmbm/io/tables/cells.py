@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io import spelling
-from pgmbm.io.column import Column as Column
-from pgmbm.io.column import Origin, missing_numbers, names_numbers
-from pgmbm.io.read_options import ReadOptions
+from pgmbm.io.tables import spelling
+from pgmbm.io.tables.column import Column as Column
+from pgmbm.io.tables.column import Origin, missing_numbers, names_numbers
+from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError
 
@@ -133,7 +133,7 @@ class Cells:
         return values
 
     def to_frame(self) -> Any:
-        from pgmbm.io.frames import to_frame
+        from pgmbm.io.tables.frames import to_frame
 
         return to_frame(self)
 
@@ -172,7 +172,7 @@ def as_cells(data: Any, options: ReadOptions | None = None) -> Cells:
     if isinstance(data, str | PathLike):
         raise InvalidValueError(f"data must be a table, not the name {str(data)!r}")
     if hasattr(data, "iloc"):
-        from pgmbm.io.frames import from_frame
+        from pgmbm.io.tables.frames import from_frame
 
         return from_frame(data, options)
     names = None

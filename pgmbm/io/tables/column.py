@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgmbm.io import spelling
+from pgmbm.io.tables import spelling
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError
 

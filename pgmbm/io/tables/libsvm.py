@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from pgmbm.io import limits
-from pgmbm.io.read_options import setting
-from pgmbm.io.tokens import as_tokens
+from pgmbm.io.models.tokens import as_tokens
+from pgmbm.io.tables.read_options import setting
 from pgmbm.ir.errors import FileError
 
 

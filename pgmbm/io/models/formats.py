@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from pgmbm.io import cnf, coo, gset, model_file, qubo, uai
-from pgmbm.io.tokens import FilePath, plain_suffix, read_tokens
+from pgmbm.io.models import cnf, coo, gset, model_file, qubo, uai
+from pgmbm.io.models.tokens import FilePath, plain_suffix, read_tokens
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of
 from pgmbm.ir.model import Model

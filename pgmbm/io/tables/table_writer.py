@@ -15,13 +15,13 @@ from typing import IO, Any, TextIO
 
 import numpy as np
 
-from pgmbm.io import spelling
 from pgmbm.io.atomic import replacing
-from pgmbm.io.cells import Cells, Dialect
-from pgmbm.io.delimited import Delimited
-from pgmbm.io.read_options import ReadOptions
+from pgmbm.io.models.tokens import plain_suffix
+from pgmbm.io.tables import spelling
+from pgmbm.io.tables.cells import Cells, Dialect
+from pgmbm.io.tables.delimited import Delimited
+from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.io.text import Text
-from pgmbm.io.tokens import plain_suffix
 from pgmbm.ir.arguments import Array, as_path
 from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, warn
@@ -78,13 +78,13 @@ def _write_npz(file: IO[bytes], cells: Cells) -> None:
 
 
 def _write_xlsx(file: IO[bytes], cells: Cells) -> None:
-    from pgmbm.io.workbook import write_xlsx
+    from pgmbm.io.tables.workbook import write_xlsx
 
     write_xlsx(file, cells)
 
 
 def _write_parquet(file: IO[bytes], cells: Cells) -> None:
-    from pgmbm.io.parquet import write_parquet
+    from pgmbm.io.tables.parquet import write_parquet
 
     write_parquet(file, cells)
 

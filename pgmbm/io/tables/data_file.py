@@ -10,12 +10,13 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from pgmbm.io import arrays, limits, text
-from pgmbm.io.cells import Cells, from_matrix
-from pgmbm.io.delimited import Delimited
-from pgmbm.io.read_options import ReadOptions, setting
-from pgmbm.io.table_writer import write_cells as write_cells
-from pgmbm.io.tokens import plain_suffix
+from pgmbm.io import limits, text
+from pgmbm.io.models.tokens import plain_suffix
+from pgmbm.io.tables import arrays
+from pgmbm.io.tables.cells import Cells, from_matrix
+from pgmbm.io.tables.delimited import Delimited
+from pgmbm.io.tables.read_options import ReadOptions, setting
+from pgmbm.io.tables.table_writer import write_cells as write_cells
 from pgmbm.ir.arguments import Array, as_path
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.units import Label
@@ -104,26 +105,26 @@ def _read(path: str | PathLike[str], options: ReadOptions, keep_blank: bool) -> 
     if name == "idx":
         return _matrix(path, arrays.read_idx(path, content), options)
     if name == "mat":
-        from pgmbm.io.matlab import read_mat
+        from pgmbm.io.tables.matlab import read_mat
 
         return _matrix(path, read_mat(path, content, options.key, limit), options)
     if name == "xlsx":
-        from pgmbm.io.workbook import read_xlsx
+        from pgmbm.io.tables.workbook import read_xlsx
 
         return read_xlsx(path, content, options, keep_blank, limit)
     if name == "parquet":
-        from pgmbm.io.parquet import read_parquet
+        from pgmbm.io.tables.parquet import read_parquet
 
         return read_parquet(path, content, options, limit)
     remedy = f"save the table as CSV, or {setting('format')} or {setting('encoding')}"
     source = text.decode(path, content, options.encoding, remedy)
     name = name or _text_format(path, source.content)
     if name == "libsvm":
-        from pgmbm.io.libsvm import read_libsvm
+        from pgmbm.io.tables.libsvm import read_libsvm
 
         return _matrix(path, read_libsvm(path, source.content, options.n_features), options)
     if name == "arff":
-        from pgmbm.io.arff import read_arff
+        from pgmbm.io.tables.arff import read_arff
 
         return read_arff(path, source.content, options)
     return Delimited(path, source, replace(options, format=name))

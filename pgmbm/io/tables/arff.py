@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgmbm.io import limits, spelling
-from pgmbm.io.cells import Cells, check_names, from_matrix
-from pgmbm.io.column import Origin
-from pgmbm.io.read_options import ReadOptions
+from pgmbm.io import limits
+from pgmbm.io.tables import spelling
+from pgmbm.io.tables.cells import Cells, check_names, from_matrix
+from pgmbm.io.tables.column import Origin
+from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.ir.errors import FileError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""

@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from pgmbm.io import limits
-from pgmbm.io.read_options import setting
+from pgmbm.io.tables.read_options import setting
 from pgmbm.ir.arguments import Array, as_path
 from pgmbm.ir.errors import FileError, unknown
 

@@ -6,10 +6,11 @@ from typing import IO, Any
 import pyarrow
 from pyarrow import parquet
 
-from pgmbm.io import limits, spelling
-from pgmbm.io.cells import Cells
-from pgmbm.io.frames import from_frame
-from pgmbm.io.read_options import ReadOptions
+from pgmbm.io import limits
+from pgmbm.io.tables import spelling
+from pgmbm.io.tables.cells import Cells
+from pgmbm.io.tables.frames import from_frame
+from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.ir.errors import FileError
 
 

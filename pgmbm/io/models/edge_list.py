@@ -6,7 +6,8 @@ from os import PathLike
 
 import numpy as np
 
-from pgmbm.io import spelling, text
+from pgmbm.io import text
+from pgmbm.io.tables import spelling
 from pgmbm.io.text import Record
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, unknown

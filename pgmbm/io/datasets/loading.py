@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from pgmbm.io.atomic import replacing
-from pgmbm.io.data_file import read_table
-from pgmbm.io.dataset_table import DATASETS
-from pgmbm.io.letters import noisy_letters
-from pgmbm.io.read_options import ReadOptions
+from pgmbm.io.datasets.catalogue import DATASETS
+from pgmbm.io.datasets.letters import noisy_letters
+from pgmbm.io.tables.data_file import read_table
+from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of
 

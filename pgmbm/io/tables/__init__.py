@@ -1,0 +1,1 @@
+"""Files that hold data, and a user's table cell by cell."""
