@@ -80,12 +80,14 @@ def decimate(
         model = _with_named_weights(model)
     if not (labels := labels_for(model.units, units)):
         raise InvalidValueError("--units names no unit")
-    step = Decimate(labels, temperature, maximize, max_order, tables)
+    step = Decimate(
+        labels, temperature=temperature, maximize=maximize, max_order=max_order, tables=tables
+    )
     smaller = step.apply(model)
     if out is not None:
         write(smaller, out, None if out.suffix else "npz")
         tell(f"wrote {out}")
-    weights = format_terms(smaller, latex) if smaller.symbols or latex else smaller.terms()
+    weights = format_terms(smaller, latex=latex) if smaller.symbols or latex else smaller.terms()
     entries = {s: t.astype(str) if t.dtype == object else t for s, t in smaller.tables.items()}
     content = {
         "labels": smaller.labels,

@@ -264,7 +264,7 @@ def great_circle_km(first: Array, second: Array) -> Array:
 
 
 def _topology(program: Program, entry: schema.Topology, _: None, seed: int) -> Metrics:
-    found, units = topology_statistics(program.model, seed), program.model.units
+    found, units = topology_statistics(program.model, rng=seed), program.model.units
     names = ("exponent", "mean_path", "mean_path_exact", "clustering", "clustering_exact")
     metrics = {name: getattr(found, name) for name in names}
     if found.n_edges and len(units.hidden):

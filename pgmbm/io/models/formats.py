@@ -47,7 +47,7 @@ _FIRST_LINES = {
 
 def load(path: FilePath, format: str | None = None) -> Model:
     """Read a model. Without `format`, the extension decides, or else the content."""
-    if format:
+    if format is not None:
         name = one_of("format", format, FORMATS)
     elif as_path(path).is_file() and zipfile.is_zipfile(path):  # `save` takes any extension
         name = "npz"
@@ -56,9 +56,11 @@ def load(path: FilePath, format: str | None = None) -> Model:
     return FORMATS[name].read(path)
 
 
-def write(model: Model, path: FilePath, format: str | None = None) -> None:
-    """Write a model atomically, in `format` or by the extension, if that keeps every energy."""
-    name = one_of("format", format, FORMATS) if format else _by_suffix(path)
+def write(
+    model: Model, path: FilePath, format: str | None = None, *, otherwise: str | None = None
+) -> None:
+    """Write atomically, in `format`, by the extension or `otherwise`, if every energy is kept."""
+    name = (_by_suffix(path) or otherwise) if format is None else one_of("format", format, FORMATS)
     writer = FORMATS[name].write if name else None
     if writer is None:
         writable = ", ".join(name for name, found in FORMATS.items() if found.write)
@@ -68,7 +70,7 @@ def write(model: Model, path: FilePath, format: str | None = None) -> None:
 
 
 def _by_suffix(path: FilePath) -> str | None:
-    suffix = plain_suffix(path)
+    suffix = plain_suffix(as_path(path))
     return next((name for name, found in FORMATS.items() if suffix in found.suffixes), None)
 
 
