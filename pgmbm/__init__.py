@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pgmbm.infer.estimate import Estimate
     from pgmbm.io.datasets.loading import load_dataset
     from pgmbm.io.encoding.models import from_columns
+    from pgmbm.io.models.evidence import load_evidence
     from pgmbm.io.models.formats import load
     from pgmbm.ir.errors import BudgetError, PgmbmError, PgmbmWarning
     from pgmbm.ir.model import Model
@@ -38,6 +39,7 @@ __all__ = [
     "gxbm",
     "load",
     "load_dataset",
+    "load_evidence",
     "passes",
     "rbm",
     "run",
@@ -51,6 +53,7 @@ _HOMES = {
     "infer.estimate": ("Estimate",),
     "io.datasets.loading": ("load_dataset",),
     "io.encoding.models": ("from_columns",),
+    "io.models.evidence": ("load_evidence",),
     "io.models.formats": ("load",),
     "ir.errors": ("BudgetError", "PgmbmError", "PgmbmWarning"),
     "ir.model": ("Model",),
