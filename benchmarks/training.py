@@ -1,81 +1,130 @@
-"""One epoch of training on MNIST, beside scikit-learn's BernoulliRBM.
-
-Every learner gets the same 60,000 float32 rows, 500 hidden units, batches of 100 and all cores.
-Whole calls of `fit` are timed, with their checks and set-up, and divided by their epochs. pgmbm
-runs CD-1 with momentum and weight decay. scikit-learn takes grey levels as they are, so sampling
-them afresh for each batch, as the paper's recipe does, has a row of its own.
-"""
-
-import argparse
-import statistics
-import time
+"""Epochs on MNIST, beside scikit-learn, learnergy, rbms and a plain scipy.sparse script."""
 
 import numpy as np
-from sklearn.neural_network import BernoulliRBM
 
 import pgmbm
+from benchmarks import learners
+from benchmarks.section import Kernel, Target, figure, in_turn, table, thread_target
 
-HIDDEN, BATCH, WEIGHTS = 500, 100, 10_790
-
-
-def scikit_learn(rows, epochs):
-    machine = BernoulliRBM(HIDDEN, learning_rate=0.05, batch_size=BATCH, n_iter=epochs)
-    machine.set_params(random_state=0).fit(rows)
-    assert machine.components_.dtype == np.float32
-
-    def reconstruct(some):
-        field = machine.transform(some) @ machine.components_ + machine.intercept_visible_
-        return (1 + np.tanh(field / 2)) / 2
-
-    return reconstruct
+VISIBLE, EPOCH = 784, 60_000
+#: Hidden units and weights, from Table 1 of Mocanu et al. 2016.
+SIZES = {"xbm": (500, 10_790), "wide": (27_000, 387_955), "dense": (500, VISIBLE * 500)}
+MODELS = {"xbm": "XBM, 784 x 500", "wide": "XBM, 784 x 27,000", "dense": "dense RBM, 784 x 500"}
+OURS, ONE = "pgmbm", "pgmbm, one thread"
+SCIKIT, SCIPY, PLAIN = "BernoulliRBM", "pgmbm, scipy backend", "plain script"
 
 
-def ours(model, binarize=None):
-    def fit(rows, epochs):
-        program = pgmbm.compile(model, backend="numba")
-        program.fit(rows, epochs=epochs, batch_size=BATCH, binarize=binarize, rng=0, progress=False)
-        return program.reconstruct
-
-    return fit
+def xbm(case, rows):
+    n_hidden, n_weights = SIZES[case]
+    return pgmbm.xbm(VISIBLE, n_hidden, data=rows, rng=0, n_weights=n_weights)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
+def contenders(case, rows, shrink):
+    """Each gets about a second's work, and never less than ten batches."""
 
-    rows = np.divide(pgmbm.load_dataset("mnist"), 255, dtype=np.float32)
-    xbm = pgmbm.xbm(784, HIDDEN, data=rows, rng=0, n_weights=WEIGHTS)
-    learners = {
-        "scikit-learn, dense": scikit_learn,
-        "pgmbm, dense": ours(pgmbm.rbm(784, HIDDEN, rng=0)),
-        "pgmbm, XBM": ours(xbm),
-        "pgmbm, XBM, binarizing afresh": ours(xbm, "sample"),
+    def first(count):
+        return rows[: max(count // shrink, 10 * learners.BATCH)]
+
+    n_hidden, _ = SIZES[case]
+    if case == "dense":
+        model, some = pgmbm.rbm(VISIBLE, n_hidden, rng=0), first(EPOCH // 2)
+        recipe = {"binarize": None, "momentum": learners.MOMENTUM}
+        return {
+            SCIKIT: learners.scikit_learn(n_hidden, some),
+            "learnergy": learners.learnergy(n_hidden, some),
+            "rbms": learners.rbms(n_hidden, some),
+            OURS: learners.ours(model, first(EPOCH), **recipe),
+        }
+    model = xbm(case, rows)
+    if case == "wide":
+        # The rate is scaled down with the fan-in, or so wide a dense machine would diverge.
+        rate = learners.RATE * SIZES["xbm"][0] / n_hidden
+        return {
+            SCIKIT: learners.scikit_learn(n_hidden, first(0), rate),
+            OURS: learners.ours(model, first(EPOCH // 2)),
+            ONE: learners.ours(model, first(EPOCH // 2), threads=1),
+        }
+    return {
+        SCIKIT: learners.scikit_learn(n_hidden, first(EPOCH // 2)),
+        PLAIN: learners.plain_script(model, first(EPOCH)),
+        SCIPY: learners.ours(model, first(EPOCH), backend="scipy"),
+        OURS: learners.ours(model, first(EPOCH), epochs=10),
+        ONE: learners.ours(model, first(EPOCH), epochs=10, threads=1),
     }
-    for name, fit in learners.items():
-        began = time.perf_counter()
-        fit(rows[:BATCH], 1)
-        print(f"{name}: start-up {time.perf_counter() - began:.1f} s")
-
-    some = rows[:1000]
-    seconds, errors = {name: [] for name in learners}, {}
-    for _ in range(arguments.repeats):
-        for name, fit in learners.items():
-            began = time.perf_counter()
-            reconstruct = fit(rows, arguments.epochs)
-            seconds[name].append((time.perf_counter() - began) / arguments.epochs)
-            errors[name] = np.sqrt(np.mean((reconstruct(some) - some) ** 2))
-            assert errors[name] < np.sqrt(some.var(axis=0).mean()), f"{name} did not learn"
-
-    print("\n| learner | seconds an epoch | µs a row | speed | reconstruction RMSE |")
-    print("| --- | --- | --- | --- | --- |")
-    peer = statistics.median(seconds["scikit-learn, dense"])
-    for name, times in seconds.items():
-        median = statistics.median(times)
-        figures = f"{median:.3f} | {1e6 * median / len(rows):.1f} | {peer / median:.1f}x"
-        print(f"| {name} | {figures} | {errors[name]:.3f} |")
 
 
-if __name__ == "__main__":
-    main()
+def race(case, rows, quick):
+    entrants, some = contenders(case, rows, 20 if quick else 1), rows[-1000:]
+
+    def error(learner):
+        return float(np.sqrt(np.mean((learner.reconstruct(some) - some) ** 2)))
+
+    untrained = {name: error(learner) for name, learner in entrants.items()}
+    # Kernels are compiled, and torch's traced, outside the timing.
+    for name, learner in contenders(case, rows, EPOCH).items():
+        if name != SCIKIT:
+            learner.train()
+    seconds = in_turn({name: each.train for name, each in entrants.items()}, 1 if quick else 5)
+    found = {}
+    for name, learner in entrants.items():
+        trained = error(learner)
+        assert trained < 0.9 * untrained[name], f"{name} did not learn"
+        per_row = seconds[name] / learner.n_rows
+        found[name] = {"seconds": per_row, "rows": learner.n_rows, "error": trained}
+    return found
+
+
+def measure(quick):
+    rows = learners.mnist()
+    return {case: race(case, rows, quick) for case in SIZES}
+
+
+def tables(result):
+    rows = [
+        (
+            MODELS[case],
+            name,
+            f"{found['rows']:,}",
+            figure(1e6 * found["seconds"]),
+            figure(EPOCH * found["seconds"]),
+            f"{found['error']:.3f}",
+        )
+        for case in SIZES
+        for name, found in result[case].items()
+    ]
+    header = ("case", "learner", "rows timed", "µs a row", "seconds an epoch", "error")
+    return {"training": table(header, rows)}
+
+
+def targets(result):
+    xbm, wide, dense = (
+        {name: found["seconds"] for name, found in result[case].items()} for case in SIZES
+    )
+
+    def headline(case, beside, peer, own, goal):
+        return Target(f"epoch of {case}", beside, peer / own, goal, is_headline=True)
+
+    scikit, torch = "scikit-learn's dense BernoulliRBM", min(dense["learnergy"], dense["rbms"])
+    return [
+        headline("an XBM, 784 x 500", scikit, xbm[SCIKIT], xbm[OURS], 25),
+        headline("an XBM, 784 x 27,000", scikit, wide[SCIKIT], wide[OURS], 40),
+        headline("a dense RBM", scikit, dense[SCIKIT], dense[OURS], 1.8),
+        headline("a dense RBM", "the faster of learnergy and rbms", torch, dense[OURS], 1.2),
+        Target(
+            "CD on the scipy backend", "a plain scipy.sparse script", xbm[PLAIN] / xbm[SCIPY], 1
+        ),
+        thread_target("epoch of an XBM, 784 x 27,000", wide[ONE], wide[OURS]),
+    ]
+
+
+def kernels(result):
+    """A row of CD-1 takes three fields and two outer products."""
+    for case, (_, n_weights) in SIZES.items():
+        products = 5 * n_weights
+        yield Kernel(
+            f"CD-1, {MODELS[case]}",
+            "5 multiply-adds a weight and row",
+            result[case][OURS]["seconds"],
+            (2 * products, "float32"),
+            None if case == "dense" else (4 * products, "cache"),
+        )
