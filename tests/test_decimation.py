@@ -63,7 +63,7 @@ def assert_same_minima(model, rewrite):
 @given(discrete_models, st.data(), temperatures, st.booleans())
 def test_log_z_and_the_remaining_marginal_are_kept(model, data, temperature, tables):
     removed = some_labels(data, model)
-    reduced = Decimate(removed, temperature, tables=tables).apply(model)
+    reduced = Decimate(removed, temperature=temperature, tables=tables).apply(model)
     assert reduced.labels == tuple(label for label in model.labels if label not in removed)
     assert reduced.notes.decimated_at == temperature
     assert_same_marginal(model, reduced, temperature)
@@ -86,7 +86,7 @@ def test_the_order_does_not_matter(model, data):
 def test_models_with_gaussians_are_reduced_exactly_or_refused(model, data, temperature):
     removed = some_labels(data, model)
     try:
-        reduced = Decimate(removed, temperature).apply(model)
+        reduced = Decimate(removed, temperature=temperature).apply(model)
     except NotDecimatableError:
         assert any(model.units[u].type == "gaussian" for u in model.labels if u not in removed)
     else:
@@ -152,7 +152,7 @@ def test_lifted_gaussians_have_the_conditional_mean_and_covariance(gated):
     units = {"x": Unit("gaussian", sigma=0.8), "y": Unit("gaussian"), "s": Unit("spin")}
     model = Model.from_terms({("x", "y"): 0.6, ("x", "s"): 0.5, "y": -0.3} | gated, units=units)
     exact = enumerate_states(model, {"s": -1}, temperature=0.5)
-    lifted = Decimate(["x", "y"], 0.5).rewrite(model).lift(np.full((100_000, 1), -1), 0)
+    lifted = Decimate(["x", "y"], temperature=0.5).rewrite(model).lift(np.full((100_000, 1), -1), 0)
     assert lifted.mean(axis=0) == pytest.approx(exact.states[0], abs=0.02)
     assert np.cov(lifted[:, :2].T) == pytest.approx(exact.covariances[0], abs=0.02)
 
@@ -214,7 +214,7 @@ def test_a_long_chain_goes_in_few_rounds():
 def test_another_temperature():
     model = spins({("a", "b"): 1, ("b", "c"): 1})
     for temperature, log_z in (("2", 2.319671), (1, 2.118007)):
-        reduced = Decimate("b", temperature).apply(model)
+        reduced = Decimate("b", temperature=temperature).apply(model)
         found = enumerate_states(reduced, temperature=2).log_partition
         assert found == pytest.approx(log_z, abs=1e-6)
     with pytest.warns(PgmbmWarning, match="decimated at temperature 1"):
@@ -224,7 +224,7 @@ def test_another_temperature():
 @pytest.mark.parametrize("temperature", [0, -1, "-1", math.inf, "inf", None, "2 +", True])
 def test_a_temperature_must_be_positive(temperature):
     with pytest.raises(InvalidValueError):
-        Decimate("a", temperature)
+        Decimate("a", temperature=temperature)
 
 
 def test_budgets():

@@ -58,8 +58,8 @@ def test_symbolic_equals_numeric(model, data, options):
     tables = {scope: table + sympy.Symbol("shift") for scope, table in model.tables.items()}
     symbolic = Model.from_terms(terms, units=model.units, tables=tables)
     removed = data.draw(st.lists(st.sampled_from(model.labels), max_size=2, unique=True))
-    numeric = Decimate(removed, 0.8, **options).apply(model)
-    found = bind(Decimate(removed, "T", **options).apply(symbolic), values)
+    numeric = Decimate(removed, temperature=0.8, **options).apply(model)
+    found = bind(Decimate(removed, temperature="T", **options).apply(symbolic), values)
     states = enumerate_states(numeric).states
     assert found.energy(states) == pytest.approx(numeric.energy(states), abs=1e-9)
 
@@ -67,7 +67,7 @@ def test_symbolic_equals_numeric(model, data, options):
 def test_gaussians_in_closed_form():
     units = {"x": Unit("gaussian"), "a": Unit("spin"), "b": Unit("spin")}
     model = Model.from_terms({("x", "a"): A, ("x", "b"): B}, units=units)
-    assert Decimate("x", "T").apply(model).terms() == {
+    assert Decimate("x", temperature="T").apply(model).terms() == {
         (): A**2 / 2 + B**2 / 2 + T * log(2 * sympy.pi * T) / 2,
         ("a", "b"): A * B,
     }

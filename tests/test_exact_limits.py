@@ -106,6 +106,6 @@ def test_decimation_takes_no_text_for_a_switch(option):
 
 
 def test_a_temperature_that_differs_by_rounding_is_the_same():
-    half = Decimate(["a"], 0.1 + 0.2).apply(spins({("a", "b"): 0.3}))
-    offset = Decimate(["b"], 0.3).apply(half).terms()[()]
+    half = Decimate(["a"], temperature=0.1 + 0.2).apply(spins({("a", "b"): 0.3}))
+    offset = Decimate(["b"], temperature=0.3).apply(half).terms()[()]
     assert offset == pytest.approx(0.3 * math.log(4 * math.cosh(1)))

@@ -183,7 +183,7 @@ def test_sampled_features_say_that_they_are_sampled():
 
 def test_a_decimated_model_warns_at_another_temperature():
     model = Model.from_terms({("a", "b"): 1, ("b", "c"): 1}, unit_type="spin")
-    right, wrong = (pgmbm.compile(model, [passes.Decimate(["b"], t)]) for t in (2, 1))
+    right, wrong = (pgmbm.compile(model, [passes.Decimate(["b"], temperature=t)]) for t in (2, 1))
     assert right.log_partition(temperature=2).value == pytest.approx(2.319671)
     with pytest.warns(PgmbmWarning, match="decimated at temperature 1"):
         assert wrong.log_partition(temperature=2).value == pytest.approx(2.118007)
@@ -223,7 +223,7 @@ def test_every_public_name_resolves_and_importing_loads_nothing_heavy():
 
 def test_a_symbolic_temperature_is_bound_with_the_weights():
     model = Model.from_terms({("a", "b"): 1, ("b", "c"): -1, ("a", "c"): 1}, unit_type="spin")
-    smaller = passes.Decimate(["b"], "1/(3*beta)").apply(model)
+    smaller = passes.Decimate(["b"], temperature="1/(3*beta)").apply(model)
     for beta in (0.7, 700):
         at = {"temperature": 1 / (3 * beta)}
         found = pgmbm.compile(smaller.substitute({"beta": beta})).log_partition(**at)

@@ -85,9 +85,10 @@ def test_arguments_of_the_wrong_kind(call, message):
         call()
 
 
-def test_a_saved_model_loads_under_any_extension():
-    BITS.save("model.uai")
-    assert pgmbm.load("model.uai") == BITS
+@pytest.mark.parametrize(("name", "format"), [("model.bin", None), ("model.uai", "npz")])
+def test_a_saved_model_loads_under_any_extension(name, format):
+    BITS.save(name, format)
+    assert pgmbm.load(name) == BITS
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.errors import FileError, InvalidValueError
 
 Array: TypeAlias = NDArray[Any]
 Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
@@ -47,8 +47,13 @@ def mapping(name: str, value: object) -> Mapping[Any, Any]:
 
 
 def as_path(value: object) -> Path:
+    """A path that the system can look up, whether or not anything is there."""
     if not isinstance(value, str | PathLike) or "\0" in str(value):
         raise InvalidValueError(f"expected the path of a file, not {repr(value)[:60]}")
+    try:
+        Path(value).exists()
+    except OSError as error:
+        raise FileError(f"cannot use {value}: {error.strerror}") from None
     return Path(value)
 
 

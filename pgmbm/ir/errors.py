@@ -56,6 +56,6 @@ def unknown(what: str, found: object, valid: Iterable[object]) -> str:
 def one_of(what: str, found: T, valid: Iterable[object]) -> T:
     """Return `found` if it is among `valid`."""
     valid = list(valid)
-    if found not in valid:
+    if getattr(found, "ndim", 0) or found not in valid:
         raise InvalidValueError(unknown(what, found, valid))
     return found

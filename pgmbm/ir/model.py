@@ -203,11 +203,11 @@ class Model:
         """As `to_networkx`, for igraph."""
         return graphs.to_igraph(self, view)
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write a model file, atomically. `pgmbm.load` reads it."""
-        from pgmbm.io.models.model_file import save
+    def save(self, path: str | PathLike[str], format: str | None = None) -> None:
+        """Write atomically, in `format`, or in the one that the extension names, or as npz."""
+        from pgmbm.io.models.formats import write
 
-        save(self, path)
+        write(self, path, format, otherwise="npz")
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Model):

@@ -49,15 +49,27 @@ def _text(plain: str) -> str:
 def _groups(model: Model, limit: int) -> Iterator[tuple[str, Iterator[str]]]:
     for order, group in model.products.items():
         scopes = product_scopes(model.units, group.index[:limit])
-        yield f"products of order {order}: {len(group):,}", _factor_lines(group, scopes)
+        yield f"products of order {order}: {len(group):,}", _factor_lines(group, scopes, model)
     for group in model.table_groups:
         shape = " x ".join(map(str, group.weights.shape[1:]))
         scopes = table_scopes(model.units, group.index[:limit])
-        yield f"tables of {shape}: {len(group):,}", _factor_lines(group, scopes)
+        yield f"tables of {shape}: {len(group):,}", _factor_lines(group, scopes, None)
 
 
-def format_scope(scope: Scope) -> str:
-    return " ".join(f"{m.unit}={m.state}" if isinstance(m, State) else str(m) for m in scope)
+def format_scope(scope: Scope, model: Model | None = None) -> str:
+    """With the model, a product's members are named by their columns' own labels."""
+    return " ".join(_format_member(member, model) for member in scope)
+
+
+def _format_member(member: Any, model: Model | None) -> str:
+    label, state = (member.unit, member.state) if isinstance(member, State) else (member, None)
+    if model is not None and model.encoding is not None and label in model.encoding:
+        headings = model.encoding[label].headings()
+        if state is not None:
+            state = headings[state]
+        elif model.units[label].type == "binary" and headings != [0, 1]:
+            state = headings[1]
+    return str(label) if state is None else f"{label}={state}"
 
 
 def format_weight(weight: Any) -> str:
@@ -79,8 +91,9 @@ def _unit_lines(units: Units, limit: int) -> Iterator[str]:
         yield f"{len(members):,} {unit.role} {kind}: {', '.join(shown)}"
 
 
-def _factor_lines(group: Factors, scopes: list[Scope]) -> Iterator[str]:
+def _factor_lines(group: Factors, scopes: list[Scope], model: Model | None) -> Iterator[str]:
     for scope, weight, frozen in zip(scopes, group.weights, group.frozen, strict=False):
-        yield f"    {format_scope(scope)}: {format_weight(weight)}{' (frozen)' if frozen else ''}"
+        name = format_scope(scope, model)
+        yield f"    {name}: {format_weight(weight)}{' (frozen)' if frozen else ''}"
     if len(group) > len(scopes):
         yield f"    ... and {len(group) - len(scopes):,} more"

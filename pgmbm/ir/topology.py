@@ -41,7 +41,7 @@ class TopologyStatistics:
     clustering_exact: bool
 
 
-def topology_statistics(model: Model, rng: Seed = 0) -> TopologyStatistics:
+def topology_statistics(model: Model, *, rng: Seed = 0) -> TopologyStatistics:
     """Measure the graph that joins the units which share a factor. Large graphs are sampled."""
     from scipy.sparse import csgraph
 

@@ -1,7 +1,7 @@
 """Passes that add every possible factor."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class AllFactors(Topology):
     """Add every product of `order` of these units (by default, of all), save those of inputs."""
 
     order: int
+    _: KW_ONLY
     units: Selection | None = None
 
     def __post_init__(self) -> None:

@@ -14,7 +14,7 @@ from pgmbm.passes.topology import Between
 from pgmbm.passes.xbm import XBM
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FixProb(Between):
     """Add each possible edge with one `probability`, or exactly `n_weights` edges at random.
 

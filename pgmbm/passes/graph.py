@@ -1,7 +1,7 @@
 """A topology that the user gives."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ class Graph(Topology):
     """
 
     edges: Any = None
+    _: KW_ONLY
     path: str | Path | None = None
 
     def __post_init__(self) -> None:

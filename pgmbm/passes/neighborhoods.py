@@ -17,7 +17,7 @@ from pgmbm.passes.topology import Layered
 _DEFAULT_DEGREE = 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Neighborhoods(Layered):
     """Join each hidden unit to a centre feature and to features that depend on that centre.
 

@@ -12,7 +12,7 @@ from pgmbm.ir.units import Role
 from pgmbm.passes.base import Pass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Prune(Pass):
     """Remove products by a mask, or remove the weakest. Give one of the first four options.
 

@@ -1,7 +1,7 @@
 """A topology for data of a known shape: each hidden unit sees one window."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from pgmbm.passes.budget import check_budget
 from pgmbm.passes.topology import Layered
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReceptiveFields(Layered):
     """Join each hidden unit to a window of the first layer, laid out row by row as `shape`.
 
@@ -22,7 +22,7 @@ class ReceptiveFields(Layered):
     also joined to each other up to a distance of `link_radius`.
     """
 
-    shape: list[int] = field(kw_only=True)
+    shape: list[int]
     size: int | list[int] = 5
     link_radius: float = 0.0
 

@@ -1,7 +1,7 @@
 """Putting one trained machine on top of another."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ class Stack(Pass):
     """
 
     upper: Any = None
+    _: KW_ONLY
     path: str | Path | None = None
     on: Selection | None = None
     share: float = 0.5

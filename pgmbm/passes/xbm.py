@@ -24,7 +24,7 @@ _ATTEMPTS = 10
 _TOP_UPS = 12
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class XBM(Layered):
     """Join two layers by a scale-free graph with local edges added (Algorithm 1).
 

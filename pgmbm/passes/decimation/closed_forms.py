@@ -161,7 +161,7 @@ def _check_budget(reduction: Reduction, batches: list[Array], parts: Array, budg
             )
 
 
-def format_terms(model: Model, latex: bool = False) -> dict[Scope, str]:
+def format_terms(model: Model, *, latex: bool = False) -> dict[Scope, str]:
     """`model.terms()` with each weight as LaTeX, or as text that a spec can hold."""
     terms = model.terms()
     if not latex:

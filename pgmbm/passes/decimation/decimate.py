@@ -1,7 +1,7 @@
 """The pass."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class Decimate(Pass):
     """Sum out units, keeping log Z and the marginal of the others at one temperature."""
 
     units: Selection
+    _: KW_ONLY
     #: A number, or an expression in symbols.
     temperature: float | str | Any = 1.0
     #: Keep the lowest energy of each remaining state instead, whatever the temperature.

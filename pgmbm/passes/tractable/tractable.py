@@ -1,7 +1,7 @@
 """The pass itself: which units play which part, and the factors that join them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class Tractable(Topology):
     """
 
     width: int = 8
+    _: KW_ONLY
     triples: int = 4
     scale: float = field(default=0.1, kw_only=True)
 
