@@ -66,7 +66,7 @@ def test_a_bad_entry_of_a_sparse_matrix_is_named():
 
 @pytest.mark.parametrize("source", ["sparse", "mapped", "missing"])
 def test_memory_does_not_grow_with_the_cells(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("pgmbm.ir.energy._CHUNK_ENTRIES", 2**14)
+    monkeypatch.setattr("pgmbm.ir.rows._CHUNK_ENTRIES", 2**14)
     monkeypatch.setattr("pgmbm.ir.rows._SMALL", 2**14)
     n_rows, width = 1200, 200
     data = sparse.random_array((n_rows, width), density=0.01, rng=0).tocsr()

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 from pgmbm import Model, PgmbmWarning, Unit, passes
-from pgmbm.ir import energy
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.topology import topology_statistics
 from pgmbm.ir.units import Group, Units
@@ -175,7 +174,7 @@ def test_ranks_are_uniform(count):
 @pytest.mark.parametrize("container", ["array", "frame", "csr", "coo"])
 @pytest.mark.parametrize("dtype", [np.uint8, float])
 def test_column_deviations(container, dtype, monkeypatch):
-    monkeypatch.setattr(energy, "_CHUNK_ENTRIES", 16)
+    monkeypatch.setattr("pgmbm.ir.rows._CHUNK_ENTRIES", 16)
     rng = np.random.default_rng(0)
     rows = (rng.integers(256, size=(30, 3)) * (rng.random((30, 3)) < 0.6)).astype(dtype)
     if dtype is float:

@@ -12,9 +12,8 @@ from pgmbm.infer.gaps import Gaps
 from pgmbm.infer.query import Query
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import BudgetError
-from pgmbm.ir.rows import Rows, chunks, columns_of, count_missing, has_missing, take
+from pgmbm.ir.rows import Rows, chunks, columns_of, count_missing, has_missing, row_chunks, take
 from pgmbm.ir.units import Units
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.ir.energy import row_chunks
+from pgmbm.ir.rows import row_chunks
 
 _DIGEST = "sha256:"
 

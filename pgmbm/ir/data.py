@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.rows import LazyRows, Rows, sparse_rows
+from pgmbm.ir.rows import LazyRows, Rows, row_chunks, sparse_rows
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.rows import row_chunks
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
-
-_CHUNK_ENTRIES = 2**21
-
-
-def row_chunks(n_rows: int, entries_per_row: int) -> Iterator[slice]:
-    """Slices of rows, short enough that temporaries of this width stay small."""
-    step = max(1, _CHUNK_ENTRIES // max(1, entries_per_row))
-    return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
 
 
 def products_at(slot_values: Array, index: Array) -> Array:

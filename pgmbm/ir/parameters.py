@@ -7,8 +7,9 @@ x^2 for each modelled Gaussian, whose parameter is -1 / (2 sigma^2).
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import products_at, row_chunks
+from pgmbm.ir.energy import products_at
 from pgmbm.ir.model import Model
+from pgmbm.ir.rows import row_chunks
 
 
 def parameters(model: Model) -> Array:

@@ -7,10 +7,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import row_chunks
 
 #: A part of an array is copied outright if the whole has at most this many cells.
 _SMALL = 2**21
+_CHUNK_ENTRIES = 2**21
+
+
+def row_chunks(n_rows: int, entries_per_row: int) -> Iterator[slice]:
+    """Slices of rows, short enough that temporaries of this width stay small."""
+    step = max(1, _CHUNK_ENTRIES // max(1, entries_per_row))
+    return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,9 +8,9 @@ import numpy as np
 
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.arguments import Array, Seed, generator
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.model import Model
 from pgmbm.ir.paths import adjacency_matrix, path_lengths
+from pgmbm.ir.rows import row_chunks
 
 _MIN_TAIL = 10
 _MAX_CUTOFFS = 64

@@ -13,8 +13,8 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import as_rows, check_values
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.passes.spread import column_deviations, unwrapped

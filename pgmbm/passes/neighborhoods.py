@@ -6,9 +6,9 @@ from typing import Any, get_args
 import numpy as np
 
 from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
+from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.units import Role
 from pgmbm.passes.budget import check_budget
 from pgmbm.passes.dependence import Dependence, Measure

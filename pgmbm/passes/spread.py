@@ -7,8 +7,8 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import as_rows
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.units import Units
 
 

@@ -21,8 +21,8 @@ from pgmbm.io.tables.cells import Cells, as_cells
 from pgmbm.io.tables.data_file import Table, read_table
 from pgmbm.io.tables.spelling import folded
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.rows import row_chunks
 from pgmbm.spec.data_schema import Data, Source
 from pgmbm.spec.parse import Parsed
 from pgmbm.spec.splitting import in_fold, in_share

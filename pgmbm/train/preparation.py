@@ -8,11 +8,10 @@ import numpy as np
 
 from pgmbm.ir.adjacency import unit_scopes
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, split, with_parameters
-from pgmbm.ir.rows import Rows, take
+from pgmbm.ir.rows import Rows, row_chunks, take
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 

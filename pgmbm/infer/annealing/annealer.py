@@ -11,9 +11,9 @@ from pgmbm.backends.interface import FORBIDDEN, Start, Update, kernel_weights
 from pgmbm.infer.annealing.schedule import Schedule, default_schedule, move_costs
 from pgmbm.infer.runtime import Runtime, bursts
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, split
+from pgmbm.ir.rows import row_chunks
 from pgmbm.lower.plan import lower
 
 #: Fewer chains would cost as much, and would need kernels of their own.

@@ -14,9 +14,9 @@ from pgmbm.infer.interactions.changes import NONE, Changes, Monomials
 from pgmbm.infer.interactions.hubs import Hubs
 from pgmbm.infer.query import Query
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.factors import row_keys
+from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.units import Role
 
 #: Seconds for one hub's part of one set, when totals have a table and when they must be sorted.

@@ -11,8 +11,8 @@ from scipy.special import log_expit
 
 from pgmbm.interop.sklearn.base import dense
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.model import Model
+from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.unit_types import UNIT_TYPES, Kind
 
 #: A row's pseudo-likelihood is summed over this many columns at most.

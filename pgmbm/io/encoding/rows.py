@@ -15,9 +15,9 @@ from pgmbm.io.tables.data_file import Table
 from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.io.tables.spelling import as_text
 from pgmbm.ir.arguments import Array, mapping
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import InvalidValueError, PgmbmError, unknown, warn
 from pgmbm.ir.model import Model
+from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Label, Units
 

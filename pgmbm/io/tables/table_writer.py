@@ -23,8 +23,8 @@ from pgmbm.io.tables.delimited import Delimited
 from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.io.text import Text
 from pgmbm.ir.arguments import Array, as_path
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, warn
+from pgmbm.ir.rows import row_chunks
 
 #: Any other unknown suffix gets text; under one of these, no program could open it.
 _NOT_WRITTEN = {

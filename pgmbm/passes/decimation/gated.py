@@ -11,8 +11,9 @@ from functools import partial
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import products_at, row_chunks
+from pgmbm.ir.energy import products_at
 from pgmbm.ir.factors import Factors
+from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.passes.decimation.discrete import as_products, joint_states

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import row_chunks
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.factors import Factors
+from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.symbols import as_weights, symbol_names
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
