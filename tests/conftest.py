@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,15 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+gc.set_threshold(20_000)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector():
+    """Libraries and compiled kernels stay to the end, and walking them took a tenth of the time."""
+    gc.collect()
+    gc.freeze()
 
 
 def _folder(variable):

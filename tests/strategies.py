@@ -1,5 +1,7 @@
 """Random hypergraphs of mixed types and orders, small enough to enumerate."""
 
+from functools import cache
+
 import numpy as np
 from hypothesis import strategies as st
 
@@ -10,6 +12,12 @@ DISCRETE = ("binary", "spin", "categorical")
 ALL_TYPES = (*DISCRETE, "gaussian")
 
 seeds = st.integers(0, 2**32 - 1)
+
+
+@cache
+def _scopes(labels, max_order, most):
+    scope = st.lists(st.sampled_from(labels), min_size=1, max_size=max_order, unique=True)
+    return st.lists(scope, max_size=most)
 
 
 @st.composite
@@ -37,8 +45,7 @@ def models(
         )
 
     def scopes(labels, most):
-        scope = st.lists(st.sampled_from(labels), min_size=1, max_size=max_order, unique=True)
-        return draw(st.lists(scope, max_size=most)) if labels else []
+        return draw(_scopes(tuple(labels), max_order, most)) if labels else []
 
     terms = {(): rng.normal()}
     for scope in scopes(list(units), 10):

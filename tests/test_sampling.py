@@ -128,22 +128,18 @@ def test_a_spin_beside_a_category(backend, order):
     assert set(rows[:, order.index("s")]) == {-1, 1}
 
 
-@on_each_backend
-def test_chains_differ_and_a_seed_gives_one_result_in_any_process(backend):
-    script = (
-        "import hashlib, pgmbm;"
-        "m = pgmbm.Model.from_terms({(f's{i}',): 0.0 for i in range(64)}, unit_type='spin');"
-        f"x = pgmbm.compile(m, backend='{backend}').trace(1, chains=100, burn_in=1, rng=5).states;"
-        "print(len({row.tobytes() for row in x[0]}), hashlib.sha256(x.tobytes()).hexdigest())"
-    )
-    first, second = (
-        subprocess.check_output(
-            [sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed}, text=True
-        )
-        for seed in "12"
-    )
-    assert first == second
-    assert first.startswith("100 ")
+def test_chains_differ_and_a_seed_gives_one_result_in_any_process(capsys):
+    script = f"""
+import hashlib, pgmbm
+m = pgmbm.Model.from_terms({{(f"s{{i}}",): 0.0 for i in range(64)}}, unit_type="spin")
+for backend in {list(BACKENDS)}:
+    x = pgmbm.compile(m, backend=backend).trace(1, chains=100, burn_in=1, rng=5).states
+    print(len({{row.tobytes() for row in x[0]}}), hashlib.sha256(x.tobytes()).hexdigest())
+"""
+    exec(script, {})
+    own, env = capsys.readouterr().out, {**os.environ, "PYTHONHASHSEED": "random"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == own
+    assert [line.split()[0] for line in own.splitlines()] == ["100"] * len(BACKENDS)
 
 
 @on_each_backend
