@@ -46,13 +46,15 @@ def test_havel_hakimi_gives_the_graph_that_networkx_gives(n_left, n_right, seed)
     matrix = rng.random((n_left, n_right)) < rng.random()
     left, right = (np.sort(matrix.sum(axis=axis))[::-1] for axis in (1, 0))
     assert degrees.is_realisable(left, right)
-    assert sorted(degrees.havel_hakimi(left, right)) == networkx_keys(left, right)
+    assert degrees.havel_hakimi(left, right).tolist() == networkx_keys(left, right)
 
 
-def test_compiled_havel_hakimi_equals_interpreted(monkeypatch):
-    expected = xbm(60, 40, rng=0)
-    monkeypatch.setattr(degrees, "_COMPILE_FROM", 0)
-    assert xbm(60, 40, rng=0) == expected
+@pytest.mark.parametrize("shape", [(300, 200), (40, 900), (900, 40)])
+@pytest.mark.parametrize("gamma", [1.5, 2, 3])
+def test_havel_hakimi_equals_networkx_on_power_laws(shape, gamma):
+    drawn = degrees.power_law_degrees(*shape, gamma, 4, np.random.default_rng(0))
+    left, right = degrees.realisable_degrees(*drawn, max(int(layer.sum()) for layer in drawn))
+    assert degrees.havel_hakimi(left, right).tolist() == networkx_keys(left, right)
 
 
 def test_a_small_graph_needs_no_heavy_import():

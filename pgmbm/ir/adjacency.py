@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.indexing import ascends, count_in_rows, distinct
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 def unit_scopes(model: Model) -> Iterator[Array]:
     """For each of `factor_groups`, the (n, order) units of its factors."""
     for group in model.products.values():
-        yield model.units.slot_unit[group.index]
+        yield model.units.owners(group.index)
     for group in model.table_groups:
         yield group.index
 
@@ -30,10 +31,12 @@ def primal_edges(model: Model) -> Array:
         for scopes in unit_scopes(model)
         for first, second in itertools.combinations(range(scopes.shape[1]), 2)
     ]
-    ordered = np.sort(np.concatenate([np.empty(0, np.int64), *keys]), kind="stable")
-    return np.column_stack(np.divmod(ordered[np.diff(ordered, prepend=-1) > 0], size))
+    if not keys:
+        return np.empty((0, 2), np.int64)
+    joined = np.concatenate(keys)
+    return np.column_stack(np.divmod(joined if ascends(joined) else distinct(joined), size))
 
 
 def are_independent(model: Model, mask: Array) -> bool:
     """Whether no factor holds two of the units under this mask."""
-    return all(mask[scopes].sum(axis=1).max() <= 1 for scopes in unit_scopes(model))
+    return all(count_in_rows(mask, scopes).max() <= 1 for scopes in unit_scopes(model))

@@ -1,7 +1,7 @@
 """Checks on the values that users give for units: data rows, full states and evidence."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from numbers import Real
 from os import PathLike
@@ -11,7 +11,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.rows import LazyRows, Rows, row_chunks, sparse_rows
+from pgmbm.ir.rows import LazyRows, Rows, SparseRows, row_chunks, sparse_rows
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 
@@ -126,6 +126,8 @@ def _match_by_name(columns: Units, frame: Any) -> Any:
         counts = Counter(names)
         if repeated := {names[i] for i in found if i is not None and counts[names[i]] > 1}:
             raise InvalidValueError(f"the data has two columns named {repeated.pop()!r}")
+        if found == list(range(len(names))):
+            return _values(frame)
         return _values(frame.iloc[:, found] if hasattr(frame, "iloc") else frame[:, found])
     has_own_names = any(columns.groups[group].labels for group in np.unique(columns.group))
     if not has_own_names and set(found) == {None}:
@@ -156,26 +158,47 @@ def check_values(
     columns: Units, rows: Rows, *, fractions: bool = False, missing: bool = False
 ) -> None:
     """Refuse a value that its unit cannot take, naming the row and the unit."""
-    is_gaussian, is_spin = columns.kind == Kind.GAUSSIAN, columns.kind == Kind.SPIN
-    low = np.where(is_gaussian, -np.finfo(float).max, -1.0 * is_spin)
-    high = np.where(is_gaussian, np.finfo(float).max, columns.n_states - 1.0)
-    is_real = is_gaussian | (fractions & (columns.kind != Kind.CATEGORICAL))
-    may_be_missing = missing & (columns.role != Role.INPUT)
-    is_whole = rows.dtype.kind != "f"
-    range_suffices = len(columns) and not is_spin.any() and (is_whole or is_real.all())
-    for chunk in row_chunks(len(rows), len(columns)):
-        values = rows[chunk]
-        if range_suffices and values.min() >= low.max() and values.max() <= high.min():
-            continue
-        valid = (values >= low) & (values <= high) & ~(is_spin & (values == 0))
-        if not is_whole:
-            valid &= is_real | (values == np.rint(values))
-            valid |= may_be_missing & np.isnan(values)
-        if not valid.all():
-            row, column = np.argwhere(~valid)[0]
-            place = f"row {chunk.start + row}, " if len(rows) > 1 else ""
-            reason = _complaint(columns, column, values[row, column].item())
-            raise InvalidValueError(f"{place}column {columns.label(column)!r}: {reason}")
+    allowed = _Allowed(columns, fractions, missing)
+    is_quick = isinstance(rows, SparseRows) and not allowed.is_spin.any()
+    for row, column in allowed.faulty_entries(rows) if is_quick else allowed.faulty_cells(rows):
+        place = f"row {row}, " if len(rows) > 1 else ""
+        reason = _complaint(columns, column, rows[row : row + 1][0, column].item())
+        raise InvalidValueError(f"{place}column {columns.label(column)!r}: {reason}")
+
+
+class _Allowed:
+    """The values that each column may hold, and the (row, column) of cells that hold others."""
+
+    def __init__(self, columns: Units, fractions: bool, missing: bool) -> None:
+        is_gaussian, self.is_spin = columns.kind == Kind.GAUSSIAN, columns.kind == Kind.SPIN
+        self.low = np.where(is_gaussian, -np.finfo(float).max, -1.0 * self.is_spin)
+        self.high = np.where(is_gaussian, np.finfo(float).max, columns.n_states - 1.0)
+        self.is_real = is_gaussian | (fractions & (columns.kind != Kind.CATEGORICAL))
+        self.may_be_missing = missing & (columns.role != Role.INPUT)
+
+    def faulty_cells(self, rows: Rows) -> Iterator[tuple[int, int]]:
+        is_interval = not self.is_spin.any() and (rows.dtype.kind != "f" or self.is_real.all())
+        low, high = self.low.max(initial=-np.inf), self.high.min(initial=np.inf)
+        for chunk in row_chunks(*rows.shape) if len(self.low) else ():
+            values = rows[chunk]
+            if not (is_interval and values.min() >= low and values.max() <= high):
+                for place in np.flatnonzero(~self._holds(values, slice(None))):
+                    yield chunk.start + place // len(self.low), place % len(self.low)
+
+    def faulty_entries(self, rows: Any) -> Iterator[tuple[int, int]]:
+        """For `SparseRows` whose columns all allow 0."""
+        for first, columns, values in rows.entries():
+            for entry in np.flatnonzero(~self._holds(values, columns)):
+                row = np.searchsorted(rows.matrix.indptr, first + entry, side="right") - 1
+                yield row, columns[entry]
+
+    def _holds(self, values: Array, at: slice | Array) -> Array:
+        valid = (values >= self.low[at]) & (values <= self.high[at])
+        valid &= ~(self.is_spin[at] & (values == 0))
+        if values.dtype.kind == "f":
+            valid &= self.is_real[at] | (values == np.rint(values))
+            valid |= self.may_be_missing[at] & np.isnan(values)
+        return valid
 
 
 def _complaint(columns: Units, column: int, value: float) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array, read_only
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.indexing import are_among, ascends, rows_ascend
 from pgmbm.ir.symbols import as_weights
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
@@ -96,8 +97,12 @@ def row_keys(*indices: Array) -> list[Array]:
 
 def rows_in(index: Array, other: Array) -> Array:
     """Which rows of `index` are rows of `other` too. The order within a row does not count."""
-    keys, other_keys = row_keys(np.sort(index, axis=1), np.sort(other, axis=1))
-    return np.isin(keys, other_keys)
+    keys, other_keys = row_keys(_sorted_rows(index), _sorted_rows(other))
+    return are_among(keys, np.sort(other_keys))
+
+
+def _sorted_rows(index: Array) -> Array:
+    return index if rows_ascend(index) else np.sort(index, axis=1)
 
 
 def canonical(
@@ -131,14 +136,12 @@ def _simplify_products(units: Units, group: Factors) -> Iterator[Factors]:
     _check_range(group.index, units.n_slots)
     if group.weights.ndim != 1:
         raise InvalidValueError(f"a product has one weight, not shape {group.weights.shape[1:]}")
-    index = group.index
-    if not (index[:, 1:] > index[:, :-1]).all():
-        index = np.sort(index, axis=1)
-    owner = units.slot_unit[index]
-    same_unit = owner[:, 1:] == owner[:, :-1]
-    if not same_unit.any():
+    index = _sorted_rows(group.index)
+    owner = units.owners(index)
+    if rows_ascend(owner):
         yield group.with_index(index)
         return
+    same_unit = owner[:, 1:] == owner[:, :-1]
     repeated = owner[:, 1:][same_unit]
     if len(squared := repeated[units.kind[repeated] == Kind.GAUSSIAN]):
         raise InvalidValueError(
@@ -187,7 +190,7 @@ def _merge(groups: list[Factors]) -> Factors:
             np.concatenate([group.frozen for group in groups]),
         )
     (keys,) = row_keys(joined.index)
-    if (keys[1:] > keys[:-1]).all():
+    if ascends(keys):
         return joined
     order = np.argsort(keys, kind="stable")
     starts = np.flatnonzero(np.diff(keys[order], prepend=-1))

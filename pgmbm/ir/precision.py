@@ -12,6 +12,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
+from pgmbm.ir.indexing import count_in_rows
 from pgmbm.ir.terms import product_scopes
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
@@ -75,8 +76,7 @@ def gaussian_couplings(model: Model) -> list[tuple[Array, Factors]]:
     is_gaussian = np.isin(units.slot_unit, units.gaussians)
     found = []
     for group in model.products.values():
-        mask = is_gaussian[group.index]
-        count = mask.sum(axis=1)
+        count = count_in_rows(is_gaussian, group.index)
         if count.max() > 2:
             scope = product_scopes(units, group.index[count > 2][:1])[0]
             raise InvalidValueError(
@@ -84,8 +84,10 @@ def gaussian_couplings(model: Model) -> list[tuple[Array, Factors]]:
             )
         rows = count == 2
         if rows.any():
-            pairs = units.slot_unit[group.index[rows][mask[rows]].reshape(-1, 2)]
-            found.append((pairs, next(group.take(rows).keeping(~mask[rows]))))
+            coupling = group.take(rows)
+            mask = is_gaussian[coupling.index]
+            pairs = units.slot_unit[coupling.index[mask].reshape(-1, 2)]
+            found.append((pairs, next(coupling.keeping(~mask))))
     return found
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.memory import FEWER_ROWS, require_room
 
 #: A part of an array is copied outright if the whole has at most this many cells.
 _SMALL = 2**21
@@ -33,6 +35,7 @@ class LazyRows:
         return self.fetch(rows)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        require_room("making these rows dense", self.shape, self.dtype.itemsize, FEWER_ROWS)
         return np.asarray(self[:], dtype)
 
     @property
@@ -44,10 +47,23 @@ class LazyRows:
         return self[:0].dtype
 
 
+@dataclass(frozen=True, eq=False)
+class SparseRows(LazyRows):
+    """What need not see the zeros reads the entries, in time that the width does not affect."""
+
+    #: CSR, with sorted columns and no entry twice.
+    matrix: Any
+
+    def entries(self) -> Iterator[tuple[int, Array, Array]]:
+        """Runs of stored entries, row by row: the first one's number, the columns, the values."""
+        for some in row_chunks(self.matrix.nnz, 1):
+            yield some.start, self.matrix.indices[some], self.matrix.data[some]
+
+
 Rows: TypeAlias = Array | LazyRows
 
 
-def sparse_rows(matrix: Any) -> LazyRows:
+def sparse_rows(matrix: Any) -> SparseRows:
     """For any of scipy's sparse containers, holding real numbers."""
     matrix = matrix.tocsr()
     if not matrix.has_canonical_format:
@@ -57,7 +73,11 @@ def sparse_rows(matrix: Any) -> LazyRows:
     # Bytes make dense rows an eighth the size, and kernels read them as they are.
     is_bytes = all(((part >= 0) & (part <= 255) & (part == np.rint(part))).all() for part in parts)
     dtype = np.uint8 if is_bytes else matrix.dtype
-    return LazyRows(matrix.shape[0], lambda rows: matrix[rows].astype(dtype, copy=False).toarray())
+    return SparseRows(matrix.shape[0], partial(_dense_rows, matrix, dtype), matrix)
+
+
+def _dense_rows(matrix: Any, dtype: Any, rows: slice | Array) -> Array:
+    return matrix[rows].astype(dtype, copy=False).toarray()
 
 
 def take(rows: Rows, numbers: Array) -> Rows:
@@ -91,7 +111,13 @@ def chunks(rows: Rows) -> Iterator[Array]:
 def count_missing(rows: Rows) -> Array:
     """The NaN cells of each column."""
     counts = np.zeros(rows.shape[1], np.int64)
-    for chunk in chunks(rows) if rows.dtype.kind == "f" else ():
+    if rows.dtype.kind != "f":
+        return counts
+    if isinstance(rows, SparseRows):
+        for _, columns, values in rows.entries():
+            np.add.at(counts, columns[np.isnan(values)], 1)
+        return counts
+    for chunk in chunks(rows):
         if np.isnan(chunk.min(initial=0)):
             counts += np.isnan(chunk).sum(axis=0)
     return counts

@@ -13,6 +13,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array, positive, read_only, whole
 from pgmbm.ir.errors import InvalidValueError, one_of, unknown
+from pgmbm.ir.indexing import runs
 from pgmbm.ir.unit_types import UNIT_TYPES, Kind, UnitType
 
 Label: TypeAlias = str | int | tuple[Any, ...]
@@ -174,10 +175,13 @@ class Units(Mapping[Label, Unit]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Units):
             return super().__eq__(other)
-        columns = ("kind", "role", "n_states", "sigma")
-        return (
-            all(np.array_equal(getattr(self, name), getattr(other, name)) for name in columns)
-            and self.labels == other.labels
+
+        def agree(*names: str) -> bool:
+            return all(np.array_equal(getattr(self, n), getattr(other, n)) for n in names)
+
+        return agree("kind", "role", "n_states", "sigma") and (
+            (self.groups == other.groups and agree("group", "position"))
+            or self.labels == other.labels
         )
 
     def __repr__(self) -> str:
@@ -279,9 +283,11 @@ class Units(Mapping[Label, Unit]):
 
     def slots(self, units: Array) -> Array:
         """All slots of these units, in their order."""
-        width = self.width[units]
-        shift = self.first_slot[units] - (np.cumsum(width) - width)
-        return np.repeat(shift, width) + np.arange(width.sum())
+        return runs(self.first_slot[units], self.width[units])
+
+    def owners(self, slots: Array) -> Array:
+        """The unit of each slot. It may be `slots` itself."""
+        return slots if self.n_slots == len(self) else self.slot_unit[slots]
 
     def batches(self, units: Array) -> Iterator[Batch]:
         """Split units into batches that one call of a `UnitType` method can serve."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors, row_keys
+from pgmbm.ir.indexing import ascends, rows_ascend
 from pgmbm.ir.precision import check_normalisable
 from pgmbm.ir.terms import product_scopes, table_scopes
 from pgmbm.ir.unit_types import Kind
@@ -25,7 +26,7 @@ def verify(model: Model) -> None:
         raise InvalidValueError(f"the offset must be finite, not {model.offset}")
     for group in model.products.values():
         _verify_index(group, units.n_slots)
-        if not (np.diff(units.slot_unit[group.index], axis=1) > 0).all():
+        if not rows_ascend(units.owners(group.index)):
             raise InvalidValueError("a product names one unit twice")
         if group.weights.dtype != object and (bad := ~np.isfinite(group.weights)).any():
             raise InvalidValueError(
@@ -56,7 +57,7 @@ def _verify_index(group: Factors, size: int) -> None:
     index = group.index
     if index.size == 0 or index.min() < 0 or index.max() >= size:
         raise InvalidValueError(f"a factor group is empty, or leaves the indices 0 to {size - 1}")
-    if (np.diff(index, axis=1) <= 0).any() or (np.diff(row_keys(index)[0]) <= 0).any():
+    if not (rows_ascend(index) and ascends(row_keys(index)[0])):
         raise InvalidValueError("a factor group is not sorted, or holds a factor twice")
 
 

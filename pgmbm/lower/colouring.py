@@ -4,6 +4,7 @@ import numpy as np
 
 from pgmbm.ir.adjacency import are_independent, primal_edges
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.indexing import count_in_rows
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Role
 
@@ -34,7 +35,7 @@ def _colour_subgraph(model: Model, is_chosen: Array) -> list[Array]:
 
 def _edges_among(model: Model, is_chosen: Array) -> Array:
     edges = primal_edges(model)
-    return edges[is_chosen[edges].all(axis=1)]
+    return edges.compress(count_in_rows(is_chosen, edges) == 2, axis=0)
 
 
 def _two_colours(edges: Array, is_chosen: Array, is_hidden: Array) -> list[Array] | None:

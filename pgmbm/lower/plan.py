@@ -8,10 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.indexing import count_in_rows
 from pgmbm.ir.model import Model
+from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.units import Role
 from pgmbm.lower.colouring import colour
 from pgmbm.lower.layout import Layout, Terms, lay_out
+
+#: The width to claim of `row_chunks`, for runs whose temporaries stay in the cache.
+_IN_CACHE = 64
 
 
 class Incidences(NamedTuple):
@@ -46,7 +51,7 @@ class Plan:
     @cached_property
     def unsummed_terms(self) -> tuple[Terms, ...]:
         is_summed = self.layout.rows_of(self.summed)
-        return tuple(t.take(is_summed[t.rows].sum(axis=1) == 0) for t in self.layout.terms)
+        return tuple(t.take(count_in_rows(is_summed, t.rows) == 0) for t in self.layout.terms)
 
     @cached_property
     def cost(self) -> int:
@@ -59,14 +64,7 @@ class Plan:
     def incidences(self, units: Array) -> Iterator[Incidences]:
         """What the rows of these units read, blocks aside: for each order, sorted by target."""
         is_target = self.layout.rows_of(units)
-        for rows, parameter in self.layout.terms:
-            order = rows.shape[1]
-            is_square = rows[:, :1] == rows[:, 1:2]  # a precision, not a field
-            term, position = np.nonzero(is_target[rows] & ~is_square)
-            by_target = np.argsort(rows[term, position], kind="stable")
-            term, position = term[by_target], position[by_target]
-            others = (position[:, None] + np.arange(1, order)) % order
-            yield Incidences(rows[term, position], rows[term[:, None], others], parameter[term])
+        return (_incidences(terms, is_target) for terms in self.layout.terms)
 
     def __str__(self) -> str:
         layout = self.layout
@@ -78,6 +76,28 @@ class Plan:
         for rows, _ in layout.terms:
             lines.append(f"  sparse products of {rows.shape[1]} rows: {len(rows):,}")
         return "\n".join(lines)
+
+
+def _incidences(terms: Terms, is_target: Array) -> Incidences:
+    order, entries = terms.rows.shape[1], terms.rows.ravel()
+    is_read = is_target[terms.rows]
+    is_read[np.flatnonzero(terms.rows[:, 0] == terms.rows[:, 1])] = False  # precisions
+    # A target and its place in one integer sort many times faster than a stable argsort.
+    shift, target = len(entries).bit_length(), np.flatnonzero(is_read)
+    for some in row_chunks(len(target), _IN_CACHE):
+        target[some] |= entries[target[some]] << shift
+    target.sort()
+    others, parameter = np.empty((len(target), order - 1), np.int64), np.empty_like(target)
+    for some in row_chunks(len(target), _IN_CACHE):
+        place = target[some] & ((1 << shift) - 1)
+        term = place // order
+        parameter[some], first = terms.parameter[term], term * order
+        for step in range(1, order):
+            place += 1
+            place -= order * (place == first + order)
+            others[some, step - 1] = entries[place]
+        target[some] >>= shift
+    return Incidences(target, others, parameter)
 
 
 def lower_for_holding(model: Model, patchy: Array, layout: Layout | None = None) -> Plan:

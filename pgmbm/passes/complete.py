@@ -8,6 +8,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array, Seed, generator, whole
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.indexing import runs
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Role, Selection
 from pgmbm.passes.budget import check_budget
@@ -59,7 +60,5 @@ def _combinations(n: int, order: int, first_below: int) -> Array:
     for column in range(1, order):
         last = rows[:, -1]
         choices = n - order + column - last
-        following = np.repeat(last + 1 - (np.cumsum(choices) - choices), choices)
-        following += np.arange(len(following))
-        rows = np.column_stack([np.repeat(rows, choices, axis=0), following])
+        rows = np.column_stack([np.repeat(rows, choices, axis=0), runs(last + 1, choices)])
     return rows

@@ -1,14 +1,11 @@
 """Degree sequences of bipartite graphs, and the graphs that have them."""
 
-from collections.abc import Callable
-from functools import cache
+from array import array
 
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-
-# Below this many nodes, interpreting the Havel-Hakimi loop is quicker than compiling it.
-_COMPILE_FROM = 200_000
+from pgmbm.ir.indexing import runs
 
 
 def power_law_degrees(
@@ -64,44 +61,47 @@ def _apportion(shares: Array, total: int, cap: int) -> Array:
     return np.sort(degrees)[::-1]
 
 
+def _conjugate(degrees: Array, length: int = 0) -> Array:
+    """How many of the degrees are at least 1, at least 2, and so on: `length` counts or more."""
+    return np.cumsum(np.bincount(degrees, minlength=length + 1)[::-1])[::-1][1:]
+
+
 def is_realisable(left: Array, right: Array) -> bool:
     """The Gale-Ryser test, for falling lists of equal sum."""
-    at_least = np.cumsum(np.bincount(right, minlength=len(left) + 1)[::-1])[::-1]
-    return bool((np.cumsum(left) <= np.cumsum(at_least[1 : len(left) + 1])).all())
+    return bool((np.cumsum(left) <= np.cumsum(_conjugate(right, len(left))[: len(left)])).all())
 
 
 def havel_hakimi(left: Array, right: Array) -> Array:
-    """The graph with these falling, realisable degrees, as keys i * len(right) + j.
+    """The graph with these falling, realisable degrees, as ascending keys i * len(right) + j.
 
-    Each left node in turn, by falling degree, joins the right nodes that lack most edges.
+    Each left node in turn, by falling degree, joins the right nodes that lack most edges. Among
+    ties the last are taken, so the right nodes stay sorted and the neighbours are two runs.
     """
-    nodes = np.argsort(left, kind="stable")[::-1][: np.count_nonzero(left)]
-    find_runs = _find_runs if len(nodes) < _COMPILE_FROM else _compiled_find_runs()
-    runs = np.zeros((len(nodes), 4), np.int64)
-    find_runs(left[nodes], -right, runs)
-    starts = (runs[:, 0::2] + nodes[:, None] * len(right)).ravel()
-    lengths = (runs[:, 1::2] - runs[:, 0::2]).ravel()
-    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+    left = left[left > 0]
+    nodes = np.argsort(left, kind="stable")[::-1]
+    heads, stops = np.empty((2, len(left)), np.int64)
+    heads[nodes], stops[nodes] = _tied_runs(left, _conjugate(right))
+    firsts = np.arange(len(left)) * len(right)
+    starts = np.column_stack([firsts, firsts + stops - (left - heads)])
+    return runs(starts.ravel(), np.column_stack([heads, left - heads]).ravel())
 
 
-def _find_runs(degrees: Array, surplus: Array, runs: Array) -> None:
-    """Write each node's neighbours as two runs: (start, stop, start, stop).
+def _tied_runs(degrees: Array, conjugate: Array) -> tuple[Array, Array]:
+    """For each degree d in turn, where the run of right nodes that tie with the d-th lies.
 
-    Among ties the last are taken, so `surplus` stays sorted and a node costs O(degree + log n).
+    Those two ends are the neighbours of d in the conjugate of what the right nodes lack, and
+    joining d nodes merges them into head + stop - d. The conjugate is kept as two stacks that
+    meet at d. As d only falls, the whole takes linear time.
     """
-    for node in range(len(degrees)):
-        degree = degrees[node]
-        tied = surplus[degree - 1]
-        head = np.searchsorted(surplus, tied, side="left")
-        stop = np.searchsorted(surplus, tied, side="right")
-        start = stop - (degree - head)
-        surplus[:head] += 1
-        surplus[start:stop] += 1
-        runs[node, 1], runs[node, 2], runs[node, 3] = head, start, stop
-
-
-@cache
-def _compiled_find_runs() -> Callable[[Array, Array, Array], None]:
-    import numba
-
-    return numba.njit(_find_runs)
+    above, below = array("q", conjugate.astype(np.int64).tobytes()), array("q")
+    heads, stops = array("q"), array("q")
+    for degree in array("q", degrees.astype(np.int64).tobytes()):
+        while below and below[-1] >= degree:
+            above.append(below.pop())
+        while above[-1] < degree:
+            below.append(above.pop())
+        head = below.pop() if below else 0
+        heads.append(head)
+        stops.append(above[-1])
+        above[-1] += head - degree
+    return np.asarray(heads), np.asarray(stops)

@@ -6,7 +6,7 @@ from typing import Any, get_args
 import numpy as np
 
 from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
-from pgmbm.ir.errors import InvalidValueError, one_of
+from pgmbm.ir.errors import BudgetError, InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.units import Role
@@ -15,6 +15,8 @@ from pgmbm.passes.dependence import Dependence, Measure
 from pgmbm.passes.topology import Layered
 
 _DEFAULT_DEGREE = 20
+#: Pairs of features to weigh: over an hour's work.
+_MAX_PAIRS = 10**11
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +63,11 @@ class Neighborhoods(Layered):
             n_edges = self.n_weights - self.n_links
         n_edges = min(n_edges, n_live * len(hidden))
         check_budget("neighborhoods", n_edges + n_links, 2, "lower n_weights")
+        if (n_pairs := (len(hidden) + n_live * bool(n_links)) * len(features)) > _MAX_PAIRS:
+            raise BudgetError(
+                f"neighborhoods would weigh {n_pairs:.2g} pairs of features, over its limit of "
+                f"{_MAX_PAIRS:.0e}; use xbm, which is linear, or fewer hidden units and no n_links"
+            )
 
         degrees = np.diff(np.arange(len(hidden) + 1) * n_edges // max(len(hidden), 1))
         hidden, degrees = hidden[degrees > 0], degrees[degrees > 0]

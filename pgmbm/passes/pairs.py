@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.indexing import distinct
 from pgmbm.ir.units import Role, Units
 
 
@@ -50,12 +51,6 @@ def pairs_at(blocks: list[Block], ranks: Array) -> Array:
     cuts = np.searchsorted(ranks, starts)
     parts = [block.at(ranks[cuts[i] : cuts[i + 1]] - starts[i]) for i, block in enumerate(blocks)]
     return np.concatenate([np.empty((0, 2), np.int64), *parts])
-
-
-def distinct(keys: Array) -> Array:
-    """As `np.unique` for integers from 0, whose hashing is far slower on millions of keys."""
-    keys = np.sort(keys)
-    return keys[np.diff(keys, prepend=-1) > 0]
 
 
 def draw_ranks(total: int, count: int, rng: np.random.Generator) -> Array:

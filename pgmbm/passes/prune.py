@@ -75,9 +75,7 @@ class Prune(Pass):
         if self.threshold is not None:
             keep = sizes >= self.threshold
         else:
-            keep = np.ones(len(sizes), bool)
-            count = self._n_removed(model, int(np.isfinite(sizes).sum()))
-            keep[np.argsort(sizes, kind="stable")[:count]] = False
+            keep = ~_weakest(sizes, self._n_removed(model, int(np.isfinite(sizes).sum())))
         masks = np.split(keep, np.cumsum([len(g) for g in groups], dtype=int))
         return {g.order: mask for g, mask in zip(groups, masks[:-1], strict=True)}
 
@@ -93,17 +91,35 @@ class Prune(Pass):
         return count
 
 
-def _as_mask(keep: Any) -> Array:
-    try:
-        mask = np.asarray(keep.toarray() if hasattr(keep, "toarray") else keep)
-    except ValueError:
-        raise InvalidValueError("the rows of keep must have one length") from None
-    if mask.dtype.kind not in "biuf" or not ((mask == 0) | (mask == 1)).all():
+def _weakest(sizes: Array, count: int) -> Array:
+    """A mask of the `count` smallest, in linear time. Of equals, the first are taken."""
+    if count == 0:
+        return np.zeros(len(sizes), bool)
+    limit = np.partition(sizes, count - 1)[count - 1]
+    mask = sizes < limit
+    mask[np.flatnonzero(sizes == limit)[: count - np.count_nonzero(mask)]] = True
+    return mask
+
+
+def _as_mask(keep: Any) -> Any:
+    """An array, or a CSR array for a sparse matrix."""
+    if hasattr(keep, "tocsr") and keep.ndim == 2:
+        from scipy.sparse import csr_array
+
+        mask = csr_array(keep, copy=True)
+        mask.sum_duplicates()
+        values = mask.data
+    else:
+        try:
+            mask = values = np.asarray(keep.toarray() if hasattr(keep, "toarray") else keep)
+        except ValueError:
+            raise InvalidValueError("the rows of keep must have one length") from None
+    if values.dtype.kind not in "biuf" or not ((values == 0) | (values == 1)).all():
         raise InvalidValueError("keep must hold only true and false, or 1 and 0")
     return mask.astype(bool, copy=False)
 
 
-def _pairs_under(model: Model, matrix: Array) -> Array:
+def _pairs_under(model: Model, matrix: Any) -> Array:
     """Which pairs a visible x hidden matrix keeps. It keeps all that it does not cover."""
     units = model.units
     visible = np.flatnonzero(units.role == Role.VISIBLE)
@@ -112,10 +128,11 @@ def _pairs_under(model: Model, matrix: Array) -> Array:
             f"keep has shape {matrix.shape}, but the model has {len(visible)} visible "
             f"and {len(units.hidden)} hidden units"
         )
-    pairs = units.slot_unit[model.factors(2)[0]]
-    keep = np.ones(len(pairs), bool)
+    pairs = units.owners(model.factors(2)[0])
+    keep, place = np.ones(len(pairs), bool), np.zeros(len(units), np.int64)
+    place[visible], place[units.hidden] = map(np.arange, matrix.shape)
     for first, second in (pairs.T, pairs.T[::-1]):
         covered = (units.role[first] == Role.VISIBLE) & (units.role[second] == Role.HIDDEN)
-        rows = np.searchsorted(visible, first[covered])
-        keep[covered] = matrix[rows, np.searchsorted(units.hidden, second[covered])]
+        if covered.any():
+            keep[covered] = matrix[place[first[covered]], place[second[covered]]]
     return keep

@@ -11,12 +11,13 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
 from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.ir.indexing import are_among, distinct
 from pgmbm.ir.model import Model
 from pgmbm.ir.paths import adjacency_matrix, path_lengths
 from pgmbm.ir.units import Units
 from pgmbm.passes.budget import check_budget
 from pgmbm.passes.degrees import havel_hakimi, power_law_degrees, realisable_degrees
-from pgmbm.passes.pairs import distinct, draw_ranks
+from pgmbm.passes.pairs import Block, draw_ranks
 from pgmbm.passes.spread import column_deviations
 from pgmbm.passes.topology import Layered
 
@@ -62,8 +63,7 @@ class XBM(Layered):
                 f"n_weights is {self.n_weights:,}, but only {total:,} edges can exist"
             )
         keys = self._small_world(self._importance(model.units, visible, data), len(hidden), rng)
-        pairs = np.column_stack([visible[keys // len(hidden)], hidden[keys % len(hidden)]])
-        return self.join(model, pairs, rng)
+        return self.join(model, Block(visible, hidden).at(keys), rng)
 
     def draw(self, importance: Array, n_hidden: int, rng: np.random.Generator) -> Array:
         """Steps 1 to 5: the ascending keys of one graph."""
@@ -188,7 +188,7 @@ def _top_up(
         if (missing := n_edges - len(keys)) == 0:
             return keys
         drawn = distinct(_local_edges(shape, rounds, sigma, rng))
-        new = drawn[keys[np.searchsorted(keys[:-1], drawn)] != drawn]
+        new = drawn[~are_among(drawn, keys)]
         if len(new) > missing:
             new = new[draw_ranks(len(new), missing, rng)]
         elif 4 * len(new) < missing:

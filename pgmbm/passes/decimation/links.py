@@ -11,6 +11,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.factors import row_keys
+from pgmbm.ir.indexing import are_among, distinct, runs
 from pgmbm.ir.unit_types import Kind
 from pgmbm.passes.decimation.reduction import Reduction
 
@@ -26,8 +27,8 @@ class Links:
     @classmethod
     def of(cls, n_units: int, keys: Iterable[Array]) -> Links:
         """From source * n_units + target, in any order and with repeats."""
-        ordered = np.sort(np.concatenate([np.empty(0, np.int64), *keys]))
-        return cls(n_units, *np.divmod(ordered[np.diff(ordered, prepend=-1) > 0], n_units))
+        ordered = distinct(np.concatenate([np.empty(0, np.int64), *keys]))
+        return cls(n_units, *np.divmod(ordered, n_units))
 
     @classmethod
     def around(cls, sources: Array, scopes: Iterable[Array]) -> Links:
@@ -52,8 +53,7 @@ class Links:
         return np.bincount(self.source, values[self.target], self.n_units)
 
     def holds(self, source: Array, target: Array) -> Array:
-        wanted = source * self.n_units + target
-        return self.keys.take(np.searchsorted(self.keys, wanted), mode="clip") == wanted
+        return are_among(source * self.n_units + target, self.keys)
 
     def of_sources(self, mask: Array) -> Links:
         rows = mask[self.source]
@@ -90,8 +90,7 @@ def pairs_within(owners: Array) -> tuple[Array, Array]:
     """All positions i < j that have the same owner, for sorted `owners`."""
     positions = np.arange(len(owners))
     later = np.searchsorted(owners, owners, side="right") - positions - 1
-    first = np.repeat(positions, later)
-    return first, first + 1 + np.arange(len(first)) - np.repeat(np.cumsum(later) - later, later)
+    return np.repeat(positions, later), runs(positions + 1, later)
 
 
 def even_units(reduction: Reduction) -> Array:
