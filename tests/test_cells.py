@@ -11,9 +11,10 @@ from scipy import sparse
 
 from pgmbm import PgmbmWarning
 from pgmbm.io.tables.cells import Cells, as_cells
-from pgmbm.io.tables.data_file import read_cells, read_table, write_cells, write_table
+from pgmbm.io.tables.data_file import read_cells, read_table
 from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.io.tables.spelling import MISSING_NUMBER
+from pgmbm.io.tables.table_writer import write_cells
 from pgmbm.ir.errors import FileError, InvalidValueError
 
 ROWS = [
@@ -261,5 +262,5 @@ def test_matrices_are_neither_copied_nor_made_dense(folder):
     for data in (mapped, np.eye(3), sparse.coo_array(np.eye(3))):
         assert as_cells(data).matrix is data
         assert as_cells(data).column(1).numbers().tolist() == [0, 1, 0]
-    write_table(folder / "t.npz", sparse.eye_array(10**5, format="csr"))
+    write_cells(folder / "t.npz", Cells(None, matrix=sparse.eye_array(10**5, format="csr")))
     assert read_table(folder / "t.npz").values.nnz == 10**5

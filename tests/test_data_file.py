@@ -8,7 +8,10 @@ import pytest
 
 from pgmbm import Model, PgmbmWarning, Unit, passes
 from pgmbm.io.tables import delimited
-from pgmbm.io.tables.data_file import Table, read_table, write_table
+from pgmbm.io.tables.cells import Cells
+from pgmbm.io.tables.data_file import Table, read_table
+from pgmbm.io.tables.read_options import ReadOptions
+from pgmbm.io.tables.table_writer import write_cells
 from pgmbm.ir.data import as_rows, observed_rows
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.units import Units
@@ -98,13 +101,15 @@ def test_faults_name_the_place(content, message, saved, monkeypatch):
 
 def test_numpy_files(tmp_path, saved):
     rows = np.eye(3, dtype=np.uint8)
-    write_table(tmp_path / "rows.npy", rows, "abc")
+    write_cells(tmp_path / "rows.npy", Cells(list("abc"), matrix=rows))
     assert isinstance(read_table(tmp_path / "rows.npy").values, np.memmap)
     np.savez(tmp_path / "two.npz", train=rows, names=np.array(["a"]))
-    np.testing.assert_array_equal(read_table(tmp_path / "two.npz", "train"), rows, strict=True)
+    np.testing.assert_array_equal(
+        read_table(tmp_path / "two.npz", ReadOptions(key="train")), rows, strict=True
+    )
     for key, message in [(None, "train, names"), ("trian", "mean 'train'"), ("names", "numbers")]:
         with pytest.raises(FileError, match=message):
-            read_table(tmp_path / "two.npz", key)
+            read_table(tmp_path / "two.npz", ReadOptions(key=key))
     for name in ("rows.npy", "two.npz"):
         with pytest.raises(FileError, match="truncated"):
             read_table(saved((tmp_path / name).read_bytes()[:-4]))
@@ -130,14 +135,14 @@ def test_columns_are_matched_by_name():
 )
 def test_written_tables_read_back_equal(labels, n_rows, tmp_path):
     values = np.random.default_rng(0).normal(size=(n_rows, len(labels)))
-    write_table(tmp_path / "rows.csv", values, labels)
+    write_cells(tmp_path / "rows.csv", Cells(list(map(str, labels)), matrix=np.asarray(values)))
     table = read_table(tmp_path / "rows.csv")
     assert table.columns == list(map(str, labels))
     np.testing.assert_array_equal(rows_for(labels, table), values)
 
 
 def test_a_spreadsheet_finds_no_formula():
-    write_table(stream := io.StringIO(), np.array([[1, -1, 0]]), ["v[0]", "=A1", 7])
+    write_cells(stream := io.StringIO(), Cells(["v[0]", "=A1", "7"], matrix=np.array([[1, -1, 0]])))
     assert stream.getvalue() == "v[0],'=A1,'7\n1,-1,0\n"
 
 

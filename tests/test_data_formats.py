@@ -42,7 +42,7 @@ def test_every_format_is_known_by_its_content_also_when_gzipped(name, tmp_path):
     ],
 )
 def test_published_files(file, key, name, split, data_folder):
-    found = read_table(data_folder / "native" / file, key).values
+    found = read_table(data_folder / "native" / file, ReadOptions(key=key)).values
     with np.load(data_folder / f"{name}.npz") as archive:
         expected = archive[split][: 500 if "first500" in file else None]
     np.testing.assert_array_equal(found, expected.reshape(len(expected), -1))
@@ -107,8 +107,13 @@ def test_faults_name_the_place_and_the_remedy(name, content, message, tmp_path):
 def test_matlab_arrays_are_chosen_by_key(tmp_path):
     bits = sparse.csc_array(VALUES > 0)
     savemat(tmp_path / "t.mat", {"bits": bits, "images": np.arange(8).reshape(2, 2, 2), "z": 1j})
-    np.testing.assert_array_equal(read_table(tmp_path / "t.mat", "bits"), VALUES > 0)
-    assert read_table(tmp_path / "t.mat", "images").values.tolist() == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    np.testing.assert_array_equal(
+        read_table(tmp_path / "t.mat", ReadOptions(key="bits")), VALUES > 0
+    )
+    assert read_table(tmp_path / "t.mat", ReadOptions(key="images")).values.tolist() == [
+        [0, 1, 2, 3],
+        [4, 5, 6, 7],
+    ]
     with pytest.raises(FileError, match="the arrays bits, images; set `key`"):
         read_table(tmp_path / "t.mat")
 

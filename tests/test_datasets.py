@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import scipy.io
 
-from pgmbm.io.datasets.catalogue import Dataset, Download, Split
-from pgmbm.io.datasets.loading import DATASETS, load_dataset
+from pgmbm.io.datasets.catalogue import DATASETS, Dataset, Download, Split
+from pgmbm.io.datasets.loading import load_dataset
 from pgmbm.ir.errors import FileError, InvalidValueError
 
 ROWS = np.random.default_rng(0).integers(2, size=(5, 4), dtype=np.uint8)

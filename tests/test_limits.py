@@ -21,7 +21,8 @@ from pgmbm import Model, PgmbmError, PgmbmWarning, Unit
 from pgmbm.io import limits
 from pgmbm.io.models.edge_list import read_edges
 from pgmbm.io.models.uai import read_evidence
-from pgmbm.io.tables.data_file import read_cells, read_table, write_cells
+from pgmbm.io.tables.data_file import read_cells, read_table
+from pgmbm.io.tables.table_writer import write_cells
 from pgmbm.spec.parse import parse
 from tests.data_samples import ARFF_HEAD, samples, written
 

@@ -8,7 +8,7 @@ import pytest
 
 import pgmbm
 from pgmbm import PgmbmError, State, passes
-from pgmbm.io.datasets.loading import DATASETS
+from pgmbm.io.datasets.catalogue import DATASETS
 from pgmbm.passes.registry import PASSES
 from pgmbm.spec.document import read
 from pgmbm.spec.parse import anchored, parse

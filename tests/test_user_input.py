@@ -13,7 +13,9 @@ from typer.testing import CliRunner
 import pgmbm
 from pgmbm import Model, PgmbmError, Unit
 from pgmbm.cli import app
-from pgmbm.io.tables.data_file import read_table, write_table
+from pgmbm.io.tables.cells import Cells
+from pgmbm.io.tables.data_file import read_table
+from pgmbm.io.tables.table_writer import write_cells
 
 BITS = Model.from_terms({("x", "y"): np.log(3), "x": 0.0})
 TILTED = Model.from_terms({"a": 1.0, "b": 10.0})
@@ -96,7 +98,7 @@ def test_a_saved_model_loads_under_any_extension(name, format):
     [("t.npz", b"PK"), ("t.tsv", b"a\tb"), ("t.csv.gz", b"a,b"), ("t.tsv.gz", b"a\tb")],
 )
 def test_a_table_is_written_as_its_name_says(name, start, folder):
-    write_table(name, [[1, 2]], ["a", "b"])
+    write_cells(name, Cells(["a", "b"], matrix=np.array([[1, 2]])))
     content = (folder / name).read_bytes()
     assert (gzip.decompress(content) if name.endswith(".gz") else content).startswith(start)
     assert read_table(name).values.tolist() == [[1, 2]]

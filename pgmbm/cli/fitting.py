@@ -67,7 +67,7 @@ class Tables:
 
 
 def _source(name: str, reading: Reading) -> dict[str, Any]:
-    from pgmbm.io.datasets.loading import DATASETS
+    from pgmbm.io.datasets.catalogue import DATASETS
 
     if name not in DATASETS or Path(name).is_file():
         return {"path": name, **reading.given()}

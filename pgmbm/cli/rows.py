@@ -47,7 +47,7 @@ def score(
 
     from pgmbm.infer.likelihood import mean_of
     from pgmbm.io.encoding.rows import Encoded, unit_rows, values_of
-    from pgmbm.io.tables.data_file import write_cells
+    from pgmbm.io.tables.table_writer import write_cells
     from pgmbm.ir.data import streamed_rows
 
     one_of("way to binarize", binarize, (None, "sample", "threshold"))
@@ -84,7 +84,7 @@ def _scored_cells(
 ) -> "Cells":
     import numpy as np
 
-    from pgmbm.io.datasets.loading import DATASETS
+    from pgmbm.io.datasets.catalogue import DATASETS
     from pgmbm.io.tables.cells import as_cells
     from pgmbm.spec.data_schema import Source
     from pgmbm.spec.sources import load_cells, load_source
@@ -169,7 +169,7 @@ def _check_holds_labels(out: Path | None, model: "Model") -> None:
 
 
 def _as_text(cells: "Cells") -> str:
-    from pgmbm.io.tables.data_file import write_cells
+    from pgmbm.io.tables.table_writer import write_cells
 
     write_cells(text := io.StringIO(), cells)
     return text.getvalue()
@@ -188,7 +188,7 @@ def sample(
     import numpy as np
 
     from pgmbm.io.tables.cells import Cells
-    from pgmbm.io.tables.data_file import write_cells
+    from pgmbm.io.tables.table_writer import write_cells
 
     _check_out(out, loaded.model)
     program = loaded.program(how)
@@ -231,8 +231,8 @@ def impute(
     from pgmbm.io.encoding.files import read_for
     from pgmbm.io.encoding.rows import matched
     from pgmbm.io.encoding.table import names_of
-    from pgmbm.io.tables.data_file import write_cells
     from pgmbm.io.tables.read_options import ReadOptions
+    from pgmbm.io.tables.table_writer import write_cells
 
     _check_out(out, loaded.model)
     _check_out(out, *[data] * (not overwrite), remedy=", or give --overwrite")

@@ -1,21 +1,20 @@
-"""Files as bytes, as text in any common encoding, and as rows of delimited cells."""
+"""Files as bytes, and as text in any common encoding, gzipped or not."""
 
 import codecs
-import csv
 import gzip
 import io
-import itertools
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from os import PathLike
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 from pgmbm.io import limits
-from pgmbm.io.tables.read_options import setting
-from pgmbm.io.tables.spelling import is_value
+from pgmbm.io.atomic import replacing
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError
+
+FilePath: TypeAlias = str | PathLike[str]
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -23,15 +22,6 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_QUOTED = re.compile(r'(?<![^\s,;|])"[^"]*(?:""[^"]*)*"')
-_END = "\0"
-
-
-class Record(NamedTuple):
-    """The cells of one row, and the number (from 1) of the line on which it ends."""
-
-    line: int
-    cells: list[str]
 
 
 class Text(NamedTuple):
@@ -42,7 +32,7 @@ class Text(NamedTuple):
     newline: str
 
 
-def read_bytes(path: str | PathLike[str], count: int = -1) -> bytes:
+def read_bytes(path: FilePath, count: int = -1) -> bytes:
     """A file's first `count` bytes as they are, or all of them, unpacked if they are gzipped."""
     try:
         if as_path(path).is_char_device() and not str(path).startswith(("/dev/std", "/dev/null")):
@@ -62,7 +52,7 @@ def read_bytes(path: str | PathLike[str], count: int = -1) -> bytes:
     return b"".join(parts)
 
 
-def read_text(path: str | PathLike[str], remedy: str = "is it the right file?") -> str:
+def read_text(path: FilePath, remedy: str = "is it the right file?") -> str:
     """A file's text with Unix line ends, however it was encoded or gzipped."""
     return decode(path, read_bytes(path), None, remedy).content
 
@@ -96,69 +86,13 @@ def _encodings(content: bytes) -> list[str]:
     return ["utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8", "cp1252", "latin-1"]
 
 
-def find_delimiter(lines: Iterable[str]) -> str | None:
-    """What splits most lines alike outside quotes. " " is any white space; None, one column."""
-    head = itertools.islice((line for line in lines if line.strip()), 200)
-    sample = _QUOTED.sub("x", "\n".join(head)).split("\n")
-    sample = [line for line in sample if not line.startswith("# ")] or sample
-    best, most = None, 0
-    for delimiter in ";\t|,":
-        # Beside another delimiter, a comma between digits is a decimal mark.
-        lines = [re.sub(r"\d,\d", "0", line) for line in sample] if best else sample
-        holding = [line for line in lines if delimiter in line]
-        if not holding or (2 * len(holding) <= len(sample) and delimiter not in sample[-1]):
-            continue
-        if delimiter == "\t" and all(map(_is_padded_with_tabs, holding)):
-            continue
-        alike = Counter(line.count(delimiter) for line in holding).most_common(1)[0][1]
-        if alike > most:
-            best, most = delimiter, alike
-    if best in (None, ",") and _are_spaced_numbers(sample[len(sample) // 2 :]):
-        return " "
-    return best
+def write_lines(path: FilePath, lines: Iterable[object]) -> None:
+    """Write a text file atomically, gzipped if its name says so."""
+    text = "".join(f"{line}\n" for line in lines).encode()
+    with replacing(path) as file:
+        file.write(gzip.compress(text, mtime=0) if str(path).lower().endswith(".gz") else text)
 
 
-def _is_padded_with_tabs(line: str) -> bool:
-    parts = re.split("[,;]", line)
-    return "\t" not in "".join(map(str.strip, parts)) and len(parts) > 1
-
-
-def _are_spaced_numbers(lines: list[str]) -> bool:
-    rows = [line.split(None, 50)[:50] for line in lines]
-    return all(
-        len(row) > 1 and all(is_value(cell) and cell[-1] != "," != cell[0] for cell in row)
-        for row in rows
-    )
-
-
-def raw_records(
-    path: object, lines: Iterable[str], delimiter: str, first_line: int = 1, padded: bool = True
-) -> Iterator[Record]:
-    """Each row as written, less its quotes. `padded` lets spaces stand before an opening quote."""
-    if delimiter == " ":
-        lines = (line.strip().replace("\t", " ") for line in lines)
-    ended = itertools.chain((line + "\n" for line in lines), [_END])
-    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=padded or delimiter == " ")
-    line = first_line - 1
-    try:
-        for row in reader:
-            if row and row[-1].endswith(_END):
-                if row != [_END]:
-                    raise csv.Error("the file ends inside a cell")
-                return
-            line = first_line + reader.line_num - 1
-            if row:
-                yield Record(line, row)
-    except csv.Error as error:
-        remedy = (
-            f"is a quote left open? If the line is no part of the table, {setting('skip_rows')}"
-        )
-        raise FileError(f"{path}, line {line + 1}: {error}; {remedy}") from None
-
-
-def records(path: object, lines: Iterable[str], delimiter: str) -> Iterator[Record]:
-    """The rows that are neither blank nor comments, with quotes and padding removed."""
-    lines = ("" if line.lstrip().startswith("#") else line for line in lines)
-    for line, row in raw_records(path, lines, delimiter):
-        if any(cells := [cell.strip() for cell in row]):
-            yield Record(line, cells)
+def plain_suffix(path: FilePath) -> str:
+    """The extension in lower case, looking through .gz."""
+    return Path(as_path(path).name.lower().removesuffix(".gz")).suffix

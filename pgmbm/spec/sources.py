@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.datasets.loading import DATASETS, load_dataset
+from pgmbm.io.datasets.catalogue import DATASETS
+from pgmbm.io.datasets.loading import load_dataset
 from pgmbm.io.encoding.files import read_for
 from pgmbm.io.encoding.rows import encode, holds_bits, take_rows
 from pgmbm.io.encoding.table import (

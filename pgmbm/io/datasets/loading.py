@@ -16,11 +16,9 @@ from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of
 
-__all__ = ["DATASETS", "load_dataset"]
-
 
 def load_dataset(name: str, split: str = "train", **options: Any) -> Array:
-    """One split, an example a row, unscaled: uint8, except for `music`.
+    """One split, an example a row, unscaled: uint8, except for `music` and `normal`.
 
     Only `letters`, which is generated, takes `options`: those of `noisy_letters`.
     """
@@ -42,7 +40,7 @@ def load_dataset(name: str, split: str = "train", **options: Any) -> Array:
         return rng.normal(size=_shape(name, split))
     for path in _places(name, split):
         if path.exists():
-            values = read_table(path, _key(name, split)).values
+            values = read_table(path, ReadOptions(key=_key(name, split))).values
             if values.shape != _shape(name, split):
                 raise FileError(
                     f"{path} holds {split} rows of shape {values.shape}, but {name} has "

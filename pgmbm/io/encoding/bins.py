@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmbm.io.encoding.codec import LARGEST, Codec, are_decimals, finite_numbers, rounded
-from pgmbm.io.tables.cells import Column
+from pgmbm.io.tables.column import Column
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.units import Unit
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.tables.cells import Column
+from pgmbm.io.tables.column import Column
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.units import Unit

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from os import PathLike
 
 import numpy as np
 
@@ -13,13 +12,14 @@ from pgmbm.io.tables.cells import Cells
 from pgmbm.io.tables.data_file import read_cells
 from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.io.tables.spelling import as_text, folded
+from pgmbm.io.text import FilePath
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import PgmbmError
 
 
 def read_for(
     encoding: Encoding | None,
-    path: str | PathLike[str],
+    path: FilePath,
     options: ReadOptions,
     *,
     keep_blank: bool = False,

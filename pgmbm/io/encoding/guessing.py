@@ -9,7 +9,7 @@ from pgmbm.io.encoding.bins import Bins, piled_values
 from pgmbm.io.encoding.codec import Codec, finite_numbers
 from pgmbm.io.encoding.labels import Labels, spellings, with_opposite
 from pgmbm.io.encoding.scales import Scaled
-from pgmbm.io.tables.cells import Column
+from pgmbm.io.tables.column import Column
 from pgmbm.io.tables.spelling import MISSING_NUMBER, folded
 from pgmbm.ir.errors import InvalidValueError
 

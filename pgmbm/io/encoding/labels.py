@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.io.encoding.codec import Codec
-from pgmbm.io.tables.cells import Column
+from pgmbm.io.tables.column import Column
 from pgmbm.io.tables.spelling import folded
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.units import Unit

@@ -10,7 +10,8 @@ import numpy as np
 from pgmbm.io.encoding.codec import Codec
 from pgmbm.io.encoding.labels import Labels
 from pgmbm.io.encoding.table import Encoding
-from pgmbm.io.tables.cells import Cells, Column, as_cells
+from pgmbm.io.tables.cells import Cells, as_cells
+from pgmbm.io.tables.column import Column
 from pgmbm.io.tables.data_file import Table
 from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.io.tables.spelling import as_text

@@ -8,7 +8,8 @@ from typing import Any
 from pgmbm.io.encoding.codec import Codec
 from pgmbm.io.encoding.guessing import CODECS, forced, guess, remarks
 from pgmbm.io.encoding.labels import Labels
-from pgmbm.io.tables.cells import Cells, Column
+from pgmbm.io.tables.cells import Cells
+from pgmbm.io.tables.column import Column
 from pgmbm.io.tables.spelling import folded
 from pgmbm.ir.errors import InvalidValueError, one_of, unknown, warn
 from pgmbm.ir.units import Group, Label, Units

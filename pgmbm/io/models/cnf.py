@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pgmbm.io.models.tokens import FilePath, Tokens, read_tokens
+from pgmbm.io.models.tokens import Tokens, read_tokens
+from pgmbm.io.text import FilePath
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, Notes

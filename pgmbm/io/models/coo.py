@@ -5,7 +5,8 @@ import re
 import numpy as np
 
 from pgmbm.io.models.quadratic import lines_of, products_of, require_quadratic
-from pgmbm.io.models.tokens import FilePath, Tokens, read_tokens, write_lines
+from pgmbm.io.models.tokens import Tokens, read_tokens
+from pgmbm.io.text import FilePath, write_lines
 from pgmbm.ir.errors import FileError
 from pgmbm.ir.model import Model, Notes
 from pgmbm.ir.unit_types import Kind

@@ -2,13 +2,13 @@
 
 import math
 import re
-from os import PathLike
 
 import numpy as np
 
 from pgmbm.io import text
 from pgmbm.io.tables import spelling
-from pgmbm.io.text import Record
+from pgmbm.io.tables.records import Record, find_delimiter, records
+from pgmbm.io.text import FilePath
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, unknown
 from pgmbm.ir.units import Units
@@ -19,15 +19,15 @@ _HEADING = re.compile(
 )
 
 
-def read_edges(path: str | PathLike[str], units: Units) -> tuple[Array, list[float | None]]:
+def read_edges(path: FilePath, units: Units) -> tuple[Array, list[float | None]]:
     """(n, 2) indices of units, and n weights, None where a line gives none."""
     content = spelling.composed(text.read_text(path, "save the edges as CSV"))
     lines = list(map(_with_plain_weight, content.split("\n")))
-    delimiter = text.find_delimiter(line for line in lines if line[:1] != "#") or " "
+    delimiter = find_delimiter(line for line in lines if line[:1] != "#") or " "
     index = {spelling.composed(str(label)): i for i, label in enumerate(units.labels)}
     # Of the labels 1 and "1", text names the string.
     index |= {label: i for i, label in enumerate(units.labels) if isinstance(label, str)}
-    rows = _edge_rows(path, list(text.records(path, lines, delimiter)), index)
+    rows = _edge_rows(path, list(records(path, lines, delimiter)), index)
     mark = spelling.find_decimal_mark([[cell for row in rows for cell in row.cells[2:]]], delimiter)
     ends, weights = [], []
     for line, cells in rows:
@@ -57,9 +57,7 @@ def _with_plain_weight(line: str) -> str:
     return ends + (weight[1] if weight else "")
 
 
-def _edge_rows(
-    path: str | PathLike[str], rows: list[Record], index: dict[str, int]
-) -> list[Record]:
+def _edge_rows(path: FilePath, rows: list[Record], index: dict[str, int]) -> list[Record]:
     """The rows after any titles and header, with their cells as (first, second, weight)."""
     start = 0
     while start < len(rows) and _is_heading(rows[start].cells, index):

@@ -3,11 +3,10 @@
 from typing import Any
 
 from pgmbm.io.encoding.rows import encode_evidence
-from pgmbm.io.models.tokens import FilePath, plain_suffix
 from pgmbm.io.models.uai import read_evidence
 from pgmbm.io.strict_json import from_json
 from pgmbm.io.tables.spelling import composed
-from pgmbm.io.text import read_text
+from pgmbm.io.text import FilePath, plain_suffix, read_text
 from pgmbm.ir.data import evidence_arrays
 from pgmbm.ir.errors import FileError
 from pgmbm.ir.model import Model

@@ -7,7 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from pgmbm.io.models import cnf, coo, gset, model_file, qubo, uai
-from pgmbm.io.models.tokens import FilePath, plain_suffix, read_tokens
+from pgmbm.io.models.tokens import read_tokens
+from pgmbm.io.text import FilePath, plain_suffix
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of
 from pgmbm.ir.model import Model
@@ -70,7 +71,7 @@ def write(
 
 
 def _by_suffix(path: FilePath) -> str | None:
-    suffix = plain_suffix(as_path(path))
+    suffix = plain_suffix(path)
     return next((name for name, found in FORMATS.items() if suffix in found.suffixes), None)
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.io.archives import open_archive
 from pgmbm.io.atomic import replacing
 from pgmbm.io.encoding.table import Encoding
 from pgmbm.io.strict_json import from_json
-from pgmbm.io.tables.arrays import open_archive
 from pgmbm.io.text import read_bytes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, PgmbmError

@@ -1,7 +1,8 @@
 """qbsolv's QUBO files: `p qubo 0 maxNodes nNodes nCouplers`, then `i j w` with nodes from 0."""
 
 from pgmbm.io.models.quadratic import lines_of, products_of, require_quadratic
-from pgmbm.io.models.tokens import FilePath, read_tokens, write_lines
+from pgmbm.io.models.tokens import read_tokens
+from pgmbm.io.text import FilePath, write_lines
 from pgmbm.ir.model import Model, Notes
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Group, Unit, Units

@@ -2,42 +2,23 @@
 
 from __future__ import annotations
 
-import gzip
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from os import PathLike
-from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
-from pgmbm.io.atomic import replacing
 from pgmbm.io.limits import MAX_UNMENTIONED
-from pgmbm.io.text import read_text
+from pgmbm.io.text import FilePath, read_text
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, Notes, assemble
 from pgmbm.ir.units import Units
 
-FilePath: TypeAlias = str | PathLike[str]
-
 #: What word processors and DOS put in place of blanks and signs.
 _LOOKALIKES = {"\xa0": " ", "\u202f": " ", "\ufeff": " ", "\x1a": " ", "\u2212": "-"}
-
-
-def write_lines(path: FilePath, lines: Iterable[object]) -> None:
-    """Write a text file atomically, gzipped if its name says so."""
-    text = "".join(f"{line}\n" for line in lines).encode()
-    with replacing(path) as file:
-        file.write(gzip.compress(text, mtime=0) if str(path).lower().endswith(".gz") else text)
-
-
-def plain_suffix(path: FilePath) -> str:
-    """The extension in lower case, looking through .gz."""
-    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
 @dataclass(frozen=True)

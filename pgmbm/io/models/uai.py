@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.models.tokens import FilePath, Tokens, plain_suffix, read_tokens, write_lines
+from pgmbm.io.models.tokens import Tokens, read_tokens
+from pgmbm.io.text import FilePath, plain_suffix, write_lines
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import BudgetError, InvalidValueError

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.io.tables import spelling
-from pgmbm.io.tables.column import Column as Column
-from pgmbm.io.tables.column import Origin, missing_numbers, names_numbers
+from pgmbm.io.tables.column import Column, Origin, missing_numbers, names_numbers
 from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError

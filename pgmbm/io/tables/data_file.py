@@ -3,23 +3,20 @@
 import io
 import re
 import zipfile
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from os import PathLike
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 
 from pgmbm.io import limits, text
-from pgmbm.io.models.tokens import plain_suffix
+from pgmbm.io.archives import read_npy
 from pgmbm.io.tables import arrays
 from pgmbm.io.tables.cells import Cells, from_matrix
 from pgmbm.io.tables.delimited import Delimited
 from pgmbm.io.tables.read_options import ReadOptions, setting
-from pgmbm.io.tables.table_writer import write_cells as write_cells
+from pgmbm.io.text import FilePath, plain_suffix
 from pgmbm.ir.arguments import Array, as_path
-from pgmbm.ir.errors import FileError, InvalidValueError
-from pgmbm.ir.units import Label
+from pgmbm.ir.errors import FileError
 
 _SUFFIXES = {
     **{f".{name}": name for name in ("csv", "tsv", "xlsx", "parquet", "npy", "npz", "mat")},
@@ -56,16 +53,16 @@ class Table:
 
 
 def read_cells(
-    path: str | PathLike[str], options: ReadOptions | None = None, *, keep_blank: bool = False
+    path: FilePath, options: ReadOptions | None = None, *, keep_blank: bool = False
 ) -> Cells:
     """Read a data file. `keep_blank` keeps rows whose cells are all empty, for filling in."""
     found = _read(path, options or ReadOptions(), keep_blank)
     return found.cells(keep_blank) if isinstance(found, Delimited) else found
 
 
-def read_table(path: str | PathLike[str], key: str | ReadOptions | None = None) -> Table:
+def read_table(path: FilePath, options: ReadOptions | None = None) -> Table:
     """Read a data file that holds only numbers. An array keeps its dtype, and .npy is mapped."""
-    found = _read(path, key if isinstance(key, ReadOptions) else ReadOptions(key=key), False)
+    found = _read(path, options or ReadOptions(), False)
     if isinstance(found, Delimited):
         if plain := found.plain_numbers():
             return Table(*plain)
@@ -73,31 +70,17 @@ def read_table(path: str | PathLike[str], key: str | ReadOptions | None = None) 
     return Table(found.numbers(), found.names)
 
 
-def write_table(
-    target: str | PathLike[str] | TextIO, values: Any, labels: Sequence[Label] | None = None
-) -> None:
-    """Write numbers as `write_cells` does."""
-    values = values if hasattr(values, "tocsr") else np.asarray(values)
-    if values.ndim != 2 or (labels is not None and len(labels) != values.shape[1]):
-        raise InvalidValueError(f"values of shape {values.shape} do not have a column per label")
-    write_cells(target, Cells(None if labels is None else list(map(str, labels)), matrix=values))
-
-
-def _read(path: str | PathLike[str], options: ReadOptions, keep_blank: bool) -> Cells | Delimited:
+def _read(path: FilePath, options: ReadOptions, keep_blank: bool) -> Cells | Delimited:
     # A pipe can be read only once, and an array on disk need not be read at all.
     start = text.read_bytes(path, 8) if as_path(path).is_file() else b""
-    is_on_disk = start.startswith((b"\x93NUMPY", b"PK\x03\x04")) and options.format in (
-        None,
-        "npy",
-        "npz",
-        "xlsx",
-    )
+    is_mappable = options.format in (None, "npy", "npz", "xlsx")
+    is_on_disk = is_mappable and start.startswith((b"\x93NUMPY", b"PK\x03\x04"))
     content = None if is_on_disk else text.read_bytes(path)
     name = options.format or _binary_format(path, start if content is None else content, content)
     if options.key is not None and name not in ("npz", "mat", "xlsx"):
         raise FileError(f"{path} is no .npz, .mat or .xlsx file, so it has no {options.key!r}")
     if name == "npy":
-        return _matrix(path, arrays.read_npy(path, content), options)
+        return _matrix(path, read_npy(path, content), options)
     if name == "npz":
         return _matrix(path, arrays.read_npz(path, content, options.key), options)
     content = text.read_bytes(path) if content is None else content
@@ -130,7 +113,7 @@ def _read(path: str | PathLike[str], options: ReadOptions, keep_blank: bool) -> 
     return Delimited(path, source, replace(options, format=name))
 
 
-def _binary_format(path: str | PathLike[str], start: bytes, content: bytes | None) -> str | None:
+def _binary_format(path: FilePath, start: bytes, content: bytes | None) -> str | None:
     """What the first bytes say, whatever the file is called."""
     for signature, what in _OTHER_FORMATS.items():
         if start.startswith(signature):
@@ -145,7 +128,7 @@ def _binary_format(path: str | PathLike[str], start: bytes, content: bytes | Non
     return "idx" if arrays.is_idx(start) else name
 
 
-def _text_format(path: str | PathLike[str], content: str) -> str:
+def _text_format(path: FilePath, content: str) -> str:
     named = _SUFFIXES.get(plain_suffix(path))
     if named in _TEXT_FORMATS:
         return named
@@ -162,7 +145,7 @@ def _text_format(path: str | PathLike[str], content: str) -> str:
     return "libsvm" if is_sparse else "text"
 
 
-def _matrix(path: str | PathLike[str], values: Any, options: ReadOptions) -> Cells:
+def _matrix(path: FilePath, values: Any, options: ReadOptions) -> Cells:
     """One example a row: a vector is a column, and images are flattened."""
     if values.dtype.kind not in "biuf" or values.ndim == 0 or 0 in values.shape:
         raise FileError(

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pgmbm.io import limits, text
+from pgmbm.io import limits
 from pgmbm.io.tables import grid, spelling
 from pgmbm.io.tables.cells import Cells, Dialect
 from pgmbm.io.tables.header import HEAD_ROWS, find_start
 from pgmbm.io.tables.read_options import ReadOptions, setting
-from pgmbm.io.text import Record, Text
+from pgmbm.io.tables.records import Record, find_delimiter, raw_records
+from pgmbm.io.text import Text
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError
 
@@ -84,11 +85,11 @@ class Delimited:
 
     def _find_delimiter(self, first: int) -> str:
         lines = list(itertools.islice(filter(str.strip, self.lines[first:]), HEAD_ROWS))
-        found = text.find_delimiter(lines)
+        found = find_delimiter(lines)
         if found == "," and self._is_one_column(lines):
             return ";"
         if found is None and self.options.format not in ("csv", "tsv"):
-            widths = [len(row.cells) for row in text.raw_records(self.path, lines, " ")]
+            widths = [len(row.cells) for row in raw_records(self.path, lines, " ")]
             return " " if len(set(widths[len(widths) // 2 :])) == 1 else ","
         return found or ("\t" if self.options.format == "tsv" else ",")
 
@@ -107,7 +108,7 @@ class Delimited:
 
     def _records(self, first: int) -> Iterator[Record]:
         lines = itertools.islice(self.lines, first, None)
-        return text.raw_records(self.path, lines, self.delimiter, first + 1, self.is_padded)
+        return raw_records(self.path, lines, self.delimiter, first + 1, self.is_padded)
 
     def _head(self, first: int) -> list[Record]:
         head: list[Record] = []

@@ -7,8 +7,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from pgmbm.io.tables.read_options import ReadOptions, setting
+from pgmbm.io.tables.records import Record
 from pgmbm.io.tables.spelling import MISSING_NUMBER, is_number, is_value, parse_number
-from pgmbm.io.text import Record
 from pgmbm.ir.errors import FileError, warn
 
 HEAD_ROWS = 200

@@ -6,6 +6,7 @@ scipy's `loadmat` is not used: it has no limit on inflation, and a damaged type 
 import math
 import struct
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,8 @@ from pgmbm.io.tables import arrays
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError
 
-_STORED = {
-    1: "i1",
-    2: "u1",
-    3: "i2",
-    4: "u2",
-    5: "i4",
-    6: "u4",
-    7: "f4",
-    9: "f8",
-    12: "i8",
-    13: "u8",
-}
+_STORED = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 12: "i8", 13: "u8"}
+_STORED |= {7: "f4", 9: "f8"}
 _MATRIX, _COMPRESSED = 14, 15
 _SPARSE_CLASS, _NUMERIC_CLASSES = 5, range(6, 16)
 _COMPLEX, _LOGICAL = 0x800, 0x200
@@ -53,11 +44,7 @@ def read_mat(path: object, content: bytes, key: str | None, limit: int) -> Any:
             if flags & 0xFF in (_SPARSE_CLASS, *_NUMERIC_CLASSES) and not flags & _COMPLEX:
                 shape = tuple(_numbers(next(parts), order)[:32].tolist())
                 if name := bytes(next(parts)[1]).decode():
-                    found[name] = (
-                        flags,
-                        shape,
-                        [part for _, part in zip(range(3), parts, strict=False)],
-                    )
+                    found[name] = flags, shape, list(islice(parts, 3))
         if not found:
             raise FileError(f"{path} holds no real matrix outside cells, structs and tables")
         return _matrix(path, *found[arrays.chosen(path, "array", list(found), key)], order)

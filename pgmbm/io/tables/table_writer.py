@@ -16,13 +16,12 @@ from typing import IO, Any, TextIO
 import numpy as np
 
 from pgmbm.io.atomic import replacing
-from pgmbm.io.models.tokens import plain_suffix
 from pgmbm.io.tables import spelling
 from pgmbm.io.tables.cells import Cells, Dialect
 from pgmbm.io.tables.delimited import Delimited
 from pgmbm.io.tables.read_options import ReadOptions
-from pgmbm.io.text import Text
-from pgmbm.ir.arguments import Array, as_path
+from pgmbm.io.text import FilePath, Text, plain_suffix
+from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, warn
 from pgmbm.ir.rows import row_chunks
 
@@ -33,15 +32,15 @@ _NOT_WRITTEN = {
 }
 
 
-def check_suffix(path: str | PathLike[str]) -> None:
-    if (suffix := plain_suffix(as_path(path))) in _NOT_WRITTEN:
+def check_suffix(path: FilePath) -> None:
+    if (suffix := plain_suffix(path)) in _NOT_WRITTEN:
         raise InvalidValueError(
             f"cannot write {path}: {suffix} files are not written; "
             f"choose .csv, .tsv, .xlsx, .parquet, .npy or .npz"
         )
 
 
-def write_cells(target: str | PathLike[str] | TextIO, cells: Cells) -> None:
+def write_cells(target: FilePath | TextIO, cells: Cells) -> None:
     """Write CSV to a text stream, or a file as its name says, atomically."""
     if not isinstance(target, str | PathLike):
         dialect = replace(cells.dialect or Dialect(), newline="\n")

@@ -15,12 +15,13 @@ from openpyxl.cell import WriteOnlyCell
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
 from pgmbm.io import limits
+from pgmbm.io.archives import checked_zip
 from pgmbm.io.tables import arrays, grid, spelling
 from pgmbm.io.tables.cells import Cells
 from pgmbm.io.tables.frames import typed
 from pgmbm.io.tables.header import HEAD_ROWS, find_start
 from pgmbm.io.tables.read_options import ReadOptions
-from pgmbm.io.text import Record
+from pgmbm.io.tables.records import Record
 from pgmbm.ir.errors import FileError
 
 #: Excel's own limits.
@@ -35,7 +36,7 @@ def read_xlsx(
 ) -> Cells:
     """The sheet `key`, or the only visible one that holds a table."""
     # XML is slow to parse and packs less tightly than arrays do.
-    packed = arrays.checked_zip(path, io.BytesIO(content), limit // 4, "a workbook")
+    packed = checked_zip(path, io.BytesIO(content), limit // 4, "a workbook")
     with packed, limits.parsing(path, "a workbook"), warnings.catch_warnings(action="ignore"):
         parts = (packed.read(part) for part in packed.namelist() if "worksheets/" in part)
         has_bare_formulas = any(map(_BARE_FORMULA.search, parts))
