@@ -1,11 +1,12 @@
 """`compile`, and the `Program` that it gives. Every method hands its work down."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from pgmbm.infer import annealing, columns, expectations, filling, likelihood, prediction, states
+from pgmbm.infer.cluster import Executor
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.exact import Budget, Cost
 from pgmbm.infer.interactions import Interactions, interactions
@@ -38,15 +39,17 @@ def compile(
     backend: str = "auto",
     threads: int | None = None,
     budget: Budget | None = None,
+    executor: "Executor | None" = None,
 ) -> "Program":
     """Run the passes, which may read `data`, and make the result ready to train and query.
 
     `backend` is "scipy", "numba", or "auto" to choose by the size of each job. `budget` bounds
-    exact inference.
+    exact inference. `executor`, a `concurrent.futures.Executor` or a Dask client, runs the chains
+    and slices of queries, with the same results. See docs/cluster.md.
     """
     if not isinstance(model, Model):
         raise InvalidValueError(f"compile takes a Model, not {type(model).__name__}")
-    runtime = Runtime(backend, threads, budget or Budget())
+    runtime = Runtime(backend, threads, Budget() if budget is None else budget, executor)
     model = run_passes(model, passes, data=values_of(unit_rows(model, data)), rng=rng)
     require_numeric(model)
     return Program(model, runtime)
@@ -56,8 +59,8 @@ class Program:
     """A model, and the means to train and query it.
 
     Queries take the keywords `method` ("auto" is exact whenever that fits the budget),
-    `temperature` and `rng`, and, for sampling, `chains`, `sweeps`, `burn_in`, `thin` and
-    `target_error`. See docs/inference.md.
+    `temperature`, `rng` and `executor`, and, for sampling, `chains`, `sweeps`, `burn_in`, `thin`
+    and `target_error`. See docs/inference.md.
 
     If the model has an `encoding`, data and evidence hold a table's own labels and scales, in a
     DataFrame or an array alike. See docs/columns.md.
@@ -90,7 +93,7 @@ class Program:
             self._model,
             unit_rows(self._model, X),
             Training(**options),
-            self._runtime,
+            replace(self._runtime, executor=None),  # a step is too short to send anywhere
             generator(rng),
             valid=unit_rows(self._model, valid),
             sample_weight=sample_weight,
@@ -161,23 +164,27 @@ class Program:
         methods = ("auto", "gibbs", "tempering")
         return self._answer(states.trace, methods, how, draws, self._given(evidence), initial)
 
-    def map(self, evidence: Evidence = None) -> states.Minimum:
+    def map(
+        self, evidence: Evidence = None, *, executor: "Executor | None" = None
+    ) -> states.Minimum:
         """A most probable state of all units, exactly, and its energy."""
-        return self._answer(states.most_probable, ("auto",), {}, self._given(evidence))
+        how = {"executor": executor}
+        return self._answer(states.most_probable, ("auto",), how, self._given(evidence))
 
     def cost(self, evidence: Evidence = None) -> Cost:
         """The width, time and memory of an exact log Z. `BudgetError` tells them if too large."""
         clamped, _ = given(self._model, self._given(evidence))
         return self._runtime.engine(self._model, clamped, 1).cost
 
-    def anneal(self, **options: Any) -> annealing.Solutions:
+    def anneal(
+        self, evidence: Evidence = None, *, executor: "Executor | None" = None, **options: Any
+    ) -> annealing.Solutions:
         """Search for states of low energy. See docs/annealing.md for the options."""
         for name in options:
-            one_of("option", name, annealing.anneal.__kwdefaults__ or ())
-        if "evidence" in options:
-            options["evidence"] = self._given(options["evidence"])
-        with self._runtime.blas_threads():
-            return annealing.anneal(self._model, self._runtime, **options)
+            one_of("option", name, [*(annealing.anneal.__kwdefaults__ or ()), "executor"])
+        runtime, given = self._on(executor), self._given(evidence)
+        with runtime.blas_threads():
+            return annealing.anneal(self._model, runtime, evidence=given, **options)
 
     def transform(self, X: Any, **how: Any) -> Array:
         """The hidden units' posterior means; a column for each state of a categorical one."""
@@ -214,9 +221,13 @@ class Program:
         method: str = "auto",
         temperature: float = 1.0,
         rng: Seed = None,
+        executor: "Executor | None" = None,
         **effort: Any,
     ) -> Query:
-        return ask(self._model, self._runtime, methods, method, temperature, rng, effort)
+        return ask(self._model, self._on(executor), methods, method, temperature, rng, effort)
+
+    def _on(self, executor: "Executor | None") -> Runtime:
+        return self._runtime if executor is None else replace(self._runtime, executor=executor)
 
     def _answer(
         self, question: Callable[..., T], methods: tuple[str, ...], how: dict[str, Any], *about: Any

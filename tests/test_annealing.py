@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 
 from pgmbm import Model, PgmbmError, PgmbmWarning, Unit
-from pgmbm.infer.annealing import anneal, annealer, solve
+from pgmbm.infer.annealing import anneal, annealer, cooling, solve
 from pgmbm.infer.annealing.problem import pose
 from pgmbm.infer.annealing.schedule import Schedule, move_costs
 from pgmbm.infer.runtime import Runtime
@@ -261,7 +261,7 @@ def test_a_timed_search_uses_its_time_and_no_more(monkeypatch, slowdown):
     monkeypatch.setattr(Schedule, "at", tick)
     monkeypatch.setattr(solve.time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(
-        annealer, "bursts", lambda _, __, n, ___: (slice(i, i + 1) for i in range(n))
+        cooling, "bursts", lambda _, __, n, ___: (slice(i, i + 1) for i in range(n))
     )
     model = glass(8)
     found = anneal(model, SCIPY, reads=5, seconds=10, rng=0)
@@ -285,7 +285,7 @@ def test_a_timed_search_mostly_sweeps_even_if_descents_are_slow(monkeypatch):
     monkeypatch.setattr(annealer.Annealer, "_descend", slowly)
     monkeypatch.setattr(solve.time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(
-        annealer, "bursts", lambda _, __, n, ___: (slice(i, i + 1) for i in range(n))
+        cooling, "bursts", lambda _, __, n, ___: (slice(i, i + 1) for i in range(n))
     )
     found = anneal(glass(8), SCIPY, reads=5, seconds=10, rng=0)
     assert found.sweeps > 500

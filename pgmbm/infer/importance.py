@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmbm.backends.interface import Start
 from pgmbm.infer.path import STEPS, Path
 from pgmbm.infer.query import Effort, Query
-from pgmbm.infer.sampler import Sampler, no_allowed_state
+from pgmbm.infer.sampler import Piece, Sampler, no_allowed_state
 from pgmbm.infer.start import fitted_path
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
@@ -64,8 +65,8 @@ def forward(query: Query, clamped: Array, rows: Rows) -> Sums:
     path = fitted_path(sampler, rows, steps)
     while True:
         betas = path.betas(steps)
-        parts = [_climb(path, some, betas)[1] for some in _for_chains(sampler, rows, each)]
-        sums = _summarise(parts, each, len(betas) - 1, sampler)
+        items = ((path.start, piece, betas) for piece in _pieces(sampler, rows, each))
+        sums = _summarise(sampler.run(_forward, items), each, len(betas) - 1, sampler)
         room = limit / (each * steps)
         if target is None or room < 2 or not sums.complaint("", target):
             return sums
@@ -88,15 +89,15 @@ def reverse(query: Query, clamped: Array, rows: Rows) -> Sums:
     up = fitted_path(Sampler(query, clamped, 0, 0, free.plan.layout), rows, up_steps)
     given = columns_of(rows if len(inputs) else rows[:1], np.isin(clamped, inputs))
     down = fitted_path(free, given, steps)
-    parts, sizes = [], []
-    for some in _for_chains(free, rows, each):
-        chains, log_weights = _climb(up, some, up.betas(up_steps))
-        sizes.append(np.abs(log_weights - free.model.offset))
-        log_weights += down.anneal(chains, len(some), down.betas(steps)[::-1])
-        parts.append(log_weights - down.log_start)
-    sums = _summarise(parts, each, steps, free)
+    up_betas = up.betas(up_steps)
+    items = (
+        (up.start, down.start, piece, up_betas, down.betas(steps)[::-1])
+        for piece in _pieces(free, rows, each)
+    )
+    log_weights, sizes = free.run(_reverse, items, up.sampler).T.copy()
+    sums = _summarise(log_weights, each, steps, free)
     # A log-probability is the difference of two sums, and is rounded as they are.
-    rounding = _ROUNDING * np.concatenate(sizes).reshape(-1, each).min(axis=1)
+    rounding = _ROUNDING * sizes.reshape(-1, each).min(axis=1)
     return sums._replace(stderr=np.hypot(sums.stderr, rounding))
 
 
@@ -106,20 +107,41 @@ def _chains(query: Query, n_rows: int) -> int:
     return query.effort.chains or int(np.clip(1024 // n_rows, 4, 128))
 
 
-def _for_chains(sampler: Sampler, rows: Rows, each: int) -> Iterator[Array]:
-    """Every row `each` times, in runs whose chains fit in memory."""
+def _pieces(sampler: Sampler, rows: Rows, each: int) -> Iterator[Piece]:
+    """Every row `each` times, in sets whose chains fit in memory."""
     pick = np.arange(len(rows)).repeat(each)
-    return (rows[pick[group]] for group in sampler.row_groups(len(pick), 1))
+    for group in sampler.row_groups(len(pick), 1):
+        yield from sampler.pieces(rows[pick[group]])
 
 
-def _climb(path: Path, rows: Array, betas: Array) -> tuple[Any, Array]:
+def _forward(sampler: Sampler, start: Start, piece: Piece, betas: Array) -> Array:
+    return _climb(sampler, start, piece, betas)[1]
+
+
+def _reverse(
+    free: Sampler,
+    clamped: Sampler,
+    up_start: Start,
+    down_start: Start,
+    piece: Piece,
+    up_betas: Array,
+    down_betas: Array,
+) -> Array:
+    """Each chain's log weight, and the size of the sum that was cancelled in it."""
+    chains, climbed = _climb(clamped, up_start, piece, up_betas)
+    down = Path(free, piece.rows, down_start)
+    log_weights = climbed + down.anneal(chains, piece, down_betas) - down.log_start
+    return np.column_stack([log_weights, np.abs(climbed - free.model.offset)])
+
+
+def _climb(sampler: Sampler, start: Start, piece: Piece, betas: Array) -> tuple[Any, Array]:
     """A last step makes the constraints hard."""
-    chains, log_weights = path.climb(rows, betas)
-    return chains, np.where(path.sampler.are_allowed(chains, len(rows)), log_weights, -np.inf)
+    chains, log_weights = Path(sampler, piece.rows, start).climb(piece, betas)
+    return chains, np.where(sampler.are_allowed(chains, len(log_weights)), log_weights, -np.inf)
 
 
-def _summarise(parts: list[Array], each: int, steps: int, sampler: Sampler) -> Sums:
-    log_weights = np.concatenate(parts).reshape(-1, each)
+def _summarise(log_weights: Array, each: int, steps: int, sampler: Sampler) -> Sums:
+    log_weights = log_weights.reshape(-1, each)
     top = log_weights.max(axis=1)
     if (top == -np.inf).any():
         raise no_allowed_state()

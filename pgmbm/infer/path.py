@@ -1,5 +1,6 @@
 """The path of annealed importance sampling, from independent units to the model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from pgmbm.backends.interface import Start
 from pgmbm.infer.runtime import bursts
-from pgmbm.infer.sampler import Sampler
+from pgmbm.infer.sampler import Piece, Sampler
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.rows import Rows
 
@@ -38,11 +39,11 @@ class Path:
             total += batch.type.log_normaliser(field, precision).sum()
         return float(total)
 
-    def climb(self, rows: Array, betas: Array) -> tuple[Any, Array]:
+    def climb(self, piece: Piece, betas: Array) -> tuple[Any, Array]:
         """A chain for each row, and the log of its unbiased estimate of that row's sum."""
-        chains = self.sampler.chains_from(self.start, rows, 1)
-        log_start = self.log_start + self._log_prob_of_held(rows)
-        return chains, log_start + self.anneal(chains, len(rows), betas)
+        chains = self.sampler.chains_from(self.start, piece.rows, 1, piece.rng)
+        log_start = self.log_start + self._log_prob_of_held(piece.rows)
+        return chains, log_start + self.anneal(chains, piece, betas)
 
     def _log_prob_of_held(self, rows: Array) -> Array:
         """Under the start, whose sum runs over only the cells that a row lacks."""
@@ -56,11 +57,11 @@ class Path:
             total += scores.sum(axis=0, where=~np.isnan(cells.T))
         return total
 
-    def anneal(self, chains: Any, count: int, betas: Array) -> Array:
+    def anneal(self, chains: Any, piece: Piece, betas: Array) -> Array:
         """Each chain's log importance weight, from betas[0] to betas[-1]."""
         kernels, weights = self.sampler.kernels, self.sampler.soft_weights
-        log_weights = np.zeros(count)
-        for some in bursts(kernels, count, len(betas) - 1):
+        log_weights = np.zeros(len(piece.rows))
+        for some in bursts(kernels, piece.whole, len(betas) - 1):
             stretch = betas[some.start : some.stop + 1]
             log_weights += kernels.importance(chains, weights, stretch, self.start)
         return log_weights
@@ -71,8 +72,11 @@ class Path:
         even = np.linspace(0, 1, steps + 1)
         return even if steps < _KNOTS else np.interp(even, *self._pace)
 
-    def pilot_rows(self, count: int) -> Array:
-        return self.rows[np.linspace(0, len(self.rows) - 1, count).astype(int)]
+    def pilot(self, function: Callable[..., Array], *arguments: Any) -> Array:
+        """function(sampler, start, piece, *arguments), for a set of chains on typical rows."""
+        rows = self.rows[np.linspace(0, len(self.rows) - 1, _PILOT_CHAINS).astype(int)]
+        items = ((self.start, piece, *arguments) for piece in self.sampler.pieces(rows))
+        return self.sampler.run(function, items)
 
     @cached_property
     def _pace(self) -> tuple[Array, Array]:
@@ -83,11 +87,17 @@ class Path:
         """
         knots = np.geomspace(self.sampler.warmest_beta / 2, 0.05, _KNOTS - 21, endpoint=False)
         knots = np.concatenate([[0], knots, np.linspace(0.05, 1, 20)])
-        chains = self.sampler.chains_from(self.start, self.pilot_rows(_PILOT_CHAINS), 1)
-        spread = [
-            self.anneal(chains, _PILOT_CHAINS, stretch).std()
-            for stretch in np.linspace(knots[:-1], knots[1:], _PILOT_STEPS + 1).T
-        ]
+        stretches = np.linspace(knots[:-1], knots[1:], _PILOT_STEPS + 1).T
+        spread = [column.std() for column in self.pilot(_by_stretch, stretches).T]
         length = np.append(0, np.cumsum(np.add(spread, 1e-9)))
         classic = np.interp(knots, _CLASSIC_BETAS, _CLASSIC_STEPS) / STEPS
         return (1 - _CLASSIC_SHARE) * length / length[-1] + _CLASSIC_SHARE * classic, knots
+
+
+def _by_stretch(sampler: Sampler, start: Start, piece: Piece, stretches: Array) -> Array:
+    """The (chains, stretches) log weights that are gained along each run of betas."""
+    path, chains = (
+        Path(sampler, piece.rows, start),
+        sampler.chains_from(start, piece.rows, 1, piece.rng),
+    )
+    return np.column_stack([path.anneal(chains, piece, betas) for betas in stretches])

@@ -22,6 +22,7 @@ T = TypeVar("T")
 #: The methods that estimate normalising sums, and those that run chains in equilibrium.
 SUMS = ("auto", "exact", "ais")
 CHAINS = ("auto", "exact", "gibbs", "tempering")
+_COMMON = ("method", "temperature", "rng", "executor")
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def ask(
     one_of("method", method, methods)
     temperature = positive("temperature", temperature)
     for name in effort:
-        one_of("argument", name, [field.name for field in fields(Effort)])
+        one_of("argument", name, [*_COMMON, *(field.name for field in fields(Effort))])
     decimated_at = model.notes.decimated_at
     if decimated_at is not None and not (
         isinstance(decimated_at, Real) and math.isclose(decimated_at, temperature, rel_tol=1e-12)

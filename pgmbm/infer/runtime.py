@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from pgmbm import backends
-from pgmbm.backends.dense import blas_threads
+from pgmbm.backends.blas_threads import blas_threads
 from pgmbm.backends.interface import Kernels
 from pgmbm.infer import exact
+from pgmbm.infer.cluster import Executor, check_executor
 from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
@@ -25,6 +26,7 @@ class Runtime:
     backend: str = "auto"
     threads: int | None = None
     budget: Budget = field(default_factory=Budget)
+    executor: "Executor | None" = None
 
     def __post_init__(self) -> None:
         one_of("backend", self.backend, ("auto", *backends.BACKENDS))
@@ -32,6 +34,7 @@ class Runtime:
             whole("threads", self.threads)
         if not isinstance(self.budget, Budget):
             raise InvalidValueError(f"budget must be a pgmbm.Budget, not {self.budget!r}")
+        check_executor(self.executor)
 
     def blas_threads(self) -> AbstractContextManager[Any]:
         """Hold BLAS to the same number of threads as the kernels."""
@@ -44,7 +47,8 @@ class Runtime:
 
     def engine(self, model: Model, clamped: Array, n_rows: int, repeats: int = 1) -> exact.Engine:
         """An exact engine for `n_rows` rows at a time, each time within the budget."""
-        prepare = partial(exact.prepare, model, clamped, backend=self.backend, threads=self.threads)
+        machine = {"backend": self.backend, "threads": self.threads, "executor": self.executor}
+        prepare = partial(exact.prepare, model, clamped, **machine)
         engine = prepare(budget=self.budget, n_rows=n_rows)
         if repeats == 1:
             return engine
@@ -54,7 +58,10 @@ class Runtime:
 
 
 def bursts(kernels: Kernels[Any], chains: int, steps: int, sweeps_each: int = 1) -> Iterator[slice]:
-    """Runs of steps short enough for progress and Ctrl-C. No result depends on where they end."""
+    """Runs of steps short enough for progress and Ctrl-C.
+
+    Sums are rounded where they end, so a piece of a set of chains must give the whole set's count.
+    """
     work = max(chains, 32) * kernels.plan.cost * sweeps_each
     length = max(1, int(_BURST_WORK[kernels.name] / work))
     return (slice(first, min(first + length, steps)) for first in range(0, steps, length))

@@ -1,23 +1,36 @@
 """A query's model bound to kernels, with some units clamped row by row."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pgmbm.backends.interface import Kernels, Start, kernel_weights
-from pgmbm.infer.query import Query
-from pgmbm.infer.runtime import bursts
+from pgmbm.infer.cluster import in_order
+from pgmbm.infer.pieces import cut, forks
+from pgmbm.infer.query import Effort, Query
+from pgmbm.infer.runtime import Runtime, bursts
 from pgmbm.infer.tempering import GAUSSIAN_BETA
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
+from pgmbm.ir.model import Notes
 from pgmbm.ir.rows import Rows, count_missing
+from pgmbm.ir.units import Units
 from pgmbm.lower.layout import Layout
 from pgmbm.lower.plan import lower, lower_for_holding
 from pgmbm.lower.rewriting import with_cheapest_factors
 
 _MAX_CELLS = 2**23
+
+
+class Piece(NamedTuple):
+    """Some of a set of chains: a row for each, and the source of their streams."""
+
+    rows: Array
+    rng: np.random.Generator
+    #: The chains in the whole set.
+    whole: int
 
 
 class Sampler:
@@ -34,6 +47,7 @@ class Sampler:
 
         If the job's `rows` have NaN cells, those are left free in their own chains.
         """
+        self._asked = query.model
         self.model = with_cheapest_factors(query.model)
         query = replace(query, model=self.model)
         self.query, self.clamped, self.units = query, clamped, self.model.units
@@ -51,13 +65,17 @@ class Sampler:
         #: With hard constraints as mild penalties, which chains can cross while they are warm.
         self.soft_weights = kernel_weights(query.parameters, 20 + 4 * self.sizes.max(initial=0))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker lowers the model itself, which is a third as much to send."""
+        runtime = Runtime(self.kernels.name, self.kernels.threads or 1)
+        model, unused = replace(self._asked, notes=Notes()), np.random.default_rng(0)
+        gaps = np.where(np.isin(self.clamped, self.patchy), np.nan, 0)[None]
+        query = Query(model, runtime, self.query.method, Effort(), unused)
+        return Sampler, (query, self.clamped, 0, 0, None, gaps)
+
     @property
     def neutral_start(self) -> Start:
-        """Uniform discrete units, and Gaussians as they would be with no factor."""
-        units = self.units
-        precision = np.zeros(units.n_slots)
-        precision[units.first_slot[units.gaussians]] = units.sigma[units.gaussians] ** -2
-        return Start(np.zeros(units.n_slots), precision)
+        return neutral_start(self.units)
 
     @property
     def warmest_beta(self) -> float:
@@ -69,9 +87,27 @@ class Sampler:
         step = max(1, _MAX_CELLS // (chains_each * self.plan.layout.n_rows))
         return (slice(first, first + step) for first in range(0, n_rows, step))
 
-    def chains_from(self, start: Start, rows: Array, each: int) -> Any:
+    def pieces(self, rows: Array) -> list[Piece]:
+        """A set of chains, one for each row."""
+        rng, cuts = self.query.rng, cut(self.kernels, len(rows), self.query.runtime.executor)
+        rngs = forks(rng, cuts, lambda count: self.kernels.chains(count, rng))
+        return [
+            Piece(np.ascontiguousarray(rows[some]), own, len(rows))
+            for some, own in zip(cuts, rngs, strict=True)
+        ]
+
+    def run(
+        self, function: Callable[..., Array], items: Iterable[tuple[Any, ...]], *others: "Sampler"
+    ) -> Array:
+        """function(self, *others, *item) for each item, on the query's executor; end to end."""
+        executor = self.query.runtime.executor
+        return np.concatenate(list(in_order(executor, function, (self, *others), items)))
+
+    def chains_from(
+        self, start: Start, rows: Array, each: int, rng: np.random.Generator | None = None
+    ) -> Any:
         """`each` chains for every row, side by side, with free units drawn from `start`."""
-        chains = self.kernels.chains(len(rows) * each, self.query.rng)
+        chains = self.kernels.chains(len(rows) * each, rng or self.query.rng)
         if len(self.patchy):
             rows, each = hold_given(self.kernels, chains, self.clamped, rows.repeat(each, 0)), 1
         if len(self.clamped):
@@ -100,6 +136,13 @@ class Sampler:
 
     def states(self, chains: Any) -> Array:
         return self.units.values_from_slots(self.kernels.read(chains))
+
+
+def neutral_start(units: Units) -> Start:
+    """Uniform discrete units, and Gaussians as they would be with no factor."""
+    precision = np.zeros(units.n_slots)
+    precision[units.first_slot[units.gaussians]] = units.sigma[units.gaussians] ** -2
+    return Start(np.zeros(units.n_slots), precision)
 
 
 def always_given(clamped: Array, rows: Rows) -> Array:

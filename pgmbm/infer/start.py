@@ -6,12 +6,12 @@ import numpy as np
 
 from pgmbm.backends.interface import Start
 from pgmbm.infer.path import Path
-from pgmbm.infer.sampler import Sampler
+from pgmbm.infer.sampler import Piece, Sampler
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.rows import Rows
 from pgmbm.ir.unit_types import Gaussian
 
-_CHAINS, _MIN_STEPS, _STEP_SHARE = 128, 30, 1 / 16
+_MIN_STEPS, _STEP_SHARE = 30, 1 / 16
 # Means are mixed with uniform ones, so that no state is out of the start's reach.
 _DATA_SMOOTHING, _OWN_SMOOTHING = 0.02, 0.2
 #: By this many nats a pilot from the model's own means must win, to be preferred.
@@ -30,9 +30,7 @@ def fitted_path(sampler: Sampler, rows: Rows, steps: int) -> Path:
     path, pilot_steps = Path(sampler, rows, start), int(steps * _STEP_SHARE)
     if len(rows) > 1 or pilot_steps < _MIN_STEPS or sampler.plan.is_closed_form:
         return path
-    chains = sampler.chains_from(start, path.pilot_rows(_CHAINS), 1)
-    sampler.cool(chains, _CHAINS, pilot_steps)
-    slots = sampler.kernels.read(chains)
+    slots = path.pilot(_cooled, pilot_steps)
     own_rates = np.column_stack([slots.mean(axis=0, dtype=float), slots.var(axis=0, dtype=float)])
     rival = replace(path, start=_at_means(sampler, own_rates, _OWN_SMOOTHING))
     return rival if _pilot(rival, pilot_steps) > _pilot(path, pilot_steps) + _MARGIN else path
@@ -40,8 +38,18 @@ def fitted_path(sampler: Sampler, rows: Rows, steps: int) -> Path:
 
 def _pilot(path: Path, steps: int) -> float:
     """A log Z that a single lucky chain does not sway."""
-    _, log_weights = path.climb(path.pilot_rows(_CHAINS), path.betas(steps))
+    log_weights = path.pilot(_climbed, path.betas(steps))
     return float(np.logaddexp.reduce(np.sort(log_weights)[:-1]))
+
+
+def _cooled(sampler: Sampler, start: Start, piece: Piece, sweeps: int) -> Array:
+    chains = sampler.chains_from(start, piece.rows, 1, piece.rng)
+    sampler.cool(chains, piece.whole, sweeps)
+    return sampler.kernels.read(chains)
+
+
+def _climbed(sampler: Sampler, start: Start, piece: Piece, betas: Array) -> Array:
+    return Path(sampler, piece.rows, start).climb(piece, betas)[1]
 
 
 def _at_means(sampler: Sampler, rates: Array, smoothing: float) -> Start:

@@ -2,11 +2,15 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 class PgmbmError(Exception):
@@ -37,11 +41,25 @@ def warn(message: str) -> None:
     """Raise a `PgmbmWarning` that points at the first caller outside this package."""
     import inspect
 
+    if (messages := _collected.get()) is not None:
+        messages.append(message)
+        return
     package = str(Path(__file__).parents[1])
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, PgmbmWarning, stacklevel=level)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Keep what this thread would `warn` of. `catch_warnings` would reach other threads too."""
+    messages: list[str] = []
+    token = _collected.set(messages)
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
 
 
 def unknown(what: str, found: object, valid: Iterable[object]) -> str:

@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from pgmbm.backends.interface import FORBIDDEN, Start, Update, kernel_weights
+from pgmbm.backends.interface import FORBIDDEN, Update, kernel_weights
+from pgmbm.infer.annealing.cooling import Cooling, Round, new_chains, power_of_two
 from pgmbm.infer.annealing.schedule import Schedule, default_schedule, move_costs
-from pgmbm.infer.runtime import Runtime, bursts
+from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, split
@@ -24,8 +24,6 @@ _MAX_DESCENT = 10_000
 # In units of the smallest weight, which a larger sum could round away.
 _LARGEST_TELLING_SCORE = 2.0**45
 _STIFFENING = 3
-# Against a deadline, the clock is read this many times as often as Python usually gets a turn.
-_CLOCK_RATE = 4
 
 
 class Annealer:
@@ -40,7 +38,7 @@ class Annealer:
         rng: np.random.Generator,
     ) -> None:
         """`job` is the chains and sweeps to come, which decide the backend."""
-        self.model = model
+        self.model, self.executor = model, runtime.executor
         self.kernels = runtime.kernels(lower(model), *job)
         self.sweeps_made, self.seconds_sweeping = 0, 0.0
         self._given = schedule
@@ -48,7 +46,7 @@ class Annealer:
         sizes = np.abs(weights[weights > -np.inf])
         # A descent must feel the smallest weight beside the largest.
         smallest = max(sizes[sizes > 0].min(), 1e-12 * sizes.max()) if sizes.any() else 1.0
-        self._strict_weights = kernel_weights(weights / _power_of_two(smallest))
+        self._strict_weights = kernel_weights(weights / power_of_two(smallest))
         self._score_tells_all = (
             not len(model.units.gaussians)
             and not self.kernels.plan.layout.blocks
@@ -57,10 +55,6 @@ class Annealer:
         self._sufficient_penalty = 2 * sizes.sum()  # no violation can pay for this
         self._penalty = _first_penalty(model) if len(sizes) < len(weights) else math.inf
         self._is_too_soft = False
-        precision = np.zeros(model.units.n_slots)
-        gaussians = model.units.gaussians
-        precision[model.units.first_slot[gaussians]] = model.units.sigma[gaussians] ** -2.0
-        self._anywhere = Start(np.zeros_like(precision), precision)
         self._calibrate(rng)
 
     def run(
@@ -75,16 +69,14 @@ class Annealer:
     ) -> Array:
         """(reads, units) states. Sweeps are skipped if need be, to end cold by the `deadline`."""
         kernels, count = self.kernels, max(reads, MIN_CHAINS)
-        chains = self._chains(count, initial, rng)
-        runs = self._betas(count, sweeps, deadline)
-        if not descend:
-            for betas in runs:
-                kernels.sweep(chains, self._weights, betas, update=Update.METROPOLIS)
-        elif sweeps:
-            self._cool(chains, runs, rng)
+        asked = Round(count, sweeps, descend, deadline - time.perf_counter())
+        starts = None if initial is None else initial[np.arange(count) % len(initial)]
+        chains, spent = self._cooling.run(asked, starts, rng, self.executor)
+        self.sweeps_made += spent.sweeps
+        self.seconds_sweeping += spent.seconds
         if sweeps and self._penalty < self._sufficient_penalty:
             # Judged before the descent, which would mend constraints blindly.
-            best = kernels.score(chains, self._weights).argmax()
+            best = kernels.score(chains, self._cooling.weights).argmax()
             self._is_too_soft = kernels.score(chains, self._strict_weights)[best] < -FORBIDDEN / 2
         values = self._descend(chains) if descend else kernels.read(chains)
         return self.model.units.values_from_slots(values[:reads])
@@ -100,40 +92,16 @@ class Annealer:
     def _calibrate(self, rng: np.random.Generator) -> None:
         finite = _with_penalty(self.model, self._penalty)
         self.schedule = self._given or default_schedule(self._pilot_costs(finite, rng))
-        temperatures = self.schedule.temperatures
-        self._unit = _power_of_two(temperatures.min())
-        self._weights = kernel_weights(finite / self._unit)
-        hot, cold = temperatures.max() / self._unit, temperatures.min() / self._unit
-        self._cool = self.kernels.cooler(self._weights, hot, cold)
+        weights = finite, self.schedule, self._strict_weights
+        self._cooling = Cooling(self.model, self.kernels, *weights)
 
     def _pilot_costs(self, weights: Array, rng: np.random.Generator) -> Array:
         if not self.model.n_units:
             return np.empty(0)
-        minima = self._descend(self._chains(_PILOT_CHAINS, None, rng), 20)
+        chains = new_chains(self.kernels, self._strict_weights, _PILOT_CHAINS, None, rng)
+        minima = self._descend(chains, 20)
         few = next(row_chunks(len(minima), self.model.units.n_slots + self.model.n_parameters))
         return move_costs(self.kernels.plan, weights, minima[few])
-
-    def _chains(self, count: int, initial: Array | None, rng: np.random.Generator) -> Any:
-        chains = self.kernels.chains(count, rng)
-        if initial is None:
-            self.kernels.sweep(chains, self._strict_weights, np.zeros(1), start=self._anywhere)
-        else:
-            everyone = np.arange(self.model.n_units)
-            self.kernels.write(chains, everyone, initial, np.arange(count) % len(initial))
-        return chains
-
-    def _betas(self, count: int, sweeps: int, deadline: float) -> Iterator[Array]:
-        started, last_burst = time.perf_counter(), 0.0
-        for steps in bursts(
-            self.kernels, count, sweeps, 1 if deadline == math.inf else _CLOCK_RATE
-        ):
-            now = time.perf_counter()
-            due = sweeps * (now + last_burst - started) / max(deadline - started, 1e-9)
-            if steps.stop >= min(due, sweeps):
-                self.sweeps_made += steps.stop - steps.start
-                yield self._unit / self.schedule.at(steps, sweeps)
-                last_burst = time.perf_counter() - now
-        self.seconds_sweeping += time.perf_counter() - started
 
     def _descend(self, chains: Any, limit: int = _MAX_DESCENT) -> Array:
         """Give each unit its best state until none moves. Returns (chains, slots) values."""
@@ -161,11 +129,6 @@ class Annealer:
     @property
     def _spread(self) -> Array:
         return self.model.units.sigma[self.model.units.slot_unit]
-
-
-def _power_of_two(scale: float) -> float:
-    """The nearest one, as dividing by it rounds no weight."""
-    return 2.0 ** round(math.log2(scale))
 
 
 def _first_penalty(model: Model) -> float:

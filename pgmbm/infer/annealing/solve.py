@@ -22,6 +22,8 @@ READS, SWEEPS = 64, 1000
 _FIRST_ROUND, _GROWTH = 4, 4
 # The last descent and the final energies are given this many times a round's time between sweeps.
 _RESERVE = 1.5
+# A piece that waited for a worker cannot tell that it is late, so such rounds aim to end early.
+_QUEUED_SHARE = 0.75
 _MAX_STIFFENINGS = 5
 # A shorter round may break constraints out of haste, whatever the penalty.
 _TELLING_ROUND = 200
@@ -142,7 +144,8 @@ def _until_deadline(
             return kept
         if length >= _TELLING_ROUND:
             stiffen()
-        length = _next_length(length, cold_by - now, pace, overhead) if sweeps is None else sweeps
+        left = cold_by - now if annealer.executor is None else _QUEUED_SHARE * (cold_by - now)
+        length = _next_length(length, left, pace, overhead) if sweeps is None else sweeps
 
 
 def _best_reads(kept: Array, lowest: Array, states: Array, found: Array) -> tuple[Array, Array]:

@@ -62,6 +62,10 @@ class Plan:
     fold: Fold | None = None
     structure: Layers | Buckets | None = None
 
+    def seconds_for(self, share: float) -> float:
+        """The time of log Z, for this share of the rows at stake."""
+        return self.start_seconds + share * (self.cost.seconds - self.start_seconds)
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -169,21 +173,28 @@ def _enumerations(problem: Problem, machine: Machine) -> Iterator[Plan]:
     for group in problem.model.table_groups:
         if np.isinf(group.weights[problem.is_free[group.index].any(axis=1)]).any():
             return
-    folded = problem.fold(_NONE)
-    if layers := split_layers(folded.reduced, in_core[folded.free]):
-        high, low, n_leaves = layers.high, layers.low, len(layers.leaves)
-        rank = min(len(high.features), len(low.features)) + n_leaves - layers.n_two_state
-        each = ELEMENT_SECONDS + rank * BLAS_SECONDS + layers.n_two_state * machine.leaf
-        held = layers.spread.shape[0] + sum(
-            half.size * (len(half.features) + 3 * n_leaves) for half in (high, low)
-        )
-        seconds = each * high.size * low.size + held * ELEMENT_SECONDS / 4 + _ENUMERATION_OVERHEAD
-        width = len(high.units) + len(low.units)
-        block = min(high.size * low.size, max(BLOCK_STATES, low.size))
-        fields = min(block * layers.n_two_state, max(block, BLOCK_STATES))
-        room = Room(24.0 * held + 64 * block + machine.scratch * fields)
-        cost = Cost(ENUMERATION, width, seconds * problem.n_rows, room.fixed)
-        yield Plan(cost, _NONE, room=room, fold=folded, structure=layers)
+    if found := enumerated(problem, in_core, _NONE, machine):
+        yield found
+
+
+def enumerated(problem: Problem, in_core: Array, sliced: Array, machine: Machine) -> Plan | None:
+    """The plan that takes the states of the core, less the sliced units, as a grid."""
+    folded, slices = problem.fold(sliced), problem.count(sliced)
+    if (layers := split_layers(folded.reduced, in_core[folded.free])) is None:
+        return None
+    high, low, n_leaves = layers.high, layers.low, len(layers.leaves)
+    rank = min(len(high.features), len(low.features)) + n_leaves - layers.n_two_state
+    each = ELEMENT_SECONDS + rank * BLAS_SECONDS + layers.n_two_state * machine.leaf
+    held = layers.spread.shape[0] + sum(
+        half.size * (len(half.features) + 3 * n_leaves) for half in (high, low)
+    )
+    seconds = each * high.size * low.size + held * ELEMENT_SECONDS / 4 + _ENUMERATION_OVERHEAD
+    width = len(high.units) + len(low.units)
+    block = min(high.size * low.size, max(BLOCK_STATES, low.size))
+    fields = min(block * layers.n_two_state, max(block, BLOCK_STATES))
+    room = Room(24.0 * held + 64 * block + machine.scratch * fields)
+    cost = Cost(ENUMERATION, width, seconds * problem.n_rows * slices, room.fixed, slices)
+    return Plan(cost, sliced, room=room, fold=folded, structure=layers)
 
 
 def _elimination(
@@ -237,28 +248,25 @@ def _sliced_to_fit(
     """Keep slicing the unit that is in the most table entries, until the rest fits in memory."""
     sliced = _NONE
     while True:
-        folded = problem.fold(sliced)
-        tables = tabulate(folded.reduced)
-        n_states, rest = folded.reduced.units.n_states, np.searchsorted(folded.free, order)
-        steps = schedule(rest, n_states, tables.starts, tables.scopes, machine)
-        found = _scheduled(problem, sliced, folded, Buckets(tables, steps), budget, machine, task)
+        found = eliminated(problem, order, sliced, budget, machine, task)
         if found.cost.fits(budget) or found.cost.seconds > budget.seconds or len(order) <= 1:
             return found
+        assert found.fold is not None
+        assert isinstance(found.structure, Buckets)
+        steps = found.structure.schedule
         entries = np.repeat(steps.sizes.astype(float), np.diff(steps.scope_starts))
-        unit = folded.free[np.bincount(steps.scopes, entries).argmax()]
+        unit = found.fold.free[np.bincount(steps.scopes, entries).argmax()]
         sliced, order = np.append(sliced, unit), order[order != unit]
 
 
-def _scheduled(
-    problem: Problem,
-    sliced: Array,
-    folded: Fold,
-    buckets: Buckets,
-    budget: Budget,
-    machine: Machine,
-    task: Task,
+def eliminated(
+    problem: Problem, order: Array, sliced: Array, budget: Budget, machine: Machine, task: Task
 ) -> Plan:
-    tables, steps = buckets
+    """The plan that sums out the units of `order` in turn, in each state of the sliced ones."""
+    folded = problem.fold(sliced)
+    tables = tabulate(folded.reduced)
+    n_states, rest = folded.reduced.units.n_states, np.searchsorted(folded.free, order)
+    steps = schedule(rest, n_states, tables.starts, tables.scopes, machine)
     slices = problem.count(sliced)
     overhead, terms = len(steps.summed) * machine.step, tables.n_terms
     scratch = machine.scratch * steps.work.max(initial=0)
@@ -269,4 +277,4 @@ def _scheduled(
     width = int(np.diff(steps.scope_starts)[steps.n_given :][steps.summed >= 0].max(initial=0))
     seconds = start + each * problem.n_rows * slices
     cost = Cost(ELIMINATION, width, seconds, room.least(task), slices)
-    return Plan(cost, sliced, start, room, folded, buckets)
+    return Plan(cost, sliced, start, room, folded, Buckets(tables, steps))

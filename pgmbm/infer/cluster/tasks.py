@@ -1,0 +1,112 @@
+"""The caller's side: function(*shared, *item) for each item, wherever an executor runs it.
+
+The function must depend on its arguments alone, so that a task that was lost can run again.
+"""
+
+import hashlib
+import pickle
+import time
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+from pgmbm.infer.cluster import executors
+from pgmbm.infer.cluster.executors import Executor, ExecutorError
+from pgmbm.infer.cluster.worker import PROTOCOL, Reply, compute, release, serve
+from pgmbm.ir.errors import warn
+
+T = TypeVar("T")
+
+#: A shared part of up to this many bytes goes with every task, and a larger one on request.
+_LIGHT_BYTES = 2**18
+_RECOUNT_SECONDS = 1.0
+
+
+def in_order(
+    executor: "Executor | None",
+    function: Callable[..., T],
+    shared: tuple[Any, ...],
+    items: Iterable[tuple[Any, ...]],
+) -> Generator[T, None, None]:
+    """The results. Without an executor they are computed here, one by one."""
+    if executor is None:
+        yield from (compute(function, *shared, *item) for item in items)
+        return
+    early, due = {}, 0
+    with closing(as_they_end(executor, function, shared, items)) as replies:
+        for number, reply in replies:
+            early[number] = reply.result()
+            while due in early:
+                yield early.pop(due)
+                due += 1
+
+
+def as_they_end(
+    executor: Executor,
+    function: Callable[..., Any],
+    shared: tuple[Any, ...],
+    items: Iterable[tuple[Any, ...]],
+) -> Generator[tuple[int, Reply], None, None]:
+    """Each item's number and reply. Items are read as workers come free; closing cancels."""
+    parcel = pickle.dumps(shared, PROTOCOL)
+    key, is_light = hashlib.sha256(parcel).hexdigest(), len(parcel) <= _LIGHT_BYTES
+    running: dict[Future[Any], tuple[int, bytes]] = {}
+
+    def send(number: int, call: bytes, with_parcel: bool) -> None:
+        message = pickle.dumps(_Request(key, parcel if with_parcel else None, call), PROTOCOL)
+        running[executors.submit(executor, pickle.loads, message)] = number, call
+
+    waiting, slots, counted = enumerate(items), executors.count_slots(executor), time.monotonic()
+    if not slots:
+        warn("the cluster has no workers; waiting for one to join")
+    try:
+        while True:
+            # A spare task hides the delay between two, but may cost a copy of the shared part.
+            room = max(1, slots) * (2 if is_light else 1) - len(running)
+            for number, item in islice(waiting, max(0, room)):
+                send(number, pickle.dumps((function, item), PROTOCOL), is_light)
+            if not running:
+                return
+            ended = wait(running, _RECOUNT_SECONDS, FIRST_COMPLETED).done
+            # Replies that came in before a failure are still worth having.
+            for future in sorted(ended, key=lambda f: f.cancelled() or f.exception() is not None):
+                number, call = running.pop(future)
+                if (reply := _reply(future)) is None:
+                    send(number, call, True)
+                else:
+                    yield number, reply
+            if time.monotonic() > counted + _RECOUNT_SECONDS:
+                slots, counted = executors.count_slots(executor), time.monotonic()
+    finally:
+        for future in running:
+            future.cancel()
+
+
+class _Request(NamedTuple):
+    """Unpickling one serves it. The executor thus sees only `pickle.loads` and bytes: a scheduler
+    needs no pgmbm, and a worker that lacks it raises an error instead of dying.
+    """
+
+    key: str
+    parcel: bytes | None
+    call: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return serve, (release(), *self)
+
+
+def _reply(future: Future[Any]) -> Reply | None:
+    try:
+        answer = future.result()
+    except Exception as error:
+        if executors.is_fatal_task(error):
+            return Reply(error=executors.failure(error))
+        raise executors.failure(error) from error
+    if isinstance(answer, str):
+        raise ExecutorError(
+            f"a worker runs pgmbm {answer}, but this is {release()}; install the same one "
+            f"everywhere, and restart the workers"
+        )
+    return None if answer is None else pickle.loads(answer)
