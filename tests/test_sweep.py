@@ -1,9 +1,9 @@
 import csv
 import json
 import multiprocessing
-import pickle
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +14,7 @@ from pgmbm import PgmbmError, PgmbmWarning
 from pgmbm.cli import app
 from pgmbm.spec.parse import parse
 from pgmbm.spec.sources import load_data
+from pgmbm.spec.sweeps import cells
 from pgmbm.spec.sweeps import run as sweeping
 from tests.machines import prototypes
 
@@ -47,16 +48,19 @@ def out(tmp_path):
 
 
 class Recorder(Executor):
-    """Runs each cell at once, on a pickled copy."""
+    """Runs each cell at once."""
 
     def __init__(self):
         self.labels = []
 
-    def submit(self, function, cell):
-        self.labels.append(cell.labels)
-        function, cell = pickle.loads(pickle.dumps((function, cell)))
+    def submit(self, function, message):
+        def recorded(content, overrides, progress, run=cells.run):
+            self.labels.append(overrides)
+            return run(content, overrides=overrides, progress=progress)
+
         future = Future()
-        future.set_result(pickle.loads(pickle.dumps(function(cell))))
+        with mock.patch.object(cells, "run", recorded):
+            future.set_result(function(message))
         return future
 
 
@@ -92,7 +96,7 @@ def test_an_interrupted_sweep_goes_on_and_so_does_a_larger_one(spec, out, monkey
     def interrupted(cell, progress, run_cell=sweeping.run_cell):
         if cell.point["model.units.h.size"] == 3:
             raise KeyboardInterrupt
-        return run_cell(cell)
+        return run_cell(cell, progress)
 
     monkeypatch.setattr(sweeping, "run_cell", interrupted)
     with pytest.raises(KeyboardInterrupt):

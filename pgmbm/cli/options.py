@@ -1,5 +1,7 @@
 """The groups of options that mean the same in every command."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +11,7 @@ from typer import Argument, Option
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of, warn
 
 if TYPE_CHECKING:
+    from pgmbm.infer.cluster import Executor
     from pgmbm.ir.model import Model
     from pgmbm.ir.units import Label, Units
     from pgmbm.program import Program
@@ -17,6 +20,12 @@ _SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
 Parameters = Annotated[
     list[str] | None, Option("--param", metavar="NAME=VALUE", help="Bind a symbol. Repeatable.")
+]
+
+
+Scheduler = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Spread the work over this Dask scheduler's workers."),
 ]
 
 
@@ -55,7 +64,9 @@ class Loaded(Machine):
         model = load(self.model, self.format)
         return model.substitute(values) if values else model
 
-    def program(self, limits: "Limits | None" = None) -> "Program":
+    def program(
+        self, limits: "Limits | None" = None, executor: "Executor | None" = None
+    ) -> "Program":
         from pgmbm.lower.elimination.cost import Budget
         from pgmbm.program import compile
 
@@ -70,7 +81,20 @@ class Loaded(Machine):
                 f"{self.model} is a spec, so this is its model before training; "
                 f"the trained one is the model.npz that pgmbm run or pgmbm fit wrote"
             )
-        return compile(model, backend=self.backend or "auto", threads=self.threads, budget=budget)
+        backend = self.backend or "auto"
+        return compile(
+            model, backend=backend, threads=self.threads, budget=budget, executor=executor
+        )
+
+    @contextmanager
+    def program_on(
+        self, scheduler: str | None, limits: "Limits | None" = None
+    ) -> Iterator["Program"]:
+        """A program whose queries run on the cluster at this address, if one is given."""
+        from pgmbm.infer.cluster import connected
+
+        with connected(scheduler) as client:
+            yield self.program(limits, client)
 
 
 def _trains(spec: Path) -> bool:
@@ -117,7 +141,9 @@ class Given:
     ] = None
 
     def values(self, model: "Model") -> dict["Label", Any]:
-        found = {} if self.evidence is None else _read_evidence(self.evidence, model)
+        from pgmbm.io.models.evidence import label_for, load_evidence
+
+        found = {} if self.evidence is None else load_evidence(self.evidence, model)
         for text in self.given or ():
             name, written = _split_given(text, model.units)
             label = label_for(model.units, name)
@@ -134,29 +160,6 @@ def _split_given(text: str, units: "Units") -> tuple[str, str]:
         if text[:at].strip() in units:
             return text[:at].strip(), text[at + 1 :].strip()
     return next(iter(assignments("--given", [text]).items()))
-
-
-def _read_evidence(path: Path, model: "Model") -> dict["Label", Any]:
-    from pgmbm.io.encoding.rows import encode_evidence
-    from pgmbm.io.models.uai import read_evidence
-    from pgmbm.io.strict_json import from_json
-    from pgmbm.io.text import read_text
-    from pgmbm.ir.data import evidence_arrays
-
-    text = read_text(path)
-    if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
-        if model.encoding is not None:
-            raise FileError(f'{path}: a model of columns takes JSON, as in {{"smoker": "yes"}}')
-        return dict(read_evidence(path, model))
-    try:
-        named = from_json(text)
-        if not isinstance(named, dict):
-            raise ValueError('expected labels and their values, as in {"a": 1}')
-        found = {label_for(model.units, name): value for name, value in named.items()}
-        evidence_arrays(model.units, encode_evidence(model, found).values)
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"{path}: {error}") from None
-    return found
 
 
 def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:
@@ -189,23 +192,9 @@ def number(flag: str, text: str) -> float:
         raise InvalidValueError(f"{flag} needs a number, not {text!r}") from None
 
 
-def label_for(units: "Units", text: str) -> "Label":
-    """The label that this text spells: itself, or else the integer or tuple that it is in JSON."""
-    from pgmbm.io.strict_json import from_json
-    from pgmbm.io.tables.spelling import composed
-    from pgmbm.ir.units import as_label
-
-    for spelling in (text, composed(text)):
-        if spelling in units:
-            return spelling
-    try:
-        return as_label(from_json(text))
-    except ValueError:
-        return text
-
-
 def labels_for(units: "Units", text: str) -> list[Any]:
     """A JSON list, or names between commas."""
+    from pgmbm.io.models.evidence import label_for
     from pgmbm.io.strict_json import from_json
 
     if not text.lstrip().startswith("["):

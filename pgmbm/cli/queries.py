@@ -1,41 +1,48 @@
 """Commands that put a question to a model."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from pgmbm.cli.command import Answer, command
-from pgmbm.cli.options import Given, How, Limits, Loaded, Sampling, number
+from pgmbm.cli.options import Given, How, Limits, Loaded, Sampling, Scheduler, number
 from pgmbm.cli.printing import cell, described, table, with_error, write_text
 from pgmbm.ir.errors import InvalidValueError
+
+if TYPE_CHECKING:
+    from pgmbm.ir.model import Model
 
 UaiResult = Annotated[Path | None, Option("--out", help="Write the result in UAI's format.")]
 
 
 @command("logz")
-def log_z(loaded: Loaded, given: Given, how: How, out: UaiResult = None) -> Answer:
+def log_z(
+    loaded: Loaded, given: Given, how: How, scheduler: Scheduler = None, out: UaiResult = None
+) -> Answer:
     """The natural log of the partition function."""
     from pgmbm.io.models.uai import format_log_partition
 
-    program = loaded.program(how)
-    found = program.log_partition(given.values(program.model), **how.keywords(loaded))
+    with loaded.program_on(scheduler, how) as program:
+        found = program.log_partition(given.values(program.model), **how.keywords(loaded))
     if out is not None:
         write_text(out, format_log_partition(found.value))
     return Answer({"log_z": found.value, **described(found)}, f"log Z = {with_error(found)}")
 
 
 @command("marginals")
-def marginals(loaded: Loaded, given: Given, how: How, out: UaiResult = None) -> Answer:
+def marginals(
+    loaded: Loaded, given: Given, how: How, scheduler: Scheduler = None, out: UaiResult = None
+) -> Answer:
     """Every unit's state probabilities, or a Gaussian's mean and variance."""
     import numpy as np
 
     from pgmbm.io.models.uai import format_marginals
 
-    program = loaded.program(how)
-    if out is not None and (program.model.units.n_states == 0).any():
-        raise InvalidValueError("a UAI result cannot hold the marginal of a Gaussian unit")
-    found = program.marginals(given.values(program.model), **how.keywords(loaded))
+    with loaded.program_on(scheduler, how) as program:
+        if out is not None and (program.model.units.n_states == 0).any():
+            raise InvalidValueError("a UAI result cannot hold the marginal of a Gaussian unit")
+        found = program.marginals(given.values(program.model), **how.keywords(loaded))
     values, errors = list(found.value.values()), list(found.stderr.values())
     if out is not None:
         write_text(out, format_marginals([np.asarray(value) for value in values]))
@@ -60,23 +67,31 @@ def _marginal_line(value: Any, states: list[Any] | None) -> str:
 
 
 @command("map")
-def most_probable(loaded: Loaded, given: Given, limits: Limits, out: UaiResult = None) -> Answer:
+def most_probable(
+    loaded: Loaded, given: Given, limits: Limits, scheduler: Scheduler = None, out: UaiResult = None
+) -> Answer:
     """A most probable state, exactly."""
-    from pgmbm.infer.columns import decoded
     from pgmbm.io.models.uai import format_state
 
-    program = loaded.program(limits)
-    model = program.model
-    state, energy = program.map(given.values(model))
+    with loaded.program_on(scheduler, limits) as program:
+        model = program.model
+        state, energy = program.map(given.values(model))
     if out is not None:
         write_text(out, format_state(model, state))
     content = {"labels": model.labels, "state": state, "energy": energy, "exact": True}
     text = f"energy {energy:.10g} (exact)\nstate  {_in_line(state)}"
-    if model.encoding is not None:
-        observed = model.units.observed
-        row = {k: v.item(0) for k, v in decoded(model, observed, state[None, observed]).items()}
-        content, text = content | {"row": row}, f"{text}\n{table(row.items())}"
-    return Answer(content, text)
+    return _with_row(Answer(content, text), model, state)
+
+
+def _with_row(answer: Answer, model: "Model", state: Any) -> Answer:
+    """For a model of columns, add the state in the table's own labels and scales."""
+    from pgmbm.infer.columns import decoded
+
+    if model.encoding is None:
+        return answer
+    observed = model.units.observed
+    row = {k: v.item(0) for k, v in decoded(model, observed, state[None, observed]).items()}
+    return Answer(answer.content | {"row": row}, f"{answer.text}\n{table(row.items())}")
 
 
 @command("anneal")
@@ -90,19 +105,20 @@ def anneal(
         str | None, Option(help="HOT,COLD, or a whole schedule; by default from the weights.")
     ] = None,
     maximize: Annotated[bool, Option("--maximize", help="Maximise the objective.")] = False,
+    scheduler: Scheduler = None,
 ) -> Answer:
     """The lowest energy that simulated annealing finds."""
-    program = loaded.program()
-    model = program.model
-    found = program.anneal(
-        reads=reads,
-        sweeps=sweeps,
-        seconds=seconds,
-        temperatures=None if temperatures is None else _temperatures(temperatures),
-        evidence=given.values(model),
-        maximize=maximize,
-        rng=loaded.seed,
-    )
+    with loaded.program_on(scheduler) as program:
+        model = program.model
+        found = program.anneal(
+            given.values(model),
+            reads=reads,
+            sweeps=sweeps,
+            seconds=seconds,
+            temperatures=None if temperatures is None else _temperatures(temperatures),
+            maximize=maximize,
+            rng=loaded.seed,
+        )
     name = model.notes.objective[0] if model.notes.objective else "energy"
     content = {
         "labels": model.labels,
@@ -116,7 +132,8 @@ def anneal(
         "backend": found.backend,
     }
     rows = {name: f"{found.objective:.10g}", "energy": f"{found.best_energy:.10g}"}
-    return Answer(content, table([*rows.items(), ("state", _in_line(found.best_state))]))
+    text = table([*rows.items(), ("state", _in_line(found.best_state))])
+    return _with_row(Answer(content, text), model, found.best_state)
 
 
 @command("thermo")
@@ -127,12 +144,13 @@ def thermo(
     temperatures: Annotated[
         str, Option("--temperatures", "--temperature", help="A list, 1,2,4; or FIRST:LAST:COUNT.")
     ] = "1",
+    scheduler: Scheduler = None,
 ) -> Answer:
     """Free energy, energy, entropy and heat capacity against temperature."""
-    program = loaded.program(sampling)
-    found = program.thermodynamics(
-        _temperatures(temperatures), given.values(program.model), **sampling.keywords(loaded)
-    )
+    with loaded.program_on(scheduler, sampling) as program:
+        found = program.thermodynamics(
+            _temperatures(temperatures), given.values(program.model), **sampling.keywords(loaded)
+        )
     names = ("free_energy", "energy", "entropy", "heat_capacity")
     curves, is_exact = {name: getattr(found, name) for name in names}, found.energy.exact
     content = {

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from pgmbm.cli.command import Answer, command, tell
-from pgmbm.cli.options import Machine, Parameters, assignments, spec_overrides
+from pgmbm.cli.options import Machine, Parameters, Scheduler, assignments, spec_overrides
 
 
 @command("sweep")
@@ -26,8 +26,10 @@ def sweep(
         bool, Option("--replace-stale", help="Run again the cells whose spec or data changed.")
     ] = False,
     param: Parameters = None,
+    scheduler: Scheduler = None,
 ) -> Answer:
     """Run a spec over its grid, seeds and folds, and write one table and its figures."""
+    from pgmbm.infer.cluster import connected
     from pgmbm.spec.document import parse_yaml
     from pgmbm.spec.sweeps.run import sweep
 
@@ -38,14 +40,16 @@ def sweep(
         value = parse_yaml(text)
         chosen.setdefault(axis, []).extend(value if isinstance(value, list) else [value])
     folder = out or Path("runs") / spec.stem
-    result = sweep(
-        spec,
-        overrides=overrides,
-        out=folder,
-        only=chosen,
-        replace_stale=replace_stale,
-        progress=True,
-    )
+    with connected(scheduler) as client:
+        result = sweep(
+            spec,
+            overrides=overrides,
+            out=folder,
+            only=chosen,
+            replace_stale=replace_stale,
+            executor=client,
+            progress=True,
+        )
     tell(f"wrote {folder}")
     content = {"rows": result.rows, "cells": result.cells, "n_failed": result.n_failed}
     files = {"figures": list(map(str, result.figures)), "out": str(folder)}

@@ -18,7 +18,8 @@ from pgmbm.program import Program, compile
 from pgmbm.report import write_report
 from pgmbm.spec import outputs
 from pgmbm.spec.build import build_model
-from pgmbm.spec.evaluations import Metrics, check_evaluations, evaluate
+from pgmbm.spec.evaluations import check_evaluations, evaluate
+from pgmbm.spec.measures import Metrics
 from pgmbm.spec.parse import Parsed, SpecSource, parse
 from pgmbm.spec.schema import chosen
 from pgmbm.spec.sources import Rows, load_data
@@ -76,7 +77,7 @@ def run_loaded(
     metrics: Metrics = {"n_units": model.n_units, "n_weights": model.n_weights}
     history = log_z = None
     if parsed.spec.train is not None or parsed.spec.evaluate:
-        machine = parsed.spec.model_dump(include={"backend", "threads"})
+        machine = {key: getattr(parsed.spec, key) for key in ("backend", "threads", "budget")}
         program = compile(model, **machine)
         keeping = {"checkpoint": _checkpoint(parsed, folder), "resume": resume}
         history = _train(parsed, program, data, training, progress=progress, **keeping)

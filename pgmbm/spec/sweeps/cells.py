@@ -75,10 +75,17 @@ class Plan(NamedTuple):
     cells: list[Cell]
 
 
-def run_cell(cell: Cell, progress: bool | None = False) -> Finished:
+def run_cell(cell: Cell, progress: bool | None) -> Finished:
     """Reads the spec's data and nothing else, and writes nothing, so it can run anywhere."""
     overrides = cell.filled(Match.count)
     return Finished(overrides, run(cell.content, overrides=overrides, progress=progress))
+
+
+def run_on_worker(cell: Cell) -> Finished:
+    """On one thread unless the spec says otherwise, since other cells run beside it."""
+    overrides = cell.filled(Match.count)
+    threads = {"threads": cell.parsed().spec.threads or 1}
+    return Finished(overrides, run(cell.content, overrides=overrides | threads, progress=False))
 
 
 def plan(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Plan:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import Executor, as_completed
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,13 +10,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from pgmbm.infer.cluster import Executor, ExecutorError, as_they_end, check_executor, compute
 from pgmbm.io.atomic import replacing
 from pgmbm.ir.arguments import as_path, mapping
-from pgmbm.ir.errors import InvalidValueError, PgmbmError, unknown, warn
+from pgmbm.ir.errors import InvalidValueError, PgmbmError, one_of, unknown, warn
 from pgmbm.spec import outputs
 from pgmbm.spec.parse import SpecSource
 from pgmbm.spec.sweeps import figures, table
-from pgmbm.spec.sweeps.cells import Cell, Finished, Plan, describe, plan, run_cell, wanted
+from pgmbm.spec.sweeps.cells import (
+    Cell,
+    Finished,
+    Plan,
+    describe,
+    plan,
+    run_cell,
+    run_on_worker,
+    wanted,
+)
 from pgmbm.spec.sweeps.store import Outcome, Store
 
 
@@ -39,7 +48,7 @@ def sweep(
     out: str | PathLike[str] | None = None,
     only: Mapping[str, Any] | None = None,
     replace_stale: bool = False,
-    executor: Executor | None = None,
+    executor: "Executor | None" = None,
     progress: bool | None = None,
 ) -> SweepResult:
     """Run a spec at every point of its grid, for every seed and fold. See docs/sweeps.md.
@@ -47,8 +56,8 @@ def sweep(
     With `out`, each cell is kept there as it ends, and a later call runs only the others. `only`
     maps axes, "seed" or "fold" to the values to run. Cells go to `executor` if one is given.
     """
-    if executor is not None and not hasattr(executor, "submit"):
-        raise InvalidValueError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
+    check_executor(executor)
+    one_of("value of replace_stale", replace_stale, (False, True))
     planned = plan(spec, overrides)
     cells = planned.cells
     chosen = wanted(mapping("only", only), [cell.labels for cell in cells])
@@ -69,10 +78,10 @@ def sweep(
                 if progress:
                     cell = f"[{count}/{len(pending)}] {describe(outcome.cell.labels)}"
                     print(f"{cell}: {outcome.reason or outcome.status}", file=sys.stderr)
-        except KeyboardInterrupt as interrupt:
+        except (KeyboardInterrupt, ExecutorError) as stop:
             if out is not None and folder.is_dir():
                 _write_tables(planned, outcomes, folder)
-                interrupt.add_note(f"Finished cells are kept in {folder}; run it again to go on.")
+                stop.add_note(f"Finished cells are kept in {folder}; run it again to go on.")
             raise
         rows, cell_records, markdown = _write_tables(planned, outcomes, folder)
         drawn = [] if out is None else _draw(planned, outcomes, folder)
@@ -96,7 +105,7 @@ def _refuse_stale(outcomes: list[Outcome], folder: Path) -> None:
 
 
 def _outcomes(
-    cells: Mapping[int, Cell], store: Store, executor: Executor | None, progress: bool | None
+    cells: Mapping[int, Cell], store: Store, executor: "Executor | None", progress: bool | None
 ) -> Generator[tuple[int, Outcome], None, None]:
     """Run cells and keep each as it ends. Its data is read first, to record what it ran on."""
     origins: dict[int, dict[str, Any]] = {}
@@ -108,23 +117,20 @@ def _outcomes(
             return index, store.save_failure(cells[index], error)
         return index, store.save(cells[index], origins.pop(index), found)
 
-    futures = {}
-    try:
-        for index, cell in cells.items():
-            try:
-                origins[index] = store.origin(cell)
-            except PgmbmError as error:
-                yield index, store.save_failure(cell, error)
-                continue
-            if executor is None:
-                yield kept(index, partial(run_cell, cell, None if progress else False))
-            else:
-                futures[executor.submit(run_cell, cell)] = index
-        for future in as_completed(futures):
-            yield kept(futures.pop(future), future.result)
-    finally:
-        for future in futures:
-            future.cancel()
+    for index, cell in cells.items():
+        try:
+            origins[index] = store.origin(cell)
+        except PgmbmError as error:
+            yield index, store.save_failure(cell, error)
+    ready = list(origins)
+    if executor is None:
+        for index in ready:
+            yield kept(index, partial(compute, run_cell, cells[index], None if progress else False))
+        return
+    items = ((cells[index],) for index in ready)
+    with closing(as_they_end(executor, run_on_worker, (), items)) as replies:
+        for number, reply in replies:
+            yield kept(ready[number], reply.result)
 
 
 def _write_tables(
