@@ -15,6 +15,7 @@ from pgmbm.infer.tempering import Tempering, first_betas
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.memory import require_room
 from pgmbm.ir.rows import Rows
 from pgmbm.ir.unit_types import Kind
 
@@ -23,6 +24,8 @@ _FIRST_RUNGS = 16
 # With fewer chains than this, all may well have frozen in the same one of two states.
 _TELLING_CHAINS, _FROZEN_DRAWS = 8, 1000
 _MAX_WEIGHT, _MAX_SIGMA = 1e30, 1e15
+#: Past this many values, mixing is judged on an even sample of the slots, and no fewer than these.
+_WATCHED_VALUES, _WATCHED_SLOTS = 2**25, 4096
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,25 @@ class Draws:
     method: str
     diagnostics: dict[str, float]
     complaints: tuple[str, ...]
+
+
+class _Record:
+    """The last `kept` of `count` draws whole, and the `watched` slots of them all."""
+
+    def __init__(self, sampler: Sampler, chains: int, count: int, kept: int) -> None:
+        free = sampler.units.slots(sampler.plan.free)
+        step = min(-(-count * chains * len(free) // _WATCHED_VALUES), len(free) // _WATCHED_SLOTS)
+        self.count, self.watched = count, free[:: max(1, step)]
+        self.whole: list[Array] = []
+        self.series: list[Array] = []
+        self._to_skip = count - kept
+
+    def add(self, draws: Array) -> None:
+        """(draws, chains, slots)"""
+        self.series.append(draws[..., self.watched])
+        if self._to_skip < len(draws):
+            self.whole.append(draws[max(0, self._to_skip) :])
+        self._to_skip -= len(draws)
 
 
 def sampler_for(
@@ -70,17 +92,26 @@ def draw(
     *,
     burn_in: int = BURN_IN,
     initial: Any = None,
+    kept: int | None = None,
 ) -> Draws:
-    """`count` draws from `each` chains for every row. The query may overrule `burn_in`."""
-    query, units = sampler.query, sampler.units
+    """`count` draws from `each` chains for every row. The query may overrule `burn_in`.
+
+    With `kept`, only that many of the last are returned, and the others serve the diagnostics.
+    """
+    query, units, kept = sampler.query, sampler.units, kept or count
+    shape = kept, len(rows) * each, units.n_slots
+    require_room("sampling", shape, 12, "ask for fewer chains or draws")
+    record = _Record(sampler, len(rows) * each, count, kept)
     burn_in = burn_in if query.effort.burn_in is None else query.effort.burn_in
     run, method = (_tempering, "tempering") if query.method == "tempering" else (_gibbs, "gibbs")
-    slots, diagnostics = run(sampler, rows, each, count, thin, burn_in, initial)
-    slots = slots.reshape(count, len(rows), each, units.n_slots)
+    diagnostics = run(sampler, rows, each, record, thin, burn_in, initial)
+    slots = np.concatenate(record.whole).reshape(kept, len(rows), each, units.n_slots)
 
-    free = units.slots(sampler.plan.free)
-    series = slots[..., free].transpose(0, 2, 1, 3).reshape(count, each, -1)
-    is_discrete = np.tile(units.kind[units.slot_unit[free]] != Kind.GAUSSIAN, len(rows))
+    watched = record.watched
+    series = np.concatenate(record.series).reshape(count, len(rows), each, len(watched))
+    del record
+    series = series.swapaxes(1, 2).reshape(count, each, -1)
+    is_discrete = np.tile(units.kind[units.slot_unit[watched]] != Kind.GAUSSIAN, len(rows))
     r_hat, ess, complaint = mixing(series, is_discrete)
     complaints = []
     if complaint:
@@ -109,7 +140,7 @@ def _is_frozen(series: Array) -> bool:
 def _unresolved_gaussians(sampler: Sampler, slots: Array) -> list[str]:
     """A complaint about the first Gaussian whose noise is lost in the rounding of its value."""
     units = sampler.units
-    free = np.intersect1d(units.gaussians, sampler.plan.free)
+    free = units.gaussians[np.isin(units.gaussians, sampler.plan.free)]
     sizes = np.abs(slots[..., units.first_slot[free]]).max(axis=(0, 1))
     return [
         f"{units.label(free[i])!r} is near {sizes[i]:.3g}, where the chains' float32 cannot "
@@ -119,6 +150,8 @@ def _unresolved_gaussians(sampler: Sampler, slots: Array) -> list[str]:
 
 
 def _begin(sampler: Sampler, rows: Array, each: int, rungs: int, initial: Any) -> Any:
+    shape = len(rows) * each * rungs, sampler.units.n_slots
+    require_room("sampling", shape, 8, "ask for fewer chains")
     chains = sampler.chains_from(sampler.neutral_start, rows, each * rungs)
     if initial is not None:
         states, _ = full_states(sampler.units, initial)
@@ -145,14 +178,12 @@ def burnt_in(
 
 
 def _gibbs(
-    sampler: Sampler, rows: Array, each: int, count: int, thin: int, burn_in: int, initial: Any
-) -> tuple[Array, dict[str, float]]:
+    sampler: Sampler, rows: Array, each: int, record: _Record, thin: int, burn_in: int, initial: Any
+) -> dict[str, float]:
     chains, diagnostics = burnt_in(sampler, rows, each, burn_in, initial)
-    parts = [
-        sampler.kernels.trace(chains, sampler.weights, some.stop - some.start, thin)
-        for some in bursts(sampler.kernels, len(rows) * each, count, thin)
-    ]
-    return np.concatenate(parts), diagnostics
+    for some in bursts(sampler.kernels, len(rows) * each, record.count, thin):
+        record.add(sampler.kernels.trace(chains, sampler.weights, some.stop - some.start, thin))
+    return diagnostics
 
 
 def _replace_forbidden(
@@ -185,8 +216,8 @@ def _donors(is_allowed: Array) -> Array:
 
 
 def _tempering(
-    sampler: Sampler, rows: Array, each: int, count: int, thin: int, burn_in: int, initial: Any
-) -> tuple[Array, dict[str, float]]:
+    sampler: Sampler, rows: Array, each: int, record: _Record, thin: int, burn_in: int, initial: Any
+) -> dict[str, float]:
     """The burn-in tunes the ladder in rounds that double in length; then it is held fixed."""
     query, kernels = sampler.query, sampler.kernels
     # No gain elsewhere can pay this penalty, so the coldest rung keeps the hard constraints.
@@ -202,15 +233,14 @@ def _tempering(
     shape = (len(rows), each, len(tempering.betas))
     diagnostics = _replace_forbidden(sampler, tempering.chains, shape)
     tempering.advance(weights, burn_in // 4)
-    records = np.empty((count, len(rows) * each, sampler.units.n_slots), np.float32)
     n_mended = 0
-    for record in records:
+    for _ in range(record.count):
         tempering.advance(weights, thin)
         is_allowed = sampler.are_allowed(tempering.chains, tempering.lanes.size)
         if not is_allowed[tempering.coldest].all():
             # Only a ladder too coarse to be in equilibrium hands a forbidden state down.
             _replace_forbidden(sampler, tempering.chains, shape)
             n_mended += 1
-        record[:] = kernels.read(tempering.chains)[tempering.coldest]
+        record.add(kernels.read(tempering.chains)[None, tempering.coldest].astype(np.float32))
     swap_rate = 0.0 if n_mended else 1 - float(tempering.rejection_rates.max())
-    return records, {"rungs": len(tempering.betas), "swap_rate": swap_rate, **diagnostics}
+    return {"rungs": len(tempering.betas), "swap_rate": swap_rate, **diagnostics}

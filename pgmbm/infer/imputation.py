@@ -15,9 +15,10 @@ from pgmbm.infer.posteriors import posterior_means
 from pgmbm.infer.prediction import modes, warn_if_sampled
 from pgmbm.infer.query import Query
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.data import observed_rows
+from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import one_of, warn
-from pgmbm.ir.rows import count_missing
+from pgmbm.ir.memory import FEWER_ROWS, require_room
+from pgmbm.ir.rows import Rows, count_missing, row_chunks
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
@@ -91,43 +92,64 @@ def impute(query: Query, data: Any, how: str) -> Imputation:
 
     A categorical unit has no mean, and takes its mode.
     """
-    units, given = query.model.units, _checked(query, data, how)
-    is_patchy = count_missing(given) > 0
-    own, columns = units.take(units.observed[is_patchy]), units.take(units.observed)
-    means = posterior_means(query, given, units.observed[is_patchy], skip_complete=True)
-    if how == "draw":
-        return Imputation(_drawn(query, given), given, columns, means)
-    fills, filled = modes(own, means.value), given.copy()
-    if how == "mean":
-        fills = np.where(own.kind == Kind.CATEGORICAL, fills, means.value[:, own.first_slot])
-    filled[:, is_patchy] = fills
-    return Imputation(np.where(np.isnan(given), filled, given), given, columns, means)
+    units, given = query.model.units, _as_floats(_checked(query, data, how))
+    is_patchy, means = _means(query, given)
+    filled = _drawn(query, given) if how == "draw" else _filled(units, given, is_patchy, means, how)
+    return Imputation(filled, given, units.take(units.observed), means)
 
 
 def fill(query: Query, data: Any, how: str) -> Array:
     """The rows of `impute` alone."""
+    rows = _checked(query, data, how)
     if how == "draw":
-        return _drawn(query, _checked(query, data, how))
-    found = impute(query, data, how)
-    warn_if_sampled(query, found.means)
-    return found.rows
+        return _drawn(query, rows)
+    is_patchy, means = _means(query, rows)
+    warn_if_sampled(query, means)
+    return _filled(query.model.units, rows, is_patchy, means, how)
 
 
-def _checked(query: Query, data: Any, how: str) -> Array:
+def _means(query: Query, rows: Rows) -> tuple[Array, Estimate[Array]]:
+    """Which columns have a NaN, and the posterior means of those."""
+    is_patchy = count_missing(rows) > 0
+    wanted = query.model.units.observed[is_patchy]
+    return is_patchy, posterior_means(query, rows, wanted, skip_complete=True)
+
+
+def _filled(units: Units, rows: Rows, is_patchy: Array, means: Estimate[Array], how: str) -> Array:
+    own, filled = units.take(units.observed[is_patchy]), _as_floats(rows)
+    for some in row_chunks(*means.value.shape):
+        given, found = filled[some, is_patchy], means.value[some]
+        fills = modes(own, found)
+        if how == "mean":
+            fills = np.where(own.kind == Kind.CATEGORICAL, fills, found[:, own.first_slot])
+        filled[some, is_patchy] = np.where(np.isnan(given), fills, given)
+    return filled
+
+
+def _as_floats(rows: Rows) -> Array:
+    """A copy, with no other dense one on the way."""
+    found = np.empty(rows.shape)
+    for some in row_chunks(*rows.shape):
+        found[some] = rows[some]
+    return found
+
+
+def _checked(query: Query, data: Any, how: str) -> Rows:
     one_of("way to fill", how, FILLS)
     units = query.model.units
-    rows = observed_rows(units, data, fractions=True, missing=True).astype(float)
+    rows = streamed_rows(units, data, fractions=True, missing=True)
+    require_room("impute", rows.shape, 8, FEWER_ROWS)
     refuse_fractions_in_tables(query.model, units.observed, rows)
     return rows
 
 
-def _drawn(query: Query, given: Array) -> Array:
+def _drawn(query: Query, given: Rows) -> Array:
     def solve(gaps: Gaps, some: Array) -> Array:
         return gaps.draw(query.parameters, some, query.rng)
 
-    filled = given.copy()
+    filled = _as_floats(given)
     for numbers, found in solved(query, given, solve, skip_complete=True):
-        filled[numbers] = _from_chains(query, given[numbers]) if found is None else found
+        filled[numbers] = _from_chains(query, filled[numbers]) if found is None else found
     return filled
 
 

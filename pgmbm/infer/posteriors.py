@@ -13,6 +13,7 @@ from pgmbm.infer.query import Query
 from pgmbm.infer.sampler import Sampler, always_given
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.memory import FEWER_ROWS, require_room
 from pgmbm.ir.rows import Rows, has_missing, take
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
@@ -32,6 +33,7 @@ def posterior_means(
     def solve(gaps: Gaps, some: Array) -> Array:
         return np.hstack(gaps.marginals(query.parameters, some))[:, columns]
 
+    require_room("the result", (len(rows), len(columns)), 8, FEWER_ROWS)
     value, stderr = np.zeros((len(rows), len(columns))), np.zeros((len(rows), len(columns)))
     method, complaints = "exact", list[str]()
     for numbers, exactly in solved(query, rows, solve, skip_complete=skip_complete):

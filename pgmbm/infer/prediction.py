@@ -11,8 +11,9 @@ from pgmbm.infer.posteriors import posterior_means
 from pgmbm.infer.query import Query
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.data import as_streamed, check_values, observed_rows, streamed_rows, user_states
+from pgmbm.ir.data import as_streamed, check_values, streamed_rows, user_states
 from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.ir.memory import FEWER_ROWS, require_room
 from pgmbm.ir.rows import Rows, mapped
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
@@ -33,16 +34,18 @@ def reconstruct(query: Query, data: Any) -> Array:
     units = query.model.units
     if (units.kind[units.hidden] == Kind.CATEGORICAL).any():
         raise InvalidValueError("reconstruct cannot hold a categorical hidden unit at its mean")
-    rows = observed_rows(units, data, fractions=True)
-    states = np.empty((len(rows), len(units)), np.float32)
-    states[:, units.observed], states[:, units.hidden] = rows, transform(query, rows)
+    rows = streamed_rows(units, data, fractions=True)
+    require_room("reconstruct", (len(rows), len(units)), 8, FEWER_ROWS)
+    hidden = transform(query, rows)
     sampler = Sampler(query, np.flatnonzero(units.role != Role.VISIBLE), len(rows), 1)
     columns = units.take(units.observed)
     found = np.empty(rows.shape)
     for group in sampler.row_groups(len(rows), 1):
-        count = len(states[group])
+        count = len(hidden[group])
+        states = np.empty((count, len(units)), np.float32)
+        states[:, units.observed], states[:, units.hidden] = rows[group], hidden[group]
         chains = sampler.kernels.chains(count, query.rng)
-        sampler.kernels.write(chains, np.arange(len(units)), states[group], np.arange(count))
+        sampler.kernels.write(chains, np.arange(len(units)), states, np.arange(count))
         sampler.kernels.sweep(chains, sampler.weights, update=Update.MEAN)
         means = sampler.kernels.read(chains)[:, units.slots(units.observed)]
         found[group] = np.where(

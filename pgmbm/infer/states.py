@@ -12,6 +12,7 @@ from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.data import full_states, user_states
 from pgmbm.ir.errors import warn
+from pgmbm.ir.memory import require_room
 
 # Fewer draws from a chain would tell too little about its mixing.
 _DIAGNOSTIC_DRAWS = 20
@@ -48,8 +49,9 @@ def trace(
     initial: Any,
     chains: int = 32,
     thin: int = 1,
+    kept: int | None = None,
 ) -> Trace:
-    """The query's effort overrules `chains` and `thin`."""
+    """The query's effort overrules `chains` and `thin`. `kept` is that of `draw`."""
     units, effort = query.model.units, query.effort
     for name in ("sweeps", "target_error"):
         if getattr(effort, name) is not None:
@@ -60,11 +62,12 @@ def trace(
         chains = len(initial) if len(initial) > 1 else chains
     chains, thin = effort.chains or chains, effort.thin or thin
     sampler = sampler_for(query, clamped, chains, whole("draws", count) * thin)
-    draws = draw(sampler, row, chains, count, thin, initial=initial)
+    draws = draw(sampler, row, chains, count, thin, initial=initial, kept=kept)
     for complaint in draws.complaints:
         warn(complaint)
-    states = units.values_from_slots(draws.slots.reshape(count * chains, units.n_slots))
-    states = user_states(units, states).reshape(count, chains, len(units))
+    kept = len(draws.slots)
+    states = units.values_from_slots(draws.slots.reshape(kept * chains, units.n_slots))
+    states = user_states(units, states).reshape(kept, chains, len(units))
     states[..., clamped] = row[0]  # chains hold only float32
     return Trace(states, draws.method, draws.diagnostics, draws.complaints)
 
@@ -72,6 +75,7 @@ def trace(
 def sample(query: Query, count: int, evidence: Mapping[Any, Any] | None) -> tuple[Array, str]:
     """(count, units) states, and the method that drew them."""
     units, count = query.model.units, whole("the number of samples", count, minimum=0)
+    require_room("sample", (count, len(units)), 12, "ask for fewer samples at a time")
     found = query.exactly(exact.sample, *given(query.model, evidence), count, query.rng)
     if found is not None:
         return user_states(units, found[0]), "exact"
@@ -80,10 +84,9 @@ def sample(query: Query, count: int, evidence: Mapping[Any, Any] | None) -> tupl
     chains = query.effort.chains or int(
         np.clip(count, 16, 32 if query.method == "tempering" else 256)
     )
-    made = trace(
-        query, max(_DIAGNOSTIC_DRAWS, -(-count // chains)), evidence, None, chains, thin=10
-    )
-    in_line = np.concatenate(made.states)
+    kept = -(-count // chains)
+    made = trace(query, max(_DIAGNOSTIC_DRAWS, kept), evidence, None, chains, thin=10, kept=kept)
+    in_line = made.states.reshape(kept * chains, len(units))
     return in_line[len(in_line) - count :], made.method
 
 
