@@ -10,6 +10,7 @@ import numpy as np
 from pgmbm.io.encoding.codec import Codec
 from pgmbm.io.encoding.labels import Labels
 from pgmbm.io.encoding.table import Encoding
+from pgmbm.io.tables import mapped
 from pgmbm.io.tables.cells import Cells, as_cells
 from pgmbm.io.tables.column import Column
 from pgmbm.io.tables.data_file import Table
@@ -35,7 +36,7 @@ class Encoded(Table):
 
 def take_rows(table: Table, rows: Any) -> Table:
     """A slice, a mask or indices. Sparse rows stay sparse."""
-    taken = replace(table, values=table.values[rows])
+    taken = replace(table, values=mapped.taken(table.values, rows))
     if isinstance(taken, Encoded):
         return replace(taken, log_factor=taken.log_factor[rows], n_unseen=taken.n_unseen[rows])
     return taken
@@ -44,7 +45,7 @@ def take_rows(table: Table, rows: Any) -> Table:
 def stacked_rows(tables: Sequence[Table]) -> Table:
     """Of dense tables with the same columns."""
     parts = ["values", *["log_factor", "n_unseen"] * isinstance(tables[0], Encoded)]
-    joined: dict[str, Any] = {p: np.concatenate([getattr(t, p) for t in tables]) for p in parts}
+    joined: dict[str, Any] = {p: mapped.stacked([getattr(t, p) for t in tables]) for p in parts}
     return replace(tables[0], **joined)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.tables import spelling
+from pgmbm.io.tables import mapped, spelling
 from pgmbm.io.tables.column import Column, Origin, missing_numbers, names_numbers
 from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.ir.arguments import Array
@@ -90,7 +90,9 @@ class Cells:
     def take(self, rows: slice | Array) -> Cells:
         lines, matrix = self.origin.lines, self.matrix
         if matrix is not None:
-            matrix = (matrix if isinstance(matrix, np.ndarray) else matrix.tocsr())[rows]
+            matrix = mapped.taken(
+                matrix if isinstance(matrix, np.ndarray) else matrix.tocsr(), rows
+            )
         return replace(
             self,
             arrays=[array[rows] for array in self.arrays],
