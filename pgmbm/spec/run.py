@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.infer.cluster import Executor, check_executor
 from pgmbm.infer.estimate import Estimate
 from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.arguments import as_path
@@ -41,13 +42,16 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     out: str | PathLike[str] | None = None,
     resume: bool = False,
+    executor: "Executor | None" = None,
     progress: bool | None = None,
 ) -> Result:
     """Run a spec file, or a mapping of the same content. `overrides` has dotted keys.
 
     With `out`, write model.npz, metrics.json, the resolved spec.yaml and report.html there once
-    all is done. Training keeps a checkpoint there, from which `resume` goes on.
+    all is done. Training keeps a checkpoint there, from which `resume` goes on. Evaluations run on
+    `executor` if one is given; training runs here.
     """
+    check_executor(executor)
     parsed, folder = parse(spec, overrides), None if out is None else as_path(out)
     if folder is not None:
         outputs.check_writable(folder)
@@ -55,7 +59,8 @@ def run(
         raise InvalidValueError("resume needs out, the folder of the run to go on with")
     if parsed.spec.sweep is not None:
         warn("this runs the spec without its sweep section; pgmbm sweep runs the grid")
-    return run_loaded(parsed, load_data(parsed), folder, resume=resume, progress=progress)
+    data = load_data(parsed)
+    return run_loaded(parsed, data, folder, resume=resume, progress=progress, executor=executor)
 
 
 def run_loaded(
@@ -65,6 +70,7 @@ def run_loaded(
     *,
     resume: bool,
     progress: bool | None,
+    executor: "Executor | None" = None,
 ) -> Result:
     """As `run`, for a spec whose data has been read."""
     building, training, binarizing, evaluating = _streams(parsed)
@@ -78,7 +84,7 @@ def run_loaded(
     history = log_z = None
     if parsed.spec.train is not None or parsed.spec.evaluate:
         machine = {key: getattr(parsed.spec, key) for key in ("backend", "threads", "budget")}
-        program = compile(model, **machine)
+        program = compile(model, executor=executor, **machine)
         keeping = {"checkpoint": _checkpoint(parsed, folder), "resume": resume}
         history = _train(parsed, program, data, training, progress=progress, **keeping)
         model = program.model
@@ -86,7 +92,7 @@ def run_loaded(
         metrics |= _training_metrics(history) if history is not None else {}
         try:
             if model.encoding is not None:  # the rows are encoded already
-                program = compile(model.without_encoding(), **machine)
+                program = compile(model.without_encoding(), executor=executor, **machine)
             seed = int(evaluating.integers(2**63))
             measured, log_z = evaluate(parsed, program, scored, seed, data.get("train"))
             metrics |= measured
