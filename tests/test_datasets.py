@@ -67,7 +67,7 @@ def test_the_table_describes_the_real_files(name, data_folder):
     for split, (_, expected) in DATASETS[name].splits.items():
         rows = load_dataset(name, split)
         assert not expected or digest(rows) == expected
-        assert name in ("music", "normal") or rows.max() == DATASETS[name].grey_levels
+        assert name in ("music", "normal") or rows.max() == DATASETS[name].gray_levels
 
 
 def test_every_download_has_a_digest(offline):

@@ -5,7 +5,7 @@ from scipy import special, stats
 import pgmbm
 from pgmbm import Model, PgmbmError, Unit
 from pgmbm.infer import importance
-from pgmbm.spec.evaluations import great_circle_km
+from pgmbm.spec.measures import great_circle_km
 
 #: Given h, each Gaussian has deviation 1 about BIAS + h WEIGHT.
 BIAS, WEIGHT = np.array([0.5, 10.0, -20.0]), np.array([1.0, 0.5, -0.3])
@@ -70,7 +70,7 @@ def test_splits_share_one_log_z_and_raise_checks_the_same_rows(measure, monkeypa
     assert len(runs) == 1
     alone = measure({"log_likelihood": how})
     assert both["test_log_likelihood"] == pytest.approx(alone["test_log_likelihood"])
-    reverse = measure({"log_likelihood": {"method": "raise", "sweeps": 30, "rows": 5}})
+    reverse = measure({"log_likelihood": {"method": "raise", "sweeps": 30, "max_rows": 5}})
     assert both["test_log_likelihood_raise"] == reverse["test_log_likelihood_raise"]
     gap = both["train_log_likelihood"] - both["test_log_likelihood_raise"]
     assert both["test_log_likelihood_raise_gap"] == pytest.approx(gap)

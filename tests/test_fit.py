@@ -117,7 +117,7 @@ def test_grey_images_become_bits_unless_that_is_refused():
     images = (rng.random((80, 14, 14)) < 0.4) * rng.integers(1, 256, (80, 14, 14))
     np.save("images.npy", images.astype(np.uint8))
     assert "taken for pixels" in fit("images.npy")[1]
-    scored = call("score out/model.npz images.npy --binarize threshold --grey-levels 255 "
+    scored = call("score out/model.npz images.npy --binarize threshold --gray-levels 255 "
                   "--backend scipy --sweeps 20 --json")  # fmt: skip
     assert -196 < json.loads(scored.stdout)["log_likelihood"] < 0
     kept = plan.plan({"train": {"path": "images.npy"}, "validation": {}}, {}, None, "never")

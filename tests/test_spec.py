@@ -166,7 +166,7 @@ evaluate: [log_z]
 
 def test_grey_levels_become_spins_on_request(tmp_path):
     np.save(tmp_path / "rows.npy", np.array([[0, 255]] * 300, np.uint8))
-    source = {"path": tmp_path / "rows.npy", "grey_levels": 255, "binarize": "sample"}
+    source = {"path": tmp_path / "rows.npy", "gray_levels": 255, "binarize": "sample"}
     result = pgmbm.run(
         {
             "data": {"train": source | {"spins": True}},

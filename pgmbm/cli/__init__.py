@@ -1,19 +1,8 @@
 """The command line. Commands import what they need when they run, so that --help is quick."""
 
-from pgmbm.cli import fitting, interactions, learning, queries, rewriting, rows, sweeping
-from pgmbm.cli.command import app
-
-__all__ = [
-    "app",
-    "fitting",
-    "interactions",
-    "learning",
-    "main",
-    "queries",
-    "rewriting",
-    "rows",
-    "sweeping",
-]
+# Importing a module registers its commands, and --help lists them in this order.
+from pgmbm.cli import fitting, specs, sweeping, scoring, rows, queries, describing, rewriting  # noqa: F401, I001
+from pgmbm.cli.command import app as app
 
 
 def main() -> None:

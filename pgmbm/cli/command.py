@@ -4,7 +4,8 @@ import dataclasses
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -48,7 +49,8 @@ class Answer(NamedTuple):
     """What a command has to say: to a program, and to a person."""
 
     content: dict[str, Any]
-    text: str
+    #: A function, if the text is costly or may warn.
+    text: str | Callable[[], str]
     #: The exit status, for an answer that tells of a failure.
     status: int = 0
 
@@ -67,7 +69,12 @@ def command(name: str) -> Callable[[Callable[..., Answer]], None]:
                 key: group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
                 for key, group in groups.items()
             }
-            _show(_guarded(lambda: function(**values, **filled)), as_json)
+            with _guarded():
+                answer = function(**values, **filled)
+                text = _text(answer, as_json)
+            if text:
+                print(text.rstrip("\n"))
+            raise typer.Exit(answer.status)
 
         flat = [
             member.replace(kind=inspect.Parameter.KEYWORD_ONLY)
@@ -83,13 +90,14 @@ def command(name: str) -> Callable[[Callable[..., Answer]], None]:
     return register
 
 
-def _guarded(work: Callable[[], Answer]) -> Answer:
+@contextmanager
+def _guarded() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("always", PgmbmWarning)
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
         try:
-            return work()
-        except (PgmbmError, MemoryError, KeyboardInterrupt) as error:
+            yield
+        except (PgmbmError, OSError, MemoryError, KeyboardInterrupt) as error:
             is_interrupt = isinstance(error, KeyboardInterrupt)
             cause = f"out of memory: {error}" if isinstance(error, MemoryError) else error
             lines = ["interrupted" if is_interrupt else f"error: {cause}"]
@@ -101,11 +109,9 @@ def tell(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def _show(answer: Answer, as_json: bool) -> None:
+def _text(answer: Answer, as_json: bool) -> str:
     from pgmbm.io.strict_json import to_json
 
-    text = to_json(answer.content) if as_json else answer.text
-    if text:
-        print(text.rstrip("\n"))
-    if answer.status:
-        raise typer.Exit(answer.status)
+    if as_json:
+        return to_json(answer.content)
+    return answer.text() if callable(answer.text) else answer.text

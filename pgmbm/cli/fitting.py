@@ -1,4 +1,4 @@
-"""Commands for a first model: fit and init."""
+"""The fit command."""
 
 import time
 import warnings
@@ -12,9 +12,10 @@ from typer import Argument, Option
 
 from pgmbm.cli.command import Answer, command, tell
 from pgmbm.cli.options import Machine, assignments
-from pgmbm.cli.printing import table, write_text
+from pgmbm.cli.printing import table
 from pgmbm.cli.reading import Reading
-from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmWarning, one_of
+from pgmbm.cli.table_files import source_of
+from pgmbm.ir.errors import InvalidValueError, PgmbmWarning, one_of
 
 if TYPE_CHECKING:
     from pgmbm.spec.recipes.plan import Plan
@@ -52,7 +53,7 @@ class Tables:
 
         names = {"train": self.data, "valid": self.valid, "test": self.test}
         found: dict[str, Any] = {
-            split: _source(name, reading) for split, name in names.items() if name is not None
+            split: source_of(name, reading) for split, name in names.items() if name is not None
         }
         ways = {"blocks": self.blocks, "group": self.group}
         ways = {name: value for name, value in ways.items() if value is not None}
@@ -64,16 +65,6 @@ class Tables:
         for type in types.values():
             one_of("column type", type, [*CODECS, "ignore"])
         return found | {"types": types, "weight": self.weight}
-
-
-def _source(name: str, reading: Reading) -> dict[str, Any]:
-    from pgmbm.io.datasets.catalogue import DATASETS
-
-    if name not in DATASETS or Path(name).is_file():
-        return {"path": name, **reading.given()}
-    if reading.given():
-        raise InvalidValueError(f"{name} is a data set, so the options for files do not apply")
-    return {"dataset": name}
 
 
 @command("fit")
@@ -124,7 +115,7 @@ def _columns(planned: "Plan") -> Iterator[str]:
     if train.source.binarize:
         yield (
             f"{width:,} columns are taken for pixels, with grey levels up to "
-            f"{train.source.grey_levels:g}, and made bits (--binarize {train.source.binarize}); "
+            f"{train.source.gray_levels:g}, and made bits (--binarize {train.source.binarize}); "
             f"--binarize never keeps their values"
         )
     elif encoding is None:
@@ -168,27 +159,3 @@ def _scores(metrics: Mapping[str, Any], split: str) -> list[str]:
     own, baseline = metrics[name], metrics[f"{split}_independent_log_likelihood"]
     error = "(exact)" if metrics[f"{name}_exact"] else f"+/- {metrics[f'{name}_stderr']:.2g} (AIS)"
     return [split, f"{own:.3f} {error}", f"{baseline:.3f}", f"{own - baseline:+.3f}"]
-
-
-@command("init")
-def init(
-    path: Annotated[Path, Argument(help="A .yaml file, or a folder for spec.yaml.")] = Path(
-        "spec.yaml"
-    ),
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file.")] = False,
-) -> Answer:
-    """Write a starter spec, which runs anywhere and needs no download."""
-    from importlib.resources import files
-
-    if path.is_dir() or not path.suffix:
-        path /= "spec.yaml"
-    if path.suffix.lower() not in (".yaml", ".yml"):
-        raise InvalidValueError(f"the starter spec is YAML, so name it {path.with_suffix('.yaml')}")
-    if path.exists() and not overwrite:
-        raise FileError(f"{path} exists; name another file, or give --overwrite")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror}") from None
-    write_text(path, files("pgmbm.spec").joinpath("starter.yaml").read_text("utf-8"))
-    return Answer({"out": str(path)}, f"wrote {path}; next: pgmbm run {path}")

@@ -1,6 +1,5 @@
-"""Commands that show or rewrite a model: inspect, decimate and convert."""
+"""Commands that rewrite a model: decimate and convert."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,50 +7,12 @@ from typer import Argument, Option
 
 from pgmbm.cli.command import Answer, command, tell
 from pgmbm.cli.options import Loaded, labels_for
-from pgmbm.cli.printing import metric_lines, table
-from pgmbm.ir.errors import BudgetError, InvalidValueError
+from pgmbm.cli.printing import table
+from pgmbm.ir.errors import InvalidValueError
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
     from pgmbm.ir.terms import Scope
-
-
-@command("inspect")
-def inspect(loaded: Loaded) -> Answer:
-    """Show a model's IR, its topology, its plan and the cost of summing it exactly."""
-    from pgmbm.ir.topology import topology_statistics
-
-    model = loaded.load()
-    figures = {**vars(topology_statistics(model))}
-    degrees = figures.pop("degrees")
-    figures |= {"max_degree": int(degrees.max(initial=0))}
-    content = {
-        "n_units": model.n_units,
-        "n_weights": model.n_weights,
-        "n_parameters": model.n_parameters,
-        "symbols": model.symbols,
-        **figures,
-    }
-    plans = {} if model.symbols else _plans(model, loaded)
-    shown = metric_lines({name: value for name, value in figures.items() if value is not None})
-    return Answer(content | plans, "\n".join([str(model), shown, *plans.values()]))
-
-
-def _plans(model: "Model", loaded: Loaded) -> dict[str, str]:
-    from pgmbm.infer.runtime import Runtime
-    from pgmbm.lower.plan import lower
-
-    runtime, found = Runtime(loaded.backend or "auto", loaded.threads), {}
-    descriptions: dict[str, Callable[[], str]] = {
-        "plan": lambda: str(lower(model)),
-        "exact_cost": lambda: f"exact log Z: {runtime.engine(model, model.units.inputs, 1).cost}",
-    }
-    for name, describe in descriptions.items():
-        try:
-            found[name] = describe()
-        except BudgetError as error:
-            found[name] = str(error)
-    return found
 
 
 @command("decimate")
@@ -66,10 +27,10 @@ def decimate(
     maximize: Annotated[bool, Option("--maximize", help="Maximise out: keep minima.")] = False,
     max_order: Annotated[int | None, Option(help="2 is standard decimation.")] = None,
     tables: Annotated[bool, Option("--tables", help="Give log-tables, not products.")] = False,
+    max_entries: Annotated[int | None, Option(help="The budget, in table entries.")] = None,
     out: Annotated[Path | None, Option(help="Write the smaller model here.")] = None,
 ) -> Answer:
     """Sum out units, keeping log Z and the marginal of the others."""
-    from pgmbm.io.models.formats import write
     from pgmbm.ir.printer import format_scope, format_weight
     from pgmbm.passes.decimation import Decimate, format_terms
 
@@ -81,11 +42,16 @@ def decimate(
     if not (labels := labels_for(model.units, units)):
         raise InvalidValueError("--units names no unit")
     step = Decimate(
-        labels, temperature=temperature, maximize=maximize, max_order=max_order, tables=tables
+        labels,
+        temperature=temperature,
+        maximize=maximize,
+        max_order=max_order,
+        tables=tables,
+        max_entries=Decimate.max_entries if max_entries is None else max_entries,
     )
     smaller = step.apply(model)
     if out is not None:
-        write(smaller, out, None if out.suffix else "npz")
+        smaller.save(out)
         tell(f"wrote {out}")
     weights = format_terms(smaller, latex=latex) if smaller.symbols or latex else smaller.terms()
     entries = {s: t.astype(str) if t.dtype == object else t for s, t in smaller.tables.items()}
@@ -94,7 +60,7 @@ def decimate(
         "terms": [{"units": _members(scope), "weight": w} for scope, w in weights.items()],
         "tables": [{"units": _members(scope), "values": t} for scope, t in entries.items()],
     }
-    rows = [(format_scope(s) or "offset", w) for s, w in weights.items()]
+    rows = [(format_scope(s, smaller) or "offset", w) for s, w in weights.items()]
     rows += [(format_scope(s), format_weight(t)) for s, t in entries.items()]
     return Answer(content, table(rows))
 

@@ -41,7 +41,7 @@ class Source(Section):
     rows: tuple[Annotated[int, Field(ge=0)], Count] | None = Field(
         default=None, description="[first, past the last], from 0."
     )
-    grey_levels: Positive | None = Field(default=None, description="Values are divided by this.")
+    gray_levels: Positive | None = Field(default=None, description="Values are divided by this.")
     binarize: Literal["sample", "threshold"] | None = None
     spins: bool = Field(default=False, description="Convert 0/1 to -1/+1.")
 

@@ -20,6 +20,8 @@ def check_writable(folder: Path) -> None:
     """Find out before the work, and without leaving anything behind."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     try:
+        for name in folder.parts:
+            (existing / name).exists()  # raises if it is too long
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         raise FileError(f"cannot write to {folder}: {error.strerror}") from None

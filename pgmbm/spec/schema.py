@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias, get_type_hints
 from pydantic import BaseModel, BeforeValidator, Field, create_model, model_validator
 
 from pgmbm.ir.units import Unit
+from pgmbm.lower.elimination.cost import Budget
 from pgmbm.passes.registry import PASSES
 from pgmbm.spec.data_schema import Data, Split
 from pgmbm.spec.section import Count, Positive, Section, checked_fields, known_keys
@@ -75,6 +76,19 @@ class ModelSection(Section):
 class Evaluation(Section):
     name: str | None = Field(default=None, description="Of its metric, in place of the usual one.")
 
+    @property
+    def metric(self) -> str:
+        if self.name:
+            return self.name
+        name = next(name for name, kind in EVALUATIONS.items() if isinstance(self, kind))
+        name = f"{self.on}_{name}" if hasattr(self, "on") else name
+        return name + "_raise" * (getattr(self, "method", None) == "raise")
+
+    def keywords(self) -> dict[str, Any]:
+        """Those of its options that go to a query."""
+        names = {"method", "temperature", "chains", "sweeps", "burn_in", "target_error"}
+        return self.model_dump(include=names, exclude_none=True)
+
 
 class Summed(Evaluation):
     temperature: Positive = 1.0
@@ -86,7 +100,9 @@ class Summed(Evaluation):
 class LogLikelihood(Summed):
     on: Split = "test"
     method: Literal["auto", "exact", "ais", "raise"] = "auto"
-    rows: Count | None = Field(default=None, description="Score only this many, from the first.")
+    max_rows: Count | None = Field(
+        default=None, description="Score only this many, from the first."
+    )
     raise_rows: Count | None = Field(
         default=None, description="Check this many rows, from the first, by RAISE as well."
     )
@@ -157,6 +173,7 @@ class Spec(Section):
     seed: Annotated[int, Field(ge=0)] = 0
     backend: Literal["auto", "scipy", "numba"] = "auto"
     threads: Count | None = None
+    budget: Budget | None = Field(default=None, description="Bounds exact inference.")
     data: Data = Data()
     model: ModelSection
     parameters: dict[str, float] = Field(
@@ -186,6 +203,7 @@ def _spec_type(passes: tuple[tuple[str, type], ...]) -> type[Spec]:
         __base__=Spec,
         __doc__=Spec.__doc__,
         passes=(_steps("pass", dict(passes)), []),
+        budget=(_checked(Budget) | None, None),
         train=(_checked(Training) | None, None),
         evaluate=(_steps("evaluation", EVALUATIONS), []),
     )

@@ -1,5 +1,6 @@
 """A spec's data: loaded, split, converted and encoded as the spec says."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,12 +19,14 @@ from pgmbm.io.encoding.table import (
     warn_of_guesses,
 )
 from pgmbm.io.models.formats import load
+from pgmbm.io.tables import mapped
 from pgmbm.io.tables.cells import Cells, as_cells
 from pgmbm.io.tables.data_file import Table, read_table
 from pgmbm.io.tables.spelling import folded
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.rows import row_chunks
+from pgmbm.ir.memory import require_room
+from pgmbm.ir.rows import chunks
 from pgmbm.spec.data_schema import Data, Source
 from pgmbm.spec.parse import Parsed
 from pgmbm.spec.splitting import in_fold, in_share
@@ -43,17 +46,12 @@ class Rows:
         """With `binarize: sample` carried out once, for uses that cannot draw afresh."""
         if self.source.binarize != "sample":
             return self.table
-        means, low = self.table.values, -1 if self.source.spins else 0
+        low = -1 if self.source.spins else 0
 
         def draw(values: Array) -> Array:
             return np.where(rng.uniform(low, 1, values.shape) < values, 1, low).astype(np.int8)
 
-        if not isinstance(means, np.ndarray):
-            return replace(self.table, values=_with_entries(means, draw(means.data)))
-        drawn = np.empty(means.shape, np.int8)
-        for rows in row_chunks(*means.shape):
-            drawn[rows] = draw(means[rows])
-        return replace(self.table, values=drawn)
+        return replace(self.table, values=_with_values(self.table.values, draw))
 
 
 @dataclass(frozen=True)
@@ -204,7 +202,7 @@ def load_cells(
     source: Source, split: str, encoding: Encoding | None = None, *, converted: bool = True
 ) -> Cells:
     """A source's rows as the user wrote them, unless it is to be scaled or binarized."""
-    if converted and (source.dataset or source.grey_levels or source.binarize or source.spins):
+    if converted and (source.dataset or source.gray_levels or source.binarize or source.spins):
         return as_cells(load_source(source, split).table)
     if source.dataset is not None:
         return as_cells(_loaded(source, split))
@@ -231,34 +229,51 @@ def _range(rows: tuple[int, int], count: int) -> slice:
 
 
 def _converted(table: Table, source: Source) -> Table:
-    levels = source.grey_levels or (source.dataset and DATASETS[source.dataset].grey_levels)
+    levels = source.gray_levels or (source.dataset and DATASETS[source.dataset].gray_levels)
     if levels in (None, 1) and not (source.binarize or source.spins):
         return table
     whole: Any = table.values
     if source.spins and not isinstance(whole, np.ndarray):
+        require_room("spins: true", whole.shape, 4 + whole.dtype.itemsize, "use binary units")
         whole = whole.toarray()  # no spin is zero
-    values = whole if isinstance(whole, np.ndarray) else whole.data
-    if levels not in (None, 1):
-        values = np.divide(values, levels, dtype=np.float32)
+
+    def scaled(values: Array) -> Array:
+        return values if levels in (None, 1) else np.divide(values, levels, dtype=np.float32)
+
+    def convert(values: Array) -> Array:
+        values = scaled(values)
+        if source.binarize == "threshold":
+            values = (values >= 0.5).view(np.uint8)
+        return 2 * values.astype(np.float32) - 1 if source.spins else values
+
     if source.binarize or source.spins:
-        low, high = (
-            np.fmin.reduce(values, None, initial=1),
-            np.fmax.reduce(values, None, initial=0),
+        _require_means(map(scaled, chunks(_stored(whole))), may_lack=not source.binarize)
+    if levels in (None, 1) and source.binarize == "sample" and not source.spins:
+        return table
+    return replace(table, values=_with_values(whole, convert))
+
+
+def _require_means(parts: Iterable[Array], *, may_lack: bool) -> None:
+    low, high, is_lacking = 1.0, 0.0, False
+    for part in parts:
+        low = min(low, np.fmin.reduce(part, None, initial=1))
+        high = max(high, np.fmax.reduce(part, None, initial=0))
+        is_lacking |= bool(np.isnan(part.min(initial=0)))
+    if low < 0 or high > 1:
+        raise InvalidValueError(
+            f"binarize and spins need values from 0 to 1, not {low:g} to {high:g}; set gray_levels"
         )
-        if low < 0 or high > 1:
-            raise InvalidValueError(
-                f"binarize and spins need values from 0 to 1, not {low:g} to {high:g}; "
-                f"set grey_levels"
-            )
-    if source.binarize and np.isnan(values.min(initial=0)):
+    if is_lacking and not may_lack:
         raise InvalidValueError("binarize cannot take missing values")
-    if source.binarize == "threshold":
-        values = (values >= 0.5).view(np.uint8)
-    if source.spins:
-        values = 2 * values.astype(np.float32) - 1
-    is_dense = isinstance(whole, np.ndarray)
-    return replace(table, values=values if is_dense else _with_entries(whole, values))
 
 
-def _with_entries(matrix: Any, entries: Array) -> Any:
-    return type(matrix)((entries, matrix.indices, matrix.indptr), shape=matrix.shape)
+def _stored(matrix: Any) -> Array:
+    """An array itself, or a sparse matrix's entries as a column."""
+    return matrix if isinstance(matrix, np.ndarray) else matrix.data[:, None]
+
+
+def _with_values(matrix: Any, function: Callable[[Array], Array]) -> Any:
+    values = mapped.converted(_stored(matrix), function)
+    if isinstance(matrix, np.ndarray):
+        return values
+    return type(matrix)((values.ravel(), matrix.indices, matrix.indptr), shape=matrix.shape)

@@ -27,7 +27,7 @@ class Dataset:
     #: A split that is absent here has no known address that gives exactly its rows.
     downloads: dict[str, Download] = field(default_factory=dict)
     #: The value of a pixel that is fully on; 1 for data that needs no scaling.
-    grey_levels: int = 1
+    gray_levels: int = 1
 
 
 _SPLITS = ("train", "valid", "test")
@@ -58,7 +58,7 @@ DATASETS: dict[str, Dataset] = {
         "Alpaydin & Kaynak (UCI), as shipped with scikit-learn",
         64,
         _splits((1200, ""), (297, ""), (300, "")),
-        grey_levels=16,
+        gray_levels=16,
     ),
     "letters": Dataset(
         "Generated here, after Farguell et al. 2006; not public data",
@@ -78,7 +78,7 @@ DATASETS: dict[str, Dataset] = {
             "train": Download(f"{_MNIST}/train-images-idx3-ubyte.gz", "idx"),
             "test": Download(f"{_MNIST}/t10k-images-idx3-ubyte.gz", "idx"),
         },
-        grey_levels=255,
+        gray_levels=255,
     ),
     "mnist_binarized": Dataset(
         f"Salakhutdinov & Murray 2008; {_LAROCHELLE}",

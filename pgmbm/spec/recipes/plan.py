@@ -54,7 +54,7 @@ def plan(
     spec = {**machine, "data": dict(data), "model": {"units": {"v": {"type": "columns"}}}}
     rows = None if binarize in ("sample", "threshold") else _load(spec)
     if rows is None or (binarize is None and not data.get("types") and _has_ranges_alone(rows)):
-        levels = _grey_levels(spec, is_guess=rows is not None)
+        levels = _gray_levels(spec, is_guess=rows is not None)
         if levels is not None:
             spec, rows = _as_pictures(spec, binarize or "sample", levels), None
     rows = rows or _load(spec)
@@ -111,7 +111,7 @@ def _has_ranges_alone(rows: Mapping[str, Rows]) -> bool:
     return is_dense and 2 * n_ranges > len(encoding.codecs)
 
 
-def _grey_levels(spec: Mapping[str, Any], *, is_guess: bool) -> int | None:
+def _gray_levels(spec: Mapping[str, Any], *, is_guess: bool) -> int | None:
     """1 or 255. A guess is None unless the values span one of those ranges."""
     source = _parse(spec).spec.data.train
     assert source is not None
@@ -125,5 +125,5 @@ def _grey_levels(spec: Mapping[str, Any], *, is_guess: bool) -> int | None:
 def _as_pictures(spec: Mapping[str, Any], binarize: str, levels: int) -> dict[str, Any]:
     data = dict(spec["data"])
     for split in data.keys() & SPLITS:
-        data[split] = data[split] | {"binarize": binarize, "grey_levels": levels}
+        data[split] = data[split] | {"binarize": binarize, "gray_levels": levels}
     return {**spec, "data": data, "model": {"units": {"v": {"type": "binary"}}}}

@@ -16,7 +16,7 @@ from pgmbm.io.datasets.loading import load_dataset
 from pgmbm.io.strict_json import from_json, to_json
 from pgmbm.ir.errors import FileError, PgmbmError
 from pgmbm.spec import outputs
-from pgmbm.spec.evaluations import Metrics
+from pgmbm.spec.measures import Metrics
 from pgmbm.spec.parse import parse
 from pgmbm.spec.schema import Spec, chosen
 from pgmbm.spec.sources import SPLITS

@@ -1,0 +1,42 @@
+"""The tables that commands read and write: DATA and --out."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pgmbm.cli.reading import Reading
+from pgmbm.ir.errors import InvalidValueError
+
+if TYPE_CHECKING:
+    from pgmbm.ir.model import Model
+
+
+def source_of(name: str, reading: Reading) -> dict[str, Any]:
+    """DATA as a spec's source: the data set of that name, unless there is such a file."""
+    from pgmbm.io.datasets.catalogue import DATASETS
+
+    if name not in DATASETS or Path(name).is_file():
+        return {"path": name, **reading.given()}
+    if reading.given():
+        raise InvalidValueError(f"{name} is a data set, so the options for files do not apply")
+    return {"dataset": name}
+
+
+def options_for(model: "Model", reading: Reading) -> dict[str, Any]:
+    """The model remembers how its table spelt a missing value, and how wide it was."""
+    encoding = model.encoding
+    width = len(encoding.names if encoding else model.units.observed)
+    return {"na": encoding and encoding.na, "n_features": width - 1 or None} | reading.given()
+
+
+def check_out(out: Path | None, *inputs: str | Path, remedy: str = "") -> None:
+    """Before the work: the format is written, the folder is there, and no input would be lost."""
+    from pgmbm.io.tables.table_writer import check_suffix
+
+    if out is None:
+        return
+    check_suffix(out)
+    if not out.absolute().parent.is_dir():
+        raise InvalidValueError(f"cannot write {out}: there is no folder {out.parent}")
+    for path in map(Path, inputs):
+        if out.is_file() and path.is_file() and out.samefile(path):
+            raise InvalidValueError(f"--out {out} would overwrite an input; name another{remedy}")
