@@ -56,7 +56,7 @@ class SparseRows(LazyRows):
 
     def entries(self) -> Iterator[tuple[int, Array, Array]]:
         """Runs of stored entries, row by row: the first one's number, the columns, the values."""
-        for some in row_chunks(self.matrix.nnz, 1):
+        for some in row_chunks(self.matrix.nnz, 4):
             yield some.start, self.matrix.indices[some], self.matrix.data[some]
 
 

@@ -1,13 +1,13 @@
 """The evaluations that need no log Z: accuracy, reconstruction, imputation and topology."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.data import observed_rows
+from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.topology import topology_statistics
@@ -15,10 +15,12 @@ from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units, as_label
 from pgmbm.program import Program
 from pgmbm.spec import schema
+from pgmbm.spec.agreement import Agreement, Scores
 
 Metrics: TypeAlias = dict[str, Any]
 
 _EARTH_RADIUS_KM = 6371.0
+_PART_CELLS = 2**23
 
 
 def check_measure(model: Model, entry: schema.Evaluation) -> None:
@@ -42,11 +44,20 @@ def _require_unscaled(model: Model, columns: Array) -> None:
             )
 
 
+def _parts(model: Model, table: Table, *, missing: bool = False) -> Iterator[Array]:
+    """The rows, made dense a part at a time. Each part is long enough to repay its plan."""
+    rows = streamed_rows(model.units, table, missing=missing)
+    step = max(1, max(_PART_CELLS, 2 * model.n_weights) // rows.shape[1])
+    return (rows[first : first + step] for first in range(0, len(rows), step))
+
+
 def _accuracy(program: Program, entry: schema.Accuracy, table: Table, seed: int) -> Metrics:
-    units = program.model.units
-    rows, is_input = observed_rows(units, table), units.role[units.observed] == Role.INPUT
-    is_right = program.predict(rows[:, is_input], rng=seed) == rows[:, ~is_input]
-    return {entry.metric: float(is_right.all(axis=1).mean())}
+    units, rng, n_right = program.model.units, np.random.default_rng(seed), 0
+    is_input = units.role[units.observed] == Role.INPUT
+    for rows in _parts(program.model, table):
+        is_right = program.predict(rows[:, is_input], rng=rng) == rows[:, ~is_input]
+        n_right += int(is_right.all(axis=1).sum())
+    return {entry.metric: n_right / len(table)}
 
 
 def _numeric_columns(units: Units, chosen: Array) -> Array:
@@ -64,24 +75,15 @@ def _reconstruction(
     program: Program, entry: schema.Reconstruction, table: Table, seed: int
 ) -> Metrics:
     units = program.model.units
-    rows, columns = observed_rows(units, table), _numeric_columns(units, units.select("visible"))
-    truth, found = rows[:, columns].astype(float), program.reconstruct(rows, rng=seed)[:, columns]
-    if entry.standardize:
-        mean, deviation = truth.mean(axis=0), truth.std(axis=0)
-        deviation[np.ptp(truth, axis=0) == 0] = 1
-        truth, found = (truth - mean) / deviation, (found - mean) / deviation
-    return _agreement(entry.metric, truth, found)
+    columns, rng = _numeric_columns(units, units.select("visible")), np.random.default_rng(seed)
+    agreement = Agreement(len(columns))
+    for rows in _parts(program.model, table):
+        agreement.add(rows[:, columns], program.reconstruct(rows, rng=rng)[:, columns])
+    return _named(entry, agreement.scores(standardize=entry.standardize))
 
 
-def _agreement(name: str, truth: Array, found: Array) -> Metrics:
-    """Over all values at once. A constant has no correlation."""
-    from scipy.stats import pearsonr
-
-    correlation = p_value = None
-    if np.ptp(truth) > 0 and np.ptp(found) > 1e-9 * np.abs(found).max():
-        correlation, p_value = map(float, pearsonr(truth.ravel(), found.ravel()))
-    rmse = float(np.sqrt(np.mean((truth - found) ** 2)))
-    return {f"{name}_rmse": rmse, f"{name}_pcc": correlation, f"{name}_p_value": p_value}
+def _named(entry: schema.Evaluation, scores: Scores) -> Metrics:
+    return {f"{entry.metric}_{name}": value for name, value in scores._asdict().items()}
 
 
 def _imputed_columns(units: Units, entry: schema.Imputation) -> Array:
@@ -96,18 +98,26 @@ def _imputed_columns(units: Units, entry: schema.Imputation) -> Array:
 
 
 def _imputation(program: Program, entry: schema.Imputation, table: Table, seed: int) -> Metrics:
-    units, name = program.model.units, entry.metric
-    rows, columns = observed_rows(units, table, missing=True), _imputed_columns(units, entry)
-    rows = rows[~np.isnan(rows[:, columns]).any(axis=1)].astype(float)
-    if not len(rows):
+    columns, rng = _imputed_columns(program.model.units, entry), np.random.default_rng(seed)
+    agreement, total_km = Agreement(len(columns)), 0.0
+    for part in _parts(program.model, table, missing=True):
+        rows = part[~np.isnan(part[:, columns]).any(axis=1)].astype(float)
+        if not len(rows):
+            continue
+        truth, rows[:, columns] = rows[:, columns], np.nan
+        if entry.great_circle and (largest := np.abs(truth[:, 0]).max()) > 90:
+            raise InvalidValueError(
+                f"a latitude is {largest:g} degrees from 0; name latitude first"
+            )
+        found = program.impute(rows, how="mean", rng=rng, **entry.keywords())[:, columns]
+        agreement.add(truth, found)
+        if entry.great_circle:
+            total_km += float(great_circle_km(truth, found).sum())
+    if not agreement.n_rows:
         raise InvalidValueError(f"no row of data.{entry.on} has values for all of these units")
-    truth, rows[:, columns] = rows[:, columns], np.nan
-    if entry.great_circle and (largest := np.abs(truth[:, 0]).max()) > 90:
-        raise InvalidValueError(f"a latitude is {largest:g} degrees from 0; name latitude first")
-    found = program.impute(rows, how="mean", rng=seed, **entry.keywords())[:, columns]
     if entry.great_circle:
-        return {f"{name}_km": float(great_circle_km(truth, found).mean())}
-    return _agreement(name, truth, found)
+        return {f"{entry.metric}_km": total_km / agreement.n_rows}
+    return _named(entry, agreement.scores())
 
 
 def great_circle_km(first: Array, second: Array) -> Array:

@@ -28,6 +28,8 @@ class Dataset:
     downloads: dict[str, Download] = field(default_factory=dict)
     #: The value of a pixel that is fully on; 1 for data that needs no scaling.
     gray_levels: int = 1
+    #: Whether it is given as a CSR array.
+    is_sparse: bool = False
 
 
 _SPLITS = ("train", "valid", "test")
@@ -163,6 +165,9 @@ DATASETS: dict[str, Dataset] = {
     ),
     "music": Dataset("Zhou, Q & King 2014 (UCI)", 70, {"train": Split(1059)}),
     "news20_bow": Dataset(
-        "Lang 1995; Rennie (the split by date)", 20000, {"train": Split(11314), "test": Split(7532)}
+        "Lang 1995; Rennie (the split by date)",
+        20000,
+        {"train": Split(11314), "test": Split(7532)},
+        is_sparse=True,
     ),
 }

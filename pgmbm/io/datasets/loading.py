@@ -17,9 +17,10 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of
 
 
-def load_dataset(name: str, split: str = "train", **options: Any) -> Array:
+def load_dataset(name: str, split: str = "train", **options: Any) -> Any:
     """One split, an example a row, unscaled: uint8, except for `music` and `normal`.
 
+    `news20_bow` is a scipy CSR array, and the others are dense.
     Only `letters`, which is generated, takes `options`: those of `noisy_letters`.
     """
     dataset = DATASETS[one_of("data set", name, DATASETS)]
@@ -46,10 +47,16 @@ def load_dataset(name: str, split: str = "train", **options: Any) -> Array:
                     f"{path} holds {split} rows of shape {values.shape}, but {name} has "
                     f"{_shape(name, split)}; remove or replace that file"
                 )
-            return values
+            return _sparse(values) if dataset.is_sparse else values
     if split not in dataset.downloads:
         raise FileError(f"no public address is known for {name} ({split}); {_remedy(name, split)}")
     return _download(name, split)
+
+
+def _sparse(values: Array) -> Any:
+    from scipy.sparse import csr_array
+
+    return csr_array(values)
 
 
 def _digits(split: str) -> Array:
