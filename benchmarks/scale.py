@@ -1,0 +1,232 @@
+"""Time against edges, up to a million units a layer; and memory against rows."""
+
+import math
+import statistics
+import tempfile
+import time
+import tracemalloc
+import warnings
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse, special
+
+import pgmbm
+from benchmarks.section import Target, figure, in_process, table
+from pgmbm import backends, passes
+from pgmbm.lower.plan import lower
+
+SIDES = [10**4, 10**5, 10**6]
+LOPSIDED = [(784, 27_000), (10**6, 1000)]
+N_ROWS, ENTRIES_PER_ROW, QUERY_ROWS = 100, 100, 8
+ROW_COUNTS, WIDTH = [20_000, 200_000], 1000
+STAGES = {
+    "xbm": "Algorithm 1 with `data`, and `compile`",
+    "fixprob": "FixProb",
+    "lower": "lowering, and wiring the kernels",
+    "save": "save",
+    "load": "load",
+    "setup": "`fit`, before and after its epochs",
+    "step": "`fit`, one batch of 100 rows",
+}
+QUERIES = {
+    "transform": f"`transform`, {QUERY_ROWS} rows",
+    "reconstruct": f"`reconstruct`, {QUERY_ROWS} rows",
+    "sample": "`sample(3, burn_in=10, thin=1)`",
+}
+
+
+def sparse_bits(n_rows: int, width: int, seed: int = 0) -> sparse.csr_array:
+    """Like words in documents: a few columns are common, and most are rare."""
+    rng = np.random.default_rng(seed)
+    columns = rng.permutation(width)[
+        (width * rng.random(n_rows * ENTRIES_PER_ROW) ** 4).astype(int)
+    ]
+    places = np.arange(n_rows).repeat(ENTRIES_PER_ROW), columns
+    return sparse.csr_array((np.ones(len(columns), bool), places), (n_rows, width)).astype(np.uint8)
+
+
+def stages(n_visible: int, n_hidden: int, repeats: int, with_queries: bool) -> dict[str, Any]:
+    """The median seconds of each stage. A small run first takes imports and compiling aside."""
+    _pipeline(300, 200, with_queries)
+    runs = [_pipeline(n_visible, n_hidden, with_queries) for _ in range(repeats)]
+    return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+
+
+def _pipeline(n_visible: int, n_hidden: int, with_queries: bool) -> dict[str, float]:
+    found: dict[str, float] = {}
+
+    def timed(name: str, work: Callable[[], Any]) -> Any:
+        began = time.perf_counter()
+        result = work()
+        found[name] = time.perf_counter() - began
+        return result
+
+    def generate() -> pgmbm.Program:
+        return pgmbm.compile(pgmbm.xbm(n_visible, n_hidden, data=rows, rng=0), backend="numba")
+
+    rows = sparse_bits(N_ROWS, n_visible)
+    program = timed("xbm", generate)
+    found["edges"] = edges = program.model.n_weights
+    _check_topology(program.model, rows)
+
+    bare = program.model.with_factors(np.empty((0, 2), int), [])
+    random = passes.FixProb(n_weights=edges)
+    assert timed("fixprob", lambda: random.apply(bare, rng=0)).n_weights == edges
+    timed("lower", lambda: backends.build("numba", lower(program.model)))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.npz"
+        timed("save", lambda: program.model.save(path))
+        assert timed("load", lambda: pgmbm.load(path)) == program.model
+
+    before = _reconstruction_error(program.model, rows[:QUERY_ROWS])
+    history = timed("fit", lambda: program.fit(rows, rng=0))
+    found["step"] = statistics.median(epoch.seconds for epoch in history)
+    found["setup"] = found.pop("fit") - sum(epoch.seconds for epoch in history)
+    assert _reconstruction_error(program.model, rows[:QUERY_ROWS]) < 0.8 * before
+
+    if with_queries:
+        hidden, visible = _up_and_down(program.model, rows[:QUERY_ROWS])
+        features = timed("transform", lambda: program.transform(rows[:QUERY_ROWS]))
+        assert np.abs(features - hidden).max() < 1e-9
+        means = timed("reconstruct", lambda: program.reconstruct(rows[:QUERY_ROWS]))
+        assert np.abs(means - visible).max() < 0.01  # a hub's field is a long sum in float32
+        with warnings.catch_warnings(action="ignore", category=pgmbm.PgmbmWarning):
+            drawn = timed("sample", lambda: program.sample(3, burn_in=10, thin=1, rng=0))
+        assert drawn.shape == (3, n_visible)
+        assert 0 < drawn.mean() < 0.5
+    return found
+
+
+def _check_topology(model: pgmbm.Model, rows: sparse.csr_array) -> None:
+    """Two layers, no unit left out, and the largest hub at a column that varies most."""
+    (visible, hidden), width = model.factors(2)[0].T, rows.shape[1]
+    assert visible.max() < width <= hidden.min()
+    degrees = np.bincount(visible, minlength=width)
+    assert min(degrees.min(), np.bincount(hidden, minlength=model.n_units)[width:].min()) >= 4
+    counts = rows.sum(axis=0).astype(int)
+    spread = counts * (rows.shape[0] - counts)
+    assert degrees[spread == spread.max()].max() >= 0.9 * degrees.max()
+
+
+def _up_and_down(model: pgmbm.Model, rows: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+    """Hidden means, and visible means given those, by plain scipy."""
+    (index, weights), biases, width = model.factors(2), model.factors(1)[1], rows.shape[1]
+    shape = width, model.n_units - width
+    matrix = sparse.csr_array((weights, (index[:, 0], index[:, 1] - width)), shape)
+    hidden = special.expit((rows @ matrix).toarray() + biases[width:])
+    return hidden, special.expit(hidden @ matrix.T + biases[:width])
+
+
+def _reconstruction_error(model: pgmbm.Model, rows: sparse.csr_array) -> float:
+    return float(np.mean((_up_and_down(model, rows)[1] - rows.toarray()) ** 2))
+
+
+def memory_by_rows(counts: list[int]) -> dict[str, Any]:
+    """For each job and kind of data, the most bytes allocated at once, for each count of rows."""
+    whole, found = sparse_bits(max(counts), WIDTH), {}
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := Path(folder) / "rows.npy", whole.toarray())
+        for count in [100, *counts]:  # the first takes imports and compiling aside
+            answers = []
+            mapped = np.load(path, mmap_mode="r")[:count]
+            for kind, rows in (("sparse", whole[:count]), ("memory map", mapped)):
+                peaks, score = _peaks(rows)
+                answers.append(score)
+                for job, peak in peaks.items():
+                    found.setdefault(f"{job}, {kind}", []).append(peak)
+            assert math.isclose(*answers, rel_tol=1e-9)
+    return {"peaks": {name: peaks[1:] for name, peaks in sorted(found.items())}}
+
+
+def _peaks(rows: Any) -> tuple[dict[str, int], float]:
+    peaks = {}
+
+    def traced(name: str, work: Callable[[], Any]) -> Any:
+        tracemalloc.start()
+        result = work()
+        peaks[name] = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return result
+
+    traced("`xbm(data=)`", lambda: pgmbm.xbm(WIDTH, 12, data=rows, rng=0))
+    program = pgmbm.compile(pgmbm.xbm(WIDTH, 12, rng=0), backend="numba")
+    traced("`fit`", lambda: program.fit(rows, epochs=1, rng=0))
+    return peaks, traced("`log_likelihood`", lambda: program.log_likelihood(rows).value)
+
+
+def measure(quick: bool) -> dict[str, Any]:
+    shrink = 100 if quick else 1
+    shapes = [(side // shrink,) * 2 for side in SIDES[quick:]] + ([] if quick else LOPSIDED)
+    models = []
+    for n_visible, n_hidden in shapes:
+        repeats = 1 if quick or n_visible >= 10**6 else 3
+        with_queries = n_visible == n_hidden == SIDES[-1] // shrink
+        found = in_process(stages, n_visible, n_hidden, repeats, with_queries)
+        models.append({"shape": [n_visible, n_hidden], **found})
+    counts = [count // shrink for count in ROW_COUNTS]
+    return {"models": models, "counts": counts, "rows": in_process(memory_by_rows, counts)["peaks"]}
+
+
+def _square(result: dict[str, Any]) -> list[dict[str, Any]]:
+    return [model for model in result["models"] if len(set(model["shape"])) == 1]
+
+
+def _growths(result: dict[str, Any], stage: str) -> list[float]:
+    """From each size to the next, the factor on the time for exactly ten times the edges."""
+    return [
+        (large[stage] / small[stage]) ** (1 / math.log10(large["edges"] / small["edges"]))
+        for small, large in pairwise(_square(result))
+    ]
+
+
+def _name(model: dict[str, Any]) -> str:
+    return "{:,} x {:,}".format(*model["shape"])
+
+
+def tables(result: dict[str, Any]) -> dict[str, str]:
+    models, (few, many) = result["models"], result["counts"]
+    lines = [["weights", *(f"{model['edges']:,.0f}" for model in models), ""]]
+    for stage, label in STAGES.items():
+        growths = ", ".join(f"{growth:.1f}x" for growth in _growths(result, stage))
+        lines.append([label, *(f"{figure(model[stage], 2)} s" for model in models), growths])
+    lines.append(["peak memory", *(f"{figure(m['peak'] / 1e9, 2)} GB" for m in models), ""])
+    largest = _square(result)[-1]
+    return {
+        "scale": table(["", *map(_name, models), "time for 10x the weights"], lines),
+        "scale queries": table(
+            ["query", _name(largest)],
+            [[label, f"{figure(largest[query], 2)} s"] for query, label in QUERIES.items()],
+        ),
+        "scale rows": table(
+            ["job", f"{few:,} rows", f"{many:,} rows", "bytes for each further row"],
+            [
+                [name, *(f"{peak / 1e6:.1f} MB" for peak in peaks), _per_row(peaks, many - few)]
+                for name, peaks in result["rows"].items()
+            ],
+        ),
+    }
+
+
+def _per_row(peaks: list[int], n_rows: int) -> int:
+    return round((peaks[1] - peaks[0]) / n_rows)
+
+
+def targets(result: dict[str, Any]) -> list[Target]:
+    largest = _square(result)[-1]
+    growth = {stage: max(_growths(result, stage)) for stage in STAGES}
+    worst, xbm = max(growth, key=growth.__getitem__), f"XBM of {_name(largest)} units"
+    return [
+        Target(f"{xbm}, generated and compiled", "", largest["xbm"], 60, " s", at_most=True),
+        Target(f"{xbm}, peak memory", "", largest["peak"] / 1e9, 8, " GB", at_most=True),
+        Target(
+            f"ten times the weights, at the worst stage ({STAGES[worst]})",
+            "the smaller model",
+            growth[worst],
+            15,
+            at_most=True,
+        ),
+    ]
