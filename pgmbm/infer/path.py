@@ -1,7 +1,7 @@
 """The path of annealed importance sampling, from independent units to the model."""
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,7 @@ _CLASSIC_SHARE = 0.3
 _PILOT_CHAINS, _PILOT_STEPS, _KNOTS = 128, 16, 30
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Path:
     """`start` is beta = 0. Beta = 1 is the model, with its hard constraints as penalties."""
 
@@ -28,6 +28,8 @@ class Path:
     #: Clamped values that are like those which the path will be run with.
     rows: Rows
     start: Start
+    # Not a `cached_property`, whose lock in Python 3.11 would hold up every other thread's pilot.
+    _paced: list[Array] = dataclasses.field(default_factory=list, init=False)
 
     @cached_property
     def log_start(self) -> float:
@@ -70,7 +72,7 @@ class Path:
         if self.sampler.plan.is_closed_form:
             return np.array([0.0, 1.0])
         even = np.linspace(0, 1, steps + 1)
-        return even if steps < _KNOTS else np.interp(even, *self._pace)
+        return even if steps < _KNOTS else np.interp(even, *self._pace())
 
     def pilot(self, function: Callable[..., Array], *arguments: Any) -> Array:
         """function(sampler, start, piece, *arguments), for a set of chains on typical rows."""
@@ -78,20 +80,23 @@ class Path:
         items = ((self.start, piece, *arguments) for piece in self.sampler.pieces(rows))
         return self.sampler.run(function, items)
 
-    @cached_property
-    def _pace(self) -> tuple[Array, Array]:
+    def _pace(self) -> list[Array]:
         """The share of all steps taken by each of some betas.
 
         Most go where a pilot run's weights vary. The rest follow the classic schedule, which
         lingers where modes that a short run misses come to matter.
         """
+        if self._paced:
+            return self._paced
         knots = np.geomspace(self.sampler.warmest_beta / 2, 0.05, _KNOTS - 21, endpoint=False)
         knots = np.concatenate([[0], knots, np.linspace(0.05, 1, 20)])
         stretches = np.linspace(knots[:-1], knots[1:], _PILOT_STEPS + 1).T
         spread = [column.std() for column in self.pilot(_by_stretch, stretches).T]
         length = np.append(0, np.cumsum(np.add(spread, 1e-9)))
         classic = np.interp(knots, _CLASSIC_BETAS, _CLASSIC_STEPS) / STEPS
-        return (1 - _CLASSIC_SHARE) * length / length[-1] + _CLASSIC_SHARE * classic, knots
+        shares = (1 - _CLASSIC_SHARE) * length / length[-1] + _CLASSIC_SHARE * classic
+        self._paced.extend([shares, knots])
+        return self._paced
 
 
 def _by_stretch(sampler: Sampler, start: Start, piece: Piece, stretches: Array) -> Array:

@@ -18,7 +18,7 @@ _PIECES_PER_SLOT, _FIXED_PIECES = 4, 32
 #: BLAS repacks the weights for each piece, which narrower ones would not pay for.
 _DENSE_CHAINS = 64
 #: In units of `Plan.cost`: the work on one colour beside which numpy's overhead is small.
-_WORK_PER_COLOUR = 5e5
+_WORK_PER_COLOUR = 2e6
 
 
 def cut(kernels: Kernels[Any], count: int, executor: "Executor | None") -> list[slice]:

@@ -1,5 +1,6 @@
 """A plan made ready to run, and the order in which it takes rows and slices."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +41,9 @@ class Runner:
         slices, size = self.plan.cost.slices, n_rows * self.plan.cost.slices
         if shared_out and not self.is_direct:
             seconds = self.plan.seconds_for(n_rows / self.problem.n_rows)
-            size = -(-size // count_pieces(self.plan, seconds))
+            size = math.ceil(size / count_pieces(self.plan, seconds, math.ceil(size / self.batch)))
+            if size > self.batch:
+                size += -size % self.batch
         step = max(1, min(size, self.batch) // slices)
         for start in range(0, n_rows, step):
             for first in range(0, slices, size):

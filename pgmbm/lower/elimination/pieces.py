@@ -18,10 +18,14 @@ _MAX_OVERHEAD = 1.1
 _PIECES_OF_A_SECOND = 8
 
 
-def count_pieces(plan: Plan, seconds: float) -> int:
-    """For so long a run of this plan. Each piece should outlast the plan's start ten times."""
+def count_pieces(plan: Plan, seconds: float, batches: int = 1) -> int:
+    """For so long a run of this plan, which memory cuts in so many batches anyway.
+
+    A cut between batches is free. Others repeat the plan's start, so a piece must outlast that.
+    """
+    wanted = _PIECES_OF_A_SECOND * math.sqrt(seconds)
     repaid = seconds / max(10 * plan.start_seconds, 1e-9)
-    return max(1, int(min(_PIECES_OF_A_SECOND * math.sqrt(seconds), repaid)))
+    return int(max(min(batches, max(wanted, _PIECES_OF_A_SECOND)), min(wanted, repaid), 1))
 
 
 def sliced_to_share(

@@ -1,0 +1,142 @@
+"""A local Dask cluster of worker processes gives the results of one machine."""
+
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import pgmbm
+from pgmbm import PgmbmError, PgmbmWarning
+from pgmbm.cli import app
+from pgmbm.infer.cluster import executors, in_order, tasks, worker
+from tests.machines import torus
+from tests.test_executors import bits, glassy
+
+distributed = pytest.importorskip("distributed")
+pytestmark = pytest.mark.filterwarnings("ignore:.*trusted")
+
+GLASS = glassy(torus(6))
+RING = {
+    "unit_type": "spin",
+    "terms": [{"units": [i, (i + 1) % 5], "weight": "J"} for i in range(5)],
+}
+
+
+def local_cluster(n_workers, **options):
+    return distributed.LocalCluster(
+        n_workers=n_workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # its health checks' port
+        silence_logs="CRITICAL",
+        **options,
+    )
+
+
+def die_at_second_task(marker):
+    """Run on a worker. It records that it had computed a piece, and dies before it replies."""
+    compute, done = worker.compute, []
+
+    def doomed(*arguments):
+        done.append(compute(*arguments))
+        if len(done) == 2:
+            Path(marker).write_text(f"{os.getpid()} {len(done[-1])}")
+            os.kill(os.getpid(), 9)
+        return done[-1]
+
+    worker.compute = doomed
+    return os.getpid()
+
+
+def answer(*words):
+    result = CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def check_commands(client, folder):
+    GLASS.save(model := folder / "glass.npz")
+    (folder / "rows.csv").write_text(",".join(["1"] * 36) + "\n")
+    (spec := folder / "ring.json").write_text(
+        json.dumps({"model": RING, "parameters": {"J": 1}, "evaluate": ["log_z"]})
+    )
+    sampled, sliced = ["--method", "ais", "--sweeps", 20], ["--budget-gb", 2e-4]
+    for words in (
+        ["logz", model, *sampled, "--backend", "numba"],
+        ["score", model, folder / "rows.csv", *sampled],
+        ["marginals", model, *sliced],
+        ["map", model, *sliced],
+        ["thermo", model],
+        ["anneal", model, "--sweeps", 10, "--backend", "numba"],
+        ["run", spec, "--out", folder / "run"],
+    ):
+        before = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+        spread = answer(*words, "--seed", 0, "--scheduler", client.scheduler.address)
+        assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) > before
+        assert spread == answer(*words, "--seed", 0)
+
+    sweep = ["sweep", spec, "--set", "sweep={grid: {parameters.J: [0.5, 1, 2]}}", "--out"]
+    spread = answer(*sweep, folder / "far", "--scheduler", client.scheduler.address)
+    assert spread["rows"] == answer(*sweep, folder / "near")["rows"]
+    assert spread["n_failed"] == 0
+
+
+def test_a_cluster_gives_the_same_results_even_if_a_worker_is_killed(tmp_path):
+    """One test, since starting the workers takes longer than all that they do."""
+    program = pgmbm.compile(GLASS, backend="numba")
+    how = {"method": "ais", "sweeps": 480, "rng": 0}
+    expected = bits(program.log_partition(**how))
+    with local_cluster(2) as cluster, distributed.Client(cluster, set_as_default=False) as client:
+        client.wait_for_workers(2)
+        assert bits(program.log_partition(**how, executor=client.get_executor())) == expected
+        assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+        check_commands(client, tmp_path)
+
+        victim, marker = min(client.nthreads()), tmp_path / "last words"
+        pid = client.run(die_at_second_task, marker, workers=[victim])[victim]
+        assert bits(program.log_partition(**how, executor=client)) == expected
+        assert marker.read_text() == f"{pid} 32"
+        assert victim not in client.nthreads()
+    with pytest.raises(PgmbmError, match="client is closed"):
+        program.log_partition(**how, executor=client)
+
+
+def test_an_empty_cluster_is_waited_for_until_it_goes(monkeypatch):
+    def closing_first(*arguments, wait=tasks.wait):
+        cluster.close()
+        return wait(*arguments)
+
+    monkeypatch.setattr(tasks, "wait", closing_first)
+    with (
+        local_cluster(0) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+        pytest.warns(PgmbmWarning, match="no workers"),
+        pytest.raises(PgmbmError, match=r"scheduler"),
+    ):
+        list(in_order(client, len, (), [(bytes(11_000_000),)]))  # large enough for Dask to warn
+
+
+def refusal(address, folder):
+    GLASS.save(folder / "glass.npz")
+    result = CliRunner().invoke(app, ["logz", str(folder / "glass.npz"), "--scheduler", address])
+    assert result.exit_code == 2
+    return result.stderr
+
+
+def test_a_bad_address_is_a_mistake(tmp_path, monkeypatch):
+    monkeypatch.setattr(executors, "_CONNECT_SECONDS", 0.2)
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        port = held.getsockname()[1]
+        for address in (f"tcp://127.0.0.1:{port}", f"pigeon://127.0.0.1:{port}", "127.0.0.1:x"):
+            assert f"no Dask scheduler answers at {address!r}" in refusal(address, tmp_path)
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert 'pip install ".[dask]"' in refusal("127.0.0.1:x", tmp_path)
