@@ -97,6 +97,7 @@ def test_a_mixed_table_as_people_save_it(name, read):
         ("kind,cap\ne,x\ne,b\np,b\np,x\n", ["kind", "cap"]),
         ("Mushrooms,,\np,x,s\ne,x,s\ne,b,y\np,b,y\np,x,s\n", None),
         ("ann,3,yes\nbob,4,no\n", None),
+        ("ann,3\nbob,refused\ncy,4\ndi,5\n", None),
         ("name,town\nann,Paris\n", ["name", "town"]),
         ("country,2019,2020\nPeru,1.5,2\nChad,3,4\n", ["country", "2019", "2020"]),
         ("Na,no,K\n1,2,3\n", ["Na", "no", "K"]),
@@ -113,6 +114,26 @@ def test_the_header_is_told_from_the_data(text, names, read):
     assert len(cells) == text.count("\n") - (names is not None) - {"Mus": 1, "Run": 3}.get(
         text[:3], 0
     )
+
+
+TOYS = [
+    "colour,shape,size\n" + "red,round,big\nblue,flat,small\n" * 5,
+    "a,b,c\n" + "1,2,3\n4,5,7\n",
+]
+
+
+@pytest.mark.parametrize("table", TOYS, ids=["words", "numbers"])
+@pytest.mark.parametrize("title", ["Toys, wave two, final", "Table 1,2020,3", "Toys,Toys,Toys"])
+def test_a_title_may_be_as_wide_as_the_table(title, table, read):
+    assert content(read(f"{title}\n{table}")) == content(read(table))
+
+
+def test_of_two_rows_of_names_the_second_is_never_data_unannounced(read):
+    with pytest.warns(PgmbmWarning, match="line 2: .*looks like a header.*--skip-rows"):
+        assert read("Exported,today,by Ann\n" + TOYS[0]).names[0] == "Exported"
+    for first in ("Exported,today,by Ann\n", "land,2019,2020\n", "1,2,3\n"):
+        with pytest.raises(FileError, match=r"line 2.*--skip-rows"):
+            read(first + TOYS[1])
 
 
 @pytest.mark.parametrize(
@@ -189,6 +210,7 @@ def test_only_gaps_are_filled_and_in_the_files_own_dialect(read, folder):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "csv.gz", "xlsx", "parquet"])
+@pytest.mark.filterwarnings("ignore:text such as")
 def test_any_table_format_reads_back_equal(suffix, read, folder):
     path, thirds = folder / f"out.{suffix}", [0.1 + 0.2, 1 / 3, 1e-300, 2.0**60]
     write_cells(path, read(GERMAN).extended({"=p": thirds}))
@@ -198,7 +220,8 @@ def test_any_table_format_reads_back_equal(suffix, read, folder):
 def test_users_text_never_becomes_a_formula(read, folder):
     labels = ["=1+1", "+cmd|x", "-2+3", "@SUM(A1)", " =x", "'=q"]
     cells = Cells.of({"=name": labels, "n": [-1.5] * 6})
-    write_cells(text := io.StringIO(), cells)
+    with pytest.warns(PgmbmWarning, match="'=name' is written after an apostrophe"):
+        write_cells(text := io.StringIO(), cells)
     written = list(csv.reader(text.getvalue().splitlines()))
     assert [row[0] for row in written] == ["'" + label for label in ["=name", *labels]]
     assert content(read(text.getvalue())) == content(cells)
@@ -214,6 +237,7 @@ WORDS = st.text("ab1 ,;\t\"'=-.#\né|", min_size=1, max_size=5).filter(
 )
 
 
+@pytest.mark.filterwarnings("ignore:text such as", "ignore:.*looks like a header")
 @given(st.lists(WORDS, min_size=1, max_size=3, unique=True), st.integers(1, 4), st.data())
 def test_awkward_names_and_labels_read_back_equal(folder, names, n_rows, data):
     column = st.lists(WORDS, min_size=n_rows, max_size=n_rows)

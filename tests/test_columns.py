@@ -291,6 +291,23 @@ def test_scores_stand_beside_identifiers_and_find_the_outlier(program):
     assert "overwrite" in call("score", "m.npz", "rows.csv", "--out", "rows.csv", status=2).stderr
 
 
+def test_a_given_cell_like_a_formula_is_marked_aloud_and_never_lost(program):
+    rows = with_gaps(TABLE[:3]).assign(id=["=x", "@ann", "-1"])
+    rows.to_csv("rows.csv", index=False)
+    assert "'=x' is written after" in call("impute", "m.npz", "rows.csv", "--out", "1.csv").stderr
+    assert pd.read_csv("1.csv").id.tolist() == ["'=x", "'@ann", "-1"]
+    for name, read in (("2.xlsx", pd.read_excel), ("2.parquet", pd.read_parquet)):
+        assert "apostrophe" not in call("impute", "m.npz", "1.csv", "--out", name).stderr
+        assert read(name).id.tolist() == rows.id.tolist()
+    assert "apostrophe" not in call("impute", "m.npz", "rows.csv", "--json").stderr
+
+
+def test_a_model_of_columns_is_printed_in_their_labels(program):
+    shown = call("inspect", "m.npz").stdout
+    assert "town=Zürich" in shown
+    assert "smoker=yes" in shown
+
+
 def test_sampled_files_hold_labels_as_text_and_can_be_scored(program):
     given = ("--given", "town==Basel", "--given", "zip=04567", "--seed", 0)
     rows = list(csv.DictReader(call("sample", "m.npz", *given).stdout.splitlines()))

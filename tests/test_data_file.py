@@ -133,6 +133,7 @@ def test_columns_are_matched_by_name():
     "labels",
     [[0, 1, 2], ["=1+1", "007", "NA", "'q", "MAR1", "#"], ["a;b", (0, "x"), 'é"'], ["a b"], ["no"]],
 )
+@pytest.mark.filterwarnings("ignore:text such as")
 def test_written_tables_read_back_equal(labels, n_rows, tmp_path):
     values = np.random.default_rng(0).normal(size=(n_rows, len(labels)))
     write_cells(tmp_path / "rows.csv", Cells(list(map(str, labels)), matrix=np.asarray(values)))
@@ -141,6 +142,7 @@ def test_written_tables_read_back_equal(labels, n_rows, tmp_path):
     np.testing.assert_array_equal(rows_for(labels, table), values)
 
 
+@pytest.mark.filterwarnings("ignore:text such as")
 def test_a_spreadsheet_finds_no_formula():
     write_cells(stream := io.StringIO(), Cells(["v[0]", "=A1", "7"], matrix=np.array([[1, -1, 0]])))
     assert stream.getvalue() == "v[0],'=A1,'7\n1,-1,0\n"

@@ -36,7 +36,13 @@ class Delimited:
             self.lines = ["" if re.match(r"\s*#(?!N/A)", line) else line for line in self.lines]
         opening = rf'(^|[\n{re.escape(self.delimiter)}]) +"'
         self.is_padded = bool(re.search(opening, source.content[: 2**20]))
-        self.start = find_start(path, self._head(first), options, self.delimiter == " ")
+        head = self._head(first)
+        prose = {
+            n
+            for n, cells in head
+            if self.lines[n - 1].count(self.delimiter + " ") == len(cells) - 1
+        }
+        self.start = find_start(path, head, options, self.delimiter == " ", prose)
         #: How many lines stand above the table.
         self.above = max((row.line for row in self._above(first)), default=first)
         while not self.lines[self.above].strip():

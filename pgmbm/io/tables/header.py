@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
+from collections.abc import Container
 from typing import NamedTuple
 
 from pgmbm.io.tables.read_options import ReadOptions, setting
@@ -27,8 +28,13 @@ class Start(NamedTuple):
     lacks_corner: bool = False
 
 
-def find_start(path: object, head: list[Record], options: ReadOptions, spaced: bool) -> Start:
-    """`head` holds the first rows that are not blank, stripped. `spaced`: spaces part cells."""
+def find_start(
+    path: object, head: list[Record], options: ReadOptions, spaced: bool, prose: Container[int] = ()
+) -> Start:
+    """`head` holds the first rows that are not blank, stripped. `spaced`: spaces part cells.
+
+    `prose` holds the lines on which a space follows each delimiter, as it does in a sentence.
+    """
     if not head:
         raise FileError(f"{path} is empty" + (" below skip_rows" if options.skip_rows else ""))
     width = Counter(len(row.cells) for row in reversed(head)).most_common(1)[0][0]
@@ -37,29 +43,38 @@ def find_start(path: object, head: list[Record], options: ReadOptions, spaced: b
         rows = [Record(n, ["NA" if c.lower() in na else c for c in cells]) for n, cells in head]
     at = 0
     if options.skip_rows is None:
-        while at < min(len(rows) - 1, _MAX_TITLES) and _is_title(rows[at:], width, spaced):
+        while at < min(len(rows) - 1, _MAX_TITLES) and (
+            _is_title(rows[at:], width, spaced) or _is_wide_title(rows[at:], prose)
+        ):
             at += 1
     row, below = rows[at], rows[at + 1 :]
     if options.header is not False and _lacks_corner(row, below, width):
         return Start(head[at], True, True)
     if options.header is not None or _is_marked(row):
         return Start(head[at], options.header is not False)
-    if is_header := _is_header(path, row, below):
-        _check_single(path, row, below)
+    is_header = _is_header(path, row, below)
+    _check_single(path, row, below, _SURE if is_header else 2 * _SURE)
     return Start(head[at], is_header)
 
 
-def _check_single(path: object, header: Record, below: list[Record]) -> None:
+def _check_single(path: object, header: Record, below: list[Record], sure: float) -> None:
     """Refuse a row of units or a second header, which would turn numbers into words."""
     if len(below) < 2 or len(below[0].cells) != len(header.cells):
         return
     (line, cells), rest = below[0], below[1:]
     words = _words_above_numbers(below[0], rest)
-    if words and not any(map(is_number, cells)) and _odds(below[0], rest) > _SURE:
+    odds = _odds(below[0], rest)
+    if words and not any(map(is_number, cells)) and odds > sure:
         raise FileError(
             f"{path}, line {line}, column {header.cells[words[0]]!r}: {cells[words[0]][:40]!r} "
             f"looks like a unit or a second header; remove the line, or {setting('skip_rows')} "
-            f"if it is the real header, or set `header` (--header) if it is data"
+            f"if it is the real header, or {setting('header')} if it is data"
+        )
+    # Among words it may be a row of rare labels.
+    if not words and odds > 2 * _SURE and _could_name(below[0], rest):
+        warn(
+            f"{path}, line {line}: read {', '.join(cells[:3])[:60]!r} as data, but it looks like "
+            f"a header; {setting('skip_rows')} if it is one, or else {setting('header')}"
         )
 
 
@@ -95,6 +110,19 @@ def _is_title(rows: list[Record], width: int, spaced: bool) -> bool:
         return _odds(row, below) > 1
     is_unlike = len(following.cells) != width or is_sparse
     return is_comment or ((spaced or stands_apart or is_unlike) and _odds(row, below) >= 0)
+
+
+def _is_wide_title(rows: list[Record], prose: Container[int]) -> bool:
+    """Whether a row that fills every column is no list of names, and the next row surely is."""
+    row, following, rest = rows[0], rows[1], rows[2:]
+    opens_like_data = _odds(Record(row.line, row.cells[:1]), rest) < 1
+    if len(row.cells) != len(following.cells) or opens_like_data:
+        return False
+    if _is_marked(row) or _numbers_its_columns(row, rest, has_words=True):
+        return False
+    is_sentence = row.line in prose and following.line not in prose
+    is_no_header = is_sentence or any(map(is_number, row.cells)) or not _differ(row.cells)
+    return is_no_header and _could_name(following, rest) and _odds(following, rest) > _SURE
 
 
 def _lacks_corner(row: Record, below: list[Record], width: int) -> bool:

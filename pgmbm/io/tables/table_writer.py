@@ -109,10 +109,7 @@ def _dialect(cells: Cells, suffix: str) -> Dialect:
 
 
 def _write_text(file: IO[bytes], cells: Cells, dialect: Dialect) -> None:
-    objects = (array.tolist() for array in cells.arrays if array.dtype == object)
-    words = {cell for array in objects for cell in array if isinstance(cell, str)}
-    letters = "".join([*words, *(cells.names or ())])
-    encoding = dialect.encoding
+    letters, encoding = "".join(_words(cells)), dialect.encoding
     if cells.dialect is None and not letters.isascii():
         encoding = "utf-8-sig"  # or Excel takes UTF-8 for a local code page
     try:
@@ -126,7 +123,20 @@ def _write_text(file: IO[bytes], cells: Cells, dialect: Dialect) -> None:
     file.writelines(map(encoder.encode, _text_chunks(cells, dialect)))
 
 
+def _words(cells: Cells) -> list[str]:
+    """Each different text, among the names and the cells."""
+    arrays = [*cells.arrays, *(cells.row_names[1:] if cells.row_names else ())]
+    objects = (array.tolist() for array in arrays if array.dtype == object)
+    every = itertools.chain(cells.names or (), *objects)
+    return list(dict.fromkeys(cell for cell in every if isinstance(cell, str)))
+
+
 def _text_chunks(cells: Cells, dialect: Dialect) -> Iterator[str]:
+    if marked := next((word for word in _words(cells) if spelling.protect_cell(word) != word), ""):
+        warn(
+            f"text such as {marked[:40]!r} is written after an apostrophe, or a spreadsheet would "
+            f"run it. pgmbm reads it back without; for other programs, write .xlsx or .parquet"
+        )
     # A new table also quotes the other delimiters, so that its own is found again.
     others = "" if cells.is_text or cells.dialect else ",;|\t#" + " " * (cells.shape[1] == 1)
     special = re.compile(f'["\r\n{re.escape(dialect.delimiter + others)}]')
