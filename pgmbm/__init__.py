@@ -70,6 +70,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in ("passes", "interop", "report"):
         return import_module(f"pgmbm.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("pgmbm")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"pgmbm.{home}"), name)

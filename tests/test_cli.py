@@ -168,3 +168,10 @@ def test_divergence_and_truncation_spare_a_good_result(folder):
     )
     assert (result.returncode, "truncated" in result.stderr) == (2, True)
     assert "Traceback" not in result.stderr
+
+
+def test_any_label_can_be_printed_to_any_pipe(folder, monkeypatch):
+    pgmbm.Model.from_terms({"ж": 1.0}).save("m.npz")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    shown = subprocess.check_output([sys.executable, "-m", "pgmbm", "sample", "m.npz"])
+    assert shown.decode().splitlines()[0] == "ж"

@@ -79,6 +79,12 @@ def test_a_role_is_selected_without_spelling_labels_unless_one_hides_it():
         (lambda: pgmbm.load(3), "the path of a file"),
         (lambda: pgmbm.run(None), "the path of a file"),
         (lambda: pgmbm.run(PAIR, out=3), "the path of a file"),
+        (lambda: pgmbm.load("n" * 300), "too long"),
+        (lambda: pgmbm.run(PAIR, out="new/" + "n" * 300), "too long"),
+        (lambda: pgmbm.run(PAIR, overrides={"data.test.path": "n" * 300}), "too long"),
+        (lambda: Unit(np.array([1, 2])), "unknown unit type"),
+        (lambda: pgmbm.report.plot_degrees(pgmbm.compile(BITS)), "Model, not Program"),
+        (lambda: pgmbm.report.plot_learning_curve(BITS), "History, not Model"),
         (lambda: pgmbm.run(PAIR, overrides=["seed=1"]), "overrides must be a mapping"),
     ],
 )
@@ -150,6 +156,41 @@ def test_score_counts_the_values_that_it_sums_out(folder):
     BITS.save("m.npz")
     (folder / "rows.csv").write_text("x,y\n1,\n1,1\n")
     assert "summed out: 1" in CliRunner().invoke(app, "score m.npz rows.csv").stdout
+
+
+@pytest.mark.parametrize(
+    "line", ["logz {}", "run {}", "init {}", "fit {}", "score m.npz {}", "sample m.npz --out {}"]
+)
+def test_an_overlong_name_is_a_mistake_like_any_other(line):
+    BITS.save("m.npz")
+    result = CliRunner().invoke(app, line.format("n" * 300), catch_exceptions=False)
+    assert (result.exit_code, "too long" in result.stderr) == (2, True)
+
+
+def test_score_converts_rows_as_a_spec_does():
+    Model.from_terms({"a": 1.0}, unit_type="spin").save("m.npz")
+    np.savez("rows.npz", test=[[0], [0]])
+    scored = CliRunner().invoke(app, "score m.npz rows.npz --key test --spins").stdout
+    assert f"{-1 - np.log(2 * np.cosh(1)):.6f}" in scored
+    assert "--key" in CliRunner().invoke(app, "score m.npz rows.npz --split test").stderr
+
+
+def test_budgets_can_be_set_in_a_spec_and_for_decimate():
+    ring = [{"units": [i, (i + 1) % 5], "weight": 1} for i in range(5)]
+    spec = {"model": {"terms": ring}, "evaluate": [{"log_z": {"method": "exact"}}]}
+    pgmbm.run(spec | {"budget": {"seconds": 5}}, out="out")
+    with pytest.raises(pgmbm.BudgetError):
+        pgmbm.run("out/spec.yaml", overrides={"budget.seconds": 1e-9})
+    refused = CliRunner().invoke(app, "decimate out/model.npz --units 0 --max-entries 2")
+    assert (refused.exit_code, "max_entries" in refused.stderr) == (2, True)
+
+
+def test_the_extension_chooses_the_format_and_evidence_comes_from_either_kind_of_file(folder):
+    BITS.save("m.uai")
+    assert (folder / "m.uai").read_text().startswith("MARKOV")
+    for name, text in (("e.evid", "1 1 1"), ("e.json", '{"y": 1}')):
+        (folder / name).write_text(text)
+        assert pgmbm.load_evidence(name, BITS) == {"y": 1}
 
 
 def test_empty_headings_are_empty_sections():

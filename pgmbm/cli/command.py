@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
+import pgmbm
 from pgmbm.ir.errors import PgmbmError, PgmbmWarning
 
 app = typer.Typer(
@@ -30,9 +31,7 @@ _JSON = inspect.Parameter(
 
 def _show_version(is_asked: bool) -> None:
     if is_asked:
-        from importlib.metadata import version
-
-        print(f"pgmbm {version('pgmbm')}")
+        print(f"pgmbm {pgmbm.__version__}")
         raise typer.Exit
 
 
@@ -85,7 +84,7 @@ def command(name: str) -> Callable[[Callable[..., Answer]], None]:
         ]
         invoke.__signature__ = inspect.Signature([*flat, _JSON])  # type: ignore[attr-defined]
         invoke.__annotations__ = {p.name: p.annotation for p in (*flat, _JSON)}
-        app.command(name, help=function.__doc__)(invoke)
+        app.command(name, help=function.__doc__, short_help=function.__doc__)(invoke)
 
     return register
 

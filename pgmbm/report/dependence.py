@@ -13,7 +13,7 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.report.rows import some_rows
-from pgmbm.report.style import BLUE, GREY, ORANGE, axes, printable
+from pgmbm.report.style import BLUE, GREY, ORANGE, axes, printable, require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,6 +28,7 @@ def plot_moments(
 
     A category counts as a column of 0 and 1. A faithful model has its points on the diagonal.
     """
+    require(Model, model)
     one_of("order", order, (1, 2))
     columns = model.units.take(model.units.observed)
     observed, drawn = (_slots(columns, some_rows(model, rows)) for rows in (data, samples))
@@ -77,15 +78,16 @@ def _correlations(columns: Units, values: Array, chosen: Array) -> Array:
         return scaled.T @ scaled / (is_known.T @ is_known)
 
 
-def plot_interactions(found: Interactions, *, ax: Axes | None = None) -> Axes:
+def plot_interactions(interactions: Interactions, *, ax: Axes | None = None) -> Axes:
     """A bar for each term of `Program.interactions`."""
-    ax = axes(ax, 1 + 0.22 * len(found), xlabel="coefficient")
-    sizes = np.array([term.coefficient for term in found])
-    names = [", ".join(printable(part, 32) for part in term.describe("→")) for term in found]
-    ax.barh(range(len(found)), sizes, color=[ORANGE if size > 0 else BLUE for size in sizes])
-    ax.set_yticks(range(len(found)), names, parse_math=False, fontsize=7)
+    require(Interactions, interactions)
+    ax = axes(ax, 1 + 0.22 * len(interactions), xlabel="coefficient")
+    sizes = np.array([term.coefficient for term in interactions])
+    names = [", ".join(printable(part, 32) for part in term.describe("→")) for term in interactions]
+    ax.barh(range(len(interactions)), sizes, color=[ORANGE if size > 0 else BLUE for size in sizes])
+    ax.set_yticks(range(len(interactions)), names, parse_math=False, fontsize=7)
     ax.axvline(0, color=GREY, linewidth=1)
     ax.invert_yaxis()
-    if not all(found.complete.values()):
+    if not all(interactions.complete.values()):
         ax.set_title("searched among candidates only", fontsize=10)
     return ax

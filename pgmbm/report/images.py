@@ -12,7 +12,7 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role
-from pgmbm.report.style import axes
+from pgmbm.report.style import axes, require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,6 +27,7 @@ def plot_filters(
 
     Each has its own scale. `shape` is an image's (height, width), and by default a square.
     """
+    require(Model, model)
     units, pixels = model.units, pixel_units(model)
     shape = checked_shape(shape, len(pixels))
     place = np.full(units.n_slots, -1)
@@ -48,11 +49,12 @@ def plot_filters(
 
 
 def plot_samples(
-    rows: Any, shape: tuple[int, int] | None = None, *, n: int = 40, ax: Axes | None = None
+    samples: Any, shape: tuple[int, int] | None = None, *, n: int = 40, ax: Axes | None = None
 ) -> Axes:
     """The first n rows, of data or from `sample`, as images in which high values are dark."""
     n = whole("n", n)
-    rows = rows.tocsr()[:n].toarray() if hasattr(rows, "tocsr") else np.atleast_2d(rows)[:n]
+    is_sparse = hasattr(samples, "tocsr")
+    rows = samples.tocsr()[:n].toarray() if is_sparse else np.atleast_2d(samples)[:n]
     if rows.dtype.kind not in "biuf" or rows.ndim != 2 or not rows.size:
         raise InvalidValueError("images must be a table of numbers, with one image a row")
     return _mosaic(rows.astype(float), checked_shape(shape, rows.shape[1]), ax, cmap="gray_r")

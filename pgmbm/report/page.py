@@ -23,6 +23,7 @@ from pgmbm.report.markup import Markup, document, figure, note, tag, warning
 from pgmbm.report.progress import plot_ais_weights, plot_learning_curve
 from pgmbm.report.rows import Drawn, quick_draws, some_rows
 from pgmbm.report.structure import plot_adjacency, plot_degrees, plot_hypergraph
+from pgmbm.report.style import require
 from pgmbm.train.history import History
 
 #: Past these, the model is only described: nothing is sampled or searched.
@@ -50,8 +51,7 @@ def write_report(
     `log_z` is any estimate that rests on log Z, for its AIS weights. `shape` is an image's
     (height, width); a square is guessed from the data. The same arguments give the same bytes.
     """
-    if not isinstance(model, Model):
-        raise InvalidValueError(f"a report takes a Model, not {type(model).__name__}")
+    require(Model, model)
     rows, remarks = None, []
     try:
         rows = None if data is None else some_rows(model, data, sample_weight)

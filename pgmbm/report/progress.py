@@ -8,7 +8,7 @@ import numpy as np
 
 from pgmbm.infer.estimate import Estimate
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.report.style import BLUE, GREY, ORANGE, axes
+from pgmbm.report.style import BLUE, GREY, ORANGE, axes, require
 from pgmbm.train.history import History
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 def plot_learning_curve(history: History, *, ax: Axes | None = None) -> Axes:
     """The log-likelihoods that training measured; without any, the largest gradient entry."""
+    require(History, history)
     if not len(history):
         raise InvalidValueError("the history has no epochs")
     ax = axes(ax, xlabel="epoch", ylabel="log-likelihood of a row")
@@ -52,6 +53,7 @@ def _marker(points: Any) -> str:
 
 def plot_ais_weights(estimate: Estimate[Any], *, ax: Axes | None = None) -> Axes:
     """The chains' log-weights about log Z. A spread well over 1 leaves few chains that count."""
+    require(Estimate, estimate)
     if estimate.log_weights is None:
         raise InvalidValueError("this estimate has no importance weights: log Z was not by AIS")
     logs = estimate.log_weights[np.isfinite(estimate.log_weights)]

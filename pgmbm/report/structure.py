@@ -13,7 +13,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Role
-from pgmbm.report.style import BLUE, GREY, ORANGE, axes, printable
+from pgmbm.report.style import BLUE, GREY, ORANGE, axes, printable, require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,6 +27,7 @@ def plot_degrees(model: Model, *, ax: Axes | None = None) -> Axes:
     """How many units have each number of neighbours; on log scales if the degrees range widely."""
     from matplotlib.ticker import LogLocator
 
+    require(Model, model)
     degrees = np.bincount(primal_edges(model).ravel(), minlength=model.n_units)
     ax = axes(ax, xlabel="neighbours", ylabel="units")
     is_hidden = model.units.role == Role.HIDDEN
@@ -54,6 +55,7 @@ def plot_degrees(model: Model, *, ax: Axes | None = None) -> Axes:
 
 def plot_adjacency(model: Model, *, ax: Axes | None = None) -> Axes:
     """The largest weight between each pair of units: observed against hidden, if that is all."""
+    require(Model, model)
     units, ax = model.units, axes(ax, height=4.2)
     rows = columns = np.arange(len(units))
     if is_layered := _is_layered(model):
@@ -95,6 +97,7 @@ def plot_hypergraph(model: Model, *, ax: Axes | None = None) -> Axes:
     """Units on a circle, hidden ones orange. A factor of three or more is a small square."""
     from matplotlib.collections import LineCollection
 
+    require(Model, model)
     if max(model.n_units, model.n_weights) > _MOST_DRAWN:
         raise InvalidValueError(
             f"over {_MOST_DRAWN:,} units or weights are too many to draw; use plot_adjacency"

@@ -1,9 +1,11 @@
-"""What the figures share: their axes, their colours, and labels that stay text."""
+"""What the figures share: their axes, their colours, their checks, and labels that stay text."""
 
 from __future__ import annotations
 
 import unicodedata
 from typing import TYPE_CHECKING
+
+from pgmbm.ir.errors import InvalidValueError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,6 +24,11 @@ def axes(ax: Axes | None, height: float = 3.4, **labels: str) -> Axes:
         ax.tick_params(color=GREY, labelsize=9)
     ax.set(**labels)
     return ax
+
+
+def require(kind: type, value: object) -> None:
+    if not isinstance(value, kind):
+        raise InvalidValueError(f"this takes a pgmbm {kind.__name__}, not {type(value).__name__}")
 
 
 def printable(text: object, most: int | None = None) -> str:
