@@ -1,6 +1,7 @@
 """Time against edges, up to a million units a layer; and memory against rows."""
 
 import math
+import resource
 import statistics
 import tempfile
 import time
@@ -29,9 +30,11 @@ STAGES = {
     "lower": "lowering, and wiring the kernels",
     "save": "save",
     "load": "load",
-    "setup": "`fit`, before and after its epochs",
+    "setup": "`fit`, apart from its batches",
     "step": "`fit`, one batch of 100 rows",
 }
+#: The stages that are in the operating system only to get fresh memory.
+COMPUTING = ("xbm", "fixprob", "lower", "setup")
 QUERIES = {
     "transform": f"`transform`, {QUERY_ROWS} rows",
     "reconstruct": f"`reconstruct`, {QUERY_ROWS} rows",
@@ -60,9 +63,10 @@ def _pipeline(n_visible: int, n_hidden: int, with_queries: bool) -> dict[str, fl
     found: dict[str, float] = {}
 
     def timed(name: str, work: Callable[[], Any]) -> Any:
-        began = time.perf_counter()
+        began, in_system = time.perf_counter(), _system_seconds()
         result = work()
         found[name] = time.perf_counter() - began
+        found[f"{name} own"] = found[name] - (_system_seconds() - in_system)
         return result
 
     def generate() -> pgmbm.Program:
@@ -84,8 +88,9 @@ def _pipeline(n_visible: int, n_hidden: int, with_queries: bool) -> dict[str, fl
 
     before = _reconstruction_error(program.model, rows[:QUERY_ROWS])
     history = timed("fit", lambda: program.fit(rows, rng=0))
-    found["step"] = statistics.median(epoch.seconds for epoch in history)
-    found["setup"] = found.pop("fit") - sum(epoch.seconds for epoch in history)
+    step = found["step"] = found["step own"] = statistics.median(e.seconds for e in history)
+    for kind in ("", " own"):
+        found[f"setup{kind}"] = found.pop(f"fit{kind}") - step * len(history)
     assert _reconstruction_error(program.model, rows[:QUERY_ROWS]) < 0.8 * before
 
     if with_queries:
@@ -99,6 +104,10 @@ def _pipeline(n_visible: int, n_hidden: int, with_queries: bool) -> dict[str, fl
         assert drawn.shape == (3, n_visible)
         assert 0 < drawn.mean() < 0.5
     return found
+
+
+def _system_seconds() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_stime
 
 
 def _check_topology(model: pgmbm.Model, rows: sparse.csr_array) -> None:
@@ -176,11 +185,12 @@ def _square(result: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _growths(result: dict[str, Any], stage: str) -> list[float]:
-    """From each size to the next, the factor on the time for exactly ten times the edges."""
-    return [
-        (large[stage] / small[stage]) ** (1 / math.log10(large["edges"] / small["edges"]))
-        for small, large in pairwise(_square(result))
-    ]
+    return [_growth(small, large, stage) for small, large in pairwise(_square(result))]
+
+
+def _growth(small: dict[str, Any], large: dict[str, Any], stage: str) -> float:
+    """The factor on the time for exactly ten times the edges."""
+    return (large[stage] / small[stage]) ** (1 / math.log10(large["edges"] / small["edges"]))
 
 
 def _name(model: dict[str, Any]) -> str:
@@ -189,14 +199,15 @@ def _name(model: dict[str, Any]) -> str:
 
 def tables(result: dict[str, Any]) -> dict[str, str]:
     models, (few, many) = result["models"], result["counts"]
-    lines = [["weights", *(f"{model['edges']:,.0f}" for model in models), ""]]
+    lines = [["weights", *(f"{model['edges']:,.0f}" for model in models), "", ""]]
     for stage, label in STAGES.items():
         growths = ", ".join(f"{growth:.1f}x" for growth in _growths(result, stage))
-        lines.append([label, *(f"{figure(model[stage], 2)} s" for model in models), growths])
-    lines.append(["peak memory", *(f"{figure(m['peak'] / 1e9, 2)} GB" for m in models), ""])
+        own = f"{_growth(*_square(result)[-2:], f'{stage} own'):.1f}x" if stage in COMPUTING else ""
+        lines.append([label, *(f"{figure(model[stage], 2)} s" for model in models), growths, own])
+    lines.append(["peak memory", *(f"{figure(m['peak'] / 1e9, 2)} GB" for m in models), "", ""])
     largest = _square(result)[-1]
     return {
-        "scale": table(["", *map(_name, models), "time for 10x the weights"], lines),
+        "scale": table(["", *map(_name, models), "10x the weights", "less system time"], lines),
         "scale queries": table(
             ["query", _name(largest)],
             [[label, f"{figure(largest[query], 2)} s"] for query, label in QUERIES.items()],

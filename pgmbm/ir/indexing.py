@@ -1,25 +1,33 @@
 """Work on arrays of indices that numpy lacks, or does slowly on millions of them."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.rows import row_chunks
+
+
+def in_cache(length: int) -> Iterator[slice]:
+    """Slices so short that their temporaries need no fresh memory, which is slow to get."""
+    return row_chunks(length, 64)
 
 
 def runs(starts: Array, lengths: Array) -> Array:
     """The ranges with these starts and lengths, one after another."""
     found = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    found += np.arange(len(found))
+    for some in in_cache(len(found)):
+        found[some] += np.arange(some.start, some.stop)
     return found
 
 
 def distinct(keys: Array) -> Array:
-    """As `np.unique`, whose hashing is far slower than a sort."""
-    keys = np.sort(keys, axis=None)
+    """As `np.unique`, whose hashing is far slower than a sort. `keys` is sorted in place."""
+    keys.sort()
     is_first = np.ones(len(keys), bool)
     is_first[1:] = keys[1:] != keys[:-1]
-    return keys[is_first]
+    return keys if is_first.all() else keys[is_first]
 
 
 def are_among(keys: Array, ascending: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 
 _WORD = 64
+_EDGES_AT_ONCE = 2**17
 #: Visits of an edge or node, after which no further sources are started.
 _WORK = 2 * 10**8
 #: Deeper than this, one search for each source beats sweeping all edges at each level.
@@ -23,13 +24,14 @@ class PathLengths(NamedTuple):
     exact: bool
 
 
-def adjacency_matrix(first: Array, second: Array, n_nodes: int) -> Any:
-    """The symmetric boolean CSR array of the edges (first[i], second[i])."""
+def adjacency_matrix(edges: Array, n_nodes: int) -> Any:
+    """The symmetric boolean CSR array of (n, 2) edges."""
     from scipy import sparse
 
     dtype = np.int32 if n_nodes < 2**31 else np.int64
-    ends = first.astype(dtype), second.astype(dtype)
-    half = sparse.csr_array((np.ones(len(first), bool), ends), shape=(n_nodes, n_nodes))
+    ends = tuple(edges.T.astype(dtype, order="C"))
+    half = sparse.csr_array((np.ones(len(edges), bool), ends), shape=(n_nodes, n_nodes))
+    del edges, ends
     return half + half.T
 
 
@@ -65,13 +67,19 @@ def _sweep(graph: Any, linked: Array, sources: Array) -> Array | None:
     frontier = np.zeros(graph.shape[0], np.uint64)
     frontier[sources] = np.uint64(1) << np.arange(len(sources), dtype=np.uint64)
     seen, starts = frontier.copy(), graph.indptr[linked]
+    # The edges of a run of nodes at a time, so that there is no temporary as long as them all.
+    groups = np.split(linked, np.flatnonzero(np.diff(starts // _EDGES_AT_ONCE)) + 1)
     histogram: list[int] = []
     while count := int(np.bitwise_count(frontier).sum()):
         if len(histogram) == _MAX_LEVELS:
             return None
         histogram.append(count)
-        frontier[linked] = np.bitwise_or.reduceat(frontier[graph.indices], starts)
-        frontier &= ~seen
+        reached = np.zeros_like(frontier)
+        for nodes in groups:
+            first, stop = graph.indptr[nodes[0]], graph.indptr[nodes[-1] + 1]
+            words = frontier.take(graph.indices[first:stop])
+            reached[nodes] = np.bitwise_or.reduceat(words, graph.indptr[nodes] - first)
+        frontier = reached & ~seen
         seen |= frontier
     return np.array(histogram)
 

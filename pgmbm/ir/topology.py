@@ -50,7 +50,7 @@ def topology_statistics(model: Model, *, rng: Seed = 0) -> TopologyStatistics:
     degrees = np.bincount(edges.ravel(), minlength=n_units)
     if len(edges) == 0:
         return TopologyStatistics(0, degrees, None, None, n_units, None, True, None, True)
-    graph = adjacency_matrix(edges[:, 0], edges[:, 1], n_units)
+    graph = adjacency_matrix(edges, n_units)
     n_components, component = csgraph.connected_components(graph, directed=False)
     paths = path_lengths(graph, rng)
     exponent, k_min = fit_power_law(degrees) or (None, None)

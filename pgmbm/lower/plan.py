@@ -8,15 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.indexing import count_in_rows
+from pgmbm.ir.indexing import count_in_rows, in_cache
 from pgmbm.ir.model import Model
-from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.units import Role
 from pgmbm.lower.colouring import colour
 from pgmbm.lower.layout import Layout, Terms, lay_out
-
-#: The width to claim of `row_chunks`, for runs whose temporaries stay in the cache.
-_IN_CACHE = 64
 
 
 class Incidences(NamedTuple):
@@ -84,11 +80,11 @@ def _incidences(terms: Terms, is_target: Array) -> Incidences:
     is_read[np.flatnonzero(terms.rows[:, 0] == terms.rows[:, 1])] = False  # precisions
     # A target and its place in one integer sort many times faster than a stable argsort.
     shift, target = len(entries).bit_length(), np.flatnonzero(is_read)
-    for some in row_chunks(len(target), _IN_CACHE):
+    for some in in_cache(len(target)):
         target[some] |= entries[target[some]] << shift
     target.sort()
     others, parameter = np.empty((len(target), order - 1), np.int64), np.empty_like(target)
-    for some in row_chunks(len(target), _IN_CACHE):
+    for some in in_cache(len(target)):
         place = target[some] & ((1 << shift) - 1)
         term = place // order
         parameter[some], first = terms.parameter[term], term * order

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.indexing import distinct
+from pgmbm.ir.indexing import are_among, distinct, in_cache
 from pgmbm.ir.units import Role, Units
 
 
@@ -22,13 +22,17 @@ class Block(NamedTuple):
         return n * (n - 1) // 2 if self.second is None else n * len(self.second)
 
     def at(self, ranks: Array) -> Array:
-        if self.second is not None:
-            row, column = np.divmod(ranks, len(self.second))
-            return np.column_stack([self.first[row], self.second[column]])
-        lengths = np.arange(len(self.first) - 1, -1, -1)
-        starts = np.cumsum(lengths) - lengths
-        row = np.searchsorted(starts, ranks, side="right") - 1
-        return np.column_stack([self.first[row], self.first[row + 1 + ranks - starts[row]]])
+        """The (n, 2) pairs with these numbers."""
+        if self.second is None:
+            lengths = np.arange(len(self.first) - 1, -1, -1)
+            starts = np.cumsum(lengths) - lengths
+            row = np.searchsorted(starts, ranks, side="right") - 1
+            return np.column_stack([self.first[row], self.first[row + 1 + ranks - starts[row]]])
+        pairs = np.empty((len(ranks), 2), self.first.dtype)
+        for some in in_cache(len(ranks)):
+            row, column = np.divmod(ranks[some], len(self.second))
+            pairs[some, 0], pairs[some, 1] = self.first[row], self.second[column]
+        return pairs
 
 
 def pair_blocks(units: Units, left: Array, right: Array) -> list[Block]:
@@ -47,6 +51,8 @@ def pair_blocks(units: Units, left: Array, right: Array) -> list[Block]:
 
 def pairs_at(blocks: list[Block], ranks: Array) -> Array:
     """The (n, 2) pairs with these ascending numbers."""
+    if len(blocks) == 1:
+        return blocks[0].at(ranks)
     starts = np.cumsum([0, *(block.size for block in blocks)])
     cuts = np.searchsorted(ranks, starts)
     parts = [block.at(ranks[cuts[i] : cuts[i + 1]] - starts[i]) for i, block in enumerate(blocks)]
@@ -57,7 +63,9 @@ def draw_ranks(total: int, count: int, rng: np.random.Generator) -> Array:
     """`count` distinct integers below `total`, ascending, in memory proportional to `count`."""
     if total <= 4 * count:
         return np.sort(rng.choice(total, count, replace=False, shuffle=False))
-    ranks = np.empty(0, np.int64)
+    ranks = distinct(rng.integers(total, size=count))
     while len(ranks) < count:
-        ranks = distinct(np.concatenate([ranks, rng.integers(total, size=count - len(ranks))]))
+        drawn = distinct(rng.integers(total, size=count - len(ranks)))
+        new = drawn[~are_among(drawn, ranks)]
+        ranks = np.insert(ranks, np.searchsorted(ranks, new), new)
     return ranks

@@ -63,7 +63,9 @@ class XBM(Layered):
                 f"n_weights is {self.n_weights:,}, but only {total:,} edges can exist"
             )
         keys = self._small_world(self._importance(model.units, visible, data), len(hidden), rng)
-        return self.join(model, Block(visible, hidden).at(keys), rng)
+        pairs = Block(visible, hidden).at(keys)
+        del keys
+        return self.join(model, pairs, rng)
 
     def draw(self, importance: Array, n_hidden: int, rng: np.random.Generator) -> Array:
         """Steps 1 to 5: the ascending keys of one graph."""
@@ -93,10 +95,11 @@ class XBM(Layered):
         """Step 6: draw until the mean shortest path is below ln(units)."""
         n_visible = len(importance)
         n_units = n_visible + n_hidden
+        layers = Block(*np.split(np.arange(n_units, dtype=np.int32), [n_visible]))
         best, shortest = np.empty(0, np.int64), math.inf
         for _ in range(_ATTEMPTS):
             keys = self.draw(importance, n_hidden, rng)
-            graph = adjacency_matrix(keys // n_hidden, n_visible + keys % n_hidden, n_units)
+            graph = adjacency_matrix(layers.at(keys), n_units)
             paths = path_lengths(graph, rng, max_sources=64 if n_units > 4096 else None)
             # A graph in pieces has short paths only for want of long ones.
             mean = paths.mean if paths.connected > 0.5 else math.inf
@@ -136,12 +139,13 @@ def _finite_numbers(importance: Any) -> list[float]:
 
 
 def _relabel(keys: Array, importance: Array, n_hidden: int) -> Array:
-    """Step 4: give the visible nodes of highest degree to the most important features."""
-    visible, hidden = np.divmod(keys, n_hidden)
-    degrees = np.bincount(visible, minlength=len(importance))
-    feature = np.empty(len(importance), np.int64)
+    """Step 4, on ascending keys: the nodes of highest degree go to the most important features."""
+    nodes = np.arange(len(importance))
+    degrees = np.diff(np.searchsorted(keys, nodes * n_hidden), append=len(keys))
+    feature = np.empty_like(nodes)
     feature[np.argsort(-degrees, kind="stable")] = np.argsort(-importance, kind="stable")
-    return feature[visible] * n_hidden + hidden
+    moved = np.repeat((feature - nodes) * n_hidden, degrees)
+    return np.add(moved, keys, out=moved)
 
 
 def _local_edges(
