@@ -36,7 +36,7 @@ class AnnealingSampler(dimod.Sampler, dimod.PolySampler, dimod.Initialized):  # 
     Samplers are called over and over, so compiling pays and the default backend is numba.
     """
 
-    def __init__(self, backend: str = "numba", threads: int | None = None) -> None:
+    def __init__(self, backend: str = "numba", *, threads: int | None = None) -> None:
         self._runtime = Runtime(backend, threads)
 
     @property

@@ -114,7 +114,7 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
         return self
 
     @cached_property
-    def model_(self) -> Model:
+    def model_(self) -> Model:  # type: ignore[override]
         """Training sets it, but after steps in place it is made only when it is asked for."""
         return self._layers.into(self._structure)
 
@@ -192,10 +192,11 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
 
     def _step_in_place(self, rows: Any, rng: np.random.Generator) -> Self:
         """The step that `Program.fit` would take, whose set-up costs several times as much."""
+        self._check_parameters()
         streamed_rows(self._structure.units, rows, fractions=True)
         layers, rate = self._layers, self._step_options()["learning_rate"]
         layers.step(rows, self._advance_chains(layers, rng), self.h_samples_, rate, self._edges)
-        vars(self).pop("model_", None)
+        self.__dict__.pop("model_", None)
         return self
 
     def _next_generator(self) -> np.random.Generator:
