@@ -13,7 +13,8 @@ from pgmbm.infer.interactions import Interactions, interactions
 from pgmbm.infer.query import CHAINS, SUMS, Query, ask, given
 from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.thermodynamics import Thermodynamics, thermodynamics
-from pgmbm.io.encoding.rows import encode_evidence, unit_rows, values_of
+from pgmbm.io.encoding.evidence import encode_evidence
+from pgmbm.io.encoding.rows import unit_rows, values_of
 from pgmbm.ir.arguments import Array, Seed, generator
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model, require_numeric

@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning, passes
 from pgmbm.cli import app
+from pgmbm.spec.data import load_data
 from pgmbm.spec.document import parse_yaml
 from pgmbm.spec.parse import parse
-from pgmbm.spec.sources import load_data
 from tests.tables import LEFT_OUT, survey
 from tests.test_docs import ROOT, blocks
 

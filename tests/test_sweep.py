@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning
 from pgmbm.cli import app
+from pgmbm.spec.data import load_data
 from pgmbm.spec.parse import parse
-from pgmbm.spec.sources import load_data
 from pgmbm.spec.sweeps import cells
 from pgmbm.spec.sweeps import run as sweeping
 from tests.machines import prototypes

@@ -8,8 +8,9 @@ import numpy as np
 from pgmbm.infer import expectations, likelihood, prediction, states
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.query import Query
+from pgmbm.io.encoding.evidence import Given, encode_evidence
 from pgmbm.io.encoding.labels import Labels
-from pgmbm.io.encoding.rows import Given, encode_evidence, log_factor_of, unit_rows, values_of
+from pgmbm.io.encoding.rows import log_factor_of, unit_rows, values_of
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 from pgmbm.ir.unit_types import Kind

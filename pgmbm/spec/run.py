@@ -19,11 +19,12 @@ from pgmbm.program import Program, compile
 from pgmbm.report import write_report
 from pgmbm.spec import outputs
 from pgmbm.spec.build import build_model
+from pgmbm.spec.data import load_data
 from pgmbm.spec.evaluations import check_evaluations, evaluate
 from pgmbm.spec.measures import Metrics
 from pgmbm.spec.parse import Parsed, SpecSource, parse
 from pgmbm.spec.schema import chosen
-from pgmbm.spec.sources import Rows, load_data
+from pgmbm.spec.sources import Rows
 from pgmbm.train.checkpoints import Checkpoint
 from pgmbm.train.history import History
 

@@ -10,7 +10,7 @@ from pgmbm.infer.interactions.changes import changes_about, expand
 from pgmbm.infer.interactions.hubs import find_hubs
 from pgmbm.infer.interactions.search import Search
 from pgmbm.infer.query import Query
-from pgmbm.io.encoding.rows import encode_evidence
+from pgmbm.io.encoding.evidence import encode_evidence
 from pgmbm.ir.arguments import whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pgmbm.io.encoding.rows import encode_evidence
+from pgmbm.io.encoding.evidence import encode_evidence
 from pgmbm.io.models.uai import read_evidence
 from pgmbm.io.strict_json import from_json
 from pgmbm.io.tables.spelling import composed

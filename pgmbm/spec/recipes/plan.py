@@ -10,11 +10,12 @@ import numpy as np
 
 from pgmbm.io.encoding.table import Encoding
 from pgmbm.ir.errors import PgmbmWarning
+from pgmbm.spec.data import load_data
 from pgmbm.spec.parse import Parsed, parse
 from pgmbm.spec.recipes.exact import exact_recipe
 from pgmbm.spec.recipes.sampled import sampled_recipe
 from pgmbm.spec.recipes.shape import Shape
-from pgmbm.spec.sources import SPLITS, Rows, load_cells, load_data
+from pgmbm.spec.sources import SPLITS, Rows, load_cells
 
 #: Estimated seconds of one core: the work that is planned with no limit, and what a limit must
 #: allow besides for starting and for the report, and for compiling kernels.

@@ -1,0 +1,170 @@
+"""A spec's `data` section as a whole: its sources, split, weighted and encoded alike."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pgmbm.io.encoding.rows import encode, holds_bits, take_rows
+from pgmbm.io.encoding.table import (
+    GROUPS,
+    WEIGHTS,
+    Encoding,
+    infer_encoding,
+    position_of,
+    warn_of_guesses,
+)
+from pgmbm.io.models.formats import load
+from pgmbm.io.tables.cells import Cells
+from pgmbm.io.tables.data_file import Table
+from pgmbm.io.tables.spelling import folded
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.spec.data_schema import Data, Source
+from pgmbm.spec.parse import Parsed
+from pgmbm.spec.sources import SPLITS, Rows, converted, load_cells, load_source
+from pgmbm.spec.splitting import in_fold, in_share
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Rows on their way to becoming `Rows`."""
+
+    content: Table | Cells
+    source: Source
+    weights: Array | None = None
+    groups: Array | None = None
+
+    def take(self, rows: Array) -> "_Part":
+        content = self.content
+        content = content.take(rows) if isinstance(content, Cells) else take_rows(content, rows)
+        weights, groups = (None if x is None else x[rows] for x in (self.weights, self.groups))
+        return _Part(content, self.source, weights, groups)
+
+    def split(self, is_held: Array) -> tuple["_Part", "_Part"]:
+        return self.take(np.flatnonzero(~is_held)), self.take(np.flatnonzero(is_held))
+
+
+def load_data(parsed: Parsed) -> dict[str, Rows]:
+    """An encoding is made from the training file, without a cross-validation's fold."""
+    data, section = parsed.spec.data, parsed.spec.model
+    sources = {split: source for split in SPLITS if (source := getattr(data, split)) is not None}
+    with parsed.at("model"):
+        saved = load(section.path) if section.path is not None and sources else None
+    encoding = saved.encoding if saved else None
+    infers = any(group.type == "columns" for group in section.units.values())
+    if data.types and not infers:
+        with parsed.at("data", "types"):
+            raise InvalidValueError("types needs a group of units with type: columns")
+    shared: dict[str, Any] = {"na": encoding and encoding.na}
+    parts: dict[str, _Part] = {}
+    for split, source in sources.items():
+        if source.path is not None:
+            source = source.model_copy(update=shared | source.reading().given())
+        with parsed.at("data", split):
+            parts[split] = _read(source, split, data, encoding, infers=infers)
+        if len(parts) > 1:
+            continue
+        # A later LIBSVM file need not mention the last features.
+        content = parts[split].content
+        width = (content if isinstance(content, Cells) else content.values).shape[1]
+        shared = {"na": source.na, "n_features": None if _uses(data) else width - 1 or None}
+        if (folds := data.cross_validation) is not None:
+            with parsed.at("data", "cross_validation"):
+                parts[split], parts[folds.held_out] = parts[split].split(
+                    in_fold(folds, len(content))
+                )
+        if infers:
+            with parsed.at("data", *["types"] * bool(data.types)):
+                encoding = _inferred(parts[split], data)
+    for split, part in parts.items():
+        if isinstance(cells := part.content, Cells):
+            with parsed.at("data", split if split in sources else "cross_validation"):
+                if encoding is None:
+                    table = Table(cells.numbers())
+                else:
+                    table = encode(encoding, saved.units if saved else encoding.units(), cells)
+            parts[split] = replace(part, content=table)
+    if (plan := data.validation) is not None:
+        with parsed.at("data", "validation"):
+            train = parts["train"]
+            is_held = in_share(plan, len(train.content), train.groups)
+            parts["train"], parts["valid"] = train.split(is_held)
+    return {
+        split: Rows(done.content, done.source, done.weights, encoding)
+        for split in SPLITS
+        if (done := parts.get(split)) and isinstance(done.content, Table)
+    }
+
+
+def _uses(data: Data) -> dict[Any, str]:
+    """The columns that describe rows, and are no units."""
+    group = data.validation and data.validation.group
+    uses = {group: GROUPS, data.weight: WEIGHTS}
+    return {name: use for name, use in uses.items() if name is not None}
+
+
+def _inferred(part: _Part, data: Data) -> Encoding | None:
+    """None for an array of bits, whose columns have neither names nor labels to keep."""
+    cells = part.content
+    assert isinstance(cells, Cells)
+    is_bare = cells.names is None and not (data.types or _uses(data) or part.source.na)
+    if is_bare and holds_bits(cells.matrix):
+        return None
+    encoding = infer_encoding(cells, data.types, part.source.na, _uses(data))
+    warn_of_guesses(encoding)
+    return encoding
+
+
+def _read(
+    source: Source, split: str, data: Data, encoding: Encoding | None, *, infers: bool
+) -> _Part:
+    keeps_cells = infers or encoding is not None
+    if not (keeps_cells or _uses(data)):
+        return _Part(load_source(source, split).table, source)
+    if keeps_cells and source.binarize == "sample":
+        raise InvalidValueError("binarize: sample draws afresh, so it needs units of a fixed type")
+    cells = load_cells(source, split, encoding, converts=keeps_cells)
+    weights = groups = None
+    if split == "train" and data.weight is not None:
+        weights = _weights(cells, data.weight)
+    if split == "train" and data.validation and data.validation.group is not None:
+        groups = _groups(cells, data.validation.group)
+    content: Table | Cells = cells
+    if not keeps_cells:
+        content = converted(_without(cells, _uses(data), strict=split == "train"), source)
+    part = _Part(content, source, weights, groups)
+    return part if weights is None or weights.all() else part.take(np.flatnonzero(weights))
+
+
+def _weights(cells: Cells, name: Any) -> Array:
+    column = cells.column(position_of(name, cells))
+    weights = column.numbers()
+    if (is_wrong := ~(np.isfinite(weights) & (weights >= 0))).any():
+        row = int(is_wrong.argmax())
+        found = "it is missing" if column.missing[row] else f"not {weights[row]:g}"
+        raise InvalidValueError(f"{column.place(row)}: a weight is a number from 0 up; {found}")
+    if not weights.any():
+        raise InvalidValueError(f"the weights in {name!r} are all zero")
+    return weights
+
+
+def _groups(cells: Cells, name: Any) -> Array:
+    """Case and spaces part no group, since that could leak one. Blank cells are one group."""
+    column = cells.column(position_of(name, cells))
+    if column.is_numeric:
+        return np.nan_to_num(column.numbers(), nan=np.inf)
+    return np.array([*map(folded, column.levels), ""])[column.codes]
+
+
+def _without(cells: Cells, names: Any, *, strict: bool) -> Table:
+    """Only the training rows must have these columns."""
+    present = [n for n in names if strict or cells.names is None or cells.find(str(n)) is not None]
+    dropped = {position_of(name, cells) for name in present}
+    kept = [position for position in range(cells.shape[1]) if position not in dropped]
+    if not kept:
+        raise InvalidValueError("the data has no columns besides its weights and groups")
+    header = cells.names and [cells.names[position] for position in kept]
+    if cells.matrix is not None:
+        return Table(cells.matrix[:, kept], header)
+    return Table(np.column_stack([cells.column(i).numbers() for i in kept]), header)
