@@ -12,7 +12,8 @@ from pgmbm.io.tables.cells import Cells
 from pgmbm.io.tables.data_file import Table, read_table
 from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.io.tables.table_writer import write_cells
-from pgmbm.ir.data import as_rows, observed_rows
+from pgmbm.ir.containers import as_streamed
+from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.units import Units
 from pgmbm.machines import rbm
@@ -116,13 +117,13 @@ def test_numpy_files(tmp_path, saved):
 
 
 def rows_for(labels, table):
-    return as_rows(Units.listed(dict.fromkeys(labels, Unit())), table, "observed")
+    return as_streamed(Units.listed(dict.fromkeys(labels, Unit())), table, "observed")
 
 
 def test_columns_are_matched_by_name():
     table = Table(np.array([[0, 1, 0]]), ["x1", "x10", "2"])
     assert rows_for(["x10", 2, "x1"], table).tolist() == [[1, 0, 0]]
-    assert observed_rows(rbm(3, 1).units, table).tolist() == [[0, 1, 0]]
+    assert streamed_rows(rbm(3, 1).units, table).tolist() == [[0, 1, 0]]
     assert rows_for("abc", Table(table.values)).tolist() == [[0, 1, 0]]
     with pytest.raises(InvalidValueError, match="no column named 'x3'"):
         rows_for(["x1", "x3"], table)

@@ -32,7 +32,7 @@ def decimate(
 ) -> Answer:
     """Sum out units, keeping log Z and the marginal of the others."""
     from pgmbm.ir.printer import format_scope, format_weight
-    from pgmbm.passes.decimation import Decimate, format_terms
+    from pgmbm.passes import Decimate, format_terms
 
     model = loaded.load()
     if symbolic and not model.symbols:

@@ -108,7 +108,7 @@ def draw(
     slots = np.concatenate(record.whole).reshape(kept, len(rows), each, units.n_slots)
 
     watched = record.watched
-    series = np.concatenate(record.series).reshape(count, len(rows), each, len(watched))
+    series: Array = np.concatenate(record.series).reshape(count, len(rows), each, len(watched))
     del record
     series = series.swapaxes(1, 2).reshape(count, each, -1)
     is_discrete = np.tile(units.kind[units.slot_unit[watched]] != Kind.GAUSSIAN, len(rows))

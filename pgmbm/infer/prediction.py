@@ -11,7 +11,8 @@ from pgmbm.infer.posteriors import posterior_means
 from pgmbm.infer.query import Query
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.data import as_streamed, check_values, streamed_rows, user_states
+from pgmbm.ir.containers import as_streamed
+from pgmbm.ir.data import check_values, streamed_rows, user_states
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.memory import FEWER_ROWS, require_room
 from pgmbm.ir.rows import Rows, mapped

@@ -39,6 +39,18 @@ def positive(name: str, value: object, *, or_zero: bool = False) -> float:
     return number
 
 
+def share(name: str, value: object, *, or_zero: bool = False) -> float:
+    if (number := positive(name, value, or_zero=or_zero)) > 1:
+        raise InvalidValueError(f"{name} must be at most 1, not {value!r}")
+    return number
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidValueError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
+
+
 def mapping(name: str, value: object) -> Mapping[Any, Any]:
     """None stands for an empty one."""
     if value is not None and not isinstance(value, Mapping):

@@ -7,7 +7,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.factors import Factors, row_keys
+from pgmbm.ir.factors import Factors, equal_rows
 from pgmbm.ir.model import Model, Notes, assemble
 from pgmbm.ir.terms import table_scopes
 from pgmbm.ir.unit_types import Kind
@@ -59,10 +59,8 @@ def kept_notes(model: Model, is_kept: Array) -> Notes:
 def _slice_tables(
     units: Units, group: Factors, is_free: Array, numbers: Array
 ) -> Iterator[Factors]:
-    free_axes = is_free[group.index]
-    (patterns,) = row_keys(free_axes.astype(np.int64))
-    for first in np.unique(patterns, return_index=True)[1]:
-        alike, keep = group.take(patterns == patterns[first]), free_axes[first]
+    for free_axes, is_alike in equal_rows(is_free[group.index].astype(np.int64)):
+        alike, keep = group.take(is_alike), free_axes > 0
         entries = [
             slice(None) if free else numbers[column]
             for free, column in zip(keep, alike.index.T, strict=True)

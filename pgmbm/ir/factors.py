@@ -59,6 +59,16 @@ class Factors:
             )
         return cls(index.astype(np.int64), weights, frozen)
 
+    @classmethod
+    def concatenate(cls, groups: list[Factors]) -> Factors:
+        if len(groups) == 1:
+            return groups[0]
+        return cls(
+            np.concatenate([group.index for group in groups]),
+            np.concatenate([group.weights for group in groups]),
+            np.concatenate([group.frozen for group in groups]),
+        )
+
     def __len__(self) -> int:
         return len(self.index)
 
@@ -93,6 +103,13 @@ def row_keys(*indices: Array) -> list[Array]:
         return [index @ place_values for index in indices]
     ranks = np.unique(np.concatenate(indices), axis=0, return_inverse=True)[1].ravel()
     return np.split(ranks, np.cumsum([len(index) for index in indices[:-1]]))
+
+
+def equal_rows(rows: Array) -> Iterator[tuple[Array, Array]]:
+    """Each distinct row of whole numbers, in ascending order, and a mask of where it stands."""
+    (keys,) = row_keys(rows)
+    for first in np.unique(keys, return_index=True)[1]:
+        yield rows[first], keys == keys[first]
 
 
 def rows_in(index: Array, other: Array) -> Array:
@@ -172,23 +189,15 @@ def _sort_table_axes(units: Units, group: Factors) -> Iterator[Factors]:
         if len(set(scope)) < len(scope):
             raise InvalidValueError(f"the table over {scope} names a unit twice")
         raise InvalidValueError(f"the table over {scope} has shape {shape}, expected {expected}")
-    permutations = np.argsort(group.index, axis=1)
-    (keys,) = row_keys(permutations)
-    for first in np.unique(keys, return_index=True)[1]:
-        alike, axes = group.take(keys == keys[first]), permutations[first]
+    for axes, is_alike in equal_rows(np.argsort(group.index, axis=1)):
+        alike = group.take(is_alike)
         weights = np.ascontiguousarray(alike.weights.transpose(0, *(axes + 1)))
         yield Factors(alike.index[:, axes], weights, alike.frozen)
 
 
 def _merge(groups: list[Factors]) -> Factors:
     """Add up factors of equal scope. The sum is frozen if any of its parts was."""
-    joined = groups[0]
-    if len(groups) > 1:
-        joined = Factors(
-            np.concatenate([group.index for group in groups]),
-            np.concatenate([group.weights for group in groups]),
-            np.concatenate([group.frozen for group in groups]),
-        )
+    joined = Factors.concatenate(groups)
     (keys,) = row_keys(joined.index)
     if ascends(keys):
         return joined

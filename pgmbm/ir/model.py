@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pgmbm.ir import graphs, printer, symbols, terms
+from pgmbm.ir import printer, symbols, terms
 from pgmbm.ir.arguments import Array, mapping, positive, whole
 from pgmbm.ir.data import full_states
 from pgmbm.ir.energy import energies
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.factors import Factors, canonical, rows_in
+from pgmbm.ir.graphs import views
 from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label, Unit, Units
 from pgmbm.ir.verify import verify
@@ -73,7 +74,7 @@ class Model:
         cls, graph: Any, *, unit_type: str = "binary", hidden: Iterable[Label] = ()
     ) -> Model:
         """Build a model from a networkx or igraph graph: a primal graph or a factor graph."""
-        return assemble(*graphs.read(graph, unit_type, hidden))
+        return assemble(*views.read(graph, unit_type, hidden))
 
     @property
     def labels(self) -> tuple[Label, ...]:
@@ -197,11 +198,11 @@ class Model:
 
     def to_networkx(self, view: str = "factor") -> Any:
         """A `factor` graph, which `from_graph` reads back whole, or the `primal` graph."""
-        return graphs.to_networkx(self, view)
+        return views.to_networkx(self, view)
 
     def to_igraph(self, view: str = "factor") -> Any:
         """As `to_networkx`, for igraph."""
-        return graphs.to_igraph(self, view)
+        return views.to_igraph(self, view)
 
     def save(self, path: str | PathLike[str], format: str | None = None) -> None:
         """Write atomically, in `format`, or in the one that the extension names, or as npz."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pgmbm.ir.factors import Factors, row_keys
+from pgmbm.ir.symbols import exact
 from pgmbm.ir.terms import Scope, product_scopes, table_scopes
 from pgmbm.ir.units import State, Units
 
@@ -54,6 +55,16 @@ def _groups(model: Model, limit: int) -> Iterator[tuple[str, Iterator[str]]]:
         shape = " x ".join(map(str, group.weights.shape[1:]))
         scopes = table_scopes(model.units, group.index[:limit])
         yield f"tables of {shape}: {len(group):,}", _factor_lines(group, scopes, None)
+
+
+def format_terms(model: Model, *, latex: bool = False) -> dict[Scope, str]:
+    """`model.terms()` with each weight as LaTeX, or as text that a spec can hold."""
+    terms = model.terms()
+    if not latex:
+        return {scope: str(weight) for scope, weight in terms.items()}
+    import sympy
+
+    return {scope: sympy.latex(exact(w), ln_notation=True) for scope, w in terms.items()}
 
 
 def format_scope(scope: Scope, model: Model | None = None) -> str:

@@ -26,17 +26,17 @@ def as_weights(weights: Any) -> Array:
                 f"a weight must be a real number or a sympy expression, not {weight!r}"
             )
     if symbol_names([array]):
-        return np.vectorize(_as_expression, otypes=[object])(array)
+        return np.vectorize(exact, otypes=[object])(array)
     try:
         return array.astype(np.float64)
     except (TypeError, OverflowError) as error:
         raise InvalidValueError(f"a weight is not a real number: {error}") from None
 
 
-def _as_expression(weight: Any) -> Any:
+def exact(weight: Any) -> Any:
+    """As sympy. Whole numbers stay exact, so that 1.0 * J prints as J and like terms cancel."""
     import sympy
 
-    # Whole numbers stay exact, so that 1.0 * J prints as J and like terms cancel.
     if isinstance(weight, float) and weight.is_integer():
         return sympy.Integer(int(weight))
     return sympy.sympify(weight, strict=True)
@@ -54,10 +54,10 @@ def substitute(weights: Array, values: Mapping[str, Any]) -> Array:
     for name, value in values.items():
         if as_weights(value).size != 1:
             raise InvalidValueError(f"the symbol {name} takes one value, not {value!r}")
-    bound = {name: _as_expression(as_weights(value).item()) for name, value in values.items()}
+    bound = {name: exact(as_weights(value).item()) for name, value in values.items()}
 
     def bind(weight: Any) -> Any:
-        weight = _as_expression(weight)
+        weight = exact(weight)
         return weight.xreplace({s: bound[s.name] for s in weight.free_symbols if s.name in bound})
 
     with np.errstate(all="ignore"):  # sympy recovers from the overflows of its own first tries

@@ -1,9 +1,10 @@
 """Passes: rewrites of the IR, and the names that specs know them by."""
 
+from pgmbm.ir.printer import format_terms
 from pgmbm.passes.base import Pass, Preserves
 from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
 from pgmbm.passes.complete import AllFactors, Dense
-from pgmbm.passes.decimation import Decimate, format_terms, is_decimatable
+from pgmbm.passes.decimation import Decimate, is_decimatable
 from pgmbm.passes.fixprob import FixProb
 from pgmbm.passes.graph import Graph
 from pgmbm.passes.neighborhoods import Neighborhoods

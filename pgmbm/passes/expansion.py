@@ -3,8 +3,8 @@
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.factors import Factors, row_keys
-from pgmbm.ir.profiles import slot_profiles
+from pgmbm.ir.factors import Factors, equal_rows
+from pgmbm.ir.slots import slot_profiles
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
@@ -59,14 +59,11 @@ def products_table(units: Units, group: Factors) -> list[Factors]:
     Each product becomes a table over its own units. Tables of equal scope are not added up.
     """
     owners = units.slot_unit[group.index]
-    shapes = units.n_states[owners]
-    (keys,) = row_keys(shapes)
     tables = []
-    for first in np.unique(keys, return_index=True)[1]:
-        rows = keys == keys[first]
+    for shape, rows in equal_rows(units.n_states[owners]):
         alike = group.take(rows)
         signs = np.ones(len(alike), np.int8)
-        for axis, n_states in enumerate(shapes[first]):
+        for axis, n_states in enumerate(shape):
             values = slot_profiles(units, alike.index[:, axis], n_states).astype(np.int8)
             signs = signs[..., None] * values.reshape(len(alike), *[1] * axis, n_states)
         weights = alike.weights.reshape(len(alike), *[1] * group.order) * signs

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.ir.arguments import Seed, generator, positive, whole
+from pgmbm.ir.arguments import Seed, generator, share, whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.passes.budget import check_budget
@@ -31,8 +31,7 @@ class FixProb(Between):
         if self.probability is not None:
             if self.n_weights is not None:
                 raise InvalidValueError("fixprob takes a probability or n_weights, not both")
-            if positive("probability", self.probability, or_zero=True) > 1:
-                raise InvalidValueError(f"probability must be at most 1, not {self.probability}")
+            share("probability", self.probability, or_zero=True)
 
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
         rng = generator(rng)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.ir.arguments import Array, Seed, positive, whole
+from pgmbm.ir.arguments import Array, Seed, positive, share, whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model, assemble, require_numeric
 from pgmbm.ir.units import Role
@@ -38,8 +38,8 @@ class Prune(Pass):
             )
         if self.threshold is not None:
             positive("threshold", self.threshold, or_zero=True)
-        if self.fraction is not None and positive("fraction", self.fraction, or_zero=True) > 1:
-            raise InvalidValueError(f"fraction must be at most 1, not {self.fraction}")
+        if self.fraction is not None:
+            share("fraction", self.fraction, or_zero=True)
         if self.n_weights is not None:
             whole("n_weights", self.n_weights, minimum=0)
         if self.order is not None:

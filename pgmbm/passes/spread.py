@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.data import as_streamed
+from pgmbm.ir.containers import as_streamed
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.rows import Rows, SparseRows, chunks, count_missing
 from pgmbm.ir.units import Units

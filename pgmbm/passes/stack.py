@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.io.models.formats import load
-from pgmbm.ir.arguments import Array, Seed, positive
+from pgmbm.ir.arguments import Array, Seed, share
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
@@ -46,8 +46,7 @@ class Stack(Pass):
             )
         if self.upper is None and not isinstance(self.path, str | PathLike):
             raise InvalidValueError(f"path must name a file, not be {self.path!r}")
-        if positive("share", self.share) > 1:
-            raise InvalidValueError(f"share must be at most 1, not {self.share}")
+        share("share", self.share)
 
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
         upper: Model = self.upper if self.path is None else load(self.path)

@@ -9,7 +9,7 @@ from pgmbm.ir.arguments import Array, positive
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors, rows_in
 from pgmbm.ir.model import Model, assemble
-from pgmbm.ir.slot_choices import slot_choices
+from pgmbm.ir.slots import slot_choices
 from pgmbm.ir.units import Role, Selection, Units
 from pgmbm.passes.base import Pass
 from pgmbm.passes.budget import check_budget

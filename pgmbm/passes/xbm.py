@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
+from pgmbm.ir.arguments import Array, Seed, flag, generator, positive, whole
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.indexing import are_among, distinct
 from pgmbm.ir.model import Model
@@ -48,8 +48,7 @@ class XBM(Layered):
         whole("min_degree", self.min_degree)
         positive("sigma_neigh", self.sigma_neigh)
         whole("phi", self.phi, minimum=0)
-        if not isinstance(self.relabel_last, bool | np.bool_):
-            raise InvalidValueError(f"relabel_last is true or false, not {self.relabel_last!r}")
+        flag("relabel_last", self.relabel_last)
         if self.n_weights is not None:
             whole("n_weights", self.n_weights)
         if self.importance is not None:

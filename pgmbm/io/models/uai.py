@@ -19,7 +19,7 @@ from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.factors import Factors, row_keys
 from pgmbm.ir.model import Model, require_numeric
-from pgmbm.ir.profiles import slot_profiles
+from pgmbm.ir.slots import slot_profiles
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Group, Label, Role, Unit, Units
 

@@ -1,8 +1,7 @@
 """Removing units exactly: Farguell, Gómez-Ramírez and Mazzanti 2006, for any order and type."""
 
-from pgmbm.passes.decimation.closed_forms import format_terms
 from pgmbm.passes.decimation.decimate import Decimate, is_decimatable
 from pgmbm.passes.decimation.low_degree import maximise_low_degree
 from pgmbm.passes.decimation.reduction import Rewrite
 
-__all__ = ["Decimate", "Rewrite", "format_terms", "is_decimatable", "maximise_low_degree"]
+__all__ = ["Decimate", "Rewrite", "is_decimatable", "maximise_low_degree"]

@@ -13,8 +13,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model
-from pgmbm.ir.terms import Scope
+from pgmbm.ir.symbols import exact
 from pgmbm.ir.unit_types import Kind
 from pgmbm.passes.decimation.discrete import require_allowed
 from pgmbm.passes.decimation.reduction import Reduction
@@ -23,14 +22,6 @@ from pgmbm.passes.expansion import table_products
 
 #: One part of an expression counts as this many table entries, for the time that sympy takes.
 ENTRIES_PER_PART = 128
-
-
-def exact(weight: Any) -> Any:
-    """As sympy, with whole numbers exact, so that like terms cancel."""
-    import sympy
-
-    is_whole = isinstance(weight, float) and weight.is_integer()
-    return sympy.sympify(int(weight) if is_whole else weight, strict=True)
 
 
 def remove_round(
@@ -159,13 +150,3 @@ def _check_budget(reduction: Reduction, batches: list[Array], parts: Array, budg
                 f"over the {budget // ENTRIES_PER_PART:,} that max_entries={budget:,} allows; "
                 f"substitute numbers first, remove fewer units, or raise max_entries"
             )
-
-
-def format_terms(model: Model, *, latex: bool = False) -> dict[Scope, str]:
-    """`model.terms()` with each weight as LaTeX, or as text that a spec can hold."""
-    terms = model.terms()
-    if not latex:
-        return {scope: str(weight) for scope, weight in terms.items()}
-    import sympy
-
-    return {scope: sympy.latex(exact(w), ln_notation=True) for scope, w in terms.items()}

@@ -8,10 +8,11 @@ import numpy as np
 
 from pgmbm.ir import expressions
 from pgmbm.ir.adjacency import unit_scopes
-from pgmbm.ir.arguments import Array, Seed, positive, whole
+from pgmbm.ir.arguments import Array, Seed, flag, positive, whole
 from pgmbm.ir.errors import BudgetError, InvalidValueError, warn
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model
+from pgmbm.ir.symbols import exact
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Selection
 from pgmbm.passes.base import Pass, Preserves
@@ -41,9 +42,8 @@ class Decimate(Pass):
 
     def __post_init__(self) -> None:
         _as_temperature(self.temperature)
-        for name in ("maximize", "tables"):
-            if not isinstance(value := getattr(self, name), bool | np.bool_):
-                raise InvalidValueError(f"{name} must be true or false, not {value!r}")
+        flag("maximize", self.maximize)
+        flag("tables", self.tables)
         whole("max_entries", self.max_entries)
         if self.max_order is not None:
             whole("max_order", self.max_order)
@@ -74,7 +74,7 @@ class Decimate(Pass):
         self, reduction: Reduction, pending: Array, temperature: Any, is_symbolic: bool
     ) -> None:
         if is_symbolic:
-            temperature = closed_forms.exact(temperature)
+            temperature = exact(temperature)
         else:
             remove_gated_clusters(reduction, pending, temperature, self.max_order, self.max_entries)
         remove_gaussians(reduction, pending, temperature, self.max_order, self.max_entries)

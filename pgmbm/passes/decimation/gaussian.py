@@ -14,10 +14,10 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.symbols import as_weights, symbol_names
+from pgmbm.ir.symbols import as_weights, exact, symbol_names
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
-from pgmbm.passes.decimation.closed_forms import ENTRIES_PER_PART, exact
+from pgmbm.passes.decimation.closed_forms import ENTRIES_PER_PART
 from pgmbm.passes.decimation.links import Links, pairs_within
 from pgmbm.passes.decimation.reduction import NotDecimatableError, Reduction
 

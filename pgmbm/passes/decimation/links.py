@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.factors import row_keys
+from pgmbm.ir.factors import equal_rows
 from pgmbm.ir.indexing import are_among, distinct, runs
 from pgmbm.ir.unit_types import Kind
 from pgmbm.passes.decimation.reduction import Reduction
@@ -65,9 +65,7 @@ class Links:
         for degree in np.unique(self.degree[centres]).tolist():
             chosen = centres[self.degree[centres] == degree]
             stars = np.column_stack([chosen, self.target[first[chosen, None] + np.arange(degree)]])
-            (shapes,) = row_keys(n_states[stars])
-            for shape in np.unique(shapes):
-                yield stars[shapes == shape]
+            yield from (stars[is_alike] for _, is_alike in equal_rows(n_states[stars]))
 
     def independent(self, eligible: Array, cost: Array) -> Array:
         """The eligible units that are cheaper than all their eligible neighbours, ascending."""

@@ -109,7 +109,7 @@ class Reduction:
                 alike[group.order, group.weights.shape[1:]].append(group)
             else:
                 self.offset += group.weights.sum()
-        return [_concatenate(parts) for parts in alike.values()]
+        return [Factors.concatenate(parts) for parts in alike.values()]
 
     def finish(self, *, can_lift: bool = True, **notes: Any) -> Rewrite:
         """The model over the units that are left, with these changes to its notes."""
@@ -137,13 +137,3 @@ def _split(groups: list[Factors], mask: Array) -> tuple[list[Factors], list[Fact
             inside.append(group.take(np.flatnonzero(hit)))
             outside.append(group.take(np.flatnonzero(~hit)))
     return inside, outside
-
-
-def _concatenate(groups: list[Factors]) -> Factors:
-    if len(groups) == 1:
-        return groups[0]
-    return Factors(
-        np.concatenate([group.index for group in groups]),
-        np.concatenate([group.weights for group in groups]),
-        np.concatenate([group.frozen for group in groups]),
-    )

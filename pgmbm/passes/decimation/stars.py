@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.factors import Factors, row_keys
+from pgmbm.ir.factors import Factors, equal_rows
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.passes.expansion import products_table
@@ -76,11 +76,10 @@ def _aligned(
     group: Factors, rows: Array, axes: Array, shape: tuple[int, ...]
 ) -> Iterator[tuple[Array, Array]]:
     """Stars, and their tables arranged to broadcast against `shape`, for each pattern of axes."""
-    (patterns,) = row_keys(axes)
-    for first in np.unique(patterns, return_index=True)[1]:
-        alike = np.flatnonzero(patterns == patterns[first])
+    for pattern, is_alike in equal_rows(axes):
+        alike = np.flatnonzero(is_alike)
         alike = alike[np.argsort(rows[alike])]
         spread = np.ones(len(shape), np.int64)
-        spread[axes[first]] = group.weights.shape[1:]
-        tables = group.weights[alike].transpose(0, *(np.argsort(axes[first]) + 1))
+        spread[pattern] = group.weights.shape[1:]
+        tables = group.weights[alike].transpose(0, *(np.argsort(pattern) + 1))
         yield rows[alike], tables.reshape(len(alike), *spread)

@@ -1,4 +1,4 @@
-"""Models to and from networkx and igraph, as a factor graph or a primal graph."""
+"""The choice between the factor and the primal graph, and the units' nodes, which both have."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pgmbm.ir import factor_graph, primal_graph
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.graph_libraries import PlainGraph, as_igraph, as_networkx, unpack
+from pgmbm.ir.graphs import factor, primal
+from pgmbm.ir.graphs.libraries import PlainGraph, as_igraph, as_networkx, unpack
 from pgmbm.ir.units import KINDS, ROLES, Group, Label, Role, Unit, Units, as_label
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
 
-_VIEWS = {"factor": factor_graph.draw, "primal": primal_graph.draw}
+_VIEWS = {"factor": factor.draw, "primal": primal.draw}
 
 
 def read(
@@ -26,9 +26,7 @@ def read(
     """The units, products, tables and offset of a graph. Only our own are factor graphs."""
     plain = unpack(graph)
     view = plain.attributes.get("pgmbm")
-    is_unit = (
-        factor_graph.unit_mask(plain) if view == "factor" else np.ones(len(plain.labels), bool)
-    )
+    is_unit = factor.unit_mask(plain) if view == "factor" else np.ones(len(plain.labels), bool)
     units = _read_units(
         plain, np.flatnonzero(is_unit).tolist(), one_of("unit type", unit_type, KINDS)
     )
@@ -37,8 +35,8 @@ def read(
     units = units.with_columns(role=role)
     offset = plain.attributes.get("offset", 0.0) if view else 0.0
     if view == "factor":
-        return units, *factor_graph.read(plain, units), offset
-    return units, primal_graph.read(plain, units), [], offset
+        return units, *factor.read(plain, units), offset
+    return units, primal.read(plain, units), [], offset
 
 
 def to_networkx(model: Model, view: str) -> Any:

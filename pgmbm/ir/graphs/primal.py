@@ -13,8 +13,8 @@ from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors, row_keys
-from pgmbm.ir.graph_libraries import PlainGraph
-from pgmbm.ir.slot_choices import slot_choices
+from pgmbm.ir.graphs.libraries import PlainGraph
+from pgmbm.ir.slots import slot_choices
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 

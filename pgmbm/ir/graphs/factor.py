@@ -15,7 +15,7 @@ from pgmbm.ir.adjacency import unit_scopes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.graph_libraries import PlainGraph
+from pgmbm.ir.graphs.libraries import PlainGraph
 from pgmbm.ir.symbols import as_weights
 from pgmbm.ir.terms import slot_of
 from pgmbm.ir.unit_types import Kind

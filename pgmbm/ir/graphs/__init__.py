@@ -1,0 +1,1 @@
+"""Models to and from networkx and igraph."""
