@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import chart, machine, page
 from benchmarks.section import ROOT, in_process
 
-SECTIONS = ("training", "ais", "annealing", "exact", "gibbs", "startup", "scale")
+SECTIONS = ("training", "ais", "annealing", "exact", "gibbs", "startup", "scale", "cluster")
 RESULTS = ROOT / "runs" / "benchmarks"
 
 
