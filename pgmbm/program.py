@@ -15,7 +15,7 @@ from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.thermodynamics import Thermodynamics, thermodynamics
 from pgmbm.io.encoding.evidence import encode_evidence
 from pgmbm.io.encoding.rows import unit_rows, values_of
-from pgmbm.ir.arguments import Array, Seed, generator
+from pgmbm.ir.arguments import Array, Seed, flag, generator
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model, require_numeric
 from pgmbm.ir.terms import Scope
@@ -134,7 +134,7 @@ class Program:
         temperature: float = 1.0,
     ) -> Interactions:
         """The n strongest pairs and triplets of columns, with the hidden units summed out."""
-        how = {"temperature": temperature}
+        how, every_state = {"temperature": temperature}, flag("every_state", every_state)
         return self._answer(interactions, ("auto",), how, n, order, reference, every_state)
 
     def thermodynamics(
@@ -156,7 +156,7 @@ class Program:
         self, n: int = 1, evidence: Evidence = None, *, hidden: bool = False, **how: Any
     ) -> Any:
         """n rows of `observed_labels`, or of all `labels` with `hidden`."""
-        return self._answer(columns.sample, CHAINS, how, n, evidence, hidden)
+        return self._answer(columns.sample, CHAINS, how, n, evidence, flag("hidden", hidden))
 
     def trace(
         self, draws: int, evidence: Evidence = None, *, initial: Any = None, **how: Any
@@ -200,7 +200,9 @@ class Program:
 
         `probabilities` gives a DataFrame with more columns, which say how sure each fill is.
         """
-        return self._answer(filling.impute, CHAINS, more, X, how, probabilities)
+        return self._answer(
+            filling.impute, CHAINS, more, X, how, flag("probabilities", probabilities)
+        )
 
     def predict(self, inputs: Any, **how: Any) -> Array:
         """Each visible unit's likeliest value given a row of inputs, or a Gaussian's mean."""

@@ -298,6 +298,7 @@ def test_a_timed_search_mostly_sweeps_even_if_descents_are_slow(monkeypatch):
         ({"reads": 0}, "reads must be"),
         ({"sweeps": 1.5}, "sweeps must be"),
         ({"seconds": 0}, "seconds must be"),
+        ({"maximize": "no"}, "true or false"),
         ({"temperatures": 1.0}, r"\(hot, cold\)"),
         ({"temperatures": "hot"}, r"\(hot, cold\)"),
         ({"temperatures": (1, 2)}, "swap them"),

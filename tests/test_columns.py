@@ -317,7 +317,8 @@ def test_sampled_files_hold_labels_as_text_and_can_be_scored(program):
     call("sample", "m.npz", "-n", 200, "--seed", 0, "--out", "drawn.csv")
     assert json.loads(call("score", "m.npz", "drawn.csv", "--json").stdout)["n_unseen"] == 0
     assert "Zürich: 0." in call("marginals", "m.npz", "--given", "owner=yes").stdout
-    assert json.loads(call("map", "m.npz", *given, "--json").stdout)["row"]["zip"] == "04567"
+    for search in ("map", "anneal"):
+        assert json.loads(call(search, "m.npz", *given, "--json").stdout)["row"]["zip"] == "04567"
 
 
 @pytest.mark.parametrize("how", ["mode", "mean", "draw"])

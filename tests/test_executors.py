@@ -5,7 +5,13 @@ import multiprocessing
 import os
 import pickle
 import threading
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import (
+    BrokenExecutor,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+)
 
 import joblib
 import numpy as np
@@ -95,7 +101,7 @@ SUMS = {
 def test_chains_give_the_same_bits_on_any_number_of_workers(name, backend, monkeypatch):
     monkeypatch.setattr(chain_pieces, "_WORK_PER_COLOUR", 0)
     # Short bursts, as a large model has: sums are rounded where one ends.
-    monkeypatch.setattr("pgmbm.infer.runtime._BURST_WORK", {backend: 1e6})
+    monkeypatch.setattr(chain_pieces, "_BURST_WORK", {backend: 1e6})
     model, budget, query, arguments = CHAINS[name]
     ask = getattr(pgmbm.compile(model, backend=backend, budget=budget), query)
 
@@ -279,6 +285,44 @@ def test_a_worker_without_pgmbm_is_named_and_the_rest_is_cancelled():
     with pytest.raises(PgmbmError, match="a worker cannot import pgmbm"):
         seeded_log_z(0, pool)
     assert pool.futures[1].cancelled()
+
+
+SWEEP = {
+    "model": {
+        "unit_type": "spin",
+        "terms": [{"units": [i, (i + 1) % 30], "weight": "J"} for i in range(30)],
+    },
+    "evaluate": [{"log_z": {"method": "ais", "sweeps": 1}}],
+    "sweep": {"grid": {"parameters.J": [4, 5, 6]}},
+}
+
+
+class Failing(ThreadPoolExecutor):
+    """Its second task ends in `error`."""
+
+    def __init__(self, error):
+        super().__init__(1)
+        self.stand_ins = [None, Stalled(error), None]
+
+    def submit(self, *task):
+        return (self.stand_ins.pop(0) or super()).submit(*task)
+
+
+def test_a_cell_that_kills_its_workers_fails_alone():
+    killed = type("KilledWorker", (Exception,), {})()
+    with Failing(killed) as pool, pytest.warns(PgmbmWarning) as caught:
+        result = pgmbm.sweep(SWEEP, executor=pool)
+    assert [cell["status"].split(",")[0] for cell in result.cells] == ["done", "failed", "done"]
+    assert "killed each worker" in result.markdown
+    assert any("log Z is not to be trusted" in str(each.message) for each in caught)
+
+
+@pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")
+def test_a_broken_pool_stops_a_sweep_and_fails_no_cell(tmp_path):
+    with Failing(BrokenExecutor()) as pool, pytest.raises(PgmbmError, match="run it again"):
+        pgmbm.sweep(SWEEP, executor=pool, out=tmp_path)
+    assert "not run" in (tmp_path / "table.md").read_text()
+    assert "failed" not in (tmp_path / "table.md").read_text()
 
 
 def test_a_worker_of_another_release_is_refused(monkeypatch):

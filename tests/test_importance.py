@@ -127,7 +127,8 @@ def test_short_runs_bracket_the_truth():
     rows = program.sample(100, rng=0)
     with pytest.warns(PgmbmWarning):
         high = program.log_likelihood(rows, method="ais", sweeps=2, chains=8, rng=0)
-    low = program.log_likelihood(rows, method="raise", sweeps=2, chains=2, rng=0)
+    with pytest.warns(PgmbmWarning, match="by RAISE is not to be trusted"):
+        low = program.log_likelihood(rows, method="raise", sweeps=2, chains=4, rng=0)
     assert low.value < program.log_likelihood(rows).value < high.value
 
 

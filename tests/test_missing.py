@@ -49,7 +49,7 @@ def test_a_missing_cell_is_summed_out():
     model = Model.from_terms({("x", "y"): np.log(3)})
     assert pgmbm.compile(model).log_prob([1, NAN]).value == pytest.approx([-0.405465])
     found = imputation.impute(query(model, "auto"), [[1, NAN]], "mean")
-    assert found.exact
+    assert found.means.exact
     assert found.rows.tolist() == [[1, pytest.approx(0.75)]]
     assert found.posterior(1) == pytest.approx(np.array([[0.25, 0.75]]))
     assert found.posterior(0).tolist() == [[0, 1]]
@@ -108,15 +108,17 @@ def test_exact_scores_take_patterns_one_by_one_where_a_single_plan_is_too_wide()
 def test_posteriors_of_missing_cells_match_brute_force(method, backend, hard):
     model, effort = mixed(hard=hard), {"sweeps": 100, "burn_in": 60, "chains": 32}
     found = imputation.impute(query(model, method, backend, **effort), GAPPY, "mode")
-    assert found.method == method
-    assert not found.warnings
-    assert (found.stderr > 0).any() == (method != "exact")
+    assert found.means.method == method
+    assert not found.means.warnings
+    assert (found.columns.labels, np.isnan(GAPPY).any(axis=0).all()) == (("a", "b", "c", "x"), True)
+    # The error of each column's first probability, or its mean; a spin's mean spans 2.
+    stderr = found.means.stderr[:, found.columns.first_slot] / [2, 1, 1, 1] * np.isnan(GAPPY)
+    assert (stderr > 0).any() == (method != "exact")
     is_given, exact = ~np.isnan(GAPPY), [each.marginals() for each in enumerated(model, GAPPY)]
     assert (found.rows[is_given] == GAPPY[is_given]).all()
-    assert not found.stderr[is_given].any()
     for column, label in enumerate(model.observed_labels):
         errors = np.abs(found.posterior(column) - [each[label] for each in exact])
-        assert (errors[:, 0] <= 6 * found.stderr[:, column] + 1e-7).all()
+        assert (errors[:, 0] <= 6 * stderr[:, column] + 1e-7).all()
         assert errors.max() < (1e-9 if method == "exact" else 0.08)
     assert (found.rows[:, 2] == found.posterior(2).argmax(axis=1)).all()
     assert (found.rows[:, 0] == 2 * found.posterior(0).argmax(axis=1) - 1).all()
@@ -157,7 +159,7 @@ def test_complete_rows_are_left_alone_and_an_impossible_row_is_named(how):
 def test_chains_that_disagree_are_reported():
     stuck = Model.from_terms({(0, 1): 30.0, (1, 2): 0.1}, unit_type="spin")
     found = imputation.impute(query(stuck, "gibbs", sweeps=20), [[NAN, NAN, 1]], "mean")
-    assert "have not mixed" in found.warnings[0]
+    assert "have not mixed" in found.means.warnings[0]
 
 
 @on_each_backend

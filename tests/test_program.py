@@ -175,7 +175,7 @@ def test_reconstruction_is_the_mean_given_the_hidden_means():
 
 
 def test_sampled_features_say_that_they_are_sampled():
-    program, row = pgmbm.compile(mixed(), budget=pgmbm.Budget(1e-9)), [[1, 0, 2, 0.3]]
+    program, row = pgmbm.compile(mixed(), budget=pgmbm.Budget(seconds=1e-9)), [[1, 0, 2, 0.3]]
     with pytest.warns(PgmbmWarning, match="sampled"):
         found = program.transform(row, rng=0)
     assert found == pytest.approx(pgmbm.compile(mixed()).transform(row), abs=0.04)

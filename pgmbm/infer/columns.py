@@ -46,7 +46,7 @@ def marginals(query: Query, evidence: Any) -> Estimate[dict[Label, Any]]:
 
 def sample(query: Query, count: int, evidence: Any, hidden: bool) -> Any:
     model, given = query.model, encode_evidence(query.model, evidence)
-    drawn, _ = states.sample(query, count, given.values)
+    drawn = states.sample(query, count, given.values)
     shown = np.arange(model.n_units) if hidden else model.units.observed
     if model.encoding is None:
         return drawn if hidden else drawn[:, shown]
@@ -62,11 +62,8 @@ def reconstruct(query: Query, data: Any) -> Any:
     found = np.where(columns.kind == Kind.BINARY, means > 0.5, means)
     found = np.where(columns.kind == Kind.SPIN, np.where(means > 0, 1, -1), found)
     table = _table(model, decoded(model, model.units.observed, found))
-    return table.set_axis(data.index) if hasattr(table, "iloc") and _is_frame(data) else table
-
-
-def _is_frame(data: Any) -> bool:
-    return hasattr(data, "iloc") and data.ndim == 2
+    are_frames = all(hasattr(each, "iloc") and each.ndim == 2 for each in (table, data))
+    return table.set_axis(data.index) if are_frames else table
 
 
 def decoded(

@@ -8,9 +8,9 @@ import numpy as np
 
 from pgmbm.backends.interface import FORBIDDEN, kernel_weights
 from pgmbm.infer.diagnostics import mixing
+from pgmbm.infer.pieces import bursts
 from pgmbm.infer.query import Query
-from pgmbm.infer.runtime import bursts
-from pgmbm.infer.sampler import Sampler, always_given, no_allowed_state
+from pgmbm.infer.sampler import Sampler, always_given, neutral_start, no_allowed_state
 from pgmbm.infer.tempering import Tempering, first_betas
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
@@ -152,7 +152,7 @@ def _unresolved_gaussians(sampler: Sampler, slots: Array) -> list[str]:
 def _begin(sampler: Sampler, rows: Array, each: int, rungs: int, initial: Any) -> Any:
     shape = len(rows) * each * rungs, sampler.units.n_slots
     require_room("sampling", shape, 8, "ask for fewer chains")
-    chains = sampler.chains_from(sampler.neutral_start, rows, each * rungs)
+    chains = sampler.chains_from(neutral_start(sampler.units), rows, each * rungs)
     if initial is not None:
         states, _ = full_states(sampler.units, initial)
         if len(states) not in (1, each):

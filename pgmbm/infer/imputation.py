@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -37,22 +37,6 @@ class Imputation:
     #: What `posterior_means` gives for the columns that have a NaN.
     means: Estimate[Array]
 
-    @property
-    def method(self) -> str:
-        return self.means.method
-
-    @property
-    def exact(self) -> bool:
-        return self.means.exact
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return self.means.warnings
-
-    def announced(self) -> Self:
-        self.means.announced()
-        return self
-
     def posterior(self, column: int) -> Array:
         """(rows, states) probabilities, or a Gaussian's (rows, 2) mean and variance."""
         cells, kind = self.given[:, column], self.columns.kind[column]
@@ -71,15 +55,6 @@ class Imputation:
             high = (found + 1) / 2 if kind == Kind.SPIN else found
             found = np.hstack([1 - high, high])
         return found if kind == Kind.GAUSSIAN else found.clip(0, 1)
-
-    @cached_property
-    def stderr(self) -> Array:
-        """Each cell's largest Monte Carlo error, in a probability or in a Gaussian's mean."""
-        (is_patchy, own), found = self._patchy, np.zeros(self.given.shape)
-        if len(own):
-            errors = np.maximum.reduceat(self.means.stderr[:, : own.n_slots], own.first_slot, 1)
-            found[:, is_patchy] = errors / np.where(own.kind == Kind.SPIN, 2, 1)
-        return found * np.isnan(self.given)
 
     @cached_property
     def _patchy(self) -> tuple[Array, Units]:

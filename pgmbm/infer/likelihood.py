@@ -104,8 +104,9 @@ def _row_sums(query: Query, rows: Rows, what: str) -> tuple[Array, Array, list[s
 
 def _reversed(query: Query, rows: Rows) -> Estimate[Array]:
     value, error = np.zeros((2, len(rows)))
-    complete, patterns = by_missing_pattern(rows)
+    (complete, patterns), complaints = by_missing_pattern(rows), []
     for numbers in filter(len, [complete, *patterns]):
         sums = importance.reverse(query, *ever_given(query.model.units, take(rows, numbers)))
         value[numbers], error[numbers] = sums.value, sums.stderr
-    return estimate(value, error, "raise")
+        complaints.append(sums.complaint("the rows by RAISE", query.effort.target_error))
+    return estimate(value, error, "raise", {}, list(filter(None, complaints))[:1])

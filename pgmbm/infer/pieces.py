@@ -1,6 +1,6 @@
-"""Cutting a set of chains into pieces that run apart, to the same result wherever they run."""
+"""Cutting up a run of chains: into pieces that run apart, and bursts between which Python does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from itertools import pairwise
 from typing import Any
@@ -11,7 +11,7 @@ from pgmbm.backends.interface import Kernels
 from pgmbm.infer.cluster import Executor, count_slots
 
 #: Pieces are cut at multiples of this, where the numba backend's packs end.
-_PACK = 32
+PACK = 32
 #: Fewer chains would be packed another way, so a shorter remainder joins the piece before it.
 _LEAST_REMAINDER = 8
 _PIECES_PER_SLOT, _FIXED_PIECES = 4, 32
@@ -19,6 +19,8 @@ _PIECES_PER_SLOT, _FIXED_PIECES = 4, 32
 _DENSE_CHAINS = 64
 #: In units of `Plan.cost`: the work on one colour beside which numpy's overhead is small.
 _WORK_PER_COLOUR = 2e6
+#: In units of `Plan.cost`: about a tenth of a second on each backend.
+_BURST_WORK = {"numba": 4e9, "scipy": 1e8}
 
 
 def cut(kernels: Kernels[Any], count: int, executor: "Executor | None") -> list[slice]:
@@ -36,7 +38,7 @@ def cut(kernels: Kernels[Any], count: int, executor: "Executor | None") -> list[
         size = max(count / _FIXED_PIECES, _DENSE_CHAINS * bool(plan.layout.blocks))
         if kernels.name == "scipy":
             size = max(size, _WORK_PER_COLOUR * len(plan.colours) / plan.cost)
-    step = _PACK * max(1, int(np.ceil(size / _PACK)))
+    step = PACK * max(1, int(np.ceil(size / PACK)))
     ends = [0, *range(step, count - _LEAST_REMAINDER + 1, step), count]
     return [slice(*pair) for pair in pairwise(ends)]
 
@@ -53,3 +55,13 @@ def forks(
         found.append(deepcopy(rng))
         use(piece.stop - piece.start)
     return found
+
+
+def bursts(kernels: Kernels[Any], chains: int, steps: int, sweeps_each: int = 1) -> Iterator[slice]:
+    """Runs of steps short enough for progress and Ctrl-C.
+
+    Sums are rounded where they end, so a piece of a set of chains must give the whole set's count.
+    """
+    work = max(chains, PACK) * kernels.plan.cost * sweeps_each
+    length = max(1, int(_BURST_WORK[kernels.name] / work))
+    return (slice(first, min(first + length, steps)) for first in range(0, steps, length))

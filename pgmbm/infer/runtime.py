@@ -1,9 +1,7 @@
-"""Where kernels run, and how long runs are cut up so that Python gets a turn."""
+"""Where work runs: on which backend, threads and executor, and within what budget."""
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from pgmbm import backends
@@ -16,9 +14,6 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.lower.plan import Plan
-
-# In units of `Plan.cost`: about a tenth of a second on each backend.
-_BURST_WORK = {"numba": 4e9, "scipy": 1e8}
 
 
 @dataclass(frozen=True)
@@ -47,21 +42,21 @@ class Runtime:
 
     def engine(self, model: Model, clamped: Array, n_rows: int, repeats: int = 1) -> exact.Engine:
         """An exact engine for `n_rows` rows at a time, each time within the budget."""
-        machine = {"backend": self.backend, "threads": self.threads, "executor": self.executor}
-        prepare = partial(exact.prepare, model, clamped, **machine)
-        engine = prepare(budget=self.budget, n_rows=n_rows)
+
+        def prepare(budget: Budget, n_rows: int) -> exact.Engine:
+            return exact.prepare(
+                model,
+                clamped,
+                budget=budget,
+                backend=self.backend,
+                threads=self.threads,
+                executor=self.executor,
+                n_rows=n_rows,
+            )
+
+        engine = prepare(self.budget, n_rows)
         if repeats == 1:
             return engine
         # With more at stake, a longer search and compiled kernels may pay.
         longer = replace(self.budget, seconds=self.budget.seconds * repeats)
-        return prepare(budget=longer, n_rows=n_rows * repeats)
-
-
-def bursts(kernels: Kernels[Any], chains: int, steps: int, sweeps_each: int = 1) -> Iterator[slice]:
-    """Runs of steps short enough for progress and Ctrl-C.
-
-    Sums are rounded where they end, so a piece of a set of chains must give the whole set's count.
-    """
-    work = max(chains, 32) * kernels.plan.cost * sweeps_each
-    length = max(1, int(_BURST_WORK[kernels.name] / work))
-    return (slice(first, min(first + length, steps)) for first in range(0, steps, length))
+        return prepare(longer, n_rows * repeats)

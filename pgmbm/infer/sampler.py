@@ -8,9 +8,9 @@ import numpy as np
 
 from pgmbm.backends.interface import Kernels, Start, kernel_weights
 from pgmbm.infer.cluster import in_order
-from pgmbm.infer.pieces import cut, forks
+from pgmbm.infer.pieces import PACK, bursts, cut, forks
 from pgmbm.infer.query import Effort, Query
-from pgmbm.infer.runtime import Runtime, bursts
+from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.tempering import GAUSSIAN_BETA
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
@@ -74,17 +74,13 @@ class Sampler:
         return Sampler, (query, self.clamped, 0, 0, None, gaps)
 
     @property
-    def neutral_start(self) -> Start:
-        return neutral_start(self.units)
-
-    @property
     def warmest_beta(self) -> float:
         """Below this, no single weight is felt."""
         return 0.05 / max(1.0, float(np.abs(self.soft_weights[: len(self.sizes)]).max(initial=0)))
 
     def row_groups(self, n_rows: int, chains_each: int) -> Iterator[slice]:
-        """Runs of rows whose chains fit in memory together."""
-        step = max(1, _MAX_CELLS // (chains_each * self.plan.layout.n_rows))
+        """Runs of rows whose chains fit in memory together, and fill a pack at least."""
+        step = max(-(-PACK // chains_each), _MAX_CELLS // (chains_each * self.plan.layout.n_rows))
         return (slice(first, first + step) for first in range(0, n_rows, step))
 
     def pieces(self, rows: Array) -> list[Piece]:
@@ -115,17 +111,18 @@ class Sampler:
         self.kernels.sweep(chains, self.soft_weights, np.zeros(1), start=start)
         return chains
 
-    def sweep(self, chains: Any, count: int, weights: Array, betas: Array) -> None:
+    def sweep(
+        self, chains: Any, count: int, weights: Array, betas: Array, start: Start | None = None
+    ) -> None:
         for some in bursts(self.kernels, count, len(betas)):
-            self.kernels.sweep(chains, weights, betas[some])
+            self.kernels.sweep(chains, weights, betas[some], start=start)
 
     def cool(self, chains: Any, count: int, sweeps: int) -> None:
         """Anneal from where every state is alike down to beta = 1, under soft constraints."""
         # Cooling holds Gaussians near zero, which favours the modes there. Plain heat favours none.
         reheating = sweeps // 2 if len(self.units.gaussians) else 0
-        betas, start = np.geomspace(self.warmest_beta, 1, sweeps - reheating), self.neutral_start
-        for some in bursts(self.kernels, count, len(betas)):
-            self.kernels.sweep(chains, self.soft_weights, betas[some], start=start)
+        betas = np.geomspace(self.warmest_beta, 1, sweeps - reheating)
+        self.sweep(chains, count, self.soft_weights, betas, neutral_start(self.units))
         self.sweep(chains, count, self.soft_weights, np.geomspace(GAUSSIAN_BETA, 1, reheating))
 
     def are_allowed(self, chains: Any, count: int) -> Array:

@@ -72,22 +72,22 @@ def trace(
     return Trace(states, draws.method, draws.diagnostics, draws.complaints)
 
 
-def sample(query: Query, count: int, evidence: Mapping[Any, Any] | None) -> tuple[Array, str]:
-    """(count, units) states, and the method that drew them."""
+def sample(query: Query, count: int, evidence: Mapping[Any, Any] | None) -> Array:
+    """(count, units) states."""
     units, count = query.model.units, whole("the number of samples", count, minimum=0)
     require_room("sample", (count, len(units)), 12, "ask for fewer samples at a time")
     found = query.exactly(exact.sample, *given(query.model, evidence), count, query.rng)
     if found is not None:
-        return user_states(units, found[0]), "exact"
+        return user_states(units, found[0])
     if not count:
-        return user_states(units, np.empty((0, len(units)))), query.method
+        return user_states(units, np.empty((0, len(units))))
     chains = query.effort.chains or int(
         np.clip(count, 16, 32 if query.method == "tempering" else 256)
     )
     kept = -(-count // chains)
     made = trace(query, max(_DIAGNOSTIC_DRAWS, kept), evidence, None, chains, thin=10, kept=kept)
     in_line = made.states.reshape(kept * chains, len(units))
-    return in_line[len(in_line) - count :], made.method
+    return in_line[len(in_line) - count :]
 
 
 def most_probable(query: Query, evidence: Mapping[Any, Any] | None) -> Minimum:

@@ -11,8 +11,7 @@ from pgmbm import backends
 from pgmbm.backends.interface import Kernels, Update, kernel_weights
 from pgmbm.infer.annealing.schedule import Schedule
 from pgmbm.infer.cluster import Executor, in_order
-from pgmbm.infer.pieces import cut, forks
-from pgmbm.infer.runtime import bursts
+from pgmbm.infer.pieces import bursts, cut, forks
 from pgmbm.infer.sampler import neutral_start
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model

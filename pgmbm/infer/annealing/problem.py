@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.infer.query import given
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import condition
-from pgmbm.ir.data import evidence_arrays, user_states
+from pgmbm.ir.data import user_states
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, with_parameters
@@ -55,11 +56,7 @@ def pose(
     model: Model, evidence: Any = None, *, maximize: bool = False, reduce: bool = True
 ) -> Problem:
     """Apply the evidence and the direction. With `reduce`, maximise out low-degree units."""
-    fixed, values = evidence_arrays(model.units, evidence)
-    if len(absent := np.setdiff1d(model.units.inputs, fixed)):
-        raise InvalidValueError(
-            f"the input {model.units.label(absent[0])!r} has no value; give every input as evidence"
-        )
+    fixed, (values,) = given(model, evidence)
     free = condition(model, fixed, values)
     objective = model.notes.objective
     sign = -1 if maximize and (objective is None or objective[1] > 0) else 1

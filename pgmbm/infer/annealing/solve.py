@@ -13,7 +13,7 @@ from pgmbm.infer.annealing.problem import Problem, pose
 from pgmbm.infer.annealing.schedule import Schedule
 from pgmbm.infer.annealing.solutions import Solutions, judge, quick_energies
 from pgmbm.infer.runtime import Runtime
-from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
+from pgmbm.ir.arguments import Array, Seed, flag, generator, positive, whole
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model, require_numeric
@@ -53,6 +53,7 @@ def anneal(
     """
     started, source = time.perf_counter(), generator(rng)
     require_numeric(model)
+    maximize, descend = flag("maximize", maximize), flag("descend", descend)
     schedule = None if temperatures is None else Schedule.of(temperatures)
     starts = None if initial is None else full_states(model.units, initial)[0]
     count = _count_reads(reads, starts)

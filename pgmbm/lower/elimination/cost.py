@@ -11,7 +11,7 @@ from pgmbm.ir.errors import BudgetError
 _BATCH_BYTES = 2**25
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Budget:
     """Limits on one exact query: estimated `seconds`, and bytes of working `memory`."""
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from pgmbm.infer.cluster import Executor, ExecutorError, as_they_end, check_executor, compute
 from pgmbm.io.atomic import replacing
-from pgmbm.ir.arguments import as_path, mapping
-from pgmbm.ir.errors import InvalidValueError, PgmbmError, one_of, unknown, warn
+from pgmbm.ir.arguments import as_path, flag, mapping
+from pgmbm.ir.errors import InvalidValueError, PgmbmError, unknown, warn
 from pgmbm.spec import outputs
 from pgmbm.spec.parse import SpecSource
 from pgmbm.spec.sweeps import figures, table
@@ -57,7 +57,7 @@ def sweep(
     maps axes, "seed" or "fold" to the values to run. Cells go to `executor` if one is given.
     """
     check_executor(executor)
-    one_of("value of replace_stale", replace_stale, (False, True))
+    flag("replace_stale", replace_stale)
     planned = plan(spec, overrides)
     cells = planned.cells
     chosen = wanted(mapping("only", only), [cell.labels for cell in cells])

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmbm.backends.interface import Start
-from pgmbm.infer.path import STEPS, Path
+from pgmbm.infer.importance.path import STEPS, Path
+from pgmbm.infer.importance.start import fitted_path
 from pgmbm.infer.query import Effort, Query
 from pgmbm.infer.sampler import Piece, Sampler, no_allowed_state
-from pgmbm.infer.start import fitted_path
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.rows import Rows, columns_of

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.backends.interface import Start
-from pgmbm.infer.runtime import bursts
+from pgmbm.infer.pieces import bursts
 from pgmbm.infer.sampler import Piece, Sampler
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.rows import Rows
@@ -72,7 +72,10 @@ class Path:
         if self.sampler.plan.is_closed_form:
             return np.array([0.0, 1.0])
         even = np.linspace(0, 1, steps + 1)
-        return even if steps < _KNOTS else np.interp(even, *self._pace())
+        if steps < _KNOTS:
+            return even
+        shares, knots = self._pace()
+        return np.interp(even, shares, knots)
 
     def pilot(self, function: Callable[..., Array], *arguments: Any) -> Array:
         """function(sampler, start, piece, *arguments), for a set of chains on typical rows."""

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from pgmbm.backends.interface import Start
-from pgmbm.infer.path import Path
-from pgmbm.infer.sampler import Piece, Sampler
+from pgmbm.infer.importance.path import Path
+from pgmbm.infer.sampler import Piece, Sampler, neutral_start
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.rows import Rows
 from pgmbm.ir.unit_types import Gaussian
@@ -24,7 +24,7 @@ def fitted_path(sampler: Sampler, rows: Rows, steps: int) -> Path:
     A single sum starts at the model's own means instead if a pilot from there finds clearly more
     weight. They are not the first choice: they lean toward the modes that are easy to find.
     """
-    rates, start = sampler.model.notes.base_rates, sampler.neutral_start
+    rates, start = sampler.model.notes.base_rates, neutral_start(sampler.units)
     if rates is not None:
         start = _at_means(sampler, rates, _DATA_SMOOTHING)
     path, pilot_steps = Path(sampler, rows, start), int(steps * _STEP_SHARE)
@@ -54,7 +54,7 @@ def _climbed(sampler: Sampler, start: Start, piece: Piece, betas: Array) -> Arra
 
 def _at_means(sampler: Sampler, rates: Array, smoothing: float) -> Start:
     """`rates` holds each slot's mean and variance, or NaN where it is to stay neutral."""
-    field, precision = sampler.neutral_start
+    field, precision = neutral_start(sampler.units)
     for batch in sampler.units.batches(sampler.plan.free):
         mean, variance = np.split(rates[batch.slots], 2, axis=2)
         own = precision[batch.slots, None]
