@@ -8,10 +8,10 @@ import numpy as np
 from pgmbm.ir.arguments import Array, Seed, whole
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.model import Model, assemble, require_model
+from pgmbm.ir.moments import column_deviations
 from pgmbm.ir.units import Group, Unit, Units
 from pgmbm.passes import XBM, Dense, Stack
-from pgmbm.passes.spread import column_deviations
 
 
 def rbm(
@@ -60,10 +60,7 @@ def stack(lower: Model, upper: Model, *higher: Model, share: float = 0.5) -> Mod
     The new hidden layers are the groups "h2", "h3", ... `share` is that of `passes.Stack`.
     """
     for machine in (lower, upper, *higher):
-        if not isinstance(machine, Model):
-            raise InvalidValueError(
-                f"stack takes Models, such as program.model, not {type(machine).__name__}"
-            )
+        require_model("stack", machine)
     for machine in (upper, *higher):
         lower = Stack(machine, share=share).apply(lower)
     return lower

@@ -4,12 +4,21 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from scipy import sparse
+from scipy import sparse, stats
 
 import pgmbm
-from pgmbm import Model, PgmbmError, Unit
+from pgmbm import Model, PgmbmError, Unit, passes
+from pgmbm.infer import draws
 from pgmbm.io.tables.data_file import Table
+from pgmbm.ir.data import streamed_rows
+from pgmbm.ir.errors import BudgetError
+from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.parameters import parameters
+from pgmbm.ir.units import Units
+from pgmbm.passes.features import features_of
+from pgmbm.spec.agreement import Agreement
+from pgmbm.spec.data import load_data
+from pgmbm.spec.parse import parse
 from tests.machines import mixed
 
 ROWS = np.array([[1, 0, 2, 0], [-1, 1, 0, -1.5], [1, 0, np.nan, 0], [1, np.nan, 0, 0]])
@@ -94,3 +103,171 @@ def test_memory_does_not_grow_with_the_cells(source, tmp_path, monkeypatch):
     assert whole - half < n_rows // 2 * width  # a byte a cell, where a dense copy takes 8
     assert scores[-4:] == pytest.approx(program.log_prob(data[-4:]).value)
     assert hidden[-4:] == pytest.approx(program.transform(data[-4:]))
+
+
+def peak_of(work):
+    work()  # imports
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    monkeypatch.setattr("pgmbm.ir.rows._CHUNK_ENTRIES", 2**10)
+    monkeypatch.setattr("pgmbm.ir.rows._SMALL", 2**10)
+    monkeypatch.setattr("pgmbm.passes.features._HELD_ENTRIES", 2**10)
+    monkeypatch.setattr("pgmbm.io.tables.mapped._LARGE_BYTES", 2**10)
+    monkeypatch.setattr("pgmbm.spec.measures._PART_CELLS", 2**12)
+
+
+def mapped_copy(path, rows):
+    np.save(path, rows)
+    return np.load(path, mmap_mode="r")
+
+
+@pytest.mark.parametrize("step", [passes.XBM(), passes.Neighborhoods()])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_passes_do_not_grow_with_the_rows(step, is_sparse, short_chunks, tmp_path):
+    bits, model = np.random.default_rng(0).random((4000, 200)) < 0.02, pgmbm.rbm(200, 2, rng=0)
+    data = sparse.csr_array(bits) if is_sparse else mapped_copy(tmp_path / "rows.npy", bits)
+    half = data[:2000]
+    peaks = [
+        peak_of(lambda rows=rows: step.apply(model, data=rows, rng=0)) for rows in (half, data)
+    ]
+    assert peaks[1] - peaks[0] < 2000 * 8  # a sparse copy would take 48 bytes a row
+
+
+def test_sparse_features_agree_whether_held_or_streamed(monkeypatch):
+    rng, units = (
+        np.random.default_rng(0),
+        Units.listed(dict(enumerate([Unit(), Unit("categorical", states=3), Unit("gaussian")]))),
+    )
+    rows = rng.integers([2, 3, 9], size=(50, 3)) * np.where(rng.random((50, 3)) < 0.1, np.nan, 1)
+    everything = np.arange(4)
+    expected = features_of(units, np.arange(3), rows).correlations(everything)
+    for held in (7, 1000):
+        monkeypatch.setattr("pgmbm.passes.features._HELD_ENTRIES", held)
+        found = features_of(units, np.arange(3), sparse.csr_array(rows)).correlations(everything)
+        assert found == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("kind", ["binary", "gaussian"])
+def test_weighted_rates_skip_missing_cells(container, kind, monkeypatch):
+    monkeypatch.setattr("pgmbm.ir.rows._CHUNK_ENTRIES", 20)
+    rng, units = np.random.default_rng(0), Units.listed(dict.fromkeys("abcd", Unit(kind)))
+    rows, weights = rng.random((40, 4)) * (rng.random((40, 4)) < 0.5), rng.random(40)
+    rows[:, 0] = 1e9 + rng.random(40) if kind == "gaussian" else 1
+    rows[::3, 1], rows[5:9], rows[:, 3] = np.nan, 0 if kind == "binary" else rows[0], np.nan
+    data = streamed_rows(units, container(rows), fractions=True, missing=True)
+    found, given = slot_rates(units, data, weights), np.ma.masked_invalid(rows[:, :3])
+    mean = np.ma.average(given, 0, weights).data
+    variance = np.ma.average((given - mean) ** 2, 0, weights).data
+    assert found[:3, 0] == pytest.approx(mean)
+    assert found[:3, 1] == pytest.approx(
+        variance if kind == "gaussian" else mean * (1 - mean), 1e-5
+    )
+    assert np.isnan(found[3]).all()
+
+
+def test_a_million_columns_are_checked_without_being_made_dense():
+    model, shape = pgmbm.rbm(10**6, 1, rng=0), (10**6, 10**6)
+    rows = sparse.csr_array(([1, 2], ([0, 999_998], [5, 77])), shape)
+    with pytest.raises(PgmbmError, match=r"row 999998, column 'v\[77\]': found 2"):
+        streamed_rows(model.units, rows)
+
+
+def test_a_sparse_mask_prunes_as_a_dense_one_does():
+    model, mask = pgmbm.rbm(5, 4, rng=0), np.random.default_rng(0).random((5, 4)) < 0.5
+    pruned = passes.Prune(keep=sparse.coo_matrix(mask)).apply(model)
+    assert pruned == passes.Prune(keep=mask).apply(model)
+    assert pruned.n_weights == mask.sum()
+
+
+def test_neighborhoods_refuses_hours_of_work(monkeypatch):
+    monkeypatch.setattr("pgmbm.passes.neighborhoods._MAX_PAIRS", 11)
+    with pytest.raises(BudgetError, match="weigh 12 pairs"):
+        passes.Neighborhoods().apply(pgmbm.rbm(4, 3, rng=0), data=np.eye(4))
+
+
+@pytest.mark.parametrize("how", ["mode", "mean", "draw"])
+def test_sparse_rows_are_filled_and_reconstructed_as_dense_ones_are(how, monkeypatch):
+    program, rows = pgmbm.compile(mixed(), backend="scipy"), sparse.csr_array(ROWS)
+    filled, means = program.impute(ROWS, how, rng=0), program.reconstruct(ROWS[:2])
+    monkeypatch.setattr("pgmbm.ir.rows.LazyRows.__array__", None)
+    assert program.impute(rows, how, rng=0).tolist() == filled.tolist()
+    assert program.reconstruct(rows[:2]).tolist() == means.tolist()
+
+
+@pytest.mark.parametrize("query", ["transform", "reconstruct", "impute", "sample", "trace"])
+def test_a_result_that_cannot_fit_is_refused(query, monkeypatch):
+    monkeypatch.setattr("pgmbm.ir.memory.total_bytes", lambda: 10**4)
+    program = pgmbm.compile(pgmbm.rbm(5, 5, rng=0), backend="scipy")
+    with pytest.raises(BudgetError, match=r"needs .* GB for 1,000 x .* this machine has"):
+        getattr(program, query)(
+            1000 if query in ("sample", "trace") else sparse.csr_array((1000, 5))
+        )
+
+
+@pytest.mark.filterwarnings("ignore:the chains have not mixed")
+@pytest.mark.parametrize("method", ["gibbs", "tempering"])
+def test_samples_are_the_end_of_a_trace_that_is_not_kept(method, monkeypatch):
+    program = pgmbm.compile(pgmbm.xbm(30, 20, rng=0), backend="scipy")
+    how = {"method": method, "chains": 4, "burn_in": 8, "thin": 1, "rng": 0}
+    expected = program.trace(20, **how).states.reshape(80, 50)[-7:]
+    monkeypatch.setattr(draws, "bursts", lambda *_: [slice(0, 9), slice(9, 19), slice(19, 20)])
+    monkeypatch.setattr(draws, "_WATCHED_VALUES", 1)
+    monkeypatch.setattr(draws, "_WATCHED_SLOTS", 10)
+    shapes, mixing = [], draws.mixing
+    monkeypatch.setattr(
+        draws, "mixing", lambda x, kinds: shapes.append(x.shape) or mixing(x, kinds)
+    )
+    assert program.sample(7, hidden=True, **how).tolist() == expected.tolist()
+    assert shapes == [(20, 4, 10)]
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_agreement_in_parts_equals_that_of_the_whole(standardize):
+    rng, agreement = np.random.default_rng(0), Agreement(3)
+    truth = rng.normal([5, -1, 0.1], [1, 3, 0], (12, 3))
+    found = truth + rng.normal(1, 4, truth.shape)
+    for some in (slice(1), slice(1, 8), slice(8, None)):
+        agreement.add(truth[some], found[some])
+    if standardize:
+        mean, deviation = truth.mean(axis=0), np.append(truth.std(axis=0)[:2], 1)
+        truth, found = (truth - mean) / deviation, (found - mean) / deviation
+    expected = np.sqrt(np.mean((truth - found) ** 2)), *stats.pearsonr(truth.ravel(), found.ravel())
+    assert agreement.scores(standardize=standardize) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("binarize", ["threshold", "sample"])
+def test_a_spec_keeps_a_mapped_file_on_disk(binarize, tmp_path, request):
+    np.save(path := tmp_path / "rows.npy", np.random.default_rng(0).integers(256, size=(400, 30)))
+    source = {"path": str(path), "gray_levels": 255, "binarize": binarize}
+    spec = {
+        "seed": 0,
+        "backend": "scipy",
+        "data": {"train": source, "validation": {"share": 0.5}},
+        "model": {"units": {"v": {}, "h": {"role": "hidden", "size": 2}}},
+        "passes": ["dense"],
+        "train": {"epochs": 1},
+        "evaluate": [
+            {"log_likelihood": {"on": "train"}},
+            {"log_likelihood": {"on": "valid"}},
+            {"reconstruction": {"on": "valid"}},
+            {"imputation": {"on": "valid", "units": ["v[3]"]}},
+        ],
+    }
+    expected = pgmbm.run(spec).metrics
+    request.getfixturevalue("short_chunks")
+    for rows in load_data(parse(spec)).values():
+        assert isinstance(rows.fixed(np.random.default_rng(0)).values, np.memmap)
+    found = pgmbm.run(spec).metrics
+    names = [name for name in expected if name.startswith(("train_log", "valid_"))]
+    for name in (name for name in names if isinstance(expected[name], float)):
+        assert found[name] == pytest.approx(expected[name], rel=1e-4), name
+    assert len(names) > 10

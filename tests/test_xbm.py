@@ -13,12 +13,12 @@ from scipy import sparse, stats
 
 from pgmbm import Model, PgmbmWarning, Unit, passes
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.moments import column_deviations
 from pgmbm.ir.topology import topology_statistics
 from pgmbm.ir.units import Group, Units
 from pgmbm.machines import grbm, gxbm, rbm, xbm
 from pgmbm.passes import degrees
 from pgmbm.passes.pairs import draw_ranks
-from pgmbm.passes.spread import column_deviations
 from pgmbm.passes.xbm import _neighbours
 from tests.strategies import seeds
 

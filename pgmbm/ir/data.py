@@ -10,7 +10,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.containers import as_streamed, is_series
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.rows import Rows, SparseRows, row_chunks
+from pgmbm.ir.rows import Rows, SparseRows, cached_chunks
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 
@@ -90,8 +90,7 @@ class _Allowed:
     def faulty_cells(self, rows: Rows) -> Iterator[tuple[Any, Any]]:
         is_interval = not self.is_spin.any() and (rows.dtype.kind != "f" or self.is_real.all())
         low, high = self.low.max(initial=-np.inf), self.high.min(initial=np.inf)
-        for chunk in row_chunks(*rows.shape) if len(self.low) else ():
-            values = rows[chunk]
+        for chunk, values in cached_chunks(rows) if len(self.low) else ():
             if not (is_interval and values.min() >= low and values.max() <= high):
                 for place in np.flatnonzero(~self._holds(values, slice(None))):
                     yield chunk.start + place // len(self.low), place % len(self.low)
@@ -100,8 +99,7 @@ class _Allowed:
         """For `SparseRows` whose columns all allow 0."""
         for first, columns, values in rows.entries():
             for entry in np.flatnonzero(~self._holds(values, columns)):
-                row = np.searchsorted(rows.matrix.indptr, first + entry, side="right") - 1
-                yield row, columns[entry]
+                yield rows.rows_of(first + entry, 1)[0], columns[entry]
 
     def _holds(self, values: Array, at: slice | Array) -> Array:
         valid = (values >= self.low[at]) & (values <= self.high[at])

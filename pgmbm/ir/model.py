@@ -249,6 +249,13 @@ def assemble(
     return model
 
 
+def require_model(function: str, model: object) -> None:
+    if not isinstance(model, Model):
+        raise InvalidValueError(
+            f"{function} takes a Model, such as program.model, not {type(model).__name__}"
+        )
+
+
 def require_numeric(model: Model) -> None:
     if names := model.symbols:
         raise InvalidValueError(

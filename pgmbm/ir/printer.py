@@ -59,6 +59,9 @@ def _groups(model: Model, limit: int) -> Iterator[tuple[str, Iterator[str]]]:
 
 def format_terms(model: Model, *, latex: bool = False) -> dict[Scope, str]:
     """`model.terms()` with each weight as LaTeX, or as text that a spec can hold."""
+    from pgmbm.ir.model import require_model  # which imports this module
+
+    require_model("format_terms", model)
     terms = model.terms()
     if not latex:
         return {scope: str(weight) for scope, weight in terms.items()}

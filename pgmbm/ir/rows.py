@@ -59,6 +59,13 @@ class SparseRows(LazyRows):
         for some in row_chunks(self.matrix.nnz, 4):
             yield some.start, self.matrix.indices[some], self.matrix.data[some]
 
+    def rows_of(self, first: int, count: int) -> Array:
+        """The row of each entry in a run."""
+        starts = self.matrix.indptr
+        low, high = np.searchsorted(starts, [first, first + count - 1], side="right") - 1
+        lengths = np.diff(starts[low : high + 2].clip(first, first + count))
+        return np.repeat(np.arange(low, high + 1), lengths)
+
 
 Rows: TypeAlias = Array | LazyRows
 
@@ -106,6 +113,15 @@ def _is_small(rows: Rows) -> bool:
 
 def chunks(rows: Rows) -> Iterator[Array]:
     return (rows[some] for some in row_chunks(*rows.shape))
+
+
+def cached_chunks(rows: Rows) -> Iterator[tuple[slice, Array]]:
+    """Many rows are fetched at once, and then given in parts that stay in the cache."""
+    width = rows.shape[1]
+    for many in row_chunks(len(rows), width):
+        fetched = np.asarray(rows[many])
+        for few in row_chunks(len(fetched), 16 * width):
+            yield slice(many.start + few.start, many.start + few.stop), fetched[few]
 
 
 def count_missing(rows: Rows) -> Array:

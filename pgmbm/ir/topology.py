@@ -8,7 +8,7 @@ import numpy as np
 
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.arguments import Array, Seed, generator
-from pgmbm.ir.model import Model
+from pgmbm.ir.model import Model, require_model
 from pgmbm.ir.paths import adjacency_matrix, path_lengths
 from pgmbm.ir.rows import row_chunks
 
@@ -45,6 +45,7 @@ def topology_statistics(model: Model, *, rng: Seed = 0) -> TopologyStatistics:
     """Measure the graph that joins the units which share a factor. Large graphs are sampled."""
     from scipy.sparse import csgraph
 
+    require_model("topology_statistics", model)
     rng, n_units = generator(rng), model.n_units
     edges = primal_edges(model)
     degrees = np.bincount(edges.ravel(), minlength=n_units)

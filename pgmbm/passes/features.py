@@ -15,10 +15,10 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.indexing import runs
+from pgmbm.ir.moments import column_deviations
 from pgmbm.ir.rows import Rows, SparseRows, chunks, row_chunks
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
-from pgmbm.passes.spread import column_deviations
 
 #: Below this share of cells that are not zero, sparse products are far cheaper.
 _SPARSE_SHARE = 0.03

@@ -13,12 +13,12 @@ from pgmbm.ir.arguments import Array, Seed, flag, generator, positive, whole
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.indexing import are_among, distinct
 from pgmbm.ir.model import Model
+from pgmbm.ir.moments import column_deviations
 from pgmbm.ir.paths import adjacency_matrix, path_lengths
 from pgmbm.ir.units import Units
 from pgmbm.passes.budget import check_budget
 from pgmbm.passes.degrees import havel_hakimi, power_law_degrees, realisable_degrees
 from pgmbm.passes.pairs import Block, draw_ranks
-from pgmbm.passes.spread import column_deviations
 from pgmbm.passes.topology import Layered
 
 _ATTEMPTS = 10

@@ -6,11 +6,12 @@ from pgmbm.io.encoding.rows import log_factor_of
 from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
+from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.rows import count_missing
 from pgmbm.ir.unit_types import Gaussian
 from pgmbm.ir.units import Role, Units
 from pgmbm.spec.sources import Rows
-from pgmbm.train.preparation import slot_rates, weighted_rows
+from pgmbm.train.preparation import weighted_rows
 
 
 def independent_log_likelihood(units: Units, train: Rows, scored: Table) -> float:

@@ -1,6 +1,5 @@
 """What is settled about the data and the model before the first step."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +9,11 @@ from pgmbm.ir.adjacency import unit_scopes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
+from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.parameters import parameters, split, with_parameters
 from pgmbm.ir.rows import Rows, row_chunks, take
 from pgmbm.ir.unit_types import Kind
-from pgmbm.ir.units import Role, Units
+from pgmbm.ir.units import Role
 
 
 def weighted_rows(rows: Rows, sample_weight: Any) -> tuple[Rows, Array]:
@@ -68,39 +68,6 @@ def with_base_rates(model: Model, rows: Rows, row_weights: Array) -> Model:
     return replace(model, notes=replace(model.notes, base_rates=rates))
 
 
-def slot_rates(columns: Units, rows: Rows, row_weights: Array) -> Array:
-    """(slots, 2) means and variances over the cells that are given, or NaN where none is."""
-    is_plain = not (columns.kind == Kind.CATEGORICAL).any()
-    real = np.flatnonzero(columns.kind == Kind.GAUSSIAN)
-    origin = np.full(len(real), np.nan)  # a given value spares the variance a large mean's rounding
-    mass, mean = np.zeros(len(columns)), np.zeros(columns.n_slots)
-    first, second = np.zeros((2, len(real)))
-    for chunk, shares in _cached_chunks(rows, row_weights / len(rows), columns.n_slots):
-        origin = np.where(np.isnan(origin), np.fmax.reduce(chunk[:, real]), origin)
-        values, offsets = chunk if is_plain else columns.slot_values(chunk), chunk[:, real] - origin
-        if np.isnan(chunk.min(initial=0)):
-            values, offsets = np.nan_to_num(values), np.nan_to_num(offsets)
-            mass += shares @ ~np.isnan(chunk)
-        else:
-            mass += shares.sum()
-        mean += shares @ values
-        first += shares @ offsets
-        second += shares @ offsets**2
-    mass[mass == 0] = np.nan
-    mean, first = mean / mass[columns.slot_unit], first / mass[real]
-    # A discrete slot's variance follows from its mean.
-    variance = np.where(columns.kind[columns.slot_unit] == Kind.SPIN, 1, mean) - mean**2
-    variance[columns.first_slot[real]] = second / mass[real] - first**2
-    return np.column_stack([mean, np.maximum(variance, 0)])
-
-
-def _cached_chunks(rows: Rows, shares: Array, width: int) -> Iterator[tuple[Array, Array]]:
-    """Many rows are fetched at once, and then given in parts that stay in cache as floats."""
-    for many in row_chunks(len(rows), width):
-        fetched, own = rows[many], shares[many]
-        yield from ((fetched[few], own[few]) for few in row_chunks(len(own), 32 * width))
-
-
 def with_data_biases(model: Model, n_rows: int) -> Model:
     """Set the discrete visible units' biases so that alone they would have their base rates."""
     assert model.notes.base_rates is not None
@@ -128,12 +95,15 @@ def gaussian_deviations(model: Model) -> Array:
 
 def break_symmetry(model: Model, rng: np.random.Generator) -> Model:
     """Give small random weights to hidden units that have none but zeros: a saddle point."""
+    if all(group.weights.all() for group in model.factor_groups if group.order > 1):
+        return model
     units = model.units
     is_idle, degree = units.role == Role.HIDDEN, np.zeros(len(units))
     scopes = list(unit_scopes(model))
     for group, scope in zip(model.factor_groups, scopes, strict=True):
         if group.order > 1:
-            is_idle[scope[group.weights.reshape(len(group), -1).any(axis=1)]] = False
+            is_live = group.weights.reshape(len(group), -1).any(axis=1)
+            is_idle[scope.compress(is_live, axis=0)] = False
             degree += np.bincount(scope.ravel(), minlength=len(units))
     if not (is_idle & (degree > 0)).any():
         return model

@@ -9,10 +9,10 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.rows import Rows, chunks, columns_of, mapped
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
-from pgmbm.train.preparation import slot_rates
 
 
 class Scaling(NamedTuple):

@@ -11,7 +11,7 @@ from pgmbm.ir.adjacency import unit_scopes
 from pgmbm.ir.arguments import Array, Seed, flag, positive, whole
 from pgmbm.ir.errors import BudgetError, InvalidValueError, warn
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model
+from pgmbm.ir.model import Model, require_model
 from pgmbm.ir.symbols import exact
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Selection
@@ -119,6 +119,7 @@ def is_decimatable(model: Model, units: Selection | None = None) -> bool:
 
     That is, whether serial, parallel and star-triangle associations are found that remove them.
     """
+    require_model("is_decimatable", model)
     roles, is_gaussian = model.units.role, model.units.kind == Kind.GAUSSIAN
     chosen = np.flatnonzero(roles != Role.INPUT) if units is None else model.units.select(units)
     reduction = Reduction(model)
