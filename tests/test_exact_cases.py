@@ -2,15 +2,14 @@
 
 import itertools
 import math
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy.stats import chi2, kstest, norm
 
+from benchmarks import uai
 from pgmbm import Model, State, Unit
 from pgmbm.infer import exact
 from pgmbm.ir import reference
@@ -257,7 +256,6 @@ assert "numba" not in sys.modules"""
     "name", ["Grids_12", "DBN_14", "Promedus_27", "Pedigree_12", "CSP_12", "BN_0", "Alchemy_11"]
 )
 def test_published_answers(name, instances):
-    benchmark = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "exact.py"))
-    met = benchmark["check"](name)["met"]
+    met = uai.check(name)["met"]
     assert met
     assert all(met.values()), met

@@ -5,7 +5,8 @@ from scipy.sparse import csr_array
 
 from pgmbm.backends import dense
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import products_at, row_chunks
+from pgmbm.ir.energy import products_at
+from pgmbm.ir.rows import row_chunks
 from pgmbm.lower.plan import Incidences, Plan
 
 

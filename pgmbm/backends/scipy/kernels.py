@@ -10,7 +10,8 @@ from pgmbm.backends import dense
 from pgmbm.backends.interface import UNIT_BETA, Kernels, Start, Update
 from pgmbm.backends.scipy.fields import Fields
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import products_at, row_chunks
+from pgmbm.ir.energy import products_at
+from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.unit_types import Gaussian, TwoState
 from pgmbm.ir.units import Batch
 from pgmbm.lower.layout import Terms

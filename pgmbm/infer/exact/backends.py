@@ -13,8 +13,9 @@ from pgmbm.backends.scipy.exact.leaves import Leaves
 from pgmbm.backends.scipy.exact.normal import Normal
 from pgmbm.backends.scipy.exact.passes import Passes
 from pgmbm.backends.scipy.exact.solver import Solver
+from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
-from pgmbm.lower.elimination.cost import Machine
+from pgmbm.lower.elimination.cost import Machine, SmallGraph
 from pgmbm.lower.elimination.layers import Layers
 from pgmbm.lower.elimination.plan import Buckets
 
@@ -30,9 +31,23 @@ def _compiled(function: Any) -> Any:
     return compiled(function)
 
 
+def _bit_graph(edges: Array, bits: Array) -> SmallGraph:
+    from pgmbm.backends.numba.exact.orders import BitGraph
+
+    return BitGraph(edges, bits)
+
+
 MACHINES = {
     "scipy": Machine(_interpreted, search=2e-7, step=8e-5, entry=2e-8, leaf=1.2e-8, scratch=32),
-    "numba": Machine(_compiled, search=3e-8, step=2e-6, entry=1e-9, leaf=1.5e-10, scratch=0),
+    "numba": Machine(
+        _compiled,
+        search=3e-8,
+        step=2e-6,
+        entry=1e-9,
+        leaf=1.5e-10,
+        scratch=0,
+        small_graph=_bit_graph,
+    ),
 }
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from pgmbm.ir.arguments import positive
+import numpy as np
+
+from pgmbm.ir.arguments import Array, positive
 from pgmbm.ir.errors import BudgetError
 
 #: Rows are taken in batches of about this many bytes.
@@ -87,6 +89,18 @@ class Room(NamedTuple):
         return max(1, int(spare / max(1.0, folding + self.column(task))))
 
 
+class SmallGraph(Protocol):
+    """A backend's own ways to find orders, made from a graph's edges and its units' bits."""
+
+    def eliminate(
+        self, bias: Array, fill_weight: float, size_weight: float, max_bits: float
+    ) -> tuple[Array, float, int, float, int]:
+        """As `eliminate_greedily`."""
+
+    def anneal(self, order: Array, moves: int, rng: np.random.Generator) -> Array:
+        """An order that is likely to be cheaper."""
+
+
 @dataclass(frozen=True)
 class Machine:
     """How a backend runs the planner's own loops, and the seconds that its operations take."""
@@ -101,6 +115,7 @@ class Machine:
     leaf: float
     #: Bytes of temporaries for each entry of a step's product.
     scratch: float
+    small_graph: Callable[[Array, Array], SmallGraph] | None = None
 
 
 #: Seconds for one array element to pass through a few of numpy's functions, and for one

@@ -106,6 +106,14 @@ def list_steps(n_states: Any, given_starts: Any, given_scopes: Any) -> tuple[lis
                 if seen[scopes[i]] != mark:
                     seen[scopes[i]] = mark
                     whole *= n_states[scopes[i]]
+        # A result has its axes in order, which lets a large step read it in runs.
+        for place, table in enumerate(waiting):
+            if whole >= 4096 and table < len(given_starts) - 1 and 4 < sizes[table] <= whole // 8:
+                keyed = [(scopes[i], scopes[i]) for i in range(starts[table], starts[table + 1])]
+                inputs.append(table)
+                input_starts.append(len(inputs))
+                summed.append(-1)
+                waiting[place] = add_table(ascending(keyed))
         limit = whole if whole < 256 else min(whole // 4, 128)
         while waiting:
             # Gather the smallest tables for as long as their product stays within the limit.
@@ -143,25 +151,44 @@ def list_steps(n_states: Any, given_starts: Any, given_scopes: Any) -> tuple[lis
 
 
 def reuse_space(sizes: Any, input_starts: Any, inputs: Any) -> list[int]:
-    """Give each result the place of a table already read, among those of its power of two."""
+    """Give each result the place of tables already read.
+
+    Small ones, which are many, share places by powers of two. Large ones follow them, each in the
+    first gap that holds it, and start on whole lines of the cache.
+    """
+    large, line = 2**12, 8
     n_given = len(sizes) - len(input_starts) + 1
     places, powers = [0] * (len(sizes) + 1), [0] * len(sizes)
-    vacant = [[power][:0] for power in range(64)]
-    end = 0
+    vacant = [[power][:0] for power in range(13)]
+    alive = [0][:0]  # the large tables, by place
+    end = large_end = 0
     for table in range(len(sizes)):
         if table < n_given:
             places[table] = end
             end += sizes[table]
             continue
-        while 1 << powers[table] < sizes[table]:
-            powers[table] += 1
-        if vacant[powers[table]]:
-            places[table] = vacant[powers[table]].pop()
+        if sizes[table] > large:
+            at = 0
+            while at < len(alive) and places[table] + sizes[table] > places[alive[at]]:
+                places[table] = places[alive[at]] + sizes[alive[at]] + -sizes[alive[at]] % line
+                at += 1
+            alive.insert(at, table)
+            large_end = max(large_end, places[table] + sizes[table])
         else:
-            places[table] = end
-            end += 1 << powers[table]
+            while 1 << powers[table] < sizes[table]:
+                powers[table] += 1
+            if vacant[powers[table]]:
+                places[table] = vacant[powers[table]].pop()
+            else:
+                places[table] = end
+                end += 1 << powers[table]
         for i in range(input_starts[table - n_given], input_starts[table - n_given + 1]):
-            if inputs[i] >= n_given:
+            if inputs[i] >= n_given and sizes[inputs[i]] > large:
+                alive.remove(inputs[i])
+            elif inputs[i] >= n_given:
                 vacant[powers[inputs[i]]].append(places[inputs[i]])
-    places[-1] = end
+    end += -end % line if large_end else 0
+    for table in range(n_given, len(sizes)):
+        places[table] += end if sizes[table] > large else 0
+    places[-1] = end + large_end
     return places

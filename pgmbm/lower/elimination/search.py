@@ -1,7 +1,9 @@
 """The search for a cheap elimination order."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,12 @@ _SHARE = 0.3
 #: leave this many times its own time limit at stake, which no search would close.
 _PATIENCE, _OUT_OF_REACH = 200, 1e5
 _MAX_PEELS = 8
+#: Up to this many units, a backend's `SmallGraph` takes over, and anneals the best order found.
+_MAX_SMALL_UNITS, _ATTEMPTS_BEFORE_ANNEALING = 4096, 12
+#: Its share is less, as such a backend's sums take well under their estimates.
+_SMALL_SHARE = 0.2
+#: Every second run of annealing is twice as long.
+_FIRST_MOVES, _MAX_RUNS, _MOVE_SECONDS = 60_000, 16, 5e-8
 #: What a straight sweep takes to find.
 _DRAWING_SECONDS, _DRAWING_EDGE_SECONDS = 1e-2, 1e-5
 #: A greedy order is quicker to try than a contraction on a graph of fewer edges.
@@ -32,6 +40,11 @@ class Order(NamedTuple):
     work: float
     width: int
     bits: float
+
+    @property
+    def burden(self) -> float:
+        """The largest product counts several times, as it sets the memory and outgrows caches."""
+        return self.work + 16 * 2**self.bits
 
 
 class _Heuristic(NamedTuple):
@@ -55,35 +68,60 @@ def find_order(
     if dense := _dense_core(edges, bits) or _dense_minor(edges, bits):
         return dense
     first, second = np.ascontiguousarray(edges.T)
-    eliminate = machine.compile(eliminate_greedily)
+    graph = None
+    if machine.small_graph and len(bits) <= _MAX_SMALL_UNITS:
+        graph = machine.small_graph(edges, bits)
+    plain = partial(machine.compile(eliminate_greedily), first, second, bits)
+    search = _Search(graph.eliminate if graph else plain, len(bits), machine.search)
     # No order beats one that joins no new pair, and only a chordal graph has such an order.
     if len(ranks := machine.compile(perfect_ranks)(first, second, len(bits))):
-        bias = np.array(ranks, float)
-        units, work, width, widest, _ = eliminate(
-            first, second, bits, bias, 0.0, 0.0, HOPELESS_BITS
-        )
-        if len(units) == len(bits):
-            return Order(np.array(units, np.int64), work, width, widest)
-    best, spent, improved = Order(None, np.inf, len(bits), np.inf), 0.0, 0
-    heuristics = _heuristics(edges, len(bits), lambda: stake(best.work))
-    for attempt, heuristic in enumerate(heuristics):
-        limit = min(HOPELESS_BITS, np.log2(best.work + 1))
-        units, work, width, widest, effort = eliminate(first, second, bits, *heuristic, limit)
-        spent += effort * machine.search
-        if len(units) == len(bits):
-            if work < best.work:
-                best, improved = Order(np.array(units, np.int64), work, width, widest), attempt
-        elif best.units is None and widest < best.bits:
-            best = Order(None, np.inf, width, widest)
+        search.attempt(_Heuristic(np.array(ranks, float)))
+        if search.best.units is not None:
+            return search.best
+
+    def seconds_left() -> float:
+        at_stake = stake(search.best.work)
+        is_lost = search.attempts > 3 and at_stake > _OUT_OF_REACH * max_seconds
+        if search.best.units is None or is_lost or search.fruitless > _PATIENCE:
+            return 0.0
+        return min(max_seconds, (_SMALL_SHARE if graph else _SHARE) * at_stake) - search.spent
+
+    heuristics = _heuristics(edges, len(bits), lambda: stake(search.best.work))
+    for heuristic in islice(heuristics, _ATTEMPTS_BEFORE_ANNEALING if graph else None):
+        search.attempt(heuristic)
         # A sweep is always tried before giving up: on a lattice nothing else comes near it.
-        if best.units is None and attempt == 0:
-            continue
-        if best.units is None or spent >= min(max_seconds, _SHARE * stake(best.work)):
+        if seconds_left() <= 0 and (search.best.units is not None or search.attempts > 1):
             break
-        is_lost = attempt >= 3 and stake(best.work) > _OUT_OF_REACH * max_seconds
-        if is_lost or attempt - improved > _PATIENCE:
+    rng = np.random.default_rng(0)
+    for run in range(_MAX_RUNS if graph else 0):
+        moves = min(int(seconds_left() / _MOVE_SECONDS), _FIRST_MOVES << run // 2)
+        if not graph or search.best.units is None or moves < _FIRST_MOVES / 4:
             break
-    return best
+        search.spent += moves * _MOVE_SECONDS
+        order = graph.anneal(search.best.units, moves, rng)
+        search.attempt(_Heuristic(np.argsort(order).astype(float)))
+    return search.best
+
+
+class _Search:
+    """The best order so far, and the estimated seconds spent."""
+
+    def __init__(self, eliminate: Callable[..., Any], n: int, seconds_each: float) -> None:
+        self._eliminate, self._n, self._seconds_each = eliminate, n, seconds_each
+        self.best, self.spent = Order(None, np.inf, n, np.inf), 0.0
+        self.attempts = self.fruitless = 0
+
+    def attempt(self, heuristic: _Heuristic) -> None:
+        limit = min(HOPELESS_BITS, np.log2(self.best.work + 1))
+        units, work, width, widest, effort = self._eliminate(*heuristic, limit)
+        self.spent += effort * self._seconds_each
+        self.attempts, self.fruitless = self.attempts + 1, self.fruitless + 1
+        if len(units) == self._n:
+            found = Order(np.array(units, np.int64), work, width, widest)
+            if found.burden < self.best.burden:
+                self.best, self.fruitless = found, 0
+        elif self.best.units is None and widest < self.best.bits:
+            self.best = Order(None, np.inf, width, widest)
 
 
 def _dense_core(edges: Array, bits: Array) -> Order | None:

@@ -8,11 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pgmbm.backends.numba.exact.windows import (
+    CAN_PERMUTE,
+    RUN,
+    WINDOW,
+    lesser_above_zero,
+    read_run,
+    write_run,
+)
 from pgmbm.backends.numba.jit import kernel
+from pgmbm.backends.numba.lanes import filled, larger
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.elimination.schedule import Schedule
 
-_BLOCK = 512
+_BLOCK = 1024
 
 
 class Layout(NamedTuple):
@@ -27,6 +36,8 @@ class Layout(NamedTuple):
     strides: Array
     #: (inputs, entries of a block)
     within: Array
+    #: Whether `read_run` can read every input.
+    has_windows: bool
 
 
 @kernel()
@@ -45,6 +56,7 @@ def lay_out(schedule: Schedule, step: int) -> Layout:
 
     strides = np.zeros((len(inputs), len(axes) + 1), np.int64)
     within = np.zeros((len(inputs), block), np.uint64)
+    has_windows = CAN_PERMUTE and block % RUN == 0
     for k, table in enumerate(inputs):
         stride = 1
         for i in range(starts[table + 1] - 1, starts[table] - 1, -1):
@@ -57,9 +69,12 @@ def lay_out(schedule: Schedule, step: int) -> Layout:
         for axis in range(len(axes) - 1, n_outer - 1, -1):
             for i in range(done, done * n_states[axes[axis]]):
                 within[k, i] = within[k, i - done] + np.uint64(strides[k, axis])
+            has_windows &= done >= WINDOW or WINDOW % (done * n_states[axes[axis]]) == 0
             done *= n_states[axes[axis]]
+        has_windows = has_windows and within[k, WINDOW - 1] < WINDOW
     count = n_states[unit] if unit >= 0 else 1
-    return Layout(inputs, result, count, schedule.sizes[result] // block, shape, strides, within)
+    n_blocks = schedule.sizes[result] // block
+    return Layout(inputs, result, count, n_blocks, shape, strides, within, has_windows)
 
 
 @kernel(inline=True)
@@ -98,6 +113,29 @@ def combine(
             else:
                 for i in range(len(out)):
                     out[i] *= source[at[i]]
+
+
+@kernel(inline=True)
+def contract_runs(
+    layout: Layout, tables: Array, places: Array, starts: Array, out: Array, extremes: Array
+) -> None:
+    """A step on two inputs that `has_windows`, in vectors.
+
+    `extremes` gets 2 RUN of the entries, among them the least above 0 and the greatest.
+    """
+    a, b = places[layout.inputs[0]] + starts[0], places[layout.inputs[1]] + starts[1]
+    a_step, b_step = layout.strides[0, -1], layout.strides[1, -1]
+    left, right = layout.within[0], layout.within[1]
+    least = greatest = filled(read_run(tables, a, left, 0), 0)
+    for first in range(0, len(out), RUN):
+        total = read_run(tables, a, left, first) * read_run(tables, b, right, first)
+        for state in range(1, layout.n_states):
+            other = read_run(tables, b + state * b_step, right, first)
+            total += read_run(tables, a + state * a_step, left, first) * other
+        write_run(out, first, total)
+        least, greatest = lesser_above_zero(least, total), larger(greatest, total)
+    write_run(extremes, 0, least)
+    write_run(extremes, RUN, greatest)
 
 
 @kernel(inline=True)

@@ -4,17 +4,36 @@ A leaf's odds factor as exp(high) * exp(low), and its sums 1 + odds are multipli
 as long as a bound shows that the product cannot overflow.
 """
 
+from typing import Any
+
 import numpy as np
 
+from pgmbm.backends.numba.exact.elementary import exp_of_negative, log_of_large
 from pgmbm.backends.numba.jit import kernel
+from pgmbm.backends.numba.lanes import (
+    absolute,
+    aligned_zeros,
+    filled,
+    larger,
+    load,
+    packed,
+    store,
+    where,
+)
 from pgmbm.backends.numba.threads import threaded
 from pgmbm.backends.scipy.exact.leaves import Leaves
+from pgmbm.backends.scipy.exact.solver import log_sum
 from pgmbm.ir.arguments import Array
 
 _MAX_LOG = 700.0
 _MIN_THREADED_SUMS = 2**20
-# Leaves are taken four at a time, on tiles of the grid that stay in the first-level cache.
-_MAX_FIELD, _TILE_ROWS, _TILE_COLUMNS = _MAX_LOG / 4 - 1, 8, 256
+_MAX_FIELD = _MAX_LOG / 4 - 1
+#: The low states in a vector, and the high states that share it while it is in cache.
+_RUN, _STRIP = 32, 8
+#: Past this many rows, the core's score is quicker as a matrix product than inside the kernel.
+_MAX_FUSED_RANK = 128
+#: The score of the lanes that pad the last vector. -inf would turn differences into NaN.
+_NOTHING = -1e300
 
 
 class FusedLeaves(Leaves):
@@ -24,13 +43,25 @@ class FusedLeaves(Leaves):
         super().__init__(low, threads)
         self.shift = low.max(axis=1, keepdims=True)
         self.low_odds = np.exp(low - self.shift)
+        self._low_runs = _in_runs(self.low_odds)
 
     def add_log_sums(self, high: Array, grid: Array) -> None:
         odds, wild = self._odds(high)
-        bounds = np.log1p(odds.max(axis=1))
-        strips = -(-len(grid) // _TILE_ROWS)
-        _log_sums(self._threads_for(high), strips, odds, self.low_odds, bounds, grid)
-        Leaves(self.low[wild], None).add_log_sums(high[wild], grid)
+        sums = np.empty((len(grid), len(self._low_runs)), self._low_runs.dtype)
+        _log_sums(self._threads_for(high), -(-len(grid) // _STRIP), self._leaves(odds), sums)
+        grid += sums.view(np.float64)[:, : grid.shape[1]]
+        if wild.any():
+            Leaves(self.low[wild], None).add_log_sums(high[wild], grid)
+
+    def log_total(self, high: Array, left: Array, right: Array) -> float:
+        odds, wild = self._odds(high)
+        if wild.any() or len(left) > _MAX_FUSED_RANK:
+            return super().log_total(high, left, right)
+        padding = np.repeat([0.0, _NOTHING], [right.shape[1], -right.shape[1] % _RUN])
+        core = np.ascontiguousarray(left.T), _in_runs(right), padding.view(self._low_runs.dtype)
+        sums = np.empty(-(-high.shape[1] // _STRIP), self._low_runs.dtype)
+        _log_totals(self._threads_for(high), len(sums), self._leaves(odds), *core, sums)
+        return float(log_sum(sums.view(np.float64)))
 
     def add_maxima(self, high: Array, grid: Array) -> None:
         _maxima(np.ascontiguousarray(high), self.low, grid)
@@ -47,6 +78,12 @@ class FusedLeaves(Leaves):
         by_high[wild], by_low[wild] = Leaves(self.low[wild], None).margins(high[wild], shares)
         return by_high, by_low
 
+    def _leaves(self, odds: Array) -> tuple[Array, Array, Array]:
+        """The two factors of the odds, and where each product must end so as not to overflow."""
+        spans = np.cumsum(np.log1p(odds.max(axis=1))) // (_MAX_LOG - _MAX_FIELD - 1)
+        ends = np.append(1 + np.flatnonzero(np.diff(spans)), len(odds)).astype(np.uint64)
+        return np.ascontiguousarray(odds.T), self._low_runs, ends
+
     def _threads_for(self, high: Array) -> int | None:
         return self.threads if high.size * self.low.shape[1] >= _MIN_THREADED_SUMS else 1
 
@@ -57,51 +94,52 @@ class FusedLeaves(Leaves):
         return np.exp(fields), wild
 
 
-@threaded
-def _log_sums(strip: int, high: Array, low: Array, bounds: Array, grid: Array) -> None:
-    top = strip * _TILE_ROWS
-    _strip_log_sums(high, low, bounds, grid, top, min(_TILE_ROWS, len(grid) - top))
-
-
-@kernel()
-def _strip_log_sums(
-    high: Array, low: Array, bounds: Array, grid: Array, top: int, rows: int
-) -> None:
-    n, tile = len(high), np.ones((_TILE_ROWS, _TILE_COLUMNS))
-    for left in range(0, grid.shape[1], _TILE_COLUMNS):
-        right, bound = min(left + _TILE_COLUMNS, grid.shape[1]), 0.0
-        for j in range(0, n, 4):
-            for row in range(rows):
-                _multiply_four(high, low, j, top + row, left, right, tile[row])
-            for k in range(j, min(j + 4, n)):
-                bound += bounds[k]
-            ahead = bound
-            for k in range(j + 4, min(j + 8, n)):
-                ahead += bounds[k]
-            if j + 4 >= n or ahead > _MAX_LOG:
-                bound = 0.0
-                for row in range(rows):
-                    for i in range(right - left):
-                        grid[top + row, left + i] += np.log(tile[row, i])
-                        tile[row, i] = 1.0
+def _in_runs(rows: Array) -> Array:
+    """(rows, low states) -> (runs, rows) vectors, padded with zeros."""
+    count = -(-rows.shape[1] // _RUN)
+    padded = np.zeros((len(rows), count * _RUN))
+    padded[:, : rows.shape[1]] = rows
+    runs = aligned_zeros((count, len(rows)), packed(np.float64, _RUN))
+    runs["lanes"] = padded.reshape(len(rows), count, _RUN).swapaxes(0, 1)
+    return runs
 
 
 @kernel(inline=True)
-def _multiply_four(
-    high: Array, low: Array, j: int, row: int, left: int, right: int, product: Array
+def _log_sum(leaves: Any, row: int, run: int) -> Any:
+    """Over the leaves, in one high state and a run of low ones."""
+    odds, others, ends = leaves[0][row], leaves[1][run], leaves[2]
+    total, first = filled(others, 0), np.uint64(0)
+    for end in ends:
+        product = filled(others, 1)
+        for j in range(first, end):
+            product *= load(others, j) * odds[j] + 1
+        total, first = total + log_of_large(product), end
+    return total
+
+
+@threaded
+def _log_sums(strip: int, leaves: Any, sums: Array) -> None:
+    for run in range(sums.shape[1]):
+        for row in range(strip * _STRIP, min(len(sums), (strip + 1) * _STRIP)):
+            store(sums[row], run, _log_sum(leaves, row, run))
+
+
+@threaded
+def _log_totals(
+    strip: int, leaves: Any, left: Array, right: Array, padding: Array, sums: Array
 ) -> None:
-    """Leaves j to j + 3. One past the end counts as odds 0."""
-    last = len(high) - 1
-    k, m, n = min(j + 1, last), min(j + 2, last), min(j + 3, last)
-    a, b, c, d = low[j, left:right], low[k, left:right], low[m, left:right], low[n, left:right]
-    p, q, r, s = (
-        high[j, row],
-        high[k, row] * (k > j),
-        high[m, row] * (m > k),
-        high[n, row] * (n > m),
-    )
-    for i in range(right - left):
-        product[i] *= (1 + p * a[i]) * (1 + q * b[i]) * ((1 + r * c[i]) * (1 + s * d[i]))
+    """Each lane keeps its highest score so far, and its sum relative to that."""
+    peak, total = filled(sums, _NOTHING), filled(sums, 0)
+    for run in range(len(right)):
+        for row in range(strip * _STRIP, min(len(left), (strip + 1) * _STRIP)):
+            score = load(padding, run) + _log_sum(leaves, row, run)
+            weights, features = left[row], right[run]
+            for k in range(np.uint64(len(weights))):
+                score += load(features, k) * weights[k]
+            lesser = exp_of_negative(0 - absolute(score - peak))
+            total = where(score > peak, total * lesser + 1, total + lesser)
+            peak = larger(peak, score)
+    store(sums, strip, peak + log_of_large(total))
 
 
 @threaded

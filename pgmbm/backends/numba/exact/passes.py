@@ -10,11 +10,13 @@ from pgmbm.backends.numba.pool import board_for, thread_count
 from pgmbm.backends.scipy.exact.passes import Passes
 from pgmbm.backends.scipy.exact.solver import Spread, finite
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import row_chunks
+from pgmbm.ir.rows import row_chunks
 from pgmbm.lower.elimination.schedule import Schedule
 
 #: Kernels return to Python after about this many entries.
-_RUN_ENTRIES = 2**24
+_RUN_ENTRIES, _IDLE_STEPS = 2**24, 64
+#: The entries in a line of the cache, which no window exceeds.
+_LINE = 8
 
 
 class FusedPasses(Passes):
@@ -22,7 +24,10 @@ class FusedPasses(Passes):
         super().__init__(schedule, threads)
         self.roots = schedule.roots
         run = np.cumsum(schedule.work) // _RUN_ENTRIES
-        ends = np.flatnonzero(np.diff(run, prepend=-1, append=-1)).tolist()
+        # Helper threads leave during a long stretch of small steps, and a new run calls them back.
+        large = np.flatnonzero(schedule.sizes[schedule.n_given :] >= steps.MIN_THREADED_ENTRIES)
+        returns = large[np.diff(large, prepend=0) > _IDLE_STEPS]
+        ends = np.union1d(np.flatnonzero(np.diff(run, prepend=-1, append=-1)), returns).tolist()
         self.runs = list(itertools.pairwise(ends))
 
     def log_partition(self, given: Array) -> Array:
@@ -87,6 +92,10 @@ class FusedPasses(Passes):
 
 
 def _with_room(given: Array, places: Array) -> Array:
-    tables = np.empty((given.shape[1], places[-1]))
+    """Each column's tables, from the start of a line of the cache, and room to read past them."""
+    length = (places[-1] // _LINE + 2) * _LINE
+    buffer = np.empty(given.shape[1] * length + _LINE)
+    skip = -(buffer.ctypes.data // 8) % _LINE
+    tables = buffer[skip : skip - _LINE].reshape(given.shape[1], length)
     tables[:, : len(given)] = given.T
     return tables

@@ -11,6 +11,7 @@ from pgmbm.backends.numba.exact.blocks import (
     add_up,
     combine,
     contract_pair,
+    contract_runs,
     find_block,
     largest,
     lay_out,
@@ -18,6 +19,7 @@ from pgmbm.backends.numba.exact.blocks import (
     start_of,
     undo_pair,
 )
+from pgmbm.backends.numba.exact.windows import RUN
 from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.pool import run
 from pgmbm.backends.numba.threads import bind
@@ -123,7 +125,7 @@ def _fill(
     """
     size, count = layout.within.shape[1], len(tables) * layout.n_blocks
     starts, joint = np.empty(len(layout.inputs), np.int64), np.empty((layout.n_states + 1, size))
-    joint, top, extremes = joint[:-1], joint[-1], found[part]
+    joint, top, extremes, outliers = joint[:-1], joint[-1], found[part], np.empty(2 * RUN)
     for column in range(len(tables)):
         extremes[column, 0], extremes[column, 1] = _SIGN_OFF, 0
     for item in range(count * part // parts, count * (part + 1) // parts):
@@ -131,7 +133,10 @@ def _fill(
         own, start = tables[column], places[layout.result] + block * size
         out = own[start : start + size]
         find_block(layout, block, starts)
-        if domain == LINEAR and len(starts) == 2 and layout.n_states == 2:
+        if domain == LINEAR and len(starts) == 2 and layout.has_windows:
+            contract_runs(layout, own, places, starts, out, outliers)
+            out = outliers
+        elif domain == LINEAR and len(starts) == 2 and layout.n_states == 2:
             contract_pair(layout, own, places, starts, out)
         else:
             combine(layout, own, places, starts, domain != LINEAR, joint)
@@ -146,7 +151,7 @@ def _fill(
                     out[i] = top[i] + np.log(out[i])
         if domain == LINEAR:
             bits, low, high = out.view(np.int64), extremes[column, 0], extremes[column, 1]
-            for i in range(size):
+            for i in range(len(bits)):
                 low, high = min(low, (bits[i] - 1) & _SIGN_OFF), max(high, bits[i])
             extremes[column, 0], extremes[column, 1] = low, high
 

@@ -46,9 +46,9 @@ class Enumeration:
         self.two_state = slice(layers.n_two_state)
         self.gaussian = slice(layers.n_two_state, None)
         self.gather = layers.spread.T
-        states = min(BLOCK_STATES, _BLOCK_SUMS // max(1, layers.n_two_state))
-        step = max(1, states // layers.low.size)
-        self.blocks = [slice(start, start + step) for start in range(0, layers.high.size, step)]
+        states = _BLOCK_SUMS // max(16, layers.n_two_state)
+        #: A span's states are never held at once, so it may be longer than a block.
+        self.blocks, self.spans = _runs(layers, min(BLOCK_STATES, states)), _runs(layers, states)
 
     def log_partition(self, theta: Array) -> Array:
         return np.array([self._log_partition(grid) for grid in self._grids(theta)])
@@ -93,6 +93,8 @@ class Enumeration:
                 left, right = core.T @ self.high_features, self.low_features
             left = np.vstack([left, squares[0], ones[0]])
             right = np.vstack([right, ones[1], squares[1]])
+            is_used = left.any(axis=1) & right.any(axis=1)
+            left, right = left[is_used], right[is_used]
             leaves, log_volume = self.bind_leaves(low[self.two_state]), np.log(2 * np.pi * variance)
             gaussians = to_high[self.gaussian], to_low[self.gaussian], variance
             yield _Grid(left, right, high, low, leaves, *gaussians, log_volume.sum() / 2)
@@ -103,11 +105,12 @@ class Enumeration:
         grid.leaves.add_log_sums(grid.high[self.two_state, block], score)
         return score
 
-    def _block_sums(self, grid: _Grid) -> Array:
-        return np.array([log_sum(self._log_weights(grid, b).ravel()) for b in self.blocks])
+    def _log_sums(self, grid: _Grid, runs: list[slice]) -> Array:
+        high, total = grid.high[self.two_state], grid.leaves.log_total
+        return np.array([total(high[:, run], grid.left[:, run], grid.right) for run in runs])
 
     def _log_partition(self, grid: _Grid) -> float:
-        return float(log_sum(self._block_sums(grid))) + grid.log_volume
+        return float(log_sum(self._log_sums(grid, self.spans))) + grid.log_volume
 
     def _moments(self, grid: _Grid) -> tuple[float, Array]:
         """Each block's margins are weighed against the blocks so far, so one pass is enough."""
@@ -158,7 +161,7 @@ class Enumeration:
         return best, self._states(grid, np.array([cell]), None)
 
     def _draw(self, grid: _Grid, count: int, rng: np.random.Generator) -> tuple[float, Array]:
-        log_z, shares = normalise(self._block_sums(grid))
+        log_z, shares = normalise(self._log_sums(grid, self.blocks))
         cells = np.zeros(count, np.int64)
         chosen = choose(shares[:, None], cells, rng)
         for number in np.unique(chosen):
@@ -199,6 +202,12 @@ class Enumeration:
         log_z, mean, variance = reduce(merge, map(of_block, self.blocks))
         half = len(grid.variance) / 2
         return log_z + grid.log_volume, mean - half, variance + half
+
+
+def _runs(layers: Layers, states: int) -> list[slice]:
+    """The high half's states, in runs that make up about this many cells of the grid."""
+    step = max(1, states // layers.low.size)
+    return [slice(start, start + step) for start in range(0, layers.high.size, step)]
 
 
 def _numbers(half: Half, states: Array) -> Array:

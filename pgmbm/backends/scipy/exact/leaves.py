@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pgmbm.backends.scipy.exact.independent import two_state_variance
+from pgmbm.backends.scipy.exact.solver import log_sum
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.unit_types import UNIT_TYPES, Kind
 from pgmbm.lower.elimination.layers import BLOCK_STATES
@@ -38,6 +39,15 @@ class Leaves:
             product *= terms.prod(axis=0)
             room -= len(terms) * bound
         grid += np.log(product)
+
+    def log_total(self, high: Array, left: Array, right: Array) -> float:
+        """log sum exp over the grid of left^T right and the leaves' log sums."""
+        step, sums = max(1, BLOCK_STATES // right.shape[1]), []
+        for start in range(0, high.shape[1], step):
+            grid = left[:, start : start + step].T @ right
+            self.add_log_sums(high[:, start : start + step], grid)
+            sums.append(log_sum(grid.ravel()))
+        return float(log_sum(np.array(sums)))
 
     def add_maxima(self, high: Array, grid: Array) -> None:
         """grid += sum_j max(0, field)"""

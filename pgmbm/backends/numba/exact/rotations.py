@@ -1,0 +1,196 @@
+"""Simulated annealing of an elimination order, by rotations of its tree.
+
+A unit's *boundary* is its neighbours when it is summed out, and its parent is the first of them
+to go. A rotation lets a unit go just after its parent. It then has the boundary that its parent
+had, and the parent gets a new one; no other changes, so a move is judged in a few operations on
+words. Units are numbered by their places in the order that is given.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmbm.backends.numba.exact.bit_sets import (
+    add,
+    count_bits,
+    discard,
+    empty_sets,
+    has,
+    take_lowest,
+)
+from pgmbm.backends.numba.jit import kernel
+from pgmbm.ir.arguments import Array
+
+#: A branch whose tables all have at most this many entries is left as it is.
+_SETTLED_ENTRIES = 8
+#: A move that multiplies the work of its two steps by r is taken with probability r^-beta.
+_FIRST_BETA, _LAST_BETA, _QUENCH_BETA = 2.0, 5.0, 10.0
+_STAGES, _QUENCH_STAGES, _QUANTILE_BITS = 40, 2, 6
+# A linear congruential generator (Knuth's MMIX).
+_MULTIPLIER, _INCREMENT = np.uint64(6364136223846793005), np.uint64(1442695040888963407)
+
+
+class Tree(NamedTuple):
+    #: Each unit's neighbours in the graph, and its boundary. A last row is spare.
+    links: Array
+    boundary: Array
+    #: In one row, the units that have other than two states.
+    unusual: Array
+    n_states: Array
+    #: The joint states of each boundary.
+    entries: Array
+    #: -1 stands for none. A unit's children are `child` and then each one's `sibling`.
+    parent: Array
+    child: Array
+    sibling: Array
+
+
+def anneal(edges: Array, bits: Array, order: Array, moves: int, rng: np.random.Generator) -> Array:
+    """The order after this many moves, depth first. It may be worse than the one given."""
+    order = order[np.argsort(~_tree_of(order, edges, bits)[1], kind="stable")]
+    tree, is_settled = _tree_of(order, edges, bits)
+    if not is_settled.all():
+        betas = np.linspace(_FIRST_BETA, _LAST_BETA, _STAGES)
+        betas[-_QUENCH_STAGES:] = _QUENCH_BETA
+        quantiles = (np.arange(2**_QUANTILE_BITS) + 0.5) / 2**_QUANTILE_BITS
+        allowances, seed = quantiles ** (-1 / betas[:, None]), int(rng.integers(2**63))
+        _rotate_at_random(tree, int(is_settled.sum()), allowances, moves // _STAGES, seed)
+    return order[_children_first(tree, np.empty(len(order), np.int64))]
+
+
+def _tree_of(order: Array, edges: Array, bits: Array) -> tuple[Tree, Array]:
+    n, bits = len(order), bits[order]
+    unusual = np.packbits(np.pad(bits != 1, (0, -n % 64)), bitorder="little").view("<u8")
+    sets = empty_sets(n, n), empty_sets(n + 1, n), unusual.astype(np.uint64)
+    tree = Tree(*sets, np.rint(2**bits), np.empty(n), *np.full((3, n), -1))
+    return tree, _grow(tree, np.argsort(order)[edges], _SETTLED_ENTRIES, np.ones(n, bool))
+
+
+@kernel(inline=True)
+def _entries(tree: Tree, row: int, first_word: int) -> float:
+    count, product = 0, 1.0
+    for place in range(np.uint64(first_word), np.uint64(len(tree.unusual))):
+        word = tree.boundary[np.uint64(row), place]
+        count += count_bits(word & ~tree.unusual[place])
+        word &= tree.unusual[place]
+        while word:
+            unit, word = take_lowest(word, np.int64(place))
+            product *= tree.n_states[unit]
+    return product * np.int64(1023 + min(count, 1000) << 52).view(np.float64)  # times 2^count
+
+
+@kernel(inline=True)
+def _unite(boundary: Array, target: int, source: int, first_word: int) -> None:
+    for place in range(np.uint64(first_word), np.uint64(boundary.shape[1])):
+        boundary[np.uint64(target), place] |= boundary[np.uint64(source), place]
+
+
+@kernel(inline=True)
+def _adopt(tree: Tree, parent: int, unit: int) -> None:
+    tree.parent[unit], tree.sibling[unit] = parent, tree.child[parent]
+    tree.child[parent] = unit
+
+
+@kernel(inline=True)
+def _disown(tree: Tree, parent: int, unit: int) -> None:
+    before = tree.child[parent]
+    if before == unit:
+        tree.child[parent] = tree.sibling[unit]
+        return
+    while tree.sibling[before] != unit:
+        before = tree.sibling[before]
+    tree.sibling[before] = tree.sibling[unit]
+
+
+@kernel()
+def _grow(tree: Tree, edges: Array, small: int, is_settled: Array) -> Array:
+    """Fill in the tree of the order 0, 1, ..., and say which units' branches are settled."""
+    boundary = tree.boundary
+    for edge in range(len(edges)):
+        a, b = edges[edge, 0], edges[edge, 1]
+        add(tree.links, a, b)
+        add(tree.links, b, a)
+        add(boundary, min(a, b), max(a, b))
+    for unit in range(len(is_settled)):
+        tree.entries[unit] = _entries(tree, unit, 0)
+        is_settled[unit] &= tree.entries[unit] <= small
+        for place in range(boundary.shape[1]):
+            if boundary[unit, place]:
+                parent, _ = take_lowest(boundary[unit, place], place)
+                _adopt(tree, parent, unit)
+                _unite(boundary, parent, unit, place)
+                discard(boundary, parent, parent)
+                is_settled[parent] &= is_settled[unit]
+                break
+    return is_settled
+
+
+@kernel()
+def _rotate_at_random(tree: Tree, first: int, allowances: Array, moves: int, seed: int) -> None:
+    """Metropolis moves of the units from `first` on, at each stage's quantiles of allowance."""
+    entries, n_states, state = tree.entries, tree.n_states, np.uint64(seed)
+    for stage in range(len(allowances)):
+        for _ in range(moves):
+            state = state * _MULTIPLIER + _INCREMENT
+            share = state >> np.uint64(32)
+            unit = first + np.int64(share * np.uint64(len(entries) - first) >> np.uint64(32))
+            parent = tree.parent[unit]
+            if parent < 0:
+                continue
+            proposed = _propose(tree, unit, parent, first // 64)
+            before = entries[unit] * n_states[unit] + entries[parent] * n_states[parent]
+            after = entries[parent] * n_states[unit] + proposed * n_states[parent]
+            if after <= before * allowances[stage, share % np.uint64(2**_QUANTILE_BITS)]:
+                _rotate(tree, unit, parent, first // 64)
+                entries[unit], entries[parent] = entries[parent], proposed
+
+
+@kernel(inline=True)
+def _propose(tree: Tree, unit: int, parent: int, first_word: int) -> float:
+    """Put in the spare row the boundary that the parent would get, and give its entries."""
+    boundary, spare, row = tree.boundary, len(tree.parent), np.uint64(parent)
+    for place in range(np.uint64(first_word), np.uint64(boundary.shape[1])):
+        boundary[np.uint64(spare), place] = tree.links[row, place] & boundary[row, place]
+    for holder in (parent, unit):
+        child = tree.child[holder]
+        while child >= 0:
+            if child != unit and has(boundary, child, parent):
+                _unite(boundary, spare, child, first_word)
+            child = tree.sibling[child]
+    discard(boundary, spare, parent)
+    add(boundary, spare, unit)
+    return _entries(tree, spare, first_word)
+
+
+@kernel(inline=True)
+def _rotate(tree: Tree, unit: int, parent: int, first_word: int) -> None:
+    boundary, above, child = tree.boundary, tree.parent[parent], tree.child[unit]
+    _disown(tree, parent, unit)
+    tree.child[unit] = tree.parent[unit] = tree.sibling[unit] = -1
+    while child >= 0:
+        following = tree.sibling[child]
+        _adopt(tree, parent if has(boundary, child, parent) else unit, child)
+        child = following
+    if above >= 0:
+        _disown(tree, above, parent)
+        _adopt(tree, above, unit)
+    _adopt(tree, unit, parent)
+    for place in range(np.uint64(first_word), np.uint64(boundary.shape[1])):
+        boundary[np.uint64(unit), place] = boundary[np.uint64(parent), place]
+        boundary[np.uint64(parent), place] = boundary[np.uint64(len(tree.parent)), place]
+
+
+@kernel()
+def _children_first(tree: Tree, order: Array) -> Array:
+    """Each branch in one run, so that a table is read soon after it is made. Spends the tree."""
+    done = 0
+    for root in range(len(order)):
+        unit = root if tree.parent[root] < 0 else -1
+        while unit >= 0:
+            child = tree.child[unit]
+            if child >= 0:
+                tree.child[unit], unit = tree.sibling[child], child
+            else:
+                order[done], unit = unit, tree.parent[unit]
+                done += 1
+    return order

@@ -1,0 +1,83 @@
+"""The numba backend's own orders and vector kernels, against plain ones."""
+
+import networkx as nx
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+from pgmbm import Model, Unit
+from pgmbm.backends.numba.exact.blocks import lay_out
+from pgmbm.backends.numba.exact.leaves import FusedLeaves
+from pgmbm.backends.numba.exact.orders import BitGraph
+from pgmbm.backends.numba.exact.windows import CAN_PERMUTE
+from pgmbm.ir.greedy_order import eliminate_greedily
+from tests.test_exact import close, engine_for
+from tests.test_exact_cases import answers
+
+
+def tangle(n, n_edges, seed):
+    """Edges, and the bits of units of 2, 4 and 8 states, whose sums no rounding disturbs."""
+    edges = np.array(nx.gnm_random_graph(n, n_edges, seed).edges)
+    return edges, np.random.default_rng(seed).choice([1.0, 1.0, 1.0, 2.0, 3.0], n)
+
+
+def work_of(order, edges, bits):
+    ranks = np.argsort(order).tolist()
+    return eliminate_greedily(*edges.T.tolist(), bits.tolist(), ranks, 0, 0, np.inf)[1]
+
+
+@pytest.mark.parametrize("rule", [(0, 1, 99), (1, 0.25, 99), (1, -0.5, 99), (0, 0, 12)])
+@pytest.mark.parametrize("n", [5, 64, 150])
+def test_a_bit_graph_gives_the_plain_greedy_order(n, rule):
+    edges, bits = tangle(n, 3 * n // 2, n)
+    bias = np.random.default_rng(0).integers(4, size=n) / 2
+    order, *figures, _ = BitGraph(edges, bits).eliminate(bias, *rule)
+    plain, *expected, _ = eliminate_greedily(*edges.T.tolist(), bits.tolist(), bias, *rule)
+    assert order.tolist() == plain
+    assert figures == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_annealing_turns_a_poor_order_into_one_that_rivals_minimum_fill(seed):
+    edges, bits = tangle(100, 150, seed)
+    graph, rng = BitGraph(edges, bits), np.random.default_rng(seed)
+    poor = graph.eliminate(8 * rng.random(100), 0, 1, 99)[0]
+    by_fill = graph.eliminate(np.zeros(100), 1, 0, 99)[1]
+    order = graph.anneal(poor, 400_000, rng)
+    assert sorted(order) == list(range(100))
+    assert work_of(order, edges, bits) < min(1.5 * by_fill, work_of(poor, edges, bits) / 2)
+    assert work_of(graph.anneal(poor, 0, rng), edges, bits) == work_of(poor, edges, bits)
+
+
+@pytest.mark.parametrize(("scale", "forbidden"), [(1, 0), (1, 0.03), (40, 0)])
+def test_wide_steps_on_mixed_units_agree_with_the_plain_backend(scale, forbidden):
+    rng = np.random.default_rng(0)
+    states = rng.permutation([2] * 26 + [3, 3, 4, 4]).tolist()
+    units = {i: Unit("categorical", states=count) for i, count in enumerate(states)}
+    tables = {}
+    for size in [2] * 25 + [3] * 10 + [4] * 5:
+        scope = tuple(sorted(rng.choice(30, size, replace=False).tolist()))
+        table = scale * rng.normal(size=[states[unit] for unit in scope])
+        tables[scope] = np.where(rng.random(table.shape) < forbidden, -np.inf, table)
+    model = Model.from_terms({}, units=units, tables=tables)
+    fused, plain = (engine_for(model, [], "elimination", name) for name in ("numba", "scipy"))
+    steps = fused.plan.structure.schedule
+    in_windows = [lay_out(steps, step).has_windows for step in range(len(steps.summed))]
+    assert any(in_windows) == CAN_PERMUTE
+    np.testing.assert_allclose(answers(fused, model), answers(plain, model), 1e-7, 1e-8)
+
+
+@pytest.mark.parametrize("scale", [0.1, 30, 80, 1000])
+@pytest.mark.parametrize(("n_leaves", "n_high", "n_low"), [(0, 1, 1), (3, 9, 33), (700, 17, 64)])
+def test_fused_leaves_sum_as_the_formula_does(n_leaves, n_high, n_low, scale):
+    rng = np.random.default_rng(0)
+    high, low, left, right = (
+        rng.uniform(-scale, scale, (rows, count))
+        for rows in (n_leaves, 3)
+        for count in (n_high, n_low)
+    )
+    expected = np.logaddexp(0, high[..., None] + low[:, None]).sum(axis=0)
+    leaves, found = FusedLeaves(low, None), np.zeros((n_high, n_low))
+    leaves.add_log_sums(high, found)
+    np.testing.assert_allclose(found, expected, 1e-13, 1e-14)
+    close(leaves.log_total(high, left, right), logsumexp(expected + left.T @ right))
