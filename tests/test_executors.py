@@ -225,17 +225,19 @@ def test_forked_workers_run_pieces_until_the_pool_breaks():
             seeded_log_z(0, pool)
 
 
-def test_blas_is_held_until_its_last_holder_leaves():
-    def counts():
-        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+def blas_counts():
+    return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
 
-    with threadpool_limits(2):
-        usual, first, second = counts(), blas_threads(1), blas_threads(1)
+
+def test_blas_is_held_by_any_thread_until_its_last_holder_leaves():
+    with threadpool_limits(2), ThreadPoolExecutor(1) as pool:
+        usual, first, second = blas_counts(), blas_threads(1), blas_threads(1)
+        assert list(in_order(pool, blas_counts, (), [()])) == [{1}]
         first.__enter__(), second.__enter__()
         first.__exit__(None, None, None)
-        assert counts() == {1}
+        assert blas_counts() == {1}
         second.__exit__(None, None, None)
-        assert counts() == usual
+        assert blas_counts() == usual
 
 
 def troubled(number):

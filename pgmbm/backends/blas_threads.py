@@ -39,7 +39,15 @@ def _apply() -> None:
     for library in _libraries("scipy.linalg.cython_blas" in sys.modules):
         if library.filepath not in _usual:
             _usual[library.filepath] = library.num_threads
-        library.set_num_threads(min(_holds) if _holds else _usual.pop(library.filepath))
+        _set(library, min(_holds) if _holds else _usual.pop(library.filepath))
+
+
+def _set(library: Any, threads: int) -> None:
+    """threadpoolctl 3.8 ignores every thread but the first to set OpenBLAS, until that lets go."""
+    let_go = getattr(library, "clear_controlling_thread", lambda force: None)
+    let_go(force=True)
+    library.set_num_threads(threads)
+    let_go(force=True)
 
 
 @cache
