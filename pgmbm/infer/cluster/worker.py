@@ -6,7 +6,6 @@ import threading
 import traceback
 from collections.abc import Callable
 from functools import cache
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,6 +36,8 @@ class Reply(NamedTuple):
 @cache
 def release() -> str:
     """The version, and a digest of the source: two checkouts of one version may differ."""
+    from importlib.metadata import PackageNotFoundError, version
+
     package = Path(__file__).parents[2]
     sources = sorted(package.rglob("*.py"), key=lambda path: path.parts)
     text = b"".join(path.read_bytes() for path in sources).replace(b"\r\n", b"\n")
