@@ -8,14 +8,14 @@ from hypothesis import given, settings
 
 from pgmbm import Model, Unit
 from pgmbm.backends import BACKENDS, build
-from pgmbm.backends.interface import Kernels, Phases, Start, Update, kernel_weights
+from pgmbm.backends.interface import Kernels, Phases, Picked, Start, Update, kernel_weights
 from pgmbm.backends.numba.kernels import NumbaKernels
 from pgmbm.ir import reference
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.parameters import mean_statistics, parameters
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import lower
-from tests.machines import mixed
+from tests.machines import crowded, mixed
 from tests.strategies import models, random_states, seeds
 
 ROLES = ("visible", "hidden", "input")
@@ -197,26 +197,59 @@ def test_the_thread_count_does_not_change_the_result():
     assert np.array_equal(*found)
 
 
-@pytest.mark.parametrize("is_persistent", [False, True])
-def test_the_fused_training_step_equals_its_parts(is_persistent):
-    model = mixed()
+STEPPED = {
+    "mixed": mixed,
+    "looked up": lambda: crowded(np.random.default_rng(0)),
+    "dense": lambda: layered(np.random.default_rng(0)),
+}
+
+
+@pytest.mark.parametrize("name", STEPPED)
+@pytest.mark.parametrize(
+    ("n_rows", "n_free", "is_persistent"),
+    [(100, 100, False), (600, 600, False), (90, 90, True), (350, 40, True), (40, 350, True)],
+)
+def test_the_fused_training_step_equals_its_parts(name, n_rows, n_free, is_persistent):
+    model = STEPPED[name]()
     layout, observed = lay_out(model, trainable=True), model.units.observed
-    data = random_states(model, np.random.default_rng(0), 400)[:, observed]
-    shares, found = (np.full(310, 1 / 310), np.full(350, 1 / 350)), []
+    data = random_states(model, np.random.default_rng(0), 700)[:, observed].astype(np.float32)
+    other_data, found = data[::-1].copy(), []
     for step in (Kernels.divergence, NumbaKernels.divergence):
-        rng = np.random.default_rng(1)
-        free, clamped = (NumbaKernels(lower(model, units, layout)) for units in (None, observed))
-        chains = free.chains(350, rng), free.chains(350, rng)
-        free.write(chains[1], observed, data, np.arange(350))
-        phases = Phases(clamped, observed, data, False, np.array([0.5, 1]), *chains, is_persistent)
-        found.append(
-            [
-                step(free, phases, weights_of(model), np.arange(310), k, shares).copy()
-                for k in (1, 3)
-            ]
-        )
-    assert np.abs(found[0]).max() > 0.1
-    assert np.array(found[0]) == pytest.approx(np.array(found[1]), abs=1e-6)
+        rng, weights = np.random.default_rng(1), weights_of(model)
+        free = NumbaKernels(lower(model, None, layout))
+        clamped = free.for_fewer(lower(model, observed, layout))
+        chains = free.chains(n_rows, rng), free.chains(n_free, rng)
+        free.write(chains[1], observed, data, np.arange(n_free))
+        phases = Phases(clamped, observed, False, np.array([0.5, 1]), *chains, is_persistent)
+        # Whatever changes between steps must reach kernels that were bound before.
+        for rows, count, k in [(data, n_rows, 1)] * 2 + [(data, 33, 1), (other_data, 33, 3)]:
+            batch = Picked(rows, rng.integers(len(rows), size=count))
+            shares = rng.random(count) / count, np.full(n_free, 1 / n_free)
+            found.append(step(free, phases, weights, batch, k, shares).copy())
+            weights *= 0.9
+    plain, fused = np.split(np.array(found), 2)
+    assert np.abs(plain).max() > 0.1
+    assert np.array_equal(plain, fused)
+
+
+@on_each_backend
+def test_the_total_of_chains_weighs_the_first_of_them(backend):
+    model, rng = mixed(), np.random.default_rng(0)
+    states, shares = random_states(model, rng, 70), rng.random(50)
+    kernels, chains = loaded(backend, lower(model), states)
+    expected = shares @ model.units.slot_values(states[:50])
+    assert kernels.total(chains, shares) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.float64])
+def test_large_arrays_are_read_in_their_own_type(dtype):
+    model = Model.from_terms({(i,): 0 for i in range(20)}, unit_type="spin")
+    rng = np.random.default_rng(0)
+    data, pick = rng.choice(np.array([-1, 1], dtype), (110_000, 20)), rng.integers(110_000, size=40)
+    kernels = build("numba", lower(model))
+    chains = kernels.chains(40, rng)
+    kernels.write(chains, np.arange(20), data, pick)
+    assert np.array_equal(kernels.read(chains), data[pick])
 
 
 @on_each_backend

@@ -1,9 +1,7 @@
 """The dense blocks of a plan, as BLAS products on (rows, chains) arrays. Both backends use it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,16 +76,3 @@ class Products:
         out = np.empty((len(left), right.shape[1]), left.dtype)
         self.matmul(left, right, out)
         return out
-
-
-def blas_threads(threads: int | None) -> AbstractContextManager[Any]:
-    return (
-        nullcontext() if threads is None else _controller().limit(limits=threads, user_api="blas")
-    )
-
-
-@cache
-def _controller() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()

@@ -43,13 +43,19 @@ class Start(NamedTuple):
     precision: Array
 
 
+class Picked(NamedTuple):
+    """Rows `pick` of `data`, which kernels may read where they lie."""
+
+    data: Array
+    pick: Array
+
+
 class Phases(NamedTuple):
     """The two phases of contrastive divergence: all that stays the same from batch to batch."""
 
-    #: Kernels on the same layout, with `units` clamped to rows of `data`.
+    #: Kernels on the same layout, with `units` clamped to the batch.
     clamped: "Kernels[Any]"
     units: Array
-    data: Array
     draw: bool
     clamped_betas: Array
     positive: Any
@@ -84,6 +90,10 @@ class Kernels(ABC, Generic[Chains]):
         self.plan = plan
         self.threads = threads
 
+    def for_fewer(self, plan: Plan) -> "Kernels[Chains]":
+        """Kernels for a plan on the same layout that moves only some of the same units."""
+        return type(self)(plan, self.threads)
+
     @abstractmethod
     def chains(self, count: int, rng: np.random.Generator, like: Chains | None = None) -> Chains:
         """Chains with random streams of their own, and units yet to be written or swept.
@@ -112,12 +122,16 @@ class Kernels(ABC, Generic[Chains]):
         """The mask last given to `hold`."""
 
     @abstractmethod
-    def dump(self, chains: Chains) -> tuple[Array, Array]:
-        """Copies of the (chains, layout's rows) values, and of the random streams."""
+    def dump(self, chains: Chains) -> Array:
+        """A copy of the (chains, layout's rows) values."""
 
     @abstractmethod
-    def load(self, chains: Chains, values: Array, streams: Array | None) -> None:
-        """The inverse of `dump`."""
+    def streams(self, chains: Chains) -> Array:
+        """A copy of the state of the random streams."""
+
+    @abstractmethod
+    def load(self, chains: Chains, values: Array | None, streams: Array | None) -> None:
+        """The inverse of `dump` and of `streams`."""
 
     @abstractmethod
     def read(self, chains: Chains) -> Array:
@@ -167,12 +181,16 @@ class Kernels(ABC, Generic[Chains]):
         The last colour is summed out of the weights, and is drawn first in each step.
         """
 
+    def total(self, chains: Chains, shares: Array) -> Array:
+        """Each slot summed over the first chains, under their shares."""
+        return shares @ self.read(chains)[: len(shares)]
+
     def divergence(
-        self, phases: Phases, weights: Array, pick: Array, k: int, shares: tuple[Array, Array]
+        self, phases: Phases, weights: Array, batch: Picked, k: int, shares: tuple[Array, Array]
     ) -> Array:
-        """The `contrast` of rows `pick` with the negative chains after k sweeps, both softened."""
+        """The `contrast` of a batch with the negative chains after k sweeps, both softened."""
         clamped, positive, negative = phases.clamped, phases.positive, phases.negative
-        clamped.write(positive, phases.units, phases.data, pick, draw=phases.draw)
+        clamped.write(positive, phases.units, *batch, draw=phases.draw)
         clamped.sweep(positive, weights, phases.clamped_betas, soften=True)
         owner, source = (self, negative) if phases.is_persistent else (clamped, positive)
         owner.harden(source, negative, weights)
@@ -211,5 +229,9 @@ class Kernels(ABC, Generic[Chains]):
             self.write(chains, np.arange(len(units)), states, np.arange(len(states)))
 
         return cool
+
+    def narrowed(self, values: Array) -> Array:
+        """Finite float32 weights, for training. They may be overwritten by the next call."""
+        return np.maximum(values, -FORBIDDEN, dtype=np.float32)
 
     momentum_step = staticmethod(momentum_step)

@@ -10,15 +10,17 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.unit_types import Kind
 
 
-def snapshot(kernels: Kernels[Any], chains: Any) -> dict[str, Array]:
-    rows, streams = kernels.dump(chains)
-    return {"rows": rows, "mirror": kernels.plan.layout.mirror, f"{kernels.name}_streams": streams}
+def snapshot(kernels: Kernels[Any], chains: Any, *, with_values: bool) -> dict[str, Array]:
+    saved = {f"{kernels.name}_streams": kernels.streams(chains)}
+    if with_values:
+        saved |= {"rows": kernels.dump(chains), "mirror": kernels.plan.layout.mirror}
+    return saved
 
 
 def restore(kernels: Kernels[Any], chains: Any, saved: Mapping[str, Array]) -> None:
     """The units must be the same. Streams that come from another backend are left as they are."""
-    layout, rows = kernels.plan.layout, saved["rows"]
-    if not np.array_equal(saved["mirror"], layout.mirror):
+    layout, rows = kernels.plan.layout, saved.get("rows")
+    if rows is not None and not np.array_equal(saved["mirror"], layout.mirror):
         mirrored = np.flatnonzero(layout.mirror)
         high = rows[:, layout.units.first_slot[mirrored]]
         high = np.where(layout.units.kind[mirrored] == Kind.SPIN, (high + 1) / 2, high)

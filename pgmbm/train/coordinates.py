@@ -86,6 +86,12 @@ class Coordinates:
         lower, upper = self._bounds
         return np.where(np.where(direction < 0, values <= lower, values >= upper), 0, direction)
 
+    def ascent(self, gradient: Array) -> Array:
+        """The penalised gradient at the current values, in the precision of the gradient."""
+        ascent = self.values.astype(gradient.dtype)
+        ascent *= self.decay
+        return np.subtract(gradient, ascent, out=ascent)
+
     def scales(self, values: Array) -> Array:
         """What each value but a sigma is multiplied by to give its parameter."""
         return np.exp(-(self._powers @ values[self._sigmas]))

@@ -1,6 +1,7 @@
 """What a gradient estimator is: a way to get clamped statistics minus free statistics."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -23,15 +24,15 @@ class Job:
     runtime: Runtime
     rng: np.random.Generator
 
-    @property
+    @cached_property
     def batch_size(self) -> int:
         return self.options.rows_per_batch(len(self.rows))
 
-    @property
+    @cached_property
     def steps_per_epoch(self) -> int:
         return -(-len(self.rows) // self.batch_size)
 
-    @property
+    @cached_property
     def n_steps(self) -> int:
         return self.options.epochs * self.steps_per_epoch
 

@@ -11,7 +11,7 @@ from pgmbm.infer.runtime import Runtime
 from pgmbm.io.encoding.rows import Encoded, values_of
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
-from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.ir.errors import InvalidValueError, one_of, warn
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters
 from pgmbm.ir.units import Role
@@ -78,7 +78,7 @@ def train(
     ):
         while (ending := loop.ending) is None:
             loop.epoch(report)
-            if checkpoint is not None and checkpoint.is_due():
+            if checkpoint is not None and loop.ending is None and checkpoint.is_due():
                 checkpoint.write(loop.saved())
         trained, estimator, moments = loop.model(), loop.learner.estimator, None
         if isinstance(estimator, Exact):
@@ -133,6 +133,7 @@ def _check_request(
         raise InvalidValueError("training needs a model with visible units and factors")
     if valid is None and (options.patience or options.validate_every):
         raise InvalidValueError("patience and validate_every need validation rows: give valid")
+    one_of("value of resume", resume, (False, True))
     if resume and checkpoint is None:
         raise InvalidValueError("resume needs the path of a checkpoint")
 

@@ -46,7 +46,7 @@ class Learner:
         self.optimiser = self._optimiser()
         self._average = self.coordinates.values.copy() if options.average else None
         #: The steps taken, and how many of them had been taken at the last `look`.
-        self._counts = np.zeros(2, np.int64)
+        self._counts = [0, 0]
         self._centre()
 
     def _optimiser(self) -> Optimiser:
@@ -59,7 +59,7 @@ class Learner:
     @property
     def n_steps(self) -> int:
         """Since the structure last changed."""
-        return int(self._counts[0])
+        return self._counts[0]
 
     def step(self, batch: Batch, rate: float, momentum: float, k: int) -> Slope:
         self._counts[0] += 1
@@ -91,8 +91,8 @@ class Learner:
     def steepest(self, slope: Slope) -> float:
         """The largest entry of the penalised gradient that no bound holds back."""
         values = self.coordinates.values
-        ascent = slope.gradient - self.coordinates.decay * values
-        return float(np.abs(self.coordinates.within_bounds(values, ascent)).max(initial=0))
+        ascent = self.coordinates.within_bounds(values, self.coordinates.ascent(slope.gradient))
+        return float(np.abs(ascent, out=ascent).max(initial=0))
 
     def model(self, *, averaged: bool = True) -> Model:
         values = self._average if averaged and self._average is not None else None
@@ -100,7 +100,7 @@ class Learner:
         return with_parameters(self.job.model, self.coordinates.parameters(values))
 
     def state(self) -> State:
-        own = {"values": self.coordinates.values, "counts": self._counts}
+        own = {"values": self.coordinates.values, "counts": np.array(self._counts)}
         return {
             "learner": own if self._average is None else own | {"average": self._average},
             "means": {"values": self.means.values},
@@ -111,7 +111,7 @@ class Learner:
     def restore(self, state: State) -> None:
         """Go on from the parts of a `state` that are given."""
         if own := state.get("learner"):
-            self.coordinates.values[:], self._counts[:] = own["values"], own["counts"]
+            self.coordinates.values[:], self._counts[:] = own["values"], own["counts"].tolist()
             if self._average is not None:
                 self._average[:] = own["average"]
         if state.get("optimiser"):

@@ -70,10 +70,11 @@ class Loop:
         learner, number = self.learner, len(self.epochs) + 1
         job, n_rows = learner.job, len(self._row_weights)
         rows_done = (self._round * job.options.epochs + self._in_round - 1) * n_rows
-        curves, reported, log_likelihoods = job.options.curves(), 0.0, []
+        (rates, momenta, ks), reported, log_likelihoods = job.options.curves(), 0.0, []
         step = (self._in_round - 1) * job.steps_per_epoch
         for count, batch in enumerate(self._batches()):
-            rate, momentum, k = (curve(self._in_round, self._done(step)) for curve in curves)
+            place = self._in_round, self._done(step)
+            rate, momentum, k = rates(*place), momenta(*place), ks(*place)
             slope = learner.step(batch, rate, momentum, round(k))
             step += 1
             if slope.log_likelihood is not None:

@@ -2,20 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from pgmbm.backends import snapshots
-from pgmbm.backends.interface import FORBIDDEN, Phases, Update
+from pgmbm.backends.interface import Phases, Picked, Update
 from pgmbm.infer.sampler import hold_given
 from pgmbm.infer.tempering import Tempering, first_betas
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.memory import require_room
 from pgmbm.ir.parameters import parameters, with_parameters
 from pgmbm.ir.rows import count_missing
+from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import Plan, lower, lower_for_holding
 from pgmbm.train.estimator import Batch, Job
@@ -35,22 +36,24 @@ class MonteCarlo(ABC):
         self._patchy = model.units.observed[count_missing(job.rows) > 0]
         each = self.sweeps_per_step() + job.options.clamped_sweeps * bool(len(self._patchy))
         self.free = job.runtime.kernels(plan, job.batch_size, each * job.n_steps)
-        runtime = replace(job.runtime, backend=self.free.name)
         if len(self._patchy):
             plan = lower_for_holding(model, self._patchy, layout)
         else:
             plan = lower(model, model.units.observed, layout)
-        self.clamped = runtime.kernels(plan, 0, 0)
+        self.clamped = self.free.for_fewer(plan)
         self.backend, self.momentum_step = self.free.name, self.free.momentum_step
+        self._require_room(job.batch_size, "lower batch_size")
         self.positive = self.clamped.chains(job.batch_size, job.rng)
-        #: The chains that last from step to step, by name.
+        #: The chains whose random streams go on from step to step, by name.
         self.lasting = {"positive": self.positive}
+        #: Those whose values do too. The others are written afresh at each step.
+        self._remembering = set() if self.clamped.plan.is_closed_form else {"positive"}
         self._last_shares = np.ones(job.batch_size)
         sweeps = 1 if self.clamped.plan.is_closed_form else job.options.clamped_sweeps
         # Starting warm lets hidden units forget the previous batch's rows.
         self.clamped_betas = np.minimum(1, np.arange(1, sweeps + 1) / ((sweeps + 1) // 2))
-        self._has_forbidden = any(np.isinf(group.weights).any() for group in model.table_groups)
         self._softened = [_gaussian_squares(k.plan) for k in (self.clamped, self.free)]
+        self._has_variances = any(map(len, self._softened))
 
     def sweeps_per_step(self) -> float:
         return 3 + self.job.options.curves().k(1, 0.5)
@@ -65,13 +68,13 @@ class MonteCarlo(ABC):
     def clamped_means(self) -> Array:
         """Each slot's weighted mean over the last batch, in the clamped phase."""
         shares = self._last_shares
-        return shares @ self.clamped.read(self.positive)[: len(shares)] / shares.sum()
+        return self.clamped.total(self.positive, shares) / shares.sum()
 
     def state(self) -> dict[str, Array]:
         """All that later steps depend on, besides the parameters and the job's generator."""
         state = {"last_shares": self._last_shares}
         for name, chains in self.lasting.items():
-            saved = snapshots.snapshot(self.free, chains)
+            saved = snapshots.snapshot(self.free, chains, with_values=name in self._remembering)
             state |= {f"{name}_{part}": array for part, array in saved.items()}
         return state
 
@@ -84,7 +87,7 @@ class MonteCarlo(ABC):
 
     def clamp(self, parameters: Array, batch: Batch) -> Array:
         """Run the clamped phase, and give the weights that kernels take."""
-        weights = self.weights(parameters)
+        weights = self.free.narrowed(parameters)
         self.write(self.positive, batch.pick)
         self.clamped.sweep(self.positive, weights, self.clamped_betas, soften=True)
         return weights
@@ -106,10 +109,7 @@ class MonteCarlo(ABC):
 
     def phases(self, negative: Any, *, is_persistent: bool) -> Phases:
         job, self.lasting["negative"] = self.job, negative
-        # Kernels read complete rows where they lie. Others are handed over batch by batch.
-        is_ready = isinstance(job.rows, np.ndarray) and not len(self._patchy)
-        data = np.asarray(job.rows if is_ready else job.rows[:0])
-        source = (job.model.units.observed, data, job.options.binarize == "sample")
+        source = (job.model.units.observed, job.options.binarize == "sample")
         chains = (self.positive, negative, is_persistent)
         return Phases(self.clamped, *source, self.clamped_betas, *chains)
 
@@ -117,27 +117,30 @@ class MonteCarlo(ABC):
         self, phases: Phases, parameters: Array, batch: Batch, k: int, shares: Array
     ) -> Array:
         """Both phases in one call of the kernels. `shares` are those of the negative chains."""
-        weights, pick = self.weights(parameters), batch.pick
-        if not len(phases.data):
-            rows, pick = self.job.rows[pick], np.arange(len(pick))
-            if len(self._patchy):
-                rows = hold_given(self.clamped, self.positive, phases.units, rows)
-            phases = phases._replace(data=rows)
-        gradient = self.free.divergence(phases, weights, pick, k, (batch.shares, shares))
-        return self.with_variances(gradient, weights, batch)
-
-    def weights(self, parameters: Array) -> Array:
-        weights = parameters.astype(np.float32)
-        return np.maximum(weights, np.float32(-FORBIDDEN)) if self._has_forbidden else weights
+        weights, picked = self.free.narrowed(parameters), self._picked(self.positive, batch.pick)
+        gradient = self.free.divergence(phases, weights, picked, k, (batch.shares, shares))
+        return self.with_variances(gradient, weights, batch) if self._has_variances else gradient
 
     def write(self, chains: Any, pick: Array) -> None:
         observed, draw = self.job.model.units.observed, self.job.options.binarize == "sample"
-        rows = self.job.rows[pick]
+        self.clamped.write(chains, observed, *self._picked(chains, pick), draw=draw)
+
+    def _picked(self, chains: Any, pick: Array) -> Picked:
+        """Complete rows are read where they lie. Others are fetched, and their given cells held."""
+        rows = self.job.rows
+        if isinstance(rows, np.ndarray) and not len(self._patchy):
+            return Picked(rows, pick)
+        fetched = rows[pick]
         if len(self._patchy):
-            rows = hold_given(self.clamped, chains, observed, rows)
-        self.clamped.write(chains, observed, rows, np.arange(len(pick)), draw=draw)
+            fetched = hold_given(self.clamped, chains, self.job.model.units.observed, fetched)
+        return Picked(fetched, np.arange(len(pick)))
+
+    def _require_room(self, count: int, remedy: str) -> None:
+        """Both phases hold a float32 for each."""
+        require_room("training", (count, self.free.plan.layout.n_rows), 8, remedy)
 
     def negative_chains(self, count: int) -> Any:
+        self._require_room(count, "use fewer chains")
         return self.free.chains(count, self.job.rng, like=self.positive)
 
     def chains_at_data(self, count: int) -> Any:
@@ -149,8 +152,9 @@ class MonteCarlo(ABC):
                 "use method 'cd', 'annealing' or 'exact'"
             )
         chains = self.negative_chains(count)
+        self._remembering.add("negative")
         self.write(chains, job.rng.integers(len(job.rows), size=count))
-        weights = self.weights(parameters(job.model))
+        weights = self.free.narrowed(parameters(job.model))
         self.clamped.sweep(chains, weights, self.clamped_betas)
         if len(self._patchy):
             self.clamped.hold(chains, np.zeros((0, job.model.n_units), bool))
@@ -158,7 +162,8 @@ class MonteCarlo(ABC):
 
 
 def _gaussian_squares(plan: Plan) -> Array:
-    return plan.layout.square[np.intersect1d(plan.summed, plan.layout.units.gaussians)]
+    is_gaussian = plan.layout.units.kind[plan.summed] == Kind.GAUSSIAN
+    return plan.layout.square[plan.summed[is_gaussian]]
 
 
 class ContrastiveDivergence(MonteCarlo):

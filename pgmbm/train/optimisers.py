@@ -54,7 +54,7 @@ class Momentum:
             self._velocity = np.zeros_like(slope.gradient)  # it need be no more precise than that
         gradient = slope.gradient
         if self._centring is not None:
-            gradient, decay = _ascent(self._coordinates, slope), self._no_decay
+            gradient, decay = self._coordinates.ascent(slope.gradient), self._no_decay
             self._centring.gradient(gradient)
             self._centring.step(gradient)
         self._kernel(values, self._velocity, gradient, decay, rate, momentum)
@@ -66,13 +66,6 @@ class Momentum:
 
     def restore(self, state: dict[str, Array]) -> None:
         self._velocity = state["velocity"].copy()
-
-
-def _ascent(coordinates: Coordinates, slope: Slope) -> Array:
-    """The penalised gradient, in the precision of the gradient."""
-    ascent = coordinates.values.astype(slope.gradient.dtype)
-    ascent *= coordinates.decay
-    return np.subtract(slope.gradient, ascent, out=ascent)
 
 
 class Adam:
@@ -90,7 +83,7 @@ class Adam:
     def step(self, objective: Objective, rate: float, momentum: float) -> Slope:
         values = self._coordinates.values
         slope = objective(values)
-        ascent = _ascent(self._coordinates, slope).astype(np.float32, copy=False)
+        ascent = self._coordinates.ascent(slope.gradient).astype(np.float32, copy=False)
         if self._centring is not None:
             self._centring.gradient(ascent)
         # The epsilon in the square also keeps a vanishing gradient out of the slow subnormal range.

@@ -106,7 +106,9 @@ class Training:
             positive("bias_decay", self.bias_decay, or_zero=True)
         if self.coupling_bound is not None and positive("coupling_bound", self.coupling_bound) >= 1:
             raise InvalidValueError(f"coupling_bound must be below 1, not {self.coupling_bound!r}")
-        if self.batch_size not in (None, "all"):
+        if isinstance(self.batch_size, str):
+            one_of("word for batch_size", self.batch_size, ("all",))
+        elif self.batch_size is not None:
             whole("batch_size", self.batch_size)
         for name in ("chains", "patience", "validate_every"):
             if getattr(self, name) is not None:

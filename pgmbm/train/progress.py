@@ -4,10 +4,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from pgmbm.ir.errors import one_of
+
 
 @contextmanager
 def progress_bar(total_rows: int, show: bool | None) -> Iterator[Callable[[int, str], None]]:
     """Gives report(rows done, text). By default the bar shows only on a terminal."""
+    one_of("value of progress", show, (None, False, True))
     if not (sys.stderr is not None and sys.stderr.isatty() if show is None else show):
         yield lambda done, text: None
         return

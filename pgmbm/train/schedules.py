@@ -1,5 +1,6 @@
 """Settings that change as training goes on."""
 
+from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
@@ -22,7 +23,8 @@ def curve(name: str, schedule: Any, check: Callable[[str, Any], float]) -> Curve
         start, end = (check(name, schedule[key]) for key in ("start", "end"))
         return lambda _, done: start + (end - start) * done
     steps = {epoch: check(name, value) for epoch, value in _steps(name, schedule).items()}
-    return lambda epoch, _: steps[max(first for first in steps if first <= epoch)]
+    firsts = sorted(steps)
+    return lambda epoch, _: steps[firsts[bisect(firsts, epoch) - 1]]
 
 
 def _steps(name: str, schedule: Any) -> dict[int, Any]:

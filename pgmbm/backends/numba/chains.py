@@ -1,25 +1,46 @@
 """Chains in memory: packs, one to a lane, each pack with its own random streams."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmbm.backends.numba import lookup
 from pgmbm.backends.numba.lanes import aligned_zeros, packed
+from pgmbm.backends.numba.wiring import longest_run
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.layout import Layout
 
 # Up to here, one chain to a pack is quicker than a pack with idle lanes.
 _MAX_NARROW = 4
-# Walking a plan costs a pack about as much as this many lanes do.
-_PACK_OVERHEAD = 10
+# With fewer pairs than this to a row, keeping shadows costs more than it saves.
+_LOOKUP_DEGREE = 8
 
 
-def pack_width(layout: Layout, count: int) -> int:
-    """32 lanes as a rule. A batch cannot be rounded up as chains can, and may fit 56 better."""
-    if count <= _MAX_NARROW:
-        return 1
-    widths = (32, 56) if layout.is_trainable and count <= 128 else (32,)
-    return min(widths, key=lambda width: -(-count // (2 * width)) * (width + _PACK_OVERHEAD))
+class Memory(NamedTuple):
+    """What a sweep reads and writes. Each array has a vector a row, for each pack."""
+
+    values: Array
+    streams: Array
+    #: The fields that dense blocks send. Empty if there are none.
+    outside: Array
+    #: 1 where a chain holds its value. Empty if none does.
+    holds: Array
+    #: Room for the fields of a run, twice over.
+    fields: Array
+    #: (teams, rows, 2): see `lookup`.
+    shadows: Array | None
+    team_size: int
+
+
+def pack_width(count: int) -> int:
+    return 1 if count <= _MAX_NARROW else 32
+
+
+def _suits_lookup(layout: Layout) -> bool:
+    is_zero_or_one = np.isin(layout.units.kind, [Kind.BINARY, Kind.CATEGORICAL]).all()
+    is_busy = layout.terms[0].rows.size >= _LOOKUP_DEGREE * layout.n_rows
+    return bool(lookup.IS_AVAILABLE and is_zero_or_one and is_busy and not layout.blocks)
 
 
 class Chains:
@@ -32,6 +53,9 @@ class Chains:
     def __init__(self, layout: Layout, count: int, width: int, rng: np.random.Generator) -> None:
         self.count, self.width = count, width
         self.n_packs = -(-count // width)
+        #: The packs that a thread takes together: two, where they can share a shadow.
+        self.team_size = 2 if width > 1 and _suits_lookup(layout) else 1
+        self.n_teams = -(-self.n_packs // self.team_size)
         self.values, self.matrix = self._allocate(layout)
         self.cells = self.values["lanes"]
         self.cells[:, layout.ones] = 1
@@ -43,9 +67,20 @@ class Chains:
         self.streams["lanes"][:, :4] = rng.integers(-(2**31), 2**31, (self.n_packs, 4, width))
         self.flat_ladder = self.per_chain(np.ones(self.n_packs * width))
         self.is_held: Array | None = None
-        #: (packs, rows) vectors, 1 in the first row of a unit that is held. Empty if none is.
-        self.holds = np.empty((self.n_packs, 0), self.values.dtype)
+        self._holds = np.empty((self.n_packs, 0), self.values.dtype)
         self.no_records = np.empty((0, 0, 0), self.values.dtype)
+        self._fields_shape = self.n_teams * self.team_size, 2 * longest_run(layout)
+        self._fields: dict[Any, Array] = {}
+        shaded_rows = layout.n_rows * (self.team_size == 2)
+        self._shadows = aligned_zeros((self.n_teams, shaded_rows, 2), packed(np.int32, 8))
+
+    def memory(self, dtype: np.dtype[Any]) -> Memory:
+        """For fields that are summed in this precision."""
+        if dtype not in self._fields:
+            self._fields[dtype] = aligned_zeros(self._fields_shape, packed(dtype, self.width))
+        shadows = self._shadows if lookup.IS_AVAILABLE and self.width > 1 else None
+        own = (self.values, self.streams, self.outside, self._holds, self._fields[dtype])
+        return Memory(*own, shadows if dtype == np.float32 else None, self.team_size)
 
     def _allocate(self, layout: Layout) -> tuple[Array, Array]:
         vector = packed(np.float32, self.width)
@@ -56,9 +91,11 @@ class Chains:
 
     def hold(self, layout: Layout, is_held: Array) -> None:
         if self.is_held is None:
-            self.holds = aligned_zeros((self.n_packs, layout.ones), self.values.dtype)
+            self._holds = aligned_zeros((self.n_packs, layout.n_rows), self.values.dtype)
         self.is_held = is_held
-        self.holds["lanes"][:, layout.units.first_slot] = self.by_pack(is_held)
+        holds, by_unit = self._holds["lanes"], self.by_pack(is_held)
+        holds[:, : layout.ones] = by_unit[:, layout.units.slot_unit]
+        holds[:, layout.ones + 1 :] = by_unit[:, layout.mirror > 0].repeat(2, axis=1)
 
     def by_pack(self, values: Array) -> Array:
         """(first chains, columns) as (packs, columns, lanes), with zeros for the other chains."""

@@ -4,7 +4,7 @@ Fields are summed in 16 bits. The Metropolis thresholds come from a table of exp
 quantiles, so that one random number serves all the chains of a pack.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -39,7 +39,7 @@ _SITES_PER_LOOK = 256
 
 
 def cool(
-    run: Callable[..., None],
+    threads: int | None,
     rounded: Rounded,
     chains: Chains,
     runs: Iterable[Array],
@@ -55,7 +55,7 @@ def cool(
     held = (values, best, leads, seeds, _thresholds(chains.width), links, higher, sites)
     for betas in runs:
         heats = np.minimum(_HEAT_SCALE * scale / betas, LARGEST).astype(np.int16)
-        run(_sweep, chains.n_packs, *held, heats)
+        _sweep(threads, chains.n_packs, *held, heats)
     chains.cells[:] = best["lanes"][:, :-1]
 
 

@@ -1,7 +1,9 @@
 """How kernels are compiled and cached."""
 
+import gc
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,26 +16,41 @@ from pgmbm.ir.errors import warn
 _FASTMATH = {"contract", "reassoc", "arcp", "nsz"}
 
 
-def kernel(*, inline: bool = False) -> Callable[[Any], Any]:
+def kernel(*, inline: bool = False, allocates: bool = True) -> Callable[[Any], Any]:
     """Compile on first use, without the GIL, and cache on disk.
 
-    An `inline` function is part of its callers' inner loops. It may not allocate, and so is
-    spared reference counts, on which threads would contend.
+    An `inline` function is part of its callers' inner loops, and never `allocates`. That spares
+    a function reference counts, on which threads would contend.
     """
 
     def decorate(function: Any) -> Any:
-        options = {"nogil": True, "fastmath": _FASTMATH, "error_model": "numpy", "_nrt": not inline}
+        options = {"nogil": True, "fastmath": _FASTMATH, "error_model": "numpy"}
+        options["_nrt"] = allocates and not inline
         if inline:
             bare = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
             return numba.njit(function, forceinline=True, **bare, **options)
         function.__qualname__ += "_" + _digest()
         try:
-            return numba.njit(function, cache=True, **options)
+            compiled = numba.njit(function, cache=True, **options)
         except RuntimeError:
             _warn_uncached()
-            return numba.njit(function, **options)
+            compiled = numba.njit(function, **options)
+        compiled.compile = _without_collecting()(compiled.compile)
+        return compiled
 
     return decorate
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Searching numba's many live objects for garbage takes a tenth of the time to compile."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @cache

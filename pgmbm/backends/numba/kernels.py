@@ -1,40 +1,49 @@
-"""The numba backend: hands flat arrays to the compiled kernels, and dense blocks to BLAS."""
+"""The numba backend: runs the compiled kernels, and BLAS for dense blocks between them."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial, reduce
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from pgmbm.backends import dense
-from pgmbm.backends.interface import UNIT_BETA, Kernels, Phases, Start, Update
-from pgmbm.backends.numba import fixed_point, sums, sweeps
-from pgmbm.backends.numba.blas import matmul
+from pgmbm.backends.blas_threads import blas_threads
+from pgmbm.backends.interface import UNIT_BETA, Kernels, Phases, Picked, Start, Update
+from pgmbm.backends.numba import fixed_point, parameters
+from pgmbm.backends.numba.blas import is_staged, matmul
+from pgmbm.backends.numba.blocks import feeding
 from pgmbm.backends.numba.chains import Chains, pack_width
-from pgmbm.backends.numba.divergence import divergence
-from pgmbm.backends.numba.lanes import packed
+from pgmbm.backends.numba.gradient import Contrast, Walk, walk
+from pgmbm.backends.numba.remembering import LastResult
 from pgmbm.backends.numba.rounding import round_off
-from pgmbm.backends.numba.wiring import TermList, list_terms, site_table, wire
+from pgmbm.backends.numba.stages import Stages
+from pgmbm.backends.numba.threads import Script, Stage
+from pgmbm.backends.numba.wiring import Wiring, wire
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.plan import Plan
 
-# Gradients are summed in this many parts whatever the thread count, so one seed has one result.
-_GRADIENT_PARTS = 8
+#: Takes stages, to run them at once or to keep them for later.
+_Run: TypeAlias = Callable[..., None]
+_NOTHING = nullcontext()
+_USUAL_TYPES = frozenset(map(np.dtype, (np.uint8, np.float32)))
+_LARGE_TYPES, _SMALL = frozenset(map(np.dtype, (np.int8, np.int32, np.int64, np.float64))), 2**21
 
 
 class NumbaKernels(Kernels[Chains]):
     name = "numba"
 
-    def __init__(self, plan: Plan, threads: int | None = None) -> None:
+    def __init__(
+        self, plan: Plan, threads: int | None = None, wiring: Wiring | None = None
+    ) -> None:
         super().__init__(plan, threads)
         layout = self._layout = plan.layout
-        self._wiring = wire(plan)
-        self._colour_sites = [site_table(layout, units) for units in plan.colours]
-        self._sites = site_table(layout, plan.free)
-        self._summed_sites = site_table(layout, plan.summed)
-        self._no_start = Start(*np.zeros((2, layout.ones), np.float32))
-        self._written: tuple[Array, Array] = (plan.free, self._sites)
-        self._sums = np.empty((0, 0), np.float32)
+        self._stages = Stages(plan, wiring or wire(plan))
+
+        self._narrowed = np.empty(layout.n_parameters, np.float32)
+        self._pick = np.empty(0, np.int64)
+        self._contrast, self._after_writing = LastResult[Contrast](), LastResult[list[Stage]]()
+        self._narrowing, self._diverging, self._stepping = (LastResult[Script]() for _ in range(3))
 
         self._dense = dense.Products(layout.blocks, partial(matmul, threads))
         self._feeds = dense.feeds(layout, plan.free)
@@ -42,28 +51,18 @@ class NumbaKernels(Kernels[Chains]):
         is_moving = layout.rows_of(plan.free)
         # Blocks fed by clamped units alone are folded into the fields once a call.
         self._feeds_change = any(is_moving[feed.source].any() for feed in self._feeds)
-        self._colour_feeds = [dense.feeds(layout, c) for c in plan.colours if self._feeds]
+        self._colour_feeds = [dense.feeds(layout, c) if self._feeds else [] for c in plan.colours]
 
-    @cached_property
-    def _terms(self) -> TermList:
-        return list_terms(self._layout.terms)
-
-    @cached_property
-    def _unsummed_terms(self) -> TermList:
-        return list_terms(self.plan.unsummed_terms)
-
-    def _run(self, kernel: Any, n_items: int, *arguments: Any) -> None:
-        kernel(self.threads, n_items, *arguments)
+    def for_fewer(self, plan: Plan) -> "NumbaKernels":
+        return NumbaKernels(plan, self.threads, self._stages.wiring)
 
     def chains(self, count: int, rng: np.random.Generator, like: Chains | None = None) -> Chains:
-        width = pack_width(self._layout, count) if like is None else like.width
-        return Chains(self._layout, count, width, rng)
+        return Chains(self._layout, count, pack_width(count) if like is None else like.width, rng)
 
     def write(
         self, chains: Chains, units: Array, data: Array, pick: Array, *, draw: bool = False
     ) -> None:
-        arguments = self._writing(chains, units, data, pick, draw)
-        self._run(sweeps.write, -(-len(pick) // chains.width), *arguments)
+        self._run(self._stages.writing(chains, units, *_readable(data, pick), draw))
 
     def hold(self, chains: Chains, is_held: Array) -> None:
         chains.hold(self._layout, is_held)
@@ -71,16 +70,24 @@ class NumbaKernels(Kernels[Chains]):
     def held(self, chains: Chains) -> Array | None:
         return chains.is_held
 
-    def dump(self, chains: Chains) -> tuple[Array, Array]:
-        return chains.unpack(chains.values), chains.streams["lanes"][:, :4].copy()
+    def dump(self, chains: Chains) -> Array:
+        return chains.unpack(chains.values)
 
-    def load(self, chains: Chains, values: Array, streams: Array | None) -> None:
-        chains.cells[:] = chains.by_pack(values)
+    def streams(self, chains: Chains) -> Array:
+        return chains.streams["lanes"][:, :4].copy()
+
+    def load(self, chains: Chains, values: Array | None, streams: Array | None) -> None:
+        if values is not None:
+            chains.cells[:] = chains.by_pack(values)
         if streams is not None:
             chains.streams["lanes"][:, :4] = streams
 
     def read(self, chains: Chains) -> Array:
         return chains.unpack(chains.values[:, : self._layout.ones])
+
+    def total(self, chains: Chains, shares: Array) -> Array:
+        lanes = chains.per_chain(shares, idle=0)["lanes"][..., None]
+        return (chains.cells[:, : self._layout.ones] @ lanes).sum(axis=(0, 2), dtype=float)
 
     def sweep(
         self,
@@ -93,97 +100,63 @@ class NumbaKernels(Kernels[Chains]):
         ladder: Array | None = None,
         start: Start | None = None,
     ) -> None:
-        factors = chains.flat_ladder if ladder is None else chains.per_chain(ladder)
-        n_softened = len(self.plan.summed) if soften else 0
-
-        def run(sites: Array, some_betas: Array, softened: int) -> None:
-            common = self._arguments(chains, weights, sites, start, some_betas)
-            rule = (factors, int(update), softened, chains.no_records)
-            self._run(sweeps.sweep, chains.n_packs, *common, *rule)
-
-        if not self._feeds_change:
-            self._feed(self._feeds, chains, weights)
-            run(self._sites, betas, n_softened)
-            return
-        for step in range(len(betas)):
-            for feeds, sites in zip(self._colour_feeds, self._colour_sites, strict=True):
-                self._feed(feeds, chains, weights)
-                is_last = step == len(betas) - 1 and feeds is self._colour_feeds[-1]
-                run(sites, betas[step : step + 1], n_softened * is_last)
+        rule: dict[str, Any] = {"update": update, "ladder": ladder, "start": start}
+        self._sweep(self._run, chains, weights, betas, soften, **rule)
 
     def draw_colour(self, chains: Chains, weights: Array, colour: int) -> Array:
-        self._feed(self._colour_feeds[colour] if self._feeds else [], chains, weights)
-        common = self._arguments(chains, weights, self._colour_sites[colour], None, UNIT_BETA)
-
-        def update(how: Update) -> None:
-            rule = (chains.flat_ladder, int(how), 0, chains.no_records)
-            self._run(sweeps.sweep, chains.n_packs, *common, *rule)
-
-        update(Update.MEAN)
+        self._feed(self._run, self._colour_feeds[colour], chains, weights)
+        sweeping = partial(self._stages.sweeping, chains, weights, UNIT_BETA, only=colour)
+        self._run(sweeping(soften=True))
         slots = self._layout.units.slots(self.plan.colours[colour])
-        means = chains.cells.swapaxes(0, 1)[slots].reshape(
-            len(slots), chains.n_packs * chains.width
-        )
-        update(Update.DRAW)
-        return means[:, : chains.count]
+        means = chains.cells.swapaxes(0, 1)[slots]
+        self._run(sweeping())
+        return means.reshape(len(slots), chains.n_packs * chains.width)[:, : chains.count]
 
     def trace(self, chains: Chains, weights: Array, count: int, thin: int) -> Array:
         if self._feeds:
             return super().trace(chains, weights, count, thin)
         records = np.empty((count, chains.n_packs, self._layout.ones), chains.values.dtype)
-        common = self._arguments(chains, weights, self._sites, None, np.ones(count * thin))
-        rule = (chains.flat_ladder, int(Update.DRAW), 0, records)
-        self._run(sweeps.sweep, chains.n_packs, *common, *rule)
+        self._run(self._stages.sweeping(chains, weights, np.ones(count * thin), records=records))
         return chains.unpack(records)
 
     def harden(self, source: Chains, target: Chains, weights: Array) -> None:
-        arguments = (source.values, target.values, target.streams, weights, self._summed_sites)
-        self._run(sweeps.harden, target.n_packs, *arguments)
+        self._run(self._stages.hardening(source, target, weights))
 
     def score(self, chains: Chains, weights: Array) -> Array:
-        scores = chains.per_chain(np.empty(0), np.float64)
-        self._run(sums.score, chains.n_packs, chains.values, self._terms, weights, scores)
+        vectors = chains.per_chain(np.empty(0), np.float64)
+        self._run(self._stages.scoring(chains, weights, vectors))
         nothing = np.zeros(self._layout.n_rows, bool)
         in_blocks = self._dense.score(weights, chains.matrix, nothing)
-        return scores.view(np.float64)[: chains.count] + in_blocks
+        return vectors.view(np.float64)[: chains.count] + in_blocks
 
     def contrast(self, first: Chains, first_shares: Array, second: Chains, shares: Array) -> Array:
-        arguments = self._contrasting(first, first_shares, second, shares)
-        self._run(sums.contrast, len(self._sums), *arguments)
-        if not self._layout.blocks:
-            return self._summed()
-        parts = first.matrix[:, : len(first_shares)], second.matrix[:, : len(shares)]
-        signed = np.append(first_shares, -shares).astype(np.float32)
-        self._dense.contrast(*parts, signed, self._sums[0])
-        return self._sums[0]
+        contrast = self._contrast.of(self._contrast_of, first, second)
+        contrast.share(first_shares, shares)
+        self._run(contrast.summing, *contrast.finishing)
+        return contrast.result
 
     def divergence(
-        self, phases: Phases, weights: Array, pick: Array, k: int, shares: tuple[Array, Array]
+        self, phases: Phases, weights: Array, batch: Picked, k: int, shares: tuple[Array, Array]
     ) -> Array:
-        clamped, positive, negative = phases.clamped, phases.positive, phases.negative
-        if self._layout.blocks or positive.n_packs != negative.n_packs:
-            return super().divergence(phases, weights, pick, k, shares)
-        assert isinstance(clamped, NumbaKernels)
-        owner, source = (self, negative) if phases.is_persistent else (clamped, positive)
-        writing = clamped._writing(positive, phases.units, phases.data, pick, phases.draw)
-        sweeping = (
-            clamped._softening(positive, weights, phases.clamped_betas),
-            self._softening(negative, weights, np.ones(k)),
-        )
-        hardening = (source.values, negative.values, negative.streams, weights, owner._summed_sites)
-        contrasting = self._contrasting(positive, shares[0], negative, shares[1])
-        self._run(divergence, len(self._sums), writing, sweeping, hardening, contrasting)
-        return self._summed()
+        """Launched one by one, its parts would spend half of a small model's step in Python."""
+        positive, negative = phases.positive, phases.negative
+        if self._feeds and not is_staged(weights.dtype, min(positive.count, negative.count)):
+            return super().divergence(phases, weights, batch, k, shares)
+        data, pick = _readable(*batch)
+        if len(self._pick) != len(pick):
+            self._pick = np.empty(len(pick), np.int64)
+        self._pick[:] = pick
+        contrast = self._contrast.of(self._contrast_of, positive, negative)
+        contrast.share(*shares)
+        script = self._diverging.of(self._step, phases, data, self._pick, weights, contrast, k)
+        with self._blas_held():
+            script.run()
+        return contrast.result
 
     def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
         vectors = chains.per_chain(np.empty(0), np.float64, idle=0)
         log_weights = vectors.view(np.float64)[: chains.count]
-        n_unsummed = len(self.plan.free) - len(self.plan.summed)
-
-        def run(some_betas: Array, n_moved: int) -> None:
-            common = self._arguments(chains, weights, self._sites, start, some_betas)
-            rule = (self._unsummed_terms, n_unsummed, n_moved, vectors)
-            self._run(sweeps.importance, chains.n_packs, *common, *rule)
+        weighing = partial(self._stages.weighing, chains, weights, start=start, out=vectors)
 
         def add_block_scores(beta_change: float) -> None:
             scores = self._dense.score(weights, chains.matrix, self._summed_rows)
@@ -191,70 +164,93 @@ class NumbaKernels(Kernels[Chains]):
 
         if not self._feeds:
             add_block_scores(betas[-1] - betas[0])
-            run(betas, n_unsummed)
+            self._run(weighing(betas, moves=True))
             return log_weights
         for step in range(1, len(betas)):
             add_block_scores(betas[step] - betas[step - 1])
-            self._feed(self._colour_feeds[-1], chains, weights)
-            run(betas[step - 1 : step + 1], 0)
-            for feeds, sites in zip(self._colour_feeds[:-1], self._colour_sites[:-1], strict=True):
-                self._feed(feeds, chains, weights)
-                common = self._arguments(chains, weights, sites, start, betas[step : step + 1])
-                rule = (chains.flat_ladder, int(Update.DRAW), 0, chains.no_records)
-                self._run(sweeps.sweep, chains.n_packs, *common, *rule)
+            self._feed(self._run, self._colour_feeds[-1], chains, weights)
+            self._run(weighing(betas[step - 1 : step + 1], moves=False))
+            for colour, feeds in enumerate(self._colour_feeds[:-1]):
+                self._feed(self._run, feeds, chains, weights)
+                beta = betas[step : step + 1]
+                self._run(self._stages.sweeping(chains, weights, beta, only=colour, start=start))
         return log_weights
 
     def cooler(
         self, weights: Array, hot: float, cold: float
     ) -> Callable[[Chains, Iterable[Array], np.random.Generator], None]:
-        rounded = round_off(self.plan, self._wiring, weights, hot, cold)
+        rounded = round_off(self.plan, self._stages.wiring, weights, hot, cold)
         if rounded is None:
             return super().cooler(weights, hot, cold)
-        return partial(fixed_point.cool, self._run, rounded)
+        return partial(fixed_point.cool, self.threads, rounded)
+
+    def narrowed(self, values: Array) -> Array:
+        self._narrowing.of(parameters.narrowing, self.threads, values, self._narrowed).run()
+        return self._narrowed
 
     def momentum_step(self, values: Array, *arguments: Any) -> None:
-        self._run(sums.momentum_step, -(-len(values) // sums.STEP_RUN), values, *arguments)
+        self._stepping.of(parameters.stepping, self.threads, values, *arguments).run()
 
-    def _feed(self, feeds: list[dense.Feed], chains: Chains, weights: Array) -> None:
-        if feeds:
+    def _run(self, *stages: Stage) -> None:
+        with self._blas_held():
+            Script(self.threads, *stages).run()
+
+    def _blas_held(self) -> AbstractContextManager[None]:
+        return blas_threads(1) if self._layout.blocks else _NOTHING
+
+    def _feed(self, run: _Run, feeds: list[dense.Feed], chains: Chains, weights: Array) -> None:
+        if not feeds:
+            return
+        if is_staged(weights.dtype, chains.count):
+            run(*feeding(feeds, weights, chains))
+        else:
             self._dense.fill_fields(feeds, weights, chains.matrix, chains.outside_matrix)
 
-    def _arguments(
-        self, chains: Chains, weights: Array, sites: Array, start: Start | None, betas: Array
-    ) -> tuple[Any, ...]:
-        start = self._no_start if start is None else Start(*np.array(start, np.float32))
-        own = (chains.values, chains.streams, chains.outside, chains.holds)
-        return (*own, self._wiring, weights, sites, start, betas.astype(np.float32))
+    def _sweep(
+        self, run: _Run, chains: Chains, weights: Array, betas: Array, soften: bool, **rule: Any
+    ) -> None:
+        sweeping: Callable[..., Stage] = partial(self._stages.sweeping, chains, weights, **rule)
+        if not self._feeds_change:
+            self._feed(run, self._feeds, chains, weights)
+            run(sweeping(betas, soften=soften))
+            return
+        for step in range(len(betas)):
+            for colour, feeds in enumerate(self._colour_feeds):
+                self._feed(run, feeds, chains, weights)
+                is_last = step == len(betas) - 1 and feeds is self._colour_feeds[-1]
+                run(sweeping(betas[step : step + 1], only=colour, soften=soften and is_last))
 
-    def _summed(self) -> Array:
-        total, *others = self._sums
-        for part in others:
-            total += part
-        return total
+    def _step(self, phases: Phases, data: Array, pick: Array, *settings: Any) -> Script:
+        """Only the writing is bound anew for rows that are fetched batch by batch."""
+        writing = self._stages.writing(phases.positive, phases.units, data, pick, phases.draw)
+        first, *rest = self._after_writing.of(self._phases, phases, *settings)
+        stages = [writing, first] if self._layout.blocks else [writing.then(first)]
+        return Script(self.threads, *stages, *rest)
 
-    def _softening(self, chains: Chains, weights: Array, betas: Array) -> tuple[Any, ...]:
-        rule = (chains.flat_ladder, int(Update.DRAW), len(self.plan.summed), chains.no_records)
-        return *self._arguments(chains, weights, self._sites, None, betas), *rule
+    def _phases(self, phases: Phases, weights: Array, contrast: Contrast, k: int) -> list[Stage]:
+        clamped, positive, negative = phases.clamped, phases.positive, phases.negative
+        assert isinstance(clamped, NumbaKernels)
+        owner, source = (self, negative) if phases.is_persistent else (clamped, positive)
+        stages: list[Stage] = []
+        clamped._sweep(lambda *s: stages.extend(s), positive, weights, phases.clamped_betas, True)
+        stages.append(owner._stages.hardening(source, negative, weights))
+        self._sweep(lambda *s: stages.extend(s), negative, weights, np.ones(k), True)
+        stages.append(contrast.summing)
+        if contrast.is_by_team and not self._layout.blocks:
+            stages = [reduce(Stage.then, stages)]
+        return stages + contrast.finishing
 
-    def _writing(
-        self, chains: Chains, units: Array, data: Array, pick: Array, draw: bool
-    ) -> tuple[Any, ...]:
-        if self._written[0] is not units:
-            self._written = (units, site_table(self._layout, units))
-        if data.dtype not in (np.uint8, np.float32) or not data.flags.c_contiguous:
-            data, pick = np.ascontiguousarray(data[pick], np.float32), np.arange(len(pick))
-        data = np.asarray(data).view()
-        data.flags.writeable = False  # one compiled version then serves both kinds of array
-        return chains.values, chains.cells, chains.streams, self._written[1], data, pick, draw
+    def _contrast_of(self, first: Chains, second: Chains) -> Contrast:
+        return Contrast(self.plan, self._walk, first, second)
 
-    def _contrasting(
-        self, first: Chains, first_shares: Array, second: Chains, shares: Array
-    ) -> tuple[Any, ...]:
-        n_packs = max(first.n_packs, second.n_packs)
-        both = np.zeros((2, n_packs * first.width), np.float32)
-        both[0, : len(first_shares)], both[1, : len(shares)] = first_shares, shares
-        n_parts = 1 if self._layout.blocks else min(n_packs, _GRADIENT_PARTS)
-        if len(self._sums) != n_parts:
-            self._sums = np.zeros((n_parts, self._layout.n_parameters), np.float32)
-        vectors = both.view(packed(np.float32, first.width))
-        return first.values, second.values, vectors, self._terms, self._sums
+    @cached_property
+    def _walk(self) -> Walk:
+        return walk(self.plan, self._stages.wiring)
+
+
+def _readable(data: Array, pick: Array) -> tuple[Array, Array]:
+    """Each type costs a compiled version, which only a large array is worth."""
+    is_worth_it = data.dtype in _LARGE_TYPES and data.size > _SMALL
+    if (data.dtype in _USUAL_TYPES or is_worth_it) and data.flags.c_contiguous:
+        return data, pick
+    return np.ascontiguousarray(data[pick], np.float32), np.arange(len(pick))

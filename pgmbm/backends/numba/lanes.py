@@ -34,8 +34,6 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
 class Lanes(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Any, width: int) -> None:
         self.dtype, self.width = dtype, width
-        #: LLVM handles only powers of two well. It drops the spare lanes, which nothing reads.
-        self.padded_width = 1 << (width - 1).bit_length()
         super().__init__(f"Lanes({dtype}, {width})")
 
 
@@ -43,15 +41,15 @@ class Lanes(types.Type):  # type: ignore[misc]
 class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         element = manager.lookup(lanes.dtype).get_value_type()
-        super().__init__(manager, lanes, ir.VectorType(element, lanes.padded_width))
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.width))
 
 
-def _convert(context: Any, builder: Any, value: Any, source: Any, target: Lanes) -> Any:
+def convert(context: Any, builder: Any, value: Any, source: Any, target: Lanes) -> Any:
     vector = context.get_value_type(target)
     if not isinstance(source, Lanes):
         scalar = context.cast(builder, value, source, target.dtype)
         single = builder.insert_element(vector(None), scalar, ir.IntType(32)(0))
-        everywhere = ir.VectorType(ir.IntType(32), target.padded_width)(None)
+        everywhere = ir.VectorType(ir.IntType(32), target.width)(None)
         return builder.shuffle_vector(single, single, everywhere)
     if source == target:
         return value
@@ -61,7 +59,9 @@ def _convert(context: Any, builder: Any, value: Any, source: Any, target: Lanes)
         return (builder.fpext if widens else builder.fptrunc)(value, vector)
     if not any(is_float):
         return (builder.sext if widens else builder.trunc)(value, vector)
-    return (builder.fptosi if is_float[0] else builder.sitofp)(value, vector)
+    if is_float[0]:
+        return builder.fptosi(value, vector)
+    return (builder.sitofp if source.dtype.signed else builder.uitofp)(value, vector)
 
 
 def _common(*operands: Any) -> Lanes | None:
@@ -82,7 +82,7 @@ def _define(function: Any, emit: Any, compares: bool = False) -> None:
         common = _common(*signature.args)
         assert common is not None
         pairs = zip(values, signature.args, strict=True)
-        left, right = (_convert(context, builder, *pair, common) for pair in pairs)
+        left, right = (convert(context, builder, *pair, common) for pair in pairs)
         return emit(builder, left, right, isinstance(common.dtype, types.Float))
 
     for operands in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
@@ -126,7 +126,7 @@ for _functions, _emit in (
     ((operator.sub, operator.isub), _arithmetic("fsub", "sub")),
     ((operator.mul, operator.imul), _arithmetic("fmul", "mul")),
     ((operator.truediv,), _arithmetic("fdiv", "")),
-    ((operator.or_,), _arithmetic("", "or_")),
+    ((operator.or_, operator.ior), _arithmetic("", "or_")),
     ((operator.and_,), _arithmetic("", "and_")),
     ((operator.xor, operator.ixor), _arithmetic("", "xor")),
     ((operator.lshift,), _arithmetic("", "shl")),
@@ -150,25 +150,18 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     array = context.make_array(kind)(context, builder, values[0])
     index = context.cast(builder, values[1], index_type, types.intp)
     pointer = cgutils.get_item_pointer(context, builder, kind, array, [index])
-    lanes = _element(kind)
-    stored = ir.VectorType(context.get_value_type(lanes.dtype), lanes.width)
-    return builder.bitcast(pointer, stored.as_pointer())
+    return builder.bitcast(pointer, context.get_value_type(_element(kind)).as_pointer())
 
 
-def _resized(builder: Any, vector: Any, width: int, spare: Any = ir.Undefined) -> Any:
-    """The first lanes, or all of them followed by `spare` ones."""
-    have = vector.type.count
-    if have == width:
-        return vector
-    picks = ir.VectorType(ir.IntType(32), width)([min(lane, have) for lane in range(width)])
-    return builder.shuffle_vector(vector, vector.type(spare), picks)
+def lanes_at(builder: Any, vector: Any, places: Any) -> Any:
+    picks = ir.VectorType(ir.IntType(32), len(places))(list(places))
+    return builder.shuffle_vector(vector, vector, picks)
 
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        stored = builder.load(_address(context, builder, signature, values), align=4)
-        return _resized(builder, stored, signature.return_type.padded_width)
+        return builder.load(_address(context, builder, signature, values), align=4)
 
     return _element(array)(array, index), emit
 
@@ -176,9 +169,8 @@ def load(_: Any, array: Any, index: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        vector = _convert(context, builder, values[2], signature.args[2], _element(array))
-        stored = _resized(builder, vector, _element(array).width)
-        builder.store(stored, _address(context, builder, signature, values), align=4)
+        vector = convert(context, builder, values[2], signature.args[2], _element(array))
+        builder.store(vector, _address(context, builder, signature, values), align=4)
 
     return types.void(array, index, value), emit
 
@@ -188,7 +180,7 @@ def cast(_: Any, value: Any, dtype: Any) -> Any:
     """Convert every lane to a numpy scalar type, or to an array's `dtype`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _convert(context, builder, values[0], value, signature.return_type)
+        return convert(context, builder, values[0], value, signature.return_type)
 
     return Lanes(dtype.dtype, value.width)(value, dtype), emit
 
@@ -198,7 +190,7 @@ def filled(_: Any, like: Any, scalar: Any) -> Any:
     """A vector of the same type as `like`, or as its elements if it is an array."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _convert(context, builder, values[1], signature.args[1], signature.return_type)
+        return convert(context, builder, values[1], signature.args[1], signature.return_type)
 
     return (like if isinstance(like, Lanes) else _element(like))(like, scalar), emit
 
@@ -220,22 +212,18 @@ def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pairs = zip(values[1:], signature.args[1:], strict=True)
-        return builder.select(values[0], *(_convert(context, builder, *p, result) for p in pairs))
+        return builder.select(values[0], *(convert(context, builder, *p, result) for p in pairs))
 
     return result(mask, chosen, otherwise), emit
-
-
-def _call_llvm(builder: Any, name: str, lanes: Lanes, returns: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    full_name = f"llvm.{name}.v{lanes.padded_width}f{lanes.dtype.bitwidth}"
-    function = cgutils.get_or_insert_function(builder.module, signature, full_name)
-    return builder.call(function, arguments, fastmath=["reassoc"])
 
 
 def _unary(name: str) -> Any:
     def definition(_: Any, value: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return _call_llvm(builder, name, value, values[0].type, values[0])
+            kind = ir.FunctionType(values[0].type, [values[0].type])
+            full_name = f"llvm.{name}.v{value.width}f{value.dtype.bitwidth}"
+            function = cgutils.get_or_insert_function(builder.module, kind, full_name)
+            return builder.call(function, values)
 
         return value(value), emit
 
@@ -250,10 +238,10 @@ def total(_: Any, value: Any) -> Any:
     """The sum over lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        scalar = values[0].type.element
-        used = _resized(
-            builder, _resized(builder, values[0], value.width), value.padded_width, None
-        )
-        return _call_llvm(builder, "vector.reduce.fadd", value, scalar, scalar(-0.0), used)
+        found = values[0]
+        while size := found.type.count // 2:
+            halves = (lanes_at(builder, found, range(first, first + size)) for first in (0, size))
+            found = builder.fadd(*halves)
+        return builder.extract_element(found, ir.IntType(32)(0))
 
     return value.dtype(value), emit

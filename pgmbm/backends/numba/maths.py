@@ -13,7 +13,6 @@ from pgmbm.backends.numba.lanes import (
     larger,
     load,
     reinterpret,
-    rint,
     smaller,
     sqrt,
     store,
@@ -29,7 +28,11 @@ _EXP2 = _fit(np.exp2, 5, -0.5, 0.5)
 _SINE = _fit(lambda square: np.pi * np.sinc(np.sqrt(square)), 4, 0, 0.25)
 _ARTANH = (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)
 _ONE_BITS, _ROOT_HALF_BITS = np.array([1, 0.5**0.5], np.float32).view(np.int32).tolist()
-_LN2 = math.log(2)
+_LN2, LOG2_E = math.log(2), 1 / math.log(2)
+#: Powers of 2 saturate here, which keeps slow subnormal numbers out of later products.
+MAX_POWER = 80
+# Adding this rounds a power to a whole number, and leaves its biased exponent in the lowest bits.
+_ROUNDER = 1.5 * 2**23 + 127
 
 
 @kernel(inline=True)
@@ -41,12 +44,21 @@ def _polynomial(x: Any, coefficients: Any) -> Any:
 
 
 @kernel(inline=True)
+def near_exp2(power: Any) -> Any:
+    """For powers within MAX_POWER of 0."""
+    rounded = power + _ROUNDER
+    scale = reinterpret(reinterpret(rounded) << 23)
+    return _polynomial(power - (rounded - _ROUNDER), _EXP2) * scale
+
+
+@kernel(inline=True)
+def exp2(power: Any) -> Any:
+    return near_exp2(smaller(MAX_POWER, larger(-MAX_POWER, power)))
+
+
+@kernel(inline=True)
 def exp(x: Any) -> Any:
-    """Saturates at 2^-80 and 2^80, which keeps slow subnormal numbers out of later products."""
-    power = smaller(80, larger(-80, x * (1 / _LN2)))
-    whole = rint(power)
-    scale = reinterpret((cast(whole, np.int32) << 23) + _ONE_BITS)
-    return _polynomial(power - whole, _EXP2) * scale
+    return exp2(x * LOG2_E)
 
 
 @kernel(inline=True)
@@ -60,16 +72,33 @@ def log(x: Any) -> Any:
 
 
 @kernel(inline=True)
-def uniform(stream: Any) -> Any:
+def take_up(stream: Any) -> Any:
+    """A stream's state, for a loop to keep in registers until it is `put_down`."""
+    return load(stream, 0), load(stream, 1), load(stream, 2), load(stream, 3)
+
+
+@kernel(inline=True)
+def put_down(stream: Any, state: Any) -> None:
+    store(stream, 0, state[0])
+    store(stream, 1, state[1])
+    store(stream, 2, state[2])
+    store(stream, 3, state[3])
+
+
+@kernel(inline=True)
+def next_uniform(state: Any) -> Any:
     """Strictly between 0 and 1, from one xoshiro128+ generator (Blackman and Vigna) a lane."""
-    a, b, c, d = load(stream, 0), load(stream, 1), load(stream, 2), load(stream, 3)
-    bits = a + d
+    a, b, c, d = state
+    chance = reinterpret((a + d >> 9) | _ONE_BITS) - (1 - 2.0**-24)
     c, d = c ^ a, d ^ b
-    store(stream, 0, a ^ d)
-    store(stream, 1, b ^ c)
-    store(stream, 2, c ^ (b << 9))
-    store(stream, 3, (d << 11) | (d >> 21))
-    return reinterpret((bits >> 9) | _ONE_BITS) - (1 - 2.0**-24)
+    return chance, (a ^ d, b ^ c, c ^ (b << 9), (d << 11) | (d >> 21))
+
+
+@kernel(inline=True)
+def uniform(stream: Any) -> Any:
+    chance, state = next_uniform(take_up(stream))
+    put_down(stream, state)
+    return chance
 
 
 @kernel(inline=True)

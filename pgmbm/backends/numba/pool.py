@@ -65,7 +65,7 @@ def run(board: Any, threads: int, n_items: int, task: int, payload: int) -> None
     """Call task(payload, item) for every item, and return when all are done."""
     if threads == 1:
         for item in range(n_items):
-            _call(task, payload, item)
+            call(task, payload, item)
         return
     board[_TASK], board[_PAYLOAD], board[_ITEMS], board[_THREADS] = task, payload, n_items, threads
     for seat in range(threads):
@@ -75,7 +75,7 @@ def run(board: Any, threads: int, n_items: int, task: int, payload: int) -> None
     _work(board, 0)
     _add(board, _OPEN, -board[_JOBS])
     while _read(board, _BUSY):
-        _call(board[_YIELD], 0, 0)
+        call(board[_YIELD], 0, 0)
 
 
 @kernel(inline=True)
@@ -86,7 +86,7 @@ def _work(board: Any, seat: int) -> None:
         owner = (seat + turn) % threads
         item = _add(board, _NEXT + _LINE * owner, 1)
         while item < (owner + 1) * n_items // threads:
-            _call(board[_TASK], board[_PAYLOAD], item)
+            call(board[_TASK], board[_PAYLOAD], item)
             item = _add(board, _NEXT + _LINE * owner, 1)
 
 
@@ -96,7 +96,7 @@ def _serve(board: Any, seat: int) -> None:
     while idle < _IDLE_YIELDS:
         job = _read(board, _OPEN)
         if job == 0 or job == done:
-            _call(board[_YIELD], 0, 0)
+            call(board[_YIELD], 0, 0)
             idle += 1
             continue
         _add(board, _BUSY, 1)
@@ -114,7 +114,7 @@ def task_type(context: Any) -> Any:
 
 
 @intrinsic
-def _call(_: Any, task: Any, payload: Any, item: Any) -> Any:
+def call(_: Any, task: Any, payload: Any, item: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.call(builder.inttoptr(values[0], task_type(context).as_pointer()), values[1:])
 

@@ -1,7 +1,6 @@
 """The one-site mathematics of `ir.unit_types`, on lanes.
 
-`x` holds one pack's rows, and `stream` its random state. `outside` holds the fields that
-dense blocks send to each row, or is empty.
+`x` holds one pack's rows, and `stream` its random state.
 """
 
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.backends.numba.jit import kernel
-from pgmbm.backends.numba.lanes import cast, filled, larger, load, sqrt, store, where
+from pgmbm.backends.numba.lanes import filled, larger, load, sqrt, store, where
 from pgmbm.backends.numba.maths import exp, normal, uniform
 from pgmbm.ir.unit_types import Kind
 
@@ -36,23 +35,6 @@ def product_at(x: Any, stream: Any, at: Any) -> Any:
         product *= load(x, stream[at])
         at += ONE
     return product, end
-
-
-@kernel(inline=True)
-def field(row: Any, wiring: Any, weights: Any, x: Any, outside: Any) -> Any:
-    """A row's field, in the precision of the weights."""
-    starts, pairs, higher = wiring
-    found = cast(load(outside, row) if len(outside) else filled(x, 0), weights.dtype)
-    at, end = unsigned(starts[TWO * row]), starts[TWO * row + TWO]
-    while at < end:
-        found += cast(load(x, pairs[at]), weights.dtype) * weights[pairs[at + ONE]]
-        at += TWO
-    at, end = unsigned(starts[TWO * row + ONE]), starts[TWO * row + THREE]
-    while at < end:
-        weight = weights[higher[at]]
-        product, at = product_at(x, higher, at)
-        found += cast(product, weights.dtype) * weight
-    return found
 
 
 @kernel(inline=True)
@@ -127,19 +109,3 @@ def pick_best_category(x: Any, row: Any, count: Any) -> None:
         claim = where(load(x, slot) == top, unclaimed, 0)
         store(x, slot, claim)
         unclaimed -= claim
-
-
-@kernel(inline=True)
-def category_of(x: Any, row: Any, count: Any) -> Any:
-    state = filled(x, 0)
-    for number in range(count):
-        state += load(x, row + number) * np.float32(number)
-    return state
-
-
-@kernel(inline=True)
-def put_back_category(x: Any, row: Any, count: Any, state: Any, hold: Any) -> None:
-    """Make the unit's rows a one-hot of `state`, in the lanes where `hold` is 1."""
-    for number in range(count):
-        old = where(state == number, 1, 0)
-        store(x, row + number, where(hold == 1, old, load(x, row + number)))

@@ -8,6 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from pgmbm.backends.numba.jit import kernel
+from pgmbm.backends.numba.lanes import Lanes, convert
 from pgmbm.backends.numba.sites import site_at
 
 _SIDE = 8
@@ -15,25 +16,47 @@ _SIDE = 8
 
 @kernel(inline=True)
 def transpose(data: Any, pick: Any, sites: Any, cells: Any) -> None:
-    """cells[each site's first row, lane] = data[pick[lane], that site's column]."""
-    count = len(sites) // 3
+    """cells[each site's first row, lane] = data[pick[lane], that site's column].
+
+    `pick` may go on past the last lane, with the rows that will be wanted next.
+    """
+    count, n_lanes = len(sites) // 3, min(len(pick), cells.shape[1])
     if count < _SIDE or cells.shape[1] < _SIDE:
         for column in range(count):
-            for lane in range(len(pick)):
+            for lane in range(n_lanes):
                 cells[site_at(sites, column)[1], lane] = data[pick[lane], column]
         return
-    # All lanes read their rows in step, so their cache misses overlap.
-    for column in range(0, count, _SIDE):
-        for lane in range(0, len(pick), _SIDE):
-            _square(data, pick, sites, cells, lane, min(column, count - _SIDE))
+    for lane in range(0, n_lanes, _SIDE):
+        rows, later = _eight_of(pick, lane), _eight_of(pick, lane + _SIDE)
+        for column in range(0, count, _SIDE):
+            _square(data, sites, cells, rows, later, lane, min(column, count - _SIDE))
 
 
 @intrinsic
-def _square(_: Any, data: Any, pick: Any, sites: Any, cells: Any, lane: Any, column: Any) -> Any:
-    """Eight lanes of eight columns. Lanes past the end of `pick` repeat its last row."""
+def _eight_of(_: Any, pick: Any, first: Any) -> Any:
+    """Past its end, the last is repeated."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array, number = context.make_array(pick)(context, builder, values[0]), values[1].type
+        last, found = builder.sub(array.nitems, number(1)), []
+        for offset in range(_SIDE):
+            at = builder.add(values[1], number(offset))
+            at = builder.select(builder.icmp_signed("<", at, last), at, last)
+            place = cgutils.get_item_pointer(context, builder, pick, array, [at])
+            found.append(builder.load(place))
+        return context.make_tuple(builder, signature.return_type, found)
+
+    return types.UniTuple(pick.dtype, _SIDE)(pick, types.intp), emit
+
+
+@intrinsic
+def _square(
+    _: Any, data: Any, sites: Any, cells: Any, rows: Any, later: Any, lane: Any, column: Any
+) -> Any:
+    """Eight lanes of eight columns. Shuffled rows are far apart, so `later` ones are prefetched."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        kinds, (lane, column) = signature.args[:4], values[4:]
+        kinds, (rows, later, lane, column) = signature.args[:3], values[3:]
         arrays = [
             context.make_array(k)(context, builder, v) for k, v in zip(kinds, values, strict=False)
         ]
@@ -45,19 +68,26 @@ def _square(_: Any, data: Any, pick: Any, sites: Any, cells: Any, lane: Any, col
         def as_vector(address: Any) -> Any:
             return builder.bitcast(address, ir.VectorType(address.type.pointee, _SIDE).as_pointer())
 
-        last, vectors = builder.sub(arrays[1].nitems, number(1)), []
-        for offset in range(_SIDE):
-            at = builder.add(lane, number(offset))
-            at = builder.select(builder.icmp_signed("<", at, last), at, last)
-            row = builder.load(as_vector(pointer(0, builder.load(pointer(1, at)), column)), align=1)
-            floats = ir.VectorType(ir.FloatType(), _SIDE)
-            vectors.append(row if row.type == floats else builder.uitofp(row, floats))
+        for row in cgutils.unpack_tuple(builder, later):
+            _prefetch(builder, pointer(0, row, column))
+        vectors, floats = [], Lanes(types.float32, _SIDE)
+        for row in cgutils.unpack_tuple(builder, rows):
+            cells = builder.load(as_vector(pointer(0, row, column)), align=1)
+            vectors.append(convert(context, builder, cells, Lanes(data.dtype, _SIDE), floats))
         for offset, vector in enumerate(_transposed(builder, vectors)):
             record = builder.mul(builder.add(column, number(offset)), number(3))
-            row = builder.zext(builder.load(pointer(2, builder.add(record, number(1)))), number)
-            builder.store(vector, as_vector(pointer(3, row, lane)), align=4)
+            row = builder.zext(builder.load(pointer(1, builder.add(record, number(1)))), number)
+            builder.store(vector, as_vector(pointer(2, row, lane)), align=4)
 
-    return types.void(data, pick, sites, cells, types.intp, types.intp), emit
+    return types.void(data, sites, cells, rows, later, types.intp, types.intp), emit
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    """Into the L2 cache, for reading."""
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), word(0), word(2), word(1)])
 
 
 def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:

@@ -10,9 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.indexing import runs
 from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.layout import Layout, Terms
 from pgmbm.lower.plan import Plan
+
+_SPARE_RECORDS = 4
+#: A run has at most this many rows, unless one unit has more. Their fields stay in the L1 cache.
+_RUN_ROWS = 32
 
 
 class Wiring(NamedTuple):
@@ -30,6 +35,18 @@ class TermList(NamedTuple):
     higher: Array
 
 
+class Runs(NamedTuple):
+    """Units to update in turn, in runs. Those of a run are alike, and share a colour."""
+
+    bounds: Array  # (runs + 1, 2): where each begins in `sites`, and in `rows`
+    sites: Array
+    rows: Array  # of each unit: its slots, then any mirrors
+    #: The rows that may be read before they are updated.
+    read_first: Array
+    #: None if all units have two states, which halves the code to compile.
+    others: bool | None
+
+
 def site_table(layout: Layout, units: Array) -> Array:
     """Records [kind, first row, detail], flattened.
 
@@ -42,6 +59,33 @@ def site_table(layout: Layout, units: Array) -> Array:
         layout.mirror[units] + layout.square[units],
     )
     return _flat(kind, layout.units.first_slot[units], detail)
+
+
+def longest_run(layout: Layout) -> int:
+    return max(_RUN_ROWS, int(layout.units.width.max(initial=0)))
+
+
+def in_runs(layout: Layout, colours: Sequence[Array]) -> tuple[Runs, Array]:
+    """With the number of runs of each colour."""
+    units = np.concatenate([np.empty(0, np.int64), *colours])
+    colour = np.repeat(np.arange(len(colours)), [len(some) for some in colours]).astype(int)
+    size = layout.units.width[units] + 2 * (layout.mirror[units] > 0)
+    key = (colour * (size.max(initial=0) + 1) + size) * len(Kind) + layout.units.kind[units]
+    order = np.argsort(key, kind="stable")
+    units, size, key = units[order], size[order], key[order]
+    place = np.arange(len(key)) - np.searchsorted(key, key)
+    firsts = np.flatnonzero(place % np.maximum(1, _RUN_ROWS // size) == 0)
+
+    ends = np.append(0, np.cumsum(size))
+    rows = runs(layout.units.first_slot[units], size)
+    mirrored = np.flatnonzero(layout.mirror[units])
+    rows[ends[mirrored, None] + [1, 2]] = layout.mirror[units[mirrored], None] + [0, 1]
+    stops = np.append(firsts, len(units))
+    bounds = np.column_stack([3 * stops, ends[stops]])
+    read_first = np.flatnonzero(~layout.rows_of(units[colour == 0]))
+    others = True if (layout.units.kind > Kind.SPIN).any() else None
+    found = Runs(bounds, site_table(layout, units), _flat(rows), _flat(read_first), others)
+    return found, np.bincount(colour[firsts], minlength=len(colours))
 
 
 def wire(plan: Plan) -> Wiring:
@@ -65,7 +109,11 @@ def _stream(groups: Iterable[tuple[Array, Array]]) -> Array:
 
 
 def _flat(*columns: Array) -> Array:
-    return np.column_stack([column.astype(np.uint32) for column in columns]).ravel()
+    """Records with these columns. A few blank ones lie past the end, for `lookup` to run over."""
+    blocks = [column[:, None] if column.ndim == 1 else column for column in columns]
+    count, width = len(blocks[0]), sum(block.shape[1] for block in blocks)
+    records = np.zeros((count + _SPARE_RECORDS, width), np.uint32)[:count]
+    return np.concatenate(blocks, axis=1, out=records, casting="unsafe").ravel()
 
 
 def _joined(parts: Iterable[Array]) -> Array:

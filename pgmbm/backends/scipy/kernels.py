@@ -83,14 +83,18 @@ class ScipyKernels(Kernels[Chains]):
     def held(self, chains: Chains) -> Array | None:
         return chains.is_held
 
-    def dump(self, chains: Chains) -> tuple[Array, Array]:
+    def dump(self, chains: Chains) -> Array:
+        return chains.values.T.copy()
+
+    def streams(self, chains: Chains) -> Array:
         state = chains.rng.bit_generator.state
         words = [*divmod(state["state"]["state"], _WORD), *divmod(state["state"]["inc"], _WORD)]
         words += state["has_uint32"], state["uinteger"]
-        return chains.values.T.copy(), np.array(words, np.uint64)
+        return np.array(words, np.uint64)
 
-    def load(self, chains: Chains, values: Array, streams: Array | None) -> None:
-        chains.values[:] = values.T
+    def load(self, chains: Chains, values: Array | None, streams: Array | None) -> None:
+        if values is not None:
+            chains.values[:] = values.T
         if streams is not None:
             high, low, step_high, step_low, has_spare, spare = streams.tolist()
             chains.rng.bit_generator.state = {

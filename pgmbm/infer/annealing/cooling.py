@@ -98,7 +98,7 @@ class Cooling:
     ) -> tuple[Array, Spent]:
         chains = new_chains(self._kernels, self._strict_weights, count, initial, birth)
         spent = self._sweep(chains, asked, life)
-        return self._kernels.dump(chains)[0], spent
+        return self._kernels.dump(chains), spent
 
     def _sweep(self, chains: Any, asked: Round, rng: np.random.Generator) -> Spent:
         started, made = time.perf_counter(), 0

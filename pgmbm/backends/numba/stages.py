@@ -1,0 +1,99 @@
+"""A plan's tables, each made when it is first needed, and the kernels bound to them."""
+
+from functools import cached_property
+
+import numpy as np
+
+from pgmbm.backends.interface import Start, Update
+from pgmbm.backends.numba import scores, setting, sweeps
+from pgmbm.backends.numba.chains import Chains
+from pgmbm.backends.numba.remembering import LastResult
+from pgmbm.backends.numba.threads import Stage
+from pgmbm.backends.numba.wiring import Runs, TermList, Wiring, in_runs, list_terms, site_table
+from pgmbm.ir.arguments import Array
+from pgmbm.lower.plan import Plan
+
+
+class Stages:
+    """None of them sees dense blocks, whose fields must be in the chains' `outside` beforehand."""
+
+    def __init__(self, plan: Plan, wiring: Wiring) -> None:
+        self._plan, self._layout, self.wiring = plan, plan.layout, wiring
+        self._runs: dict[tuple[int, ...], tuple[Runs, Array]] = {}
+        self._no_start = Start(*np.zeros((2, plan.layout.ones), np.float32))
+        self._written = LastResult[Array]()
+
+    def writing(self, chains: Chains, units: Array, data: Array, pick: Array, draw: bool) -> Stage:
+        """`data` must be contiguous, and of a type that numba knows."""
+        sites = self._written.of(site_table, self._layout, units)
+        data = np.asarray(data).view()
+        data.flags.writeable = False  # one compiled version then serves both kinds of array
+        arguments = (chains.values, chains.cells, chains.streams, sites, data, pick)
+        return setting.write.stage(chains.n_packs, *arguments, draw, together=chains.team_size)
+
+    def hardening(self, source: Chains, target: Chains, weights: Array) -> Stage:
+        arguments = (source.values, target.values, target.streams, weights, *self._hardened)
+        return setting.harden.stage(target.n_packs, *arguments, together=target.team_size)
+
+    def sweeping(
+        self,
+        chains: Chains,
+        weights: Array,
+        betas: Array,
+        *,
+        only: int | None = None,
+        update: Update = Update.DRAW,
+        soften: bool = False,
+        ladder: Array | None = None,
+        start: Start | None = None,
+        records: Array | None = None,
+    ) -> Stage:
+        """Of every colour, or `only` one."""
+        runs, counts = self._runs_of(*(range(len(self._plan.colours)) if only is None else [only]))
+        factors = chains.flat_ladder if ladder is None else chains.per_chain(ladder)
+        n_softened = int(counts[-1:].sum()) * soften
+        rule = (factors, int(update), n_softened, chains.no_records if records is None else records)
+        common = self._common(chains, weights, runs, start, betas)
+        return sweeps.sweep.stage(chains.n_teams, *common, *rule)
+
+    def weighing(
+        self, chains: Chains, weights: Array, betas: Array, start: Start, out: Array, *, moves: bool
+    ) -> Stage:
+        """Steps of AIS that add to `out`. Unless it `moves`, only the last colour is updated."""
+        colours = np.roll(np.arange(len(self._plan.colours)), 1).tolist()
+        runs, counts = self._runs_of(*(colours if moves else colours[:1]))
+        common = self._common(chains, weights, runs, start, betas)
+        rule = (int(counts[:1].sum()), *self._unsummed, out)
+        return sweeps.importance.stage(chains.n_teams, *common, *rule)
+
+    def scoring(self, chains: Chains, weights: Array, out: Array) -> Stage:
+        return scores.score.stage(chains.n_packs, chains.values, self._terms, weights, out)
+
+    def _common(
+        self, chains: Chains, weights: Array, runs: Runs, start: Start | None, betas: Array
+    ) -> tuple[object, ...]:
+        start = self._no_start if start is None else Start(*np.array(start, np.float32))
+        memory = chains.memory(weights.dtype)
+        return memory, self.wiring, weights, runs, start, betas.astype(np.float32)
+
+    def _runs_of(self, *colours: int) -> tuple[Runs, Array]:
+        if colours not in self._runs:
+            self._runs[colours] = in_runs(self._layout, [self._plan.colours[c] for c in colours])
+        return self._runs[colours]
+
+    @cached_property
+    def _terms(self) -> TermList:
+        return list_terms(self._layout.terms)
+
+    @cached_property
+    def _unsummed(self) -> tuple[TermList, Array]:
+        """The products without the last colour, and the slots of the other colours."""
+        plan = self._plan
+        slots = self._layout.units.slots(plan.free[: len(plan.free) - len(plan.summed)])
+        return list_terms(plan.unsummed_terms), slots.astype(np.uint32)
+
+    @cached_property
+    def _hardened(self) -> tuple[Array, Array]:
+        """The sites to draw, and the rows to copy."""
+        copied = np.flatnonzero(~self._layout.rows_of(self._plan.summed))
+        return site_table(self._layout, self._plan.summed), copied.astype(np.uint32)
