@@ -50,15 +50,21 @@ class PlainMachine:
         hidden_of, visible_of = self.weights.tocoo().coords
         parameters = (self.weights.data, self.visible_bias, self.hidden_bias)
         velocities = [np.zeros_like(values) for values in parameters]
-        for pick in np.array_split(self.rng.permutation(len(rows)), len(rows) // batch_size):
+        # Fresh arrays of this size would cost more in page faults than in arithmetic.
+        left, right = np.empty((2, len(hidden_of), batch_size), np.float32)
+
+        def on_edges(visible, hidden):
+            visible.take(visible_of, 0, left, "clip")
+            hidden.take(hidden_of, 0, right, "clip")
+            return np.einsum("ij,ij->i", left, right)
+
+        for pick in self.rng.permutation(len(rows)).reshape(-1, batch_size):
             v0 = self.draw(np.ascontiguousarray(rows[pick].T))
             h0 = self.hidden_means(v0)
             v1 = self.draw(self.visible_means(self.draw(h0)))
             h1 = self.hidden_means(v1)
-            on_edges = np.einsum("ij,ij->i", v0[visible_of], h0[hidden_of])
-            on_edges -= np.einsum("ij,ij->i", v1[visible_of], h1[hidden_of])
             gradients = (
-                on_edges / len(pick) - weight_decay * self.weights.data,
+                (on_edges(v0, h0) - on_edges(v1, h1)) / len(pick) - weight_decay * self.weights.data,
                 (v0 - v1).mean(axis=1, keepdims=True),
                 (h0 - h1).mean(axis=1, keepdims=True),
             )

@@ -50,7 +50,7 @@ class UnitType(ABC):
 
 @dataclass(frozen=True)
 class TwoState(UnitType):
-    """A unit that is `low` or 1."""
+    """A unit that is `low` or 1. Most sampling time is spent here, so arrays are reused."""
 
     low: int
 
@@ -61,22 +61,45 @@ class TwoState(UnitType):
     def log_normaliser(self, field: Array, precision: Array) -> Array:
         field = field[:, 0]
         # np.logaddexp is not vectorised, and is several times slower than this.
-        larger = np.maximum(field, self.low * field)
-        return larger + np.log1p(np.exp(-self.span * np.abs(field)))
+        rest, larger = np.abs(field) * float(-self.span), np.maximum(field, self.low * field)
+        np.log1p(np.exp(rest, out=rest), out=rest)
+        return np.add(larger, rest, out=rest)
 
     def mean(self, field: Array, precision: Array) -> Array:
         with np.errstate(over="ignore"):
-            return self.low + self.span / (1 + np.exp(-self.span * field))
+            found = np.asarray(field * float(-self.span))
+            np.exp(found, out=found)
+        found += 1
+        np.divide(self.span, found, out=found)
+        return np.add(self.low, found, out=found) if self.low else found
 
     def mode(self, field: Array, precision: Array) -> Array:
         return self.low + self.span * (field > 0).astype(field.dtype)
 
     def draw_about(self, mean: Array, precision: Array, rng: np.random.Generator) -> Array:
-        threshold = self.low + self.span * rng.random(mean.shape, dtype=mean.dtype)
-        return self.low + self.span * (threshold < mean).astype(mean.dtype)
+        threshold = self._stretched(_uniforms(mean, rng))
+        return self._stretched(np.less(threshold, mean, out=threshold))
 
     def field_for(self, mean: Array, precision: Array) -> Array:
         return np.log((mean - self.low) / (1 - mean)) / self.span
+
+    def _stretched(self, shares: Array) -> Array:
+        """In place, from between 0 and 1 to between the two values."""
+        if self.low:
+            shares *= self.span
+            shares += self.low
+        return shares
+
+
+def _uniforms(like: Array, rng: np.random.Generator) -> Array:
+    """What `rng.random` gives, which makes float32 numbers at half the speed of their bits."""
+    source = rng.bit_generator
+    is_bulk = like.dtype == np.float32 and like.size >= 4096 and like.size % 2 == 0
+    if not (is_bulk and isinstance(source, np.random.PCG64)) or source.state["has_uint32"]:
+        return rng.random(like.shape, dtype=like.dtype)
+    bits = source.random_raw(like.size // 2).astype("<u8", copy=False).view("<u4")
+    bits >>= 8
+    return np.multiply(bits.view("<i4"), 2.0**-24, dtype=np.float32).reshape(like.shape)
 
 
 class Gaussian(UnitType):

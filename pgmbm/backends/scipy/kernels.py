@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from pgmbm.backends import dense
 from pgmbm.backends.interface import UNIT_BETA, Kernels, Start, Update
 from pgmbm.backends.scipy.fields import Fields
+from pgmbm.backends.scipy.sites import Cohort, Selection, Site, cohorts
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.energy import products_at
 from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.unit_types import Gaussian, TwoState
-from pgmbm.ir.units import Batch
+from pgmbm.ir.unit_types import Categorical, Gaussian, TwoState
 from pgmbm.lower.layout import Terms
 from pgmbm.lower.plan import Plan
 
@@ -27,29 +28,6 @@ class Chains:
     is_held: Array | None = None  # (first chains, units)
 
 
-class Site(NamedTuple):
-    """A batch of units and their conditional: exp(constant + field . x - precision x^2 / 2)."""
-
-    batch: Batch
-    field: Array
-    precision: Any
-    constant: Any
-
-    def tempered(self, beta: Any, start: Start | None) -> "Site":
-        field, precision = beta * self.field, beta * self.precision
-        if start is not None:
-            slots = self.batch.slots[..., None]
-            field += (1 - beta) * start.field[slots].astype(field.dtype)
-            precision = precision + (1 - beta) * start.precision[slots].astype(field.dtype)
-        return Site(self.batch, field, precision, beta * self.constant)
-
-    def log_normaliser(self) -> Array:
-        # A Gaussian's grows as the square of its mean, which float32 cannot take differences of.
-        field = self.field.astype(float) if isinstance(self.batch.type, Gaussian) else self.field
-        each = self.batch.type.log_normaliser(field, self.precision) + self.constant
-        return each.sum(axis=0, dtype=float)
-
-
 class ScipyKernels(Kernels[Chains]):
     name = "scipy"
 
@@ -57,8 +35,18 @@ class ScipyKernels(Kernels[Chains]):
         super().__init__(plan, threads)
         self._layout, self._dense = plan.layout, dense.Products(plan.layout.blocks)
         self._fields = [Fields(plan, units) for units in plan.colours]
-        self._batches = [list(plan.layout.units.batches(units)) for units in plan.colours]
+        self._cohorts = [cohorts(plan.layout, units) for units in plan.colours]
+        #: Where each cohort stands among the fields of its colour.
+        self._places = [
+            [Selection(fields.place[cohort.slots]) for cohort in colour]
+            for fields, colour in zip(self._fields, self._cohorts, strict=True)
+        ]
+        self._written: tuple[Array | None, list[Cohort]] = (None, [])
         self._summed_rows = plan.layout.rows_of(plan.summed)
+
+    @cached_property
+    def _all_terms(self) -> tuple[Terms, tuple[Terms, ...]]:
+        return self._biases_apart(self._layout.terms)
 
     def chains(self, count: int, rng: np.random.Generator, like: Chains | None = None) -> Chains:
         values = np.zeros((self._layout.n_rows, count), np.float32)
@@ -68,14 +56,19 @@ class ScipyKernels(Kernels[Chains]):
     def write(
         self, chains: Chains, units: Array, data: Array, pick: Array, *, draw: bool = False
     ) -> None:
-        all_units, values = self._layout.units, chains.values[:, : len(pick)]
-        values[all_units.slots(units)] = all_units.take(units).slot_values(data[pick]).T
-        for batch in all_units.batches(units):
-            if isinstance(batch.type, TwoState):
-                given = values[batch.slots]
-                if draw:
-                    given = batch.type.draw_about(given, given, chains.rng)
-                self._store(values, batch, given)
+        if self._written[0] is not units:
+            self._written = (units, cohorts(self._layout, units))
+        columns, rows = np.empty(len(self._layout.units), np.int64), data[pick].T
+        columns[units] = np.arange(len(units))
+        for cohort in self._written[1]:
+            given = np.ascontiguousarray(
+                Selection(columns[cohort.units, None]).of(rows), np.float32
+            )
+            if isinstance(cohort.type, Categorical):
+                given = given == np.arange(cohort.slots.shape[1])[:, None]
+            elif draw and isinstance(cohort.type, TwoState):
+                given = cohort.type.draw_about(given, given, chains.rng)
+            cohort.store(chains.values[:, : len(pick)], given)
 
     def hold(self, chains: Chains, is_held: Array) -> None:
         chains.is_held = is_held
@@ -139,11 +132,9 @@ class ScipyKernels(Kernels[Chains]):
     def harden(self, source: Chains, target: Chains, weights: Array) -> None:
         values = target.values
         values[:] = source.values
-        for batch in self._batches[-1] if self._batches else ():
-            precision = self._precision(batch, weights)
-            self._store(
-                values, batch, batch.type.draw_about(values[batch.slots], precision, target.rng)
-            )
+        for cohort in self._cohorts[-1] if self._cohorts else ():
+            means, precision = cohort.rows.of(values), self._precision(cohort, weights)
+            cohort.store(values, cohort.type.draw_about(means, precision, target.rng))
 
     def score(self, chains: Chains, weights: Array) -> Array:
         nothing = np.zeros(self._layout.n_rows, bool)
@@ -151,12 +142,17 @@ class ScipyKernels(Kernels[Chains]):
 
     def contrast(self, first: Chains, first_shares: Array, second: Chains, shares: Array) -> Array:
         parts = first.values[:, : len(first_shares)], second.values[:, : len(shares)]
-        values = np.hstack(parts)
         signed = np.append(first_shares, -shares).astype(np.float32)
         gradient = np.zeros(self._layout.n_parameters, np.float32)
-        for rows, parameter in self._layout.terms:
-            for some in row_chunks(len(rows), 16 * len(signed)):
-                gradient[parameter[some]] = products_at(values, rows[some]) @ signed
+        values = np.hstack(parts)
+        biases, terms = self._all_terms
+        gradient[biases.parameter] = (values @ signed)[biases.rows[:, 1]]
+        weighted = values * signed
+        for rows, parameter in terms:
+            # So few at a time that the rows which are gathered stay in cache.
+            for some in row_chunks(len(rows), 32 * len(signed)):
+                sides = products_at(weighted, rows[some, :1]), products_at(values, rows[some, 1:])
+                gradient[parameter[some]] = np.einsum("tc,tc->t", *sides)
         self._dense.contrast(*parts, signed, gradient)
         return gradient
 
@@ -164,66 +160,71 @@ class ScipyKernels(Kernels[Chains]):
         plan, values = self.plan, chains.values
         log_weights = np.zeros(values.shape[1])
         unsummed = self._layout.units.slots(plan.free[: len(plan.free) - len(plan.summed)])
-        field, precision = start.field[unsummed], start.precision[unsummed]
+        # Biases join the start's fields in one vector.
+        slope, precision = np.zeros((2, len(values)), weights.dtype)
+        slope[unsummed], precision[unsummed] = -start.field[unsummed], start.precision[unsummed]
+        (biases, terms), is_curved = self._biases_apart(plan.unsummed_terms), precision.any()
+        np.add.at(slope, biases.rows[:, 1], weights[biases.parameter])
         for before, beta in zip(betas[:-1].tolist(), betas[1:].tolist(), strict=True):
-            score = self._score(plan.unsummed_terms, self._summed_rows, values, weights)
-            moving = values[unsummed]
-            score -= field @ moving - (precision @ moving**2 / 2 if precision.any() else 0)
+            score = self._score(terms, self._summed_rows, values, weights) + slope @ values
+            if is_curved:
+                score += precision @ values**2 / 2
             log_weights += (beta - before) * score
             for site in self._sites(-1, chains, weights) if plan.colours else ():
                 now = site.tempered(beta, start)
-                log_weights += now.log_normaliser() - site.tempered(before, start).log_normaliser()
-                self._update(chains, now, Update.DRAW)
+                means = site.cohort.type.mean(now.field, now.precision)
+                log_weights += site.gain(before, beta, start, means)
+                drawn = site.cohort.type.draw_about(means, now.precision, chains.rng)
+                site.cohort.store(values, drawn)
             for colour in range(len(self._fields) - 1):
                 for site in self._sites(colour, chains, weights):
                     self._update(chains, site.tempered(beta, start), Update.DRAW)
         return log_weights
 
+    def _biases_apart(self, terms: tuple[Terms, ...]) -> tuple[Terms, tuple[Terms, ...]]:
+        """The products with the row of ones, which need no gathering, and all the others."""
+        pairs, *higher = terms
+        is_bias = pairs.rows[:, 0] == self._layout.ones
+        return pairs.take(is_bias), (pairs.take(~is_bias), *higher)
+
     def _sites(self, colour: int, chains: Chains, weights: Array) -> Iterator[Site]:
         place = self._fields[colour].place
         fields = self._fields[colour](weights, chains.values)
-        for batch in self._batches[colour]:
-            field, constant = fields[place[batch.slots]], 0.0
-            mirror = self._layout.mirror[batch.units]
-            if isinstance(batch.type, TwoState) and mirror.any():
+        for cohort, among in zip(self._cohorts[colour], self._places[colour], strict=True):
+            field, constant, mirror = among.of(fields), 0.0, cohort.mirror
+            if mirror is not None and isinstance(cohort.type, TwoState):
                 # Fields on the two indicators amount to a field on the value and a constant.
                 low, high = (fields[place[mirror + k]] * (mirror > 0)[:, None] for k in (0, 1))
-                field = field + ((high - low) / batch.type.span)[:, None]
-                constant = (low - batch.type.low * high) / batch.type.span
-            yield Site(batch, field, self._precision(batch, weights), constant)
+                field = field + ((high - low) / cohort.type.span)[:, None]
+                constant = (low - cohort.type.low * high) / cohort.type.span
+            yield Site(cohort, field, self._precision(cohort, weights), constant)
 
-    def _precision(self, batch: Batch, weights: Array) -> Any:
-        if isinstance(batch.type, Gaussian):
-            return -2 * weights[self._layout.square[batch.units], None, None]
+    def _precision(self, cohort: Cohort, weights: Array) -> Any:
+        if isinstance(cohort.type, Gaussian):
+            return -2 * weights[self._layout.square[cohort.units], None, None]
         return 0.0
 
     def _update(self, chains: Chains, site: Site, how: Update) -> None:
-        batch, field, precision, _ = site
+        cohort, field, precision, _ = site
         if how == Update.MEAN:
-            new = batch.type.mean(field, precision)
+            new = cohort.type.mean(field, precision)
         elif how == Update.DESCEND:
-            new = batch.type.mode(field, precision)
-            if isinstance(batch.type, TwoState):
-                new[(field == 0) & (chains.values[batch.slots] == 1)] = 1
-        elif how == Update.METROPOLIS and isinstance(batch.type, TwoState):
-            old = chains.values[batch.slots]
-            flipped = batch.type.low + 1 - old
+            new = cohort.type.mode(field, precision)
+            if isinstance(cohort.type, TwoState):
+                new[(field == 0) & (cohort.rows.of(chains.values) == 1)] = 1
+        elif how == Update.METROPOLIS and isinstance(cohort.type, TwoState):
+            old = cohort.rows.of(chains.values)
+            flipped = cohort.type.low + 1 - old
             allowance = chains.rng.standard_exponential(old.shape, np.float32)
             new = np.where((old - flipped) * field < allowance, flipped, old)
         else:
-            new = batch.type.draw(field, precision, chains.rng)
-        if chains.is_held is not None and (is_held := chains.is_held[:, batch.units]).any():
+            new = cohort.type.draw(field, precision, chains.rng)
+        if chains.is_held is not None and (is_held := chains.is_held[:, cohort.units]).any():
             first = np.s_[..., : len(is_held)]
-            new[first] = np.where(is_held.T[:, None], chains.values[batch.slots][first], new[first])
-        self._store(chains.values, batch, new)
-
-    def _store(self, values: Array, batch: Batch, new: Array) -> None:
-        values[batch.slots] = new
-        mirror = self._layout.mirror[batch.units]
-        if isinstance(batch.type, TwoState) and mirror.any():
-            high = (new[mirror > 0, 0] - batch.type.low) / batch.type.span
-            values[mirror[mirror > 0]] = 1 - high
-            values[mirror[mirror > 0] + 1] = high
+            new[first] = np.where(
+                is_held.T[:, None], cohort.rows.of(chains.values)[first], new[first]
+            )
+        cohort.store(chains.values, new)
 
     def _score(
         self, terms: Iterable[Terms], ignored: Array, values: Array, weights: Array

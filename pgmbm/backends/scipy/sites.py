@@ -1,0 +1,96 @@
+"""Batches of units in the array of chains, and their conditional distributions."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgmbm.backends.interface import Start
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.unit_types import Gaussian, TwoState, UnitType
+from pgmbm.lower.layout import Layout
+
+_BINARY = TwoState(low=0)
+
+
+class Selection:
+    """Some rows of a 2-d array, by an index of any shape. Without gaps, they are not copied."""
+
+    def __init__(self, index: Array) -> None:
+        flat, self._shape = index.ravel(), index.shape
+        self._which = slice(flat[0], flat[-1] + 1) if (np.diff(flat) == 1).all() else flat
+
+    def of(self, array: Array) -> Array:
+        return array[self._which].reshape(*self._shape, array.shape[1])
+
+    def put(self, array: Array, new: Array) -> None:
+        array[self._which] = new.reshape(len(new) * new.shape[1], array.shape[1])
+
+
+class Cohort(NamedTuple):
+    """A `Batch` of units, with its place in a layout."""
+
+    type: UnitType
+    units: Array
+    slots: Array
+    rows: Selection
+    #: Each unit's first indicator row, or 0; None if no unit has one.
+    mirror: Array | None
+
+    def store(self, values: Array, new: Array) -> None:
+        self.rows.put(values, new)
+        if self.mirror is not None and isinstance(self.type, TwoState):
+            has_one = self.mirror > 0
+            high = (new[has_one, 0] - self.type.low) / self.type.span
+            values[self.mirror[has_one]] = 1 - high
+            values[self.mirror[has_one] + 1] = high
+
+
+def cohorts(layout: Layout, units: Array) -> list[Cohort]:
+    found = []
+    for batch in layout.units.batches(units):
+        mirror = layout.mirror[batch.units]
+        found.append(Cohort(*batch, Selection(batch.slots), mirror if mirror.any() else None))
+    return found
+
+
+class Site(NamedTuple):
+    """A cohort and its conditional: exp(constant + field . x - precision x^2 / 2)."""
+
+    cohort: Cohort
+    field: Array
+    precision: Any
+    constant: Any
+
+    def tempered(self, beta: Any, start: Start | None) -> "Site":
+        if start is None and isinstance(beta, float) and beta == 1:
+            return self
+        field, precision = beta * self.field, beta * self.precision
+        if start is not None:
+            if (own := self._own(start.field)).any():
+                field += (1 - beta) * own
+            if isinstance(self.cohort.type, Gaussian):
+                precision = precision + (1 - beta) * self._own(start.precision)
+        return Site(self.cohort, field, precision, beta * self.constant)
+
+    def log_normalisers(self) -> Array:
+        # A Gaussian's grows as the square of its mean, which float32 cannot take differences of.
+        field = self.field.astype(float) if isinstance(self.cohort.type, Gaussian) else self.field
+        return self.cohort.type.log_normaliser(field, self.precision) + self.constant
+
+    def gain(self, before: float, beta: float, start: Start, means: Array) -> Array:
+        """What each chain's log normalisers gain from `before` to `beta`, which gives `means`.
+
+        A binary unit whose field rises by d gains -log(1 + mean (exp(-d) - 1)). That is half the
+        work of two normalisers, but loses digits unless d is small.
+        """
+        if self.cohort.type == _BINARY and self.cohort.mirror is None:
+            own = self._own(start.field)
+            falls = (before - beta) * (self.field - own if own.any() else self.field)
+            if max(falls.max(), -falls.min()) < 1:
+                np.multiply(np.expm1(falls, out=falls), means, out=falls)
+                return -np.log1p(falls, out=falls).sum(axis=(0, 1), dtype=float)
+        now, then = self.tempered(beta, start), self.tempered(before, start)
+        return (now.log_normalisers() - then.log_normalisers()).sum(axis=0, dtype=float)
+
+    def _own(self, by_slot: Array) -> Array:
+        return self.cohort.rows.of(by_slot[:, None]).astype(self.field.dtype)
