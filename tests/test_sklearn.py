@@ -100,24 +100,6 @@ def test_partial_fit_goes_on_learning_and_pickles_midway(scale, digits):
     assert pgmbm.compile(machine.model_).log_likelihood(X).value > likelihood
 
 
-@pytest.mark.parametrize(
-    ("convert", "topology"),
-    [(np.asarray, "dense"), (sparse.csr_array, "xbm"), (lambda X: 2 * X - 1, "xbm")],
-)
-def test_a_step_in_place_is_the_training_loop_s(convert, topology, digits):
-    batches = [convert(digits[0][start : start + 30]) for start in (0, 30, 60)]
-    quick, plain = (small(topology=topology).partial_fit(batches[0]) for _ in range(2))
-    first = quick.model_.terms()
-    for batch in batches[1:]:
-        plain._edges = None
-        quick.partial_fit(batch), plain.partial_fit(batch)
-    assert "model_" not in vars(quick)
-    assert quick.components_ == pytest.approx(plain.components_, abs=1e-6)
-    assert first != quick.model_.terms() == pytest.approx(plain.model_.terms(), abs=1e-6)
-    with pytest.raises(pgmbm.PgmbmError, match="found 5"):
-        quick.partial_fit(np.full((1, 64), 5))
-
-
 def test_topologies_and_column_names(digits):
     frame = pd.DataFrame(digits[0], columns=[f"pixel {i}" for i in range(64)])
     machine = small(topology=passes.FixProb(n_weights=100)).set_output(transform="pandas")

@@ -125,6 +125,8 @@ class Coordinates:
 def _couplings(model: Model, is_fixed: Array) -> tuple[Array, Array]:
     """The positions of the trained pairs of Gaussians, and their ends, numbered from 0."""
     pairs, first = model.factors(2)[0], len(model.factors(1)[0])
+    if len(model.units.gaussians) < 2:
+        pairs = pairs[:0]
     is_gaussian = np.isin(model.units.slot_unit, model.units.gaussians)
     chosen = np.flatnonzero(is_gaussian[pairs].all(axis=1) & ~is_fixed[first : first + len(pairs)])
     return first + chosen, np.unique(pairs[chosen], return_inverse=True)[1].reshape(-1, 2)

@@ -7,8 +7,7 @@ leaves test rows a little outside its range.
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.special import expit, log_expit
+from scipy.special import log_expit
 
 from pgmbm.interop.sklearn.base import dense
 from pgmbm.ir.arguments import Array
@@ -40,29 +39,6 @@ class Layers(NamedTuple):
         sigma = units.sigma[:n_visible].copy()
         return cls(weights, hidden_biases, visible_biases, sigma, Kind(units.kind[0]))
 
-    def into(self, model: Model) -> Model:
-        """The model that these came from, with their present weights and biases."""
-        biased, pairs = model.factors(1)[0], model.factors(2)[0]
-        biases = np.concatenate([self.visible_biases, self.hidden_biases])[biased[:, 0]]
-        weights = self.weights[pairs[:, 1] - len(self.visible_biases), pairs[:, 0]]
-        return model.with_factors(biased, biases).with_factors(pairs, weights)
-
-    def step(self, rows: Any, visible: Array, hidden: Array, rate: float, edges: Any) -> None:
-        """Move, in place, by the statistics of `rows` less those of the chains' states."""
-        parts, dtype = (rows, visible), self.weights.dtype
-        shares = np.repeat(
-            [rate / rows.shape[0], -rate / len(visible)], [rows.shape[0], len(visible)]
-        )
-        stacked = (
-            sparse.vstack(parts, "csr", dtype)
-            if sparse.issparse(rows)
-            else np.vstack(parts, dtype=dtype)
-        )
-        pulls = np.vstack([expit(self.hidden_fields(rows)), hidden]) * shares[:, None]
-        np.add(self.weights, pulls.astype(dtype).T @ stacked, out=self.weights, where=edges)
-        self.hidden_biases[:] += pulls.sum(axis=0)
-        self.visible_biases[:] += shares @ stacked
-
     def hidden_fields(self, X: Any) -> Array:
         return X @ self.weights.T + self.hidden_biases
 
@@ -93,14 +69,6 @@ class Layers(NamedTuple):
         fields = self.hidden_fields(rows)[:, None]
         gains = _log_sum(fields + flips[..., None] * self.weights.T[columns]) - _log_sum(fields)
         return width * log_expit(-gains - flips * self.visible_biases[columns]).mean(axis=1)
-
-
-def edges_of(model: Model) -> Array | bool:
-    """Which entries of `Layers.weights` are factors: a mask, or True for all."""
-    pairs, n_visible = model.factors(2)[0], len(model.units.observed)
-    mask = np.zeros((len(model.units.hidden), n_visible), bool)
-    mask[pairs[:, 1] - n_visible, pairs[:, 0]] = True
-    return bool(mask.all()) or mask
 
 
 def _log_sum(fields: Array) -> Array:

@@ -1,7 +1,6 @@
 """A transformer that stands in for `sklearn.neural_network.BernoulliRBM`."""
 
 from collections.abc import Mapping
-from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -19,9 +18,8 @@ from pgmbm.interop.sklearn.base import (
     seeded,
     training_order,
 )
-from pgmbm.interop.sklearn.layers import Layers, edges_of
+from pgmbm.interop.sklearn.layers import Layers
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import one_of
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import KINDS, Unit
@@ -90,6 +88,7 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
         options = self._step_options() | {"method": "pcd", "center": True, "momentum": 0.8}
         options["learning_rate"] = {"start": options["learning_rate"], "end": 0}
         self._train(model, rows, weights, rng, **options)
+        require_two_layers(self.model_)
         self._publish(X.dtype)
         starts = X[rng.integers(X.shape[0], size=self.batch_size)]
         self.h_samples_ = self._layers.draw_hidden(starts, rng).astype(X.dtype)
@@ -97,26 +96,20 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Take one step on these rows, with the chains of `h_samples_` carried on."""
-        is_first = not hasattr(self, "components_")
+        is_first = not hasattr(self, "model_")
         X, rng = self._validated(X, reset=is_first), self._next_generator()
         if is_first:
             model, rows = self._start(X, rng)
             self.h_samples_, self.n_iter_ = np.zeros((self.batch_size, self.n_components)), 0
-        elif self._edges is not None:
-            return self._step_in_place(self._rows(X), rng)
         else:
+            self._check_parameters()
             model, rows = self.model_, self._rows(X)
         program, options = self._program(model), self._step_options()
-        options |= {"method": partial(self._free_states, rng), "epochs": 1, "batch_size": "all"}
-        program.fit(rows, rng=rng.spawn(1)[0], progress=False, **options)
+        options |= {"method": self._advance_chains, "epochs": 1, "batch_size": "all"}
+        self.history_ = program.fit(rows, rng=rng, progress=False, **options)
         self.model_ = program.model
         self._publish(X.dtype)
         return self
-
-    @cached_property
-    def model_(self) -> Model:  # type: ignore[override]
-        """Training sets it, but after steps in place it is made only when it is asked for."""
-        return self._layers.into(self._structure)
 
     def transform(self, X: Any) -> Array:
         """P(h = 1 | v) of each hidden unit."""
@@ -181,37 +174,20 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
         }
 
     def _publish(self, dtype: Any) -> None:
-        require_two_layers(self.model_)
         *arrays, _ = Layers.of(self.model_)
         self.components_, self.intercept_hidden_, self.intercept_visible_, self.sigma_ = (
             np.asarray(array, dtype) for array in arrays
         )
-        self._structure = self.model_
-        is_plain = self.visible_ != "gaussian" and not self.model_.frozen
-        self._edges = edges_of(self.model_) if is_plain else None
-
-    def _step_in_place(self, rows: Any, rng: np.random.Generator) -> Self:
-        """The step that `Program.fit` would take, whose set-up costs several times as much."""
-        self._check_parameters()
-        streamed_rows(self._structure.units, rows, fractions=True)
-        layers, rate = self._layers, self._step_options()["learning_rate"]
-        layers.step(rows, self._advance_chains(layers, rng), self.h_samples_, rate, self._edges)
-        self.__dict__.pop("model_", None)
-        return self
 
     def _next_generator(self) -> np.random.Generator:
         if not hasattr(self, "random_state_"):
             self.random_state_ = check_random_state(self.random_state)
         return seeded(self.random_state_)
 
-    def _advance_chains(self, layers: Layers, rng: np.random.Generator) -> Array:
-        """Gives their visible states."""
+    def _advance_chains(self, model: Model, rng: np.random.Generator) -> tuple[Array, Array]:
+        layers = Layers.of(model)
         visible = layers.draw_visible(self.h_samples_, rng)
         self.h_samples_ = layers.draw_hidden(visible, rng)
-        return visible
-
-    def _free_states(self, rng: np.random.Generator, model: Model, _: Any) -> tuple[Array, Array]:
-        visible = self._advance_chains(Layers.of(model), rng)
         return np.hstack([visible, self.h_samples_]), np.full(len(visible), 1 / len(visible))
 
 
