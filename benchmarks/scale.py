@@ -208,11 +208,11 @@ def tables(result: dict[str, Any]) -> dict[str, str]:
     largest = _square(result)[-1]
     return {
         "scale": table(["", *map(_name, models), "10x the weights", "less system time"], lines),
-        "scale queries": table(
+        "scale-queries": table(
             ["query", _name(largest)],
             [[label, f"{figure(largest[query], 2)} s"] for query, label in QUERIES.items()],
         ),
-        "scale rows": table(
+        "scale-rows": table(
             ["job", f"{few:,} rows", f"{many:,} rows", "bytes for each further row"],
             [
                 [name, *(f"{peak / 1e6:.1f} MB" for peak in peaks), _per_row(peaks, many - few)]
