@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
 
 import numpy as np
 
-from pgmbm.ir.arguments import Array, positive, whole
+from pgmbm.ir.arguments import Array, positive, share, whole
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.train.schedules import Curve, Schedule, curve
@@ -36,7 +36,7 @@ class Pruning:
 
     def __post_init__(self) -> None:
         whole("prune.n_weights", self.n_weights, minimum=0)
-        _share("prune.fraction", self.fraction)
+        share("prune.fraction", self.fraction)
         whole("prune.rounds", self.rounds)
 
 
@@ -49,9 +49,9 @@ class Rewiring:
     until: float = 0.7
 
     def __post_init__(self) -> None:
-        _share("rewire.fraction", self.fraction)
+        share("rewire.fraction", self.fraction)
         whole("rewire.every", self.every)
-        _share("rewire.until", self.until)
+        share("rewire.until", self.until)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +114,7 @@ class Training:
             if getattr(self, name) is not None:
                 whole(name, getattr(self, name))
         if self.average is not None:
-            _share("average", self.average)
+            share("average", self.average)
         for name in ("tolerance", "seconds", "weight_bound", "bias_bound"):
             if getattr(self, name) is not None:
                 positive(name, getattr(self, name))
@@ -176,11 +176,6 @@ def _nested(name: str, kind: type, value: Any) -> Any:
         return kind(**value)
     except TypeError:
         raise InvalidValueError(f"{name} needs {known[0]}") from None
-
-
-def _share(name: str, value: Any) -> None:
-    if positive(name, value) > 1:
-        raise InvalidValueError(f"{name} must be at most 1, not {value!r}")
 
 
 def _rate(name: str, value: Any) -> float:
