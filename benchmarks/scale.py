@@ -23,6 +23,7 @@ from pgmbm.lower.plan import lower
 SIDES = [10**4, 10**5, 10**6]
 LOPSIDED = [(784, 27_000), (10**6, 1000)]
 N_ROWS, ENTRIES_PER_ROW, QUERY_ROWS = 100, 100, 8
+BIAS = -2.0
 ROW_COUNTS, WIDTH = [20_000, 200_000], 1000
 STAGES = {
     "xbm": "Algorithm 1 with `data`, and `compile`",
@@ -34,7 +35,7 @@ STAGES = {
     "step": "`fit`, one batch of 100 rows",
 }
 #: The stages that are in the operating system only to get fresh memory.
-COMPUTING = ("xbm", "fixprob", "lower", "setup")
+COMPUTING = ("xbm", "fixprob", "lower")
 QUERIES = {
     "transform": f"`transform`, {QUERY_ROWS} rows",
     "reconstruct": f"`reconstruct`, {QUERY_ROWS} rows",
@@ -52,29 +53,35 @@ def sparse_bits(n_rows: int, width: int, seed: int = 0) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(columns), bool), places), (n_rows, width)).astype(np.uint8)
 
 
-def stages(n_visible: int, n_hidden: int, repeats: int, with_queries: bool) -> dict[str, Any]:
+class _Times(dict[str, float]):
+    """Seconds by name, and under "NAME own" those not spent in the operating system."""
+
+    def __call__(self, name: str, work: Callable[[], Any]) -> Any:
+        began, in_system = time.perf_counter(), _system_seconds()
+        result = work()
+        self[name] = time.perf_counter() - began
+        self[f"{name} own"] = self[name] - (_system_seconds() - in_system)
+        return result
+
+
+def _system_seconds() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_stime
+
+
+def stages(n_visible: int, n_hidden: int, repeats: int) -> dict[str, Any]:
     """The median seconds of each stage. A small run first takes imports and compiling aside."""
-    _pipeline(300, 200, with_queries)
-    runs = [_pipeline(n_visible, n_hidden, with_queries) for _ in range(repeats)]
+    _pipeline(3000, 2000)
+    runs = [_pipeline(n_visible, n_hidden) for _ in range(repeats)]
     return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
 
 
-def _pipeline(n_visible: int, n_hidden: int, with_queries: bool) -> dict[str, float]:
-    found: dict[str, float] = {}
-
-    def timed(name: str, work: Callable[[], Any]) -> Any:
-        began, in_system = time.perf_counter(), _system_seconds()
-        result = work()
-        found[name] = time.perf_counter() - began
-        found[f"{name} own"] = found[name] - (_system_seconds() - in_system)
-        return result
-
+def _pipeline(n_visible: int, n_hidden: int) -> dict[str, float]:
     def generate() -> pgmbm.Program:
         return pgmbm.compile(pgmbm.xbm(n_visible, n_hidden, data=rows, rng=0), backend="numba")
 
-    rows = sparse_bits(N_ROWS, n_visible)
+    rows, timed = sparse_bits(N_ROWS, n_visible), _Times()
     program = timed("xbm", generate)
-    found["edges"] = edges = program.model.n_weights
+    timed["edges"] = edges = program.model.n_weights
     _check_topology(program.model, rows)
 
     bare = program.model.with_factors(np.empty((0, 2), int), [])
@@ -88,26 +95,28 @@ def _pipeline(n_visible: int, n_hidden: int, with_queries: bool) -> dict[str, fl
 
     before = _reconstruction_error(program.model, rows[:QUERY_ROWS])
     history = timed("fit", lambda: program.fit(rows, rng=0))
-    step = found["step"] = found["step own"] = statistics.median(e.seconds for e in history)
-    for kind in ("", " own"):
-        found[f"setup{kind}"] = found.pop(f"fit{kind}") - step * len(history)
+    timed["step"] = statistics.median(epoch.seconds for epoch in history)
+    timed["setup"] = timed["fit"] - timed["step"] * len(history)
     assert _reconstruction_error(program.model, rows[:QUERY_ROWS]) < 0.8 * before
-
-    if with_queries:
-        hidden, visible = _up_and_down(program.model, rows[:QUERY_ROWS])
-        features = timed("transform", lambda: program.transform(rows[:QUERY_ROWS]))
-        assert np.abs(features - hidden).max() < 1e-9
-        means = timed("reconstruct", lambda: program.reconstruct(rows[:QUERY_ROWS]))
-        assert np.abs(means - visible).max() < 0.01  # a hub's field is a long sum in float32
-        with warnings.catch_warnings(action="ignore", category=pgmbm.PgmbmWarning):
-            drawn = timed("sample", lambda: program.sample(3, burn_in=10, thin=1, rng=0))
-        assert drawn.shape == (3, n_visible)
-        assert 0 < drawn.mean() < 0.5
-    return found
+    return timed
 
 
-def _system_seconds() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_stime
+def queries(side: int) -> dict[str, Any]:
+    _queries(1000)
+    return _queries(side)
+
+
+def _queries(side: int) -> dict[str, float]:
+    model = pgmbm.xbm(side, side, rng=0).with_factors(np.arange(2 * side)[:, None], BIAS)
+    program, rows = pgmbm.compile(model, backend="numba"), sparse_bits(QUERY_ROWS, side)
+    (hidden, visible), timed = _up_and_down(model, rows), _Times()
+    assert np.abs(timed("transform", lambda: program.transform(rows)) - hidden).max() < 1e-9
+    # A hub's field is a long sum in float32.
+    assert np.abs(timed("reconstruct", lambda: program.reconstruct(rows)) - visible).max() < 0.01
+    with warnings.catch_warnings(action="ignore", category=pgmbm.PgmbmWarning):
+        drawn = timed("sample", lambda: program.sample(3, burn_in=10, thin=1, rng=0))
+    assert abs(drawn.mean() - special.expit(BIAS)) < 0.03  # the weights are small
+    return timed
 
 
 def _check_topology(model: pgmbm.Model, rows: sparse.csr_array) -> None:
@@ -170,14 +179,17 @@ def _peaks(rows: Any) -> tuple[dict[str, int], float]:
 def measure(quick: bool) -> dict[str, Any]:
     shrink = 100 if quick else 1
     shapes = [(side // shrink,) * 2 for side in SIDES[quick:]] + ([] if quick else LOPSIDED)
-    models = []
-    for n_visible, n_hidden in shapes:
-        repeats = 1 if quick or n_visible >= 10**6 else 3
-        with_queries = n_visible == n_hidden == SIDES[-1] // shrink
-        found = in_process(stages, n_visible, n_hidden, repeats, with_queries)
-        models.append({"shape": [n_visible, n_hidden], **found})
+    models = [
+        {"shape": shape, **in_process(stages, *shape, 1 if quick or shape[0] >= 10**6 else 3)}
+        for shape in shapes
+    ]
     counts = [count // shrink for count in ROW_COUNTS]
-    return {"models": models, "counts": counts, "rows": in_process(memory_by_rows, counts)["peaks"]}
+    return {
+        "models": models,
+        "queries": in_process(queries, SIDES[-1] // shrink),
+        "counts": counts,
+        "rows": in_process(memory_by_rows, counts)["peaks"],
+    }
 
 
 def _square(result: dict[str, Any]) -> list[dict[str, Any]]:
@@ -205,12 +217,15 @@ def tables(result: dict[str, Any]) -> dict[str, str]:
         own = f"{_growth(*_square(result)[-2:], f'{stage} own'):.1f}x" if stage in COMPUTING else ""
         lines.append([label, *(f"{figure(model[stage], 2)} s" for model in models), growths, own])
     lines.append(["peak memory", *(f"{figure(m['peak'] / 1e9, 2)} GB" for m in models), "", ""])
-    largest = _square(result)[-1]
+    largest, asked = _square(result)[-1], result["queries"]
     return {
         "scale": table(["", *map(_name, models), "10x the weights", "less system time"], lines),
         "scale-queries": table(
             ["query", _name(largest)],
-            [[label, f"{figure(largest[query], 2)} s"] for query, label in QUERIES.items()],
+            [
+                *([label, f"{figure(asked[query], 2)} s"] for query, label in QUERIES.items()),
+                ["peak memory", f"{figure(asked['peak'] / 1e9, 2)} GB"],
+            ],
         ),
         "scale-rows": table(
             ["job", f"{few:,} rows", f"{many:,} rows", "bytes for each further row"],
