@@ -15,6 +15,8 @@ from pgmbm.lower.layout import Layout
 _MAX_NARROW = 4
 # With fewer pairs than this to a row, keeping shadows costs more than it saves.
 _LOOKUP_DEGREE = 8
+# These spare rows keep one team's shadow out of the next one's cache lines.
+_LINE_OF_ROWS = 8
 
 
 class Memory(NamedTuple):
@@ -72,7 +74,7 @@ class Chains:
         self._fields_shape = self.n_teams * self.team_size, 2 * longest_run(layout)
         self._fields: dict[Any, Array] = {}
         shaded_rows = layout.n_rows * (self.team_size == 2)
-        self._shadows = aligned_zeros((self.n_teams, shaded_rows, 2), packed(np.int32, 8))
+        self._shadows = aligned_zeros((self.n_teams, shaded_rows + _LINE_OF_ROWS, 2), np.uint32)
 
     def memory(self, dtype: np.dtype[Any]) -> Memory:
         """For fields that are summed in this precision."""

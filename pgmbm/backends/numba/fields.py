@@ -16,7 +16,7 @@ def fill_fields(rows: Any, wiring: Any, weights: Any, memory: Any, packs: Any, s
     """
     starts, pairs, higher = wiring
     if shaded:
-        look_up(rows, wiring, weights, memory.shadows, packs[0] // 2, memory.fields)
+        look_up(rows, wiring, weights, memory.shadows, memory, packs)
     for pack in range(*packs):
         x, fields, outside = memory.values[pack], memory.fields[pack], memory.outside[pack]
         for number in range(unsigned(0 if shaded >> (pack - packs[0]) & 1 else len(rows))):

@@ -233,7 +233,7 @@ class NumbaKernels(Kernels[Chains]):
         owner, source = (self, negative) if phases.is_persistent else (clamped, positive)
         stages: list[Stage] = []
         clamped._sweep(lambda *s: stages.extend(s), positive, weights, phases.clamped_betas, True)
-        stages.append(owner._stages.hardening(source, negative, weights))
+        stages.append(owner._stages.hardening(source, negative, weights, self.plan.colours[0]))
         self._sweep(lambda *s: stages.extend(s), negative, weights, np.ones(k), True)
         stages.append(contrast.summing)
         if contrast.is_by_team and not self._layout.blocks:

@@ -175,6 +175,26 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     return types.void(array, index, value), emit
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Into the L2 cache."""
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), word(0), word(2), word(1)])
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """A vector that will soon be loaded or stored."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        first = builder.bitcast(_address(context, builder, signature, values), cgutils.voidptr_t)
+        for offset in range(0, array.dtype.size, _ALIGNMENT):
+            emit_prefetch(builder, builder.gep(first, [ir.IntType(32)(offset)]))
+
+    return types.void(array, index), emit
+
+
 @intrinsic
 def cast(_: Any, value: Any, dtype: Any) -> Any:
     """Convert every lane to a numpy scalar type, or to an array's `dtype`."""

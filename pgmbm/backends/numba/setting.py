@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.lanes import filled, load, store, where
+from pgmbm.backends.numba.maths import next_uniform, put_down, take_up
 from pgmbm.backends.numba.sites import (
+    BINARY,
     CATEGORICAL,
     GAUSSIAN,
     SPIN,
@@ -26,7 +29,7 @@ def harden(
     softened, x, stream = source[pack], target[pack], streams[pack]
     for row in other_rows:
         store(x, row, load(softened, row))
-    for number in range(len(sites) // 3):
+    for number in range(_draw_bits(sites, softened, x, stream), len(sites) // 3):
         kind, row, detail = site_at(sites, number)
         mean = load(softened, row)
         if kind <= SPIN:
@@ -40,6 +43,21 @@ def harden(
             draw_category(x, row, detail, stream)
 
 
+@kernel(inline=True)
+def _draw_bits(sites: Any, means: Any, x: Any, stream: Any) -> int:
+    """Draw the leading sites that are plain bits, which is often all. Returns their number."""
+    number, state = 0, take_up(stream)
+    while number < len(sites) // 3:
+        kind, row, mirror = site_at(sites, number)
+        if kind != BINARY or mirror:
+            break
+        chance, state = next_uniform(state)
+        store(x, row, where(chance < load(means, row), 1, 0))
+        number += 1
+    put_down(stream, state)
+    return number
+
+
 @threaded
 def write(
     pack: int, values: Any, cells: Any, streams: Any, sites: Any, data: Any, pick: Any, draw: bool
@@ -49,7 +67,7 @@ def write(
     if pack * width >= len(pick):
         return
     transpose(data, pick[pack * width :], sites, cells[pack])
-    for column in range(len(sites) // 3):
+    for column in range(_draw_bits(sites, x, x, stream) if draw else 0, len(sites) // 3):
         kind, row, detail = site_at(sites, column)
         value = load(x, row)
         if kind <= SPIN and (draw or detail):

@@ -31,8 +31,14 @@ class Stages:
         arguments = (chains.values, chains.cells, chains.streams, sites, data, pick)
         return setting.write.stage(chains.n_packs, *arguments, draw, together=chains.team_size)
 
-    def hardening(self, source: Chains, target: Chains, weights: Array) -> Stage:
-        arguments = (source.values, target.values, target.streams, weights, *self._hardened)
+    def hardening(
+        self, source: Chains, target: Chains, weights: Array, next_drawn: Array | None = None
+    ) -> Stage:
+        """The units that are `next_drawn` need not be copied."""
+        copied = self._unsummed_rows[:0] if source is target else self._unsummed_rows
+        if next_drawn is not None:
+            copied = copied[~self._layout.rows_of(next_drawn)[copied]]
+        arguments = (source.values, target.values, target.streams, weights, self._summed, copied)
         return setting.harden.stage(target.n_packs, *arguments, together=target.team_size)
 
     def sweeping(
@@ -93,7 +99,9 @@ class Stages:
         return list_terms(plan.unsummed_terms), slots.astype(np.uint32)
 
     @cached_property
-    def _hardened(self) -> tuple[Array, Array]:
-        """The sites to draw, and the rows to copy."""
-        copied = np.flatnonzero(~self._layout.rows_of(self._plan.summed))
-        return site_table(self._layout, self._plan.summed), copied.astype(np.uint32)
+    def _summed(self) -> Array:
+        return site_table(self._layout, self._plan.summed)
+
+    @cached_property
+    def _unsummed_rows(self) -> Array:
+        return np.flatnonzero(~self._layout.rows_of(self._plan.summed)).astype(np.uint32)

@@ -8,7 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from pgmbm.backends.numba.jit import kernel
-from pgmbm.backends.numba.lanes import Lanes, convert
+from pgmbm.backends.numba.lanes import Lanes, convert, emit_prefetch
 from pgmbm.backends.numba.sites import site_at
 
 _SIDE = 8
@@ -69,7 +69,7 @@ def _square(
             return builder.bitcast(address, ir.VectorType(address.type.pointee, _SIDE).as_pointer())
 
         for row in cgutils.unpack_tuple(builder, later):
-            _prefetch(builder, pointer(0, row, column))
+            emit_prefetch(builder, pointer(0, row, column))
         vectors, floats = [], Lanes(types.float32, _SIDE)
         for row in cgutils.unpack_tuple(builder, rows):
             cells = builder.load(as_vector(pointer(0, row, column)), align=1)
@@ -80,14 +80,6 @@ def _square(
             builder.store(vector, as_vector(pointer(2, row, lane)), align=4)
 
     return types.void(data, sites, cells, rows, later, types.intp, types.intp), emit
-
-
-def _prefetch(builder: Any, address: Any) -> None:
-    """Into the L2 cache, for reading."""
-    word = ir.IntType(32)
-    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), word(0), word(2), word(1)])
 
 
 def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
