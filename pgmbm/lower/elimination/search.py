@@ -27,6 +27,7 @@ _MAX_SMALL_UNITS, _ATTEMPTS_BEFORE_ANNEALING = 4096, 12
 _SMALL_SHARE = 0.2
 #: Every second run of annealing is twice as long.
 _FIRST_MOVES, _MAX_RUNS, _MOVE_SECONDS = 60_000, 16, 5e-8
+_FRUITLESS_RUNS = 4
 #: What a straight sweep takes to find.
 _DRAWING_SECONDS, _DRAWING_EDGE_SECONDS = 1e-2, 1e-5
 #: A greedy order is quicker to try than a contraction on a graph of fewer edges.
@@ -100,6 +101,8 @@ def find_order(
         search.spent += moves * _MOVE_SECONDS
         order = graph.anneal(search.best.units, moves, rng)
         search.attempt(_Heuristic(np.argsort(order).astype(float)))
+        if min(run + 1, search.fruitless) >= _FRUITLESS_RUNS:
+            break
     return search.best
 
 

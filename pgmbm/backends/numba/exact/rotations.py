@@ -26,6 +26,8 @@ _SETTLED_ENTRIES = 8
 #: A move that multiplies the work of its two steps by r is taken with probability r^-beta.
 _FIRST_BETA, _LAST_BETA, _QUENCH_BETA = 2.0, 5.0, 10.0
 _STAGES, _QUENCH_STAGES, _QUANTILE_BITS = 40, 2, 6
+#: Effort is counted in words touched, since a move beside a hub costs hundreds of usual ones.
+_LEAST_EFFORT, _USUAL_EFFORT = 20, 36
 # A linear congruential generator (Knuth's MMIX).
 _MULTIPLIER, _INCREMENT = np.uint64(6364136223846793005), np.uint64(1442695040888963407)
 
@@ -46,7 +48,7 @@ class Tree(NamedTuple):
 
 
 def anneal(edges: Array, bits: Array, order: Array, moves: int, rng: np.random.Generator) -> Array:
-    """The order after this many moves, depth first. It may be worse than the one given."""
+    """The order after the effort of this many usual moves, depth first. It may be worse."""
     order = order[np.argsort(~_tree_of(order, edges, bits)[1], kind="stable")]
     tree, is_settled = _tree_of(order, edges, bits)
     if not is_settled.all():
@@ -92,14 +94,16 @@ def _adopt(tree: Tree, parent: int, unit: int) -> None:
 
 
 @kernel(inline=True)
-def _disown(tree: Tree, parent: int, unit: int) -> None:
-    before = tree.child[parent]
+def _disown(tree: Tree, parent: int, unit: int) -> int:
+    """Gives the number of siblings passed."""
+    before, passed = tree.child[parent], 0
     if before == unit:
         tree.child[parent] = tree.sibling[unit]
-        return
+        return passed
     while tree.sibling[before] != unit:
-        before = tree.sibling[before]
+        before, passed = tree.sibling[before], passed + 1
     tree.sibling[before] = tree.sibling[unit]
+    return passed
 
 
 @kernel()
@@ -130,54 +134,59 @@ def _rotate_at_random(tree: Tree, first: int, allowances: Array, moves: int, see
     """Metropolis moves of the units from `first` on, at each stage's quantiles of allowance."""
     entries, n_states, state = tree.entries, tree.n_states, np.uint64(seed)
     for stage in range(len(allowances)):
-        for _ in range(moves):
+        effort = 0
+        while effort < moves * _USUAL_EFFORT:
+            effort += _LEAST_EFFORT
             state = state * _MULTIPLIER + _INCREMENT
             share = state >> np.uint64(32)
             unit = first + np.int64(share * np.uint64(len(entries) - first) >> np.uint64(32))
             parent = tree.parent[unit]
             if parent < 0:
                 continue
-            proposed = _propose(tree, unit, parent, first // 64)
+            proposed, relatives = _propose(tree, unit, parent, first // 64)
+            effort += (1 + relatives) * (len(tree.unusual) - first // 64)
             before = entries[unit] * n_states[unit] + entries[parent] * n_states[parent]
             after = entries[parent] * n_states[unit] + proposed * n_states[parent]
             if after <= before * allowances[stage, share % np.uint64(2**_QUANTILE_BITS)]:
-                _rotate(tree, unit, parent, first // 64)
+                effort += _rotate(tree, unit, parent, first // 64)
                 entries[unit], entries[parent] = entries[parent], proposed
 
 
 @kernel(inline=True)
-def _propose(tree: Tree, unit: int, parent: int, first_word: int) -> float:
-    """Put in the spare row the boundary that the parent would get, and give its entries."""
+def _propose(tree: Tree, unit: int, parent: int, first_word: int) -> tuple[float, int]:
+    """Put the parent's new boundary in the spare row; give its entries, and the children seen."""
     boundary, spare, row = tree.boundary, len(tree.parent), np.uint64(parent)
     for place in range(np.uint64(first_word), np.uint64(boundary.shape[1])):
         boundary[np.uint64(spare), place] = tree.links[row, place] & boundary[row, place]
+    seen = 0
     for holder in (parent, unit):
         child = tree.child[holder]
         while child >= 0:
             if child != unit and has(boundary, child, parent):
                 _unite(boundary, spare, child, first_word)
-            child = tree.sibling[child]
+            child, seen = tree.sibling[child], seen + 1
     discard(boundary, spare, parent)
     add(boundary, spare, unit)
-    return _entries(tree, spare, first_word)
+    return _entries(tree, spare, first_word), seen
 
 
 @kernel(inline=True)
-def _rotate(tree: Tree, unit: int, parent: int, first_word: int) -> None:
+def _rotate(tree: Tree, unit: int, parent: int, first_word: int) -> int:
     boundary, above, child = tree.boundary, tree.parent[parent], tree.child[unit]
-    _disown(tree, parent, unit)
+    passed = _disown(tree, parent, unit)
     tree.child[unit] = tree.parent[unit] = tree.sibling[unit] = -1
     while child >= 0:
         following = tree.sibling[child]
         _adopt(tree, parent if has(boundary, child, parent) else unit, child)
         child = following
     if above >= 0:
-        _disown(tree, above, parent)
+        passed += _disown(tree, above, parent)
         _adopt(tree, above, unit)
     _adopt(tree, unit, parent)
     for place in range(np.uint64(first_word), np.uint64(boundary.shape[1])):
         boundary[np.uint64(unit), place] = boundary[np.uint64(parent), place]
         boundary[np.uint64(parent), place] = boundary[np.uint64(len(tree.parent)), place]
+    return passed
 
 
 @kernel()
