@@ -1,7 +1,5 @@
 """Time to reach a target energy with 99% confidence, beside dwave-samplers and OpenJij.
 
-    PGMBM_INSTANCES=... python benchmarks/annealing.py [NAME ...] [--fresh]
-
 The target is the better peer's 10th-percentile energy at 1,000 sweeps and its default settings.
 If a read takes t and reaches the target with probability p, the time to target is
 t max(1, ln 0.01 / ln(1 - p)), where t is the time of a batch on all cores over its reads. That
@@ -14,26 +12,32 @@ its starts, descent, lifting and energies. Converting a model, choosing temperat
 are left out for all, and stated as set-up. Every energy is recomputed from its state.
 """
 
-import argparse
 import itertools
-import json
 import math
 import multiprocessing
 import os
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import numpy as np
-from labs import labs
 from scipy.stats import binom
 
 import pgmbm
+from benchmarks.labs import labs
+from benchmarks.section import (
+    CORES,
+    Kernel,
+    Target,
+    figure,
+    in_turn,
+    instances,
+    table,
+    thread_target,
+)
 from pgmbm import Model, passes
 from pgmbm.infer.annealing.annealer import Annealer
 from pgmbm.infer.annealing.problem import pose
@@ -41,10 +45,14 @@ from pgmbm.infer.annealing.solutions import judge
 from pgmbm.infer.runtime import Runtime
 from pgmbm.interop.dimod import to_bqm, to_polynomial
 
-RESULTS = Path(__file__).parents[1] / "runs" / "annealing"
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+NAMES = {"dwave": "dwave-samplers", "openjij": "OpenJij"}
 PEERS = {"gset": ("dwave", "openjij"), "cnf": ("openjij",), "labs": ("openjij",)}
-LABS_LENGTHS = (20, 25, 30, 35, 40)
+FORMULAS, LABS_LENGTHS = ("uf50-01", "uf100-01", "uf250-01"), (20, 30)
+#: Most of it is maximised out exactly, so it says little of annealing, and flatters the mean.
+LEFT_OUT = ("G70",)
+QUICK_CASES = ("G11", "uf50-01", "LABS 20")
+#: One long run, for the gain from threads and the share of the hardware.
+LONG_CASE, LONG_READS, LONG_SWEEPS = "G22", 256, 10_000
 TARGET_SWEEPS, TARGET_READS = 1000, 64
 # Downward first, as a good time found early spares long reads.
 SWEEP_COUNTS = [round(1000 * 2.0**power) for power in (*range(0, -9, -1), *range(1, 6))]
@@ -185,7 +193,10 @@ def time_to_target(solvers: dict[tuple[str, str], Solver], target: float) -> dic
             is_too_short = sweeps < nearest["sweeps"] and not nearest["rate"] and cost > SLOW_READ
             # Two doublings without a gain end the search upward.
             is_too_long = sweeps > 4 * max(best[name].get("sweeps", sweeps), TARGET_SWEEPS)
-            if read >= limit or is_too_short or is_too_long:
+            # Nor does a setting go on upward once it has twice been out of the race there.
+            longer = [found["seconds"] for found in earlier if found["sweeps"] > TARGET_SWEEPS]
+            is_beaten = len(longer) > 1 and min(longer) > OUT_OF_THE_RACE * leader
+            if read >= limit or is_too_short or is_too_long or is_beaten:
                 continue
         earlier.append(found := trial(solvers[name, setting], sweeps, target, cost, limit))
         if found["seconds"] < best[name]["seconds"]:
@@ -193,8 +204,8 @@ def time_to_target(solvers: dict[tuple[str, str], Solver], target: float) -> dic
     return best
 
 
-def measure(pool: Any, family: str, source: str) -> dict[str, Any]:
-    started, model, rng = time.perf_counter(), load(source), np.random.default_rng(0)
+def race(pool: Any, family: str, source: str) -> dict[str, Any]:
+    model, rng = load(source), np.random.default_rng(0)
     run = partial(run_peer, pool, rng, source)
     target = min(
         np.quantile(run(Setting(peer), TARGET_READS, TARGET_SWEEPS).energies, 0.1, method="lower")
@@ -205,71 +216,81 @@ def measure(pool: Any, family: str, source: str) -> dict[str, Any]:
     bases = (False, True) if family == "cnf" else (False,)
     settings = itertools.starmap(Setting, itertools.product(PEERS[family], ranges, bases))
     peers = time_to_target({(s.peer, str(s)): partial(run, s) for s in settings}, target)
-    own = time_to_target({("pgmbm", "default"): own_solver(model, rng)}, target)
-    return {"target": float(target), "wall": time.perf_counter() - started, **peers, **own}
+    own = time_to_target({("pgmbm", "default"): own_solver(model, rng)}, target)["pgmbm"]
+    assert own["seconds"] < math.inf, f"pgmbm never reached the target of {source}"
+    leader = min(peers, key=lambda name: peers[name]["seconds"])
+    return {"family": family, "ours": own, "peer": peers[leader] | {"name": leader}}
 
 
-def report(name: str, family: str, result: dict[str, Any]) -> float:
-    """Print an instance's figures, and return how many times faster pgmbm is than any peer."""
-    leader = min(result[peer]["seconds"] for peer in PEERS[family])
-    ratio = leader / result["pgmbm"]["seconds"]
-    print(
-        f"{name}: {ratio:.1f}x to target {result['target']:g} (measured in {result['wall']:.0f} s)"
-    )
-    for solver in (*PEERS[family], "pgmbm"):
-        best = result[solver]
-        if solver != "pgmbm" and best["seconds"] > OUT_OF_THE_RACE * leader:
-            print(f"  {solver:<8} over {OUT_OF_THE_RACE} times the other peer's")
-            continue
-        if best["seconds"] == math.inf:
-            print(f"  {solver:<8} never reached it")
-            continue
-        print(
-            f"  {solver:<8}{1e3 * best['seconds']:>11.4f} ms  {best['sweeps']:>6} sweeps  "
-            f"p {best['rate']:.2f}  set-up {1e3 * best['set_up']:>4.0f} ms  {best['setting']}"
+def on_threads(source: str, quick: bool) -> dict[str, Any]:
+    """Whole calls of `anneal`, and the neighbours that their sweeps read."""
+    model, sweeps = load(source), 1000 if quick else LONG_SWEEPS
+    runs = {
+        str(threads): partial(
+            pgmbm.compile(model, backend="numba", threads=threads).anneal,
+            reads=LONG_READS,
+            sweeps=sweeps,
+            rng=0,
         )
-    sys.stdout.flush()
-    return ratio
+        for threads in (1, 2)
+    }
+    runs["2"](sweeps=1)
+    reads = 2 * model.n_weights * LONG_READS * sweeps
+    return {"seconds": in_turn(runs, 1 if quick else 5), "neighbours": reads}
 
 
-def instances(folder: Path) -> dict[str, tuple[str, str]]:
-    """name -> (family, what `load` takes)."""
-    files = [*sorted(folder.glob("gset/*.txt")), *sorted(folder.glob("cnf/*.cnf"))]
-    found = {path.stem: (path.parent.name, str(path)) for path in files}
-    return found | {f"labs{length}": ("labs", str(length)) for length in LABS_LENGTHS}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help="instances, or gset, cnf or labs; default all")
-    parser.add_argument("--instances", type=Path, default=os.environ.get("PGMBM_INSTANCES"))
-    parser.add_argument("--fresh", action="store_true", help="measure again what runs/ holds")
-    options = parser.parse_args()
-    if options.instances is None:
-        parser.error("set PGMBM_INSTANCES, or give --instances")
-    known = instances(options.instances)
-    if unknown := set(options.names) - {*known, *PEERS}:
-        parser.error(f"no instance is called {unknown.pop()}; there are {', '.join(known)}")
-
-    started = time.perf_counter()
-    pgmbm.compile(labs(8), backend="numba").anneal(sweeps=1)
-    print(f"{CORES} cores; loading or compiling kernels took {time.perf_counter() - started:.1f} s")
-    RESULTS.mkdir(parents=True, exist_ok=True)
+def measure(quick: bool) -> dict[str, Any]:
+    graphs = sorted(instances().glob("gset/*.txt"), key=lambda path: int(path.stem[1:]))
+    cases = {path.stem: ("gset", str(path)) for path in graphs if path.stem not in LEFT_OUT}
+    cases |= {name: ("cnf", str(instances() / "cnf" / f"{name}.cnf")) for name in FORMULAS}
+    cases |= {f"LABS {length}": ("labs", str(length)) for length in LABS_LENGTHS}
+    result = {"threads": on_threads(cases[LONG_CASE][1], quick)}
+    cases = {name: cases[name] for name in (QUICK_CASES if quick else cases)}
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the workers
-    ratios: dict[str, list[float]] = {}
     with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
-        for name, (family, source) in known.items():
-            if options.names and not {name, family} & set(options.names):
-                continue
-            path = RESULTS / f"{name}.json"
-            if options.fresh or not path.exists():
-                path.write_text(json.dumps(measure(pool, family, source)))
-            result = json.loads(path.read_text())
-            ratios.setdefault(family, []).append(report(name, family, result))
-    for family, found in ratios.items():
-        mean = geometric_mean(found) if min(found) else 0.0
-        print(f"{family}: {mean:.1f}x, geometric mean of {len(found)}; least {min(found):.1f}x")
+        return result | {"races": {name: race(pool, *case) for name, case in cases.items()}}
 
 
-if __name__ == "__main__":
-    main()
+def _ratio(found: dict[str, Any]) -> float:
+    return found["peer"]["seconds"] / found["ours"]["seconds"]
+
+
+def tables(result: dict[str, Any]) -> dict[str, str]:
+    def cells(best: dict[str, Any]) -> tuple[str, ...]:
+        return figure(1e3 * best["seconds"]), f"{best['sweeps']:,}", f"{1e3 * best['set_up']:.0f}"
+
+    rows = [
+        (
+            name,
+            *cells(f["ours"]),
+            NAMES[f["peer"]["name"]],
+            *cells(f["peer"]),
+            figure(_ratio(f)) + "x",
+        )
+        for name, f in result["races"].items()
+    ]
+    each = ("ms", "sweeps", "set-up, ms")
+    header = ("instance", "pgmbm, ms", *each[1:], "the better peer", *each, "speed")
+    return {"annealing": table(header, rows)}
+
+
+def targets(result: dict[str, Any]) -> list[Target]:
+    gset, cnf, sequences = (
+        [_ratio(found) for found in result["races"].values() if found["family"] == family]
+        for family in PEERS
+    )
+    work, peers = "annealing to a target", "the better of dwave-samplers and OpenJij"
+    mean, seconds = geometric_mean, result["threads"]["seconds"]
+    return [
+        Target(f"{work}, mean of {len(gset)} Gset graphs", peers, mean(gset), 15, is_headline=True),
+        Target(f"{work}, the least of them", peers, min(gset), 15),
+        Target(f"{work}, mean of {len(cnf)} formulas", "OpenJij", mean(cnf), None),
+        Target(f"{work}, mean of {len(sequences)} LABS lengths", "OpenJij", mean(sequences), None),
+        thread_target(f"annealing {LONG_CASE}", seconds["1"], seconds["2"]),
+    ]
+
+
+def kernels(result: dict[str, Any]) -> list[Kernel]:
+    run, counted = result["threads"], "1 byte read for each neighbour of each update"
+    traffic = (run["neighbours"], "cache")
+    return [Kernel(f"annealing, {LONG_CASE}", counted, run["seconds"]["2"], None, traffic)]

@@ -11,21 +11,26 @@ import resource
 import signal
 import statistics
 import time
+from functools import partial
 from importlib import import_module
 
 import numpy as np
 
+import pgmbm
 from benchmarks import uai
-from benchmarks.exact_solvers import MEMORY_CAP, PEERS, pgmbm_solver
+from benchmarks.exact_solvers import MEMORY_CAP, NO_ROW, PEERS, pgmbm_solver
 from benchmarks.section import Kernel, Target, figure, in_turn, table, thread_target
 from pgmbm.infer import exact
 from pgmbm.ir.condition import condition
+from pgmbm.ir.parameters import parameters
 
 MIN_WIDTH = 18
 #: A peer is stopped at this many seconds, and counted as if it had finished then.
-CAPS = {"log_z": 4.0, "marginals": 2.0}
+CAPS = {"log_z": 2.0, "marginals": 1.5}
 #: How many of the costliest models are also timed on one thread.
 LARGER_CASES = 5
+#: A larger sum than any of those.
+RBM = (784, 22)
 _MOST_RUNS, _SECONDS_OF_RUNS = 7, 0.6
 
 
@@ -87,14 +92,13 @@ def race(model, task):
 
 
 def on_threads(model, repeats):
-    solvers = {str(threads): pgmbm_solver(model, "log_z", threads) for threads in (1, 2)}
-    return in_turn(solvers, repeats)
-
-
-def work_of(model):
-    """The entries in the products of all steps, or None where the plan is no elimination."""
-    steps = getattr(exact.prepare(model, [], backend="numba").plan.structure, "schedule", None)
-    return steps and float(steps.work.sum())
+    """The sum alone, from a plan already made; and its size, if it is an elimination."""
+    engines = {str(n): exact.prepare(model, [], backend="numba", threads=n) for n in (1, 2)}
+    theta = parameters(model)
+    sums = {n: partial(exact.log_partition, engine, theta, NO_ROW) for n, engine in engines.items()}
+    assert sums["1"]() == sums["2"]()
+    steps = getattr(engines["2"].plan.structure, "schedule", None)
+    return in_turn(sums, repeats) | {"entries": steps and float(steps.work.sum())}
 
 
 def measure(quick):
@@ -105,7 +109,7 @@ def measure(quick):
     result = {task: {name: race(model, task) for name, model in models.items()} for task in PEERS}
     costliest = sorted(models, key=lambda name: -result["log_z"][name]["seconds"])[:LARGER_CASES]
     result["threads"] = {name: on_threads(models[name], 1 if quick else 7) for name in costliest}
-    result["work"] = {name: work_of(models[name]) for name in costliest}
+    result["rbm"] = on_threads(pgmbm.rbm(*RBM, rng=0), 1 if quick else 7)
     return result
 
 
@@ -145,14 +149,28 @@ def targets(result):
             mean(marginals),
             None,
         ),
-        thread_target(f"exact log Z, the {len(result['threads'])} costliest models", one, two),
+        thread_target(f"exact sums, the {len(result['threads'])} costliest UAI models", one, two),
+        thread_target(
+            "exact sum, RBM {} x {}".format(*RBM), result["rbm"]["1"], result["rbm"]["2"]
+        ),
     ]
 
 
 def kernels(result):
-    work = {name: found for name, found in result["work"].items() if found}
-    entries = sum(work.values())
-    seconds = sum(result["log_z"][name]["seconds"] for name in work)
-    counted = "a multiply-add, 8 bytes read and 4 written for each entry of a step's product"
-    name = f"elimination, the {len(work)} costliest models"
-    return [Kernel(name, counted, seconds, (2 * entries, "float64"), (12 * entries, "cache"))]
+    found = [each for each in result["threads"].values() if each["entries"]]
+    entries, seconds = (sum(each[key] for each in found) for key in ("entries", "2"))
+    yield Kernel(
+        f"elimination, the {len(found)} costliest UAI models",
+        "for each entry of a product, 2 operations, and 4 bytes written and read again",
+        seconds,
+        (2 * entries, "float64"),
+        (8 * entries, "memory"),
+    )
+    sums = RBM[0] * 2 ** RBM[1]
+    yield Kernel(
+        "enumeration, RBM {} x {}".format(*RBM),
+        "for each visible unit and hidden state, 3 operations, and 8 bytes read",
+        result["rbm"]["2"],
+        (3 * sums, "float64"),
+        (8 * sums, "cache"),
+    )

@@ -5,14 +5,14 @@ function over all chains, and gets the best of several chain counts; pgmbm is ti
 `Program.trace`, lowering included. The mean bonds that the two give must agree.
 """
 
-import statistics
-import time
+import itertools
 
 import numpy as np
 
 import pgmbm
+from benchmarks.section import Kernel, Target, figure, in_turn, table
 
-SIDE, BETA, REPEATS = 100, 0.35, 3
+SIDE, BETA = 100, 0.35
 CELLS = np.arange(SIDE**2).reshape(SIDE, SIDE)
 BONDS = np.concatenate(
     [
@@ -53,33 +53,52 @@ def thrml(chains, sweeps):
     return lambda seed: 2 * np.asarray(chain(jax.random.split(jax.random.key(seed), chains))) - 1
 
 
-def measure(build, chains, sweeps):
-    """Nanoseconds an update, seconds to start, and the mean bond."""
-    began = time.perf_counter()
-    run = build(chains, sweeps)
-    run(0)
-    first, seconds = time.perf_counter() - began, []
-    for seed in range(1, REPEATS + 1):
-        began = time.perf_counter()
-        states = run(seed)
-        seconds.append(time.perf_counter() - began)
-    median = statistics.median(seconds)
-    bond = states[:, BONDS].prod(axis=2).mean()
-    return 1e9 * median / (chains * sweeps * SIDE**2), first - median, bond
+def race(chains, sweeps, repeats):
+    """Seconds an update."""
+    latest, seeds = {}, itertools.count()
+
+    def timed(name, run):
+        def sample():
+            latest[name] = run(next(seeds))
+
+        sample()
+        return sample
+
+    runs = {"thrml": thrml(chains, sweeps), "pgmbm": ours(chains, sweeps)}
+    seconds = in_turn({name: timed(name, run) for name, run in runs.items()}, repeats)
+    peer, own = (states[:, BONDS].prod(axis=2).mean() for states in latest.values())
+    assert abs(peer - own) < 0.06 / chains**0.5, "the two samplers disagree"
+    return {name: total / (chains * sweeps * SIDE**2) for name, total in seconds.items()}
 
 
-def main():
-    print("| chains | thrml, ns an update | pgmbm | speed | start-up, s |")
-    print("| --- | --- | --- | --- | --- |")
-    best = [np.inf, np.inf]
-    for chains, sweeps in ((1, 5000), (16, 1000), (64, 1000), (256, 250)):
-        peer, own = (measure(build, chains, sweeps) for build in (thrml, ours))
-        assert abs(peer[2] - own[2]) < 0.06 / chains**0.5, "the two samplers disagree"
-        best = np.minimum(best, [peer[0], own[0]])
-        figures = f"{peer[0]:.2f} | {own[0]:.2f} | {peer[0] / own[0]:.1f}x"
-        print(f"| {chains} | {figures} | {peer[1]:.1f} and {own[1]:.1f} |", flush=True)
-    print(f"| each at its best | {best[0]:.2f} | {best[1]:.2f} | {best[0] / best[1]:.1f}x | |")
+def measure(quick):
+    sizes = {64: 100} if quick else {1: 2500, 16: 500, 64: 500, 256: 125}
+    return {"races": {n: race(n, sweeps, 1 if quick else 3) for n, sweeps in sizes.items()}}
 
 
-if __name__ == "__main__":
-    main()
+def _best(result):
+    return (min(found[name] for found in result["races"].values()) for name in ("thrml", "pgmbm"))
+
+
+def tables(result):
+    rows = [
+        (
+            chains,
+            figure(1e9 * f["thrml"]),
+            figure(1e9 * f["pgmbm"]),
+            figure(f["thrml"] / f["pgmbm"]) + "x",
+        )
+        for chains, f in result["races"].items()
+    ]
+    return {"gibbs": table(("chains", "thrml, ns an update", "pgmbm", "speed"), rows)}
+
+
+def targets(result):
+    peer, own = _best(result)
+    work = "Gibbs updates on a grid, each at its best"
+    return [Target(work, "thrml", peer / own, None, is_headline=True)]
+
+
+def kernels(result):
+    counted, (_, seconds) = "4 multiply-adds an update", _best(result)
+    return [Kernel("Gibbs, 100 x 100 grid", counted, seconds, (8, "float32"), (16, "cache"))]

@@ -8,17 +8,19 @@ from importlib import metadata
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_info
 
 from benchmarks.section import CORES
 
 LIBRARIES = (
     *("numpy", "scipy", "numba", "scikit-learn", "torch", "learnergy", "rbms"),
-    *("dwave-samplers", "openjij", "cotengra", "pyagrum", "thrml"),
+    *("dwave-samplers", "openjij", "cotengra", "cotengrust", "pyagrum", "thrml"),
 )
 #: What each limit is, and its unit.
 LIMITS = {
-    "float32": ("float32 matrix product", "GFLOP/s"),
-    "float64": ("float64 matrix product", "GFLOP/s"),
+    "float32": ("float32 multiply-adds in registers", "GFLOP/s"),
+    "float64": ("float64 multiply-adds in registers", "GFLOP/s"),
+    "sgemm": ("float32 matrix product in BLAS, 2,048 square", "GFLOP/s"),
     "cache": ("reading 256 kB a core, from cache", "GB/s"),
     "memory": ("copying 256 MB a core, in memory", "GB/s"),
 }
@@ -34,8 +36,11 @@ def describe():
     installed = {d.name.lower(): d.version for d in metadata.distributions()}
     versions = {"Python": platform.python_version()}
     versions |= {name: installed[name] for name in LIBRARIES if name in installed}
-    limits = {name: _product_rate(name) for name in ("float32", "float64")}
-    limits |= {"cache": _cache_rate(), "memory": _memory_rate()}
+    (blas, *_) = (found for found in threadpool_info() if found["user_api"] == "blas")
+    kernels = f" on its {blas['architecture']} kernels" if "architecture" in blas else ""
+    versions[blas["internal_api"]] = f"{blas['version']}{kernels}"
+    limits = {name: _arithmetic_rate(name) for name in ("float32", "float64")}
+    limits |= {"sgemm": _product_rate(), "cache": _cache_rate(), "memory": _memory_rate()}
     return {"processor": processor, "cores": CORES, "versions": versions, "limits": limits}
 
 
@@ -49,8 +54,8 @@ def _best_seconds(run, repeats=5):
     return min(seconds)
 
 
-def _product_rate(dtype):
-    left, right, out = np.random.default_rng(0).random((3, _SIDE, _SIDE), dtype)
+def _product_rate():
+    left, right, out = np.random.default_rng(0).random((3, _SIDE, _SIDE), np.float32)
     return 2 * _SIDE**3 / _best_seconds(lambda: np.matmul(left, right, out=out))
 
 
@@ -58,6 +63,27 @@ def _on_every_core(function, arrays):
     time.sleep(0.2)  # until BLAS's threads stop spinning
     with ThreadPoolExecutor(CORES) as pool:
         return _best_seconds(lambda: list(pool.map(function, arrays)))
+
+
+def _arithmetic_rate(dtype, passes=10**7):
+    """Twelve independent vectors keep the units busy; the faster of two widths counts."""
+    from numba import njit
+
+    from pgmbm.backends.numba.lanes import aligned_zeros, load, packed, store
+
+    @njit(nogil=True)
+    def multiply_add(rows):
+        a, b, c, factor = load(rows, 0), load(rows, 1), load(rows, 2), rows[3].lanes[0]
+        for _ in range(passes):
+            a, b, c = a * factor + factor, b * factor + factor, c * factor + factor
+        store(rows, 0, a + b + c)
+
+    def rate(n_bytes):
+        lanes = n_bytes // np.dtype(dtype).itemsize
+        arrays = aligned_zeros((CORES, 4), packed(dtype, lanes))
+        return 2 * 3 * lanes * passes * CORES / _on_every_core(multiply_add, arrays)
+
+    return max(rate(128), rate(256))
 
 
 def _cache_rate(passes=10_000):

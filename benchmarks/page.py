@@ -10,13 +10,13 @@ from pathlib import Path
 from benchmarks.machine import LIMITS
 from benchmarks.section import Kernel, Target, figure, table
 
-_BLOCK = re.compile(r"^(<!-- measured: (\S+) -->\n)(?:(?!<!--).*\n)*(<!-- end -->)$", re.MULTILINE)
+BLOCK = re.compile(r"^(<!-- measured: (.+) -->\n)(?:(?!<!--).*\n)*(<!-- end -->)$", re.MULTILINE)
 
 
 def rewrite(pages: Iterable[Path], blocks: Mapping[str, str]) -> None:
     """Fill the named blocks, and leave all else alone. Each must have a place in some page."""
     texts = {page: page.read_text(encoding="utf-8") for page in pages}
-    places = {match[2] for text in texts.values() for match in _BLOCK.finditer(text)}
+    places = {match[2] for text in texts.values() for match in BLOCK.finditer(text)}
     if homeless := sorted(set(blocks) - places):
         raise LookupError(f"no page has <!-- measured: {homeless[0]} --> and then <!-- end -->")
 
@@ -24,7 +24,7 @@ def rewrite(pages: Iterable[Path], blocks: Mapping[str, str]) -> None:
         return f"{match[1]}{blocks[match[2]]}\n{match[3]}" if match[2] in blocks else match[0]
 
     for page, text in texts.items():
-        if (filled := _BLOCK.sub(fill, text)) != text:
+        if (filled := BLOCK.sub(fill, text)) != text:
             page.write_text(filled, encoding="utf-8")
 
 

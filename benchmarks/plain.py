@@ -64,7 +64,8 @@ class PlainMachine:
             v1 = self.draw(self.visible_means(self.draw(h0)))
             h1 = self.hidden_means(v1)
             gradients = (
-                (on_edges(v0, h0) - on_edges(v1, h1)) / len(pick) - weight_decay * self.weights.data,
+                (on_edges(v0, h0) - on_edges(v1, h1)) / len(pick)
+                - weight_decay * self.weights.data,
                 (v0 - v1).mean(axis=1, keepdims=True),
                 (h0 - h1).mean(axis=1, keepdims=True),
             )

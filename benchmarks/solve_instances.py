@@ -1,6 +1,6 @@
 """Anneal each public instance for a fixed time, and compare with its published answer.
 
-    PGMBM_INSTANCES=... python benchmarks/solve_instances.py [NAME ...] [--seconds 10]
+    PGMBM_INSTANCES=... python -m benchmarks.solve_instances [NAME ...] [--seconds 10]
 
 A QUBO must reach its published value, a satisfiable formula be satisfied, a Gset cut come within
 1% of its record, and LABS reach its optimum. The solver gets the model, the time and a seed.
@@ -15,9 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from labs import labs, labs_energy
-
 import pgmbm
+from benchmarks.labs import labs, labs_energy
 from pgmbm.ir import reference
 
 LONGEST_LABS = 30

@@ -23,11 +23,11 @@ import time
 import warnings
 from pathlib import Path
 
-import chow_liu
 import numpy as np
 import pandas as pd
 
 import pgmbm
+from benchmarks import chow_liu
 
 SETS = ("nltcs", "adult", "mushrooms", "dna")
 TABLES = ("penguins", "anes96", "fair")

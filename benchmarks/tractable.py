@@ -9,9 +9,8 @@ import time
 import warnings
 from pathlib import Path
 
-import chow_liu
-
 import pgmbm
+from benchmarks import chow_liu
 
 SPEC = Path(__file__).parents[1] / "specs/tractable_mushrooms.yaml"
 DECAYS = (3e-5, 3e-4, 3e-3)
