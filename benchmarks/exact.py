@@ -31,7 +31,8 @@ CAPS = {"log_z": 2.0, "marginals": 1.5}
 LARGER_CASES = 5
 #: A larger sum than any of those.
 RBM = (784, 22)
-_MOST_RUNS, _SECONDS_OF_RUNS = 7, 0.6
+# A forked process takes several runs to make the pages that it inherits its own.
+_MOST_RUNS, _SECONDS_OF_RUNS = 41, 0.7
 
 
 def load(name):
