@@ -15,8 +15,6 @@ from pgmbm.ir.parameters import with_parameters
 BATCH = 100
 #: Bytes a second on a link of 10 Gbit/s.
 LINK = 1.25e9
-#: Dask's own setting has glibc map and unmap every large temporary.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "32000000", "MALLOC_TRIM_THRESHOLD_": "256000000"}
 
 
 def _random_weights(model: pgmbm.Model, scale: float) -> pgmbm.Model:
@@ -79,7 +77,7 @@ def measure(quick: bool) -> dict[str, Any]:
     side = 10**4 if quick else 10**6
     models = [(784, 500, 10_790, 600), (side, side, None, 1)]
     steps = [in_process(training_step, *model) for model in models]
-    return {"queries": in_process(queries, quick, env=ALLOCATOR), "steps": steps}
+    return {"queries": in_process(queries, quick), "steps": steps}
 
 
 def _duration(seconds: float) -> str:

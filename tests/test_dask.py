@@ -1,11 +1,14 @@
 """A local Dask cluster of worker processes gives the results of one machine."""
 
 import json
+import logging
 import os
+import platform
 import socket
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -53,6 +56,16 @@ def die_at_second_task(marker):
     return os.getpid()
 
 
+def faults_of_a_temporary():
+    """Run as a task: the page faults in making an array as large as one that was just freed."""
+    import resource
+
+    for _ in range(3):
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        np.ones(2**18)
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+
 def answer(*words):
     result = CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False)
     assert result.exit_code == 0, result.stderr
@@ -96,6 +109,10 @@ def test_a_cluster_gives_the_same_results_even_if_a_worker_is_killed(tmp_path):
         assert bits(program.log_partition(**how, executor=client.get_executor())) == expected
         assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
         check_commands(client, tmp_path)
+        if platform.libc_ver()[0] == "glibc":
+            assert next(in_order(client, faults_of_a_temporary, (), [()])) < 100  # of 512 pages
+        with pytest.raises(PgmbmError, match=f"give Client.'{cluster.scheduler_address}"):
+            program.log_partition(executor=cluster)
 
         victim, marker = min(client.nthreads()), tmp_path / "last words"
         pid = client.run(die_at_second_task, marker, workers=[victim])[victim]
@@ -119,6 +136,20 @@ def test_an_empty_cluster_is_waited_for_until_it_goes(monkeypatch):
         pytest.raises(PgmbmError, match=r"scheduler"),
     ):
         list(in_order(client, len, (), [(bytes(11_000_000),)]))  # large enough for Dask to warn
+
+
+def test_a_command_that_loses_its_scheduler_logs_no_traceback(tmp_path, monkeypatch, caplog):
+    def closing_first(*arguments, wait=tasks.wait):
+        cluster.close()
+        return wait(*arguments)
+
+    monkeypatch.setattr(tasks, "wait", closing_first)
+    logger = logging.getLogger("distributed.client")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "filters", [])
+    with local_cluster(0) as cluster:
+        assert "scheduler" in refusal(cluster.scheduler_address, tmp_path)
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 def refusal(address, folder):

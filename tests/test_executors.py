@@ -12,6 +12,7 @@ from concurrent.futures import (
     ProcessPoolExecutor,
     ThreadPoolExecutor,
 )
+from types import SimpleNamespace
 
 import joblib
 import numpy as np
@@ -41,10 +42,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(trusted|fork)")
 class Counting(ThreadPoolExecutor):
     def __init__(self, workers):
         super().__init__(workers)
-        self.sizes = []
+        self.messages = []
 
     def submit(self, function, message):
-        self.sizes.append(len(message))
+        self.messages.append(message)
         return super().submit(function, message)
 
 
@@ -113,7 +114,7 @@ def test_chains_give_the_same_bits_on_any_number_of_workers(name, backend, monke
     for workers in (1, 3)[backend == "scipy" :]:
         with Counting(workers) as pool:
             assert answer(pool) == expected
-        assert len(pool.sizes) >= 2
+        assert len(pool.messages) >= 2
 
 
 @pytest.mark.parametrize("query", SUMS)
@@ -123,7 +124,7 @@ def test_slices_that_memory_demands_give_the_same_bits(query):
     with Counting(2) as pool:
         spread = getattr(program, query)(**SUMS[query], executor=pool)
     assert bits(spread) == bits(getattr(program, query)(**SUMS[query]))
-    assert len(pool.sizes) >= 2
+    assert len(pool.messages) >= 2
 
 
 def test_a_long_sum_that_fits_in_memory_is_shared_too():
@@ -132,7 +133,7 @@ def test_a_long_sum_that_fits_in_memory_is_shared_too():
         program = pgmbm.compile(model, backend="numba", executor=pool)
         assert program.cost().slices == 1
         found = program.log_partition()
-    assert len(pool.sizes) >= 2
+    assert len(pool.messages) >= 2
     assert found == pgmbm.compile(model, backend="numba").log_partition()
 
 
@@ -170,8 +171,8 @@ def test_a_large_model_is_sent_and_lowered_once_for_each_worker(monkeypatch):
     with Counting(2) as pool:
         how = {"method": "ais", "chains": 256, "sweeps": 2}
         pgmbm.compile(model, backend="numba", budget=NO_EXACT).log_partition(executor=pool, **how)
-    with_model = [size for size in pool.sizes if size > len(pickle.dumps(model))]
-    assert len(pool.sizes) >= 8
+    with_model = [sent for sent in pool.messages if len(sent) > len(pickle.dumps(model))]
+    assert len(pool.messages) >= 8
     assert len(with_model) <= 4  # one that is sent again may reach a thread that has it
     assert len(lowered) <= 1 + 2
 
@@ -179,7 +180,7 @@ def test_a_large_model_is_sent_and_lowered_once_for_each_worker(monkeypatch):
 def test_a_timed_search_runs_on_workers():
     with Counting(2) as pool:
         found = pgmbm.compile(glassy(torus(4))).anneal(seconds=0.3, rng=0, executor=pool)
-    assert len(pool.sizes) >= 2
+    assert len(pool.messages) >= 2
     assert found.best_energy == pytest.approx(pgmbm.compile(glassy(torus(4))).map().energy)
 
 
@@ -190,10 +191,10 @@ def test_a_run_scores_on_workers_and_trains_here(tmp_path):
     spec |= {"train": {"method": "exact", "epochs": 2}, "seed": 0}
     with Counting(2) as pool:
         pgmbm.run(spec, executor=pool)
-        assert not pool.sizes
+        assert not pool.messages
         spec["evaluate"] = [{"log_likelihood": AIS}]
         spread = pgmbm.run(spec, executor=pool).metrics
-    assert pool.sizes
+    assert pool.messages
     assert spread["test_log_likelihood"] == pgmbm.run(spec).metrics["test_log_likelihood"]
 
 
@@ -280,6 +281,18 @@ def test_an_interrupt_cancels_what_is_pending(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         seeded_log_z(0, pool)
     assert [future.cancelled() for future in pool.futures] == [True, True]
+
+
+def test_no_two_tasks_are_equal():
+    """Dask would take them for one, so that cancelling a query could cancel its repetition."""
+    with Counting(1) as pool:
+        assert list(in_order(pool, abs, (), [(-1,), (-1,)])) == [1, 1]
+    assert len(set(pool.messages)) == 2
+
+
+def test_a_future_of_another_kind_is_refused():
+    with pytest.raises(PgmbmError, match=r"must return a concurrent.futures.Future, not a .*\.int"):
+        seeded_log_z(0, SimpleNamespace(submit=lambda *_: 1))
 
 
 def test_a_worker_without_pgmbm_is_named_and_the_rest_is_cancelled():

@@ -1,6 +1,7 @@
 """What differs between executors, and what to say when one fails. Dask is imported only if used."""
 
 import concurrent.futures
+import logging
 import sys
 import uuid
 from collections.abc import Callable, Iterator
@@ -27,7 +28,8 @@ def check_executor(executor: object) -> None:
     if executor is None:
         return
     if isinstance(executor, type) or not callable(getattr(executor, "submit", None)):
-        hint = f"; for Dask, give Client({executor!r})" if isinstance(executor, str) else ""
+        address = getattr(executor, "scheduler_address", executor)
+        hint = f"; for Dask, give Client({address!r})" if isinstance(address, str) else ""
         raise InvalidValueError(
             f"executor must be a concurrent.futures.Executor or a distributed.Client, "
             f"not {executor!r}{hint}"
@@ -56,19 +58,30 @@ def count_slots(executor: Executor) -> int:
 
 
 def submit(
-    executor: Any, function: Callable[[bytes], Any], argument: bytes
+    executor: Executor, function: Callable[[bytes], Any], argument: bytes
 ) -> concurrent.futures.Future[Any]:
     try:
-        if (client := dask_client(executor)) is None:
-            return executor.submit(function, argument)
-        import dask.config
-
-        plain = client.get_executor() if executor is client else executor
-        # Dask advises scattering large data, but cannot recover that from a worker that dies.
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
-            return plain.submit(function, argument, key=f"pgmbm-{uuid.uuid4().hex}")
+        future = _submit(executor, function, argument)
     except Exception as error:
         raise failure(error) from error
+    if not isinstance(future, concurrent.futures.Future):
+        kind = type(future)
+        raise InvalidValueError(
+            f"the executor's submit must return a concurrent.futures.Future, not a "
+            f"{kind.__module__}.{kind.__name__}; to wrap a Dask client, wrap its get_executor()"
+        )
+    return future
+
+
+def _submit(executor: Any, function: Callable[[bytes], Any], argument: bytes) -> object:
+    if (client := dask_client(executor)) is None:
+        return executor.submit(function, argument)
+    import dask.config
+
+    plain = client.get_executor() if executor is client else executor
+    # Dask advises scattering large data, but cannot recover that from a worker that dies.
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
+        return plain.submit(function, argument, key=f"pgmbm-{uuid.uuid4().hex}")
 
 
 def is_fatal_task(error: BaseException | None) -> bool:
@@ -113,5 +126,11 @@ def connected(address: str | None) -> Iterator["Client | None"]:
             f"no Dask scheduler answers at {address!r} ({error or 'timed out'}); give the address "
             f"that `dask scheduler` printed, such as tcp://HOST:8786"
         ) from None
+    # Closed while it seeks a lost scheduler, a client logs a traceback above the command's error.
+    logging.getLogger("distributed.client").addFilter(_has_no_traceback)
     with client:
         yield client
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    return not record.exc_info

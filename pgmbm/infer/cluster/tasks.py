@@ -6,6 +6,7 @@ The function must depend on its arguments alone, so that a task that was lost ca
 import hashlib
 import pickle
 import time
+import uuid
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
@@ -55,7 +56,8 @@ def as_they_end(
     running: dict[Future[Any], tuple[int, bytes]] = {}
 
     def send(number: int, call: bytes, with_parcel: bool) -> None:
-        message = pickle.dumps(_Request(key, parcel if with_parcel else None, call), PROTOCOL)
+        request = _Request(key, parcel if with_parcel else None, call, uuid.uuid4().bytes)
+        message = pickle.dumps(request, PROTOCOL)
         running[executors.submit(executor, pickle.loads, message)] = number, call
 
     waiting, slots, counted = enumerate(items), executors.count_slots(executor), time.monotonic()
@@ -92,6 +94,8 @@ class _Request(NamedTuple):
     key: str
     parcel: bytes | None
     call: bytes
+    #: Dask, even behind a user's wrapper, takes equal tasks for one, and cancels them together.
+    nonce: bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return serve, (release(), *self)

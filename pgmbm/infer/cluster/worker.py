@@ -1,7 +1,10 @@
 """The worker's side of a task."""
 
+import ctypes
 import hashlib
+import os
 import pickle
+import platform
 import threading
 import traceback
 from collections.abc import Callable
@@ -17,6 +20,8 @@ T = TypeVar("T")
 PROTOCOL = 5
 # Kernels have scratch space, so each thread keeps its own copy of what the last job shared.
 _kept = threading.local()
+_DASK_TRIM_THRESHOLD = "65536"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Reply(NamedTuple):
@@ -61,9 +66,10 @@ def serve(expected: str, *task: Any) -> bytes | str | None:
     """
     if expected != release():
         return release()
-    key, parcel, call = task
+    key, parcel, call, _ = task
     if parcel is None and getattr(_kept, "key", None) != key:
         return None
+    _reuse_freed_memory()
     value = failure = None
     with collected_warnings() as messages:
         try:
@@ -72,6 +78,18 @@ def serve(expected: str, *task: Any) -> bytes | str | None:
         except Exception as error:
             failure = _portable(error)
     return pickle.dumps(Reply(value, failure, tuple(messages)), PROTOCOL)
+
+
+@cache
+def _reuse_freed_memory() -> None:
+    """Dask has glibc return freed memory at once, so that every temporary array faults its pages
+    in anew, which can take several times as long as the work. A user's own setting is left alone.
+    """
+    is_dask_default = os.environ.get("MALLOC_TRIM_THRESHOLD_") == _DASK_TRIM_THRESHOLD
+    if is_dask_default and platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32_000_000)
+        mallopt(_M_TRIM_THRESHOLD, 256_000_000)
 
 
 def _shared(key: str, parcel: bytes) -> tuple[Any, ...]:
