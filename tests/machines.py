@@ -53,7 +53,7 @@ def prototypes(rng, n_rows=400, width=8, noise=0.05):
     return patterns[rng.integers(3, size=n_rows)] ^ (rng.random((n_rows, width)) < noise)
 
 
-def crowded(rng, n_visible=40, n_hidden=30):
+def crowded(rng, n_visible=40, n_hidden=30, *, only_pairs=False):
     """Sparse, with degrees from 0 up, and only units whose slots are 0 or 1."""
     units = {("v", i): Unit("categorical", states=3) if i < 2 else Unit() for i in range(n_visible)}
     units |= {("h", j): Unit(role="hidden") for j in range(n_hidden)}
@@ -62,5 +62,7 @@ def crowded(rng, n_visible=40, n_hidden=30):
     for j in range(n_hidden):
         for i in rng.choice(n_visible, j, replace=False):
             terms[slots[i], ("h", j)] = rng.normal(scale=0.5)
+    if only_pairs:
+        return Model.from_terms(terms | {(("h", 2),): 0.3}, units=units)
     terms[("v", 5), ("v", 6), ("h", 3)] = 0.8
     return Model.from_terms(terms, units=units, tables={(("v", 7), ("h", 4)): np.eye(2)})

@@ -10,6 +10,7 @@ from pgmbm import Model, Unit
 from pgmbm.backends import BACKENDS, build
 from pgmbm.backends.interface import Kernels, Phases, Picked, Start, Update, kernel_weights
 from pgmbm.backends.numba.kernels import NumbaKernels
+from pgmbm.backends.numba.tallying import can_tally
 from pgmbm.ir import reference
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.parameters import mean_statistics, parameters
@@ -200,6 +201,7 @@ def test_the_thread_count_does_not_change_the_result():
 STEPPED = {
     "mixed": mixed,
     "looked up": lambda: crowded(np.random.default_rng(0)),
+    "tallied": lambda: crowded(np.random.default_rng(0), n_hidden=39, only_pairs=True),
     "dense": lambda: layered(np.random.default_rng(0)),
 }
 
@@ -214,6 +216,7 @@ def test_the_fused_training_step_equals_its_parts(name, n_rows, n_free, is_persi
     layout, observed = lay_out(model, trainable=True), model.units.observed
     data = random_states(model, np.random.default_rng(0), 700)[:, observed].astype(np.float32)
     other_data, found = data[::-1].copy(), []
+    other_data[::50, 3] = 0.3
     for step in (Kernels.divergence, NumbaKernels.divergence):
         rng, weights = np.random.default_rng(1), weights_of(model)
         free = NumbaKernels(lower(model, None, layout))
@@ -226,10 +229,12 @@ def test_the_fused_training_step_equals_its_parts(name, n_rows, n_free, is_persi
             batch = Picked(rows, rng.integers(len(rows), size=count))
             shares = rng.random(count) / count, np.full(n_free, 1 / n_free)
             found.append(step(free, phases, weights, batch, k, shares).copy())
+            found.append(np.resize(free.total(chains[0], shares[0]), len(weights)))
             weights *= 0.9
     plain, fused = np.split(np.array(found), 2)
     assert np.abs(plain).max() > 0.1
-    assert np.array_equal(plain, fused)
+    assert fused == pytest.approx(plain, abs=1e-6)
+    assert can_tally(free.plan, clamped.plan) == (name == "tallied") or name == "dense"
 
 
 @on_each_backend

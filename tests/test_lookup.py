@@ -80,7 +80,7 @@ def check_fields():
             assert lookup.shade(
                 memory.values[pack], np.arange(len(memory.values[0])), memory.shadows, pack
             )
-        lookup.look_up(rows, wiring, weights, memory.shadows, memory, (0, 2))
+        lookup.look_up(rows, wiring, weights, memory.shadows, memory, (0, 2), False)
 
     plan, weights = lower(MODEL), weights_of(MODEL)
     kernels, chains = loaded("numba", plan, random_states(MODEL, np.random.default_rng(1), 64))

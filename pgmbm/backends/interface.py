@@ -62,6 +62,8 @@ class Phases(NamedTuple):
     negative: Any
     #: Whether the negative chains go on from their own softened states, not the positive ones'.
     is_persistent: bool
+    #: Whether the positive chains will be read afterwards. If not, their values are undefined.
+    keeps_means: bool = True
 
 
 def kernel_weights(parameters: Array, penalty: float = FORBIDDEN) -> Array:
@@ -85,6 +87,8 @@ def momentum_step(
 
 class Kernels(ABC, Generic[Chains]):
     name: ClassVar[str]
+    #: Whether the last `divergence` was one that `repeat` can take up.
+    can_repeat = False
 
     def __init__(self, plan: Plan, threads: int | None = None) -> None:
         self.plan = plan
@@ -106,6 +110,8 @@ class Kernels(ABC, Generic[Chains]):
         self, chains: Chains, units: Array, data: Array, pick: Array, *, draw: bool = False
     ) -> None:
         """Set these units from rows `pick` of `data`, one for each of the first chains.
+
+        In the other chains they are left undefined.
 
         With `draw`, a two-state unit takes its value as a mean to draw about.
         """
@@ -233,5 +239,9 @@ class Kernels(ABC, Generic[Chains]):
     def narrowed(self, values: Array) -> Array:
         """Finite float32 weights, for training. They may be overwritten by the next call."""
         return np.maximum(values, -FORBIDDEN, dtype=np.float32)
+
+    def repeat(self, picks: Array) -> None:
+        """The last `narrowed`, `divergence` and `momentum_step` again, for each row of `picks`."""
+        raise NotImplementedError
 
     momentum_step = staticmethod(momentum_step)

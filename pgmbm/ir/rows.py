@@ -91,14 +91,14 @@ def take(rows: Rows, numbers: Array) -> Rows:
     """The rows with these numbers, which ascend."""
     if len(numbers) == len(rows):
         return rows
-    if _is_small(rows):
+    if is_small(rows):
         return rows[numbers]
     return LazyRows(len(numbers), lambda some: rows[numbers[some]])
 
 
 def mapped(rows: Rows, function: Callable[[Array], Array]) -> Rows:
     """`function` takes any number of rows to as many."""
-    if _is_small(rows):
+    if is_small(rows):
         return function(rows[:])
     return LazyRows(len(rows), lambda some: function(rows[some]))
 
@@ -107,7 +107,7 @@ def columns_of(rows: Rows, mask: Array) -> Rows:
     return rows if mask.all() else mapped(rows, lambda some: some.compress(mask, axis=1))
 
 
-def _is_small(rows: Rows) -> bool:
+def is_small(rows: Rows) -> bool:
     return isinstance(rows, np.ndarray) and rows.size <= _SMALL
 
 

@@ -68,6 +68,11 @@ class Coordinates:
             self._bounds = lower, upper
         self.project(self.values)
 
+    @property
+    def are_parameters(self) -> bool:
+        """Whether the values are the parameters themselves, all of them free to go anywhere."""
+        return not (self.n_gaussians or len(self.fixed) or self._bounds)
+
     def project(self, values: Array) -> None:
         if self._bounds is not None:
             np.clip(values, *self._bounds, out=values)

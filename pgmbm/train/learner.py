@@ -15,6 +15,7 @@ from pgmbm.train.coordinates import Coordinates
 from pgmbm.train.estimator import Batch, Estimator, Job
 from pgmbm.train.exact import Exact
 from pgmbm.train.guard import Guard
+from pgmbm.train.monte_carlo import MonteCarlo
 from pgmbm.train.optimisers import LBFGS, Adam, Momentum, Optimiser, Slope
 from pgmbm.train.preparation import gaussian_deviations
 
@@ -65,6 +66,22 @@ class Learner:
         self._counts[0] += 1
         return self.optimiser.step(partial(self._objective, batch, k), rate, momentum)
 
+    def room_to_repeat(self, k: int) -> int:
+        """0 unless a step consists of nothing but kernels, and `look` has nothing to do."""
+        options, estimator = self.job.options, self.estimator
+        is_plain = options.optimizer == "momentum" and not (
+            options.follows_means or options.average
+        )
+        if is_plain and self.coordinates.are_parameters and isinstance(estimator, MonteCarlo):
+            return estimator.room_to_repeat(k)
+        return 0
+
+    def repeat(self, batches: list[Batch]) -> None:
+        """The last step again on batches with the same shares. Its slope becomes the last one's."""
+        assert isinstance(self.estimator, MonteCarlo)
+        self._counts[0] += len(batches)
+        self.estimator.free.repeat(np.stack([batch.pick for batch in batches]))
+
     def _objective(self, batch: Batch, k: int, at: Array) -> Slope:
         parameters = self.coordinates.parameters(at)
         gradient, log_likelihood = self.estimator.slope(parameters, batch, k)
@@ -76,7 +93,7 @@ class Learner:
         if steps == looked:
             return
         self._counts[1] = steps
-        if options.center or options.rewire:
+        if options.follows_means:
             self.means.follow(self.estimator.clamped_means())
             self._centre()
         if self._average is not None and options.average:

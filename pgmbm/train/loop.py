@@ -71,12 +71,16 @@ class Loop:
         job, n_rows = learner.job, len(self._row_weights)
         rows_done = (self._round * job.options.epochs + self._in_round - 1) * n_rows
         (rates, momenta, ks), reported, log_likelihoods = job.options.curves(), 0.0, []
-        step = (self._in_round - 1) * job.steps_per_epoch
-        for count, batch in enumerate(self._batches()):
+        first = step = (self._in_round - 1) * job.steps_per_epoch
+        batches, alike_until = self._batches(), first + self._count_alike()
+        for count, batch in enumerate(batches):
             place = self._in_round, self._done(step)
             rate, momentum, k = rates(*place), momenta(*place), ks(*place)
             slope = learner.step(batch, rate, momentum, round(k))
             step += 1
+            if step < alike_until and (room := learner.room_to_repeat(round(k))):
+                learner.repeat(more := list(islice(batches, min(room, alike_until - step))))
+                step += len(more)
             if slope.log_likelihood is not None:
                 log_likelihoods.append(slope.log_likelihood * job.batch_size / n_rows)
             if learner.coordinates.n_gaussians:
@@ -84,7 +88,7 @@ class Loop:
             if count % _STEPS_PER_LOOK == 0:
                 learner.look()
             if (now := time.perf_counter()) > reported + _SECONDS_PER_REPORT:
-                report(rows_done + count * job.batch_size, self._status(number))
+                report(rows_done + (step - first - 1) * job.batch_size, self._status(number))
                 reported = now
             self._is_late = self._seconds_used() >= 1
             if self._is_late:
@@ -99,6 +103,14 @@ class Loop:
         self.epochs.append(Epoch(number, seconds, rate, momentum, round(k), *found))
         self._validate()
         report(rows_done + n_rows, self._status(number))
+
+    def _count_alike(self) -> int:
+        """The leading steps of this epoch that differ in nothing but their rows."""
+        epoch, options = self._in_round, self._options
+        is_steady = all(curve(epoch, 0) == curve(epoch, 1) for curve in options.curves())
+        is_even = self._row_weights.min() == self._row_weights.max()
+        n_whole = len(self._row_weights) // self.learner.job.batch_size
+        return n_whole if is_steady and is_even and options.seconds is None else 0
 
     def _batches(self) -> Iterator[Batch]:
         """Every row has the same pull in an epoch, so a short last batch takes a shorter step."""

@@ -15,12 +15,15 @@ from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.memory import require_room
 from pgmbm.ir.parameters import parameters, with_parameters
-from pgmbm.ir.rows import count_missing
+from pgmbm.ir.rows import Rows, count_missing, is_small
 from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import Plan, lower, lower_for_holding
 from pgmbm.train.estimator import Batch, Job
 from pgmbm.train.optimisers import Slope
+
+# In units of `Plan.cost`: a few hundredths of a second, so that progress shows and Ctrl-C is heard.
+_REPEATED_WORK, _MOST_REPEATS = 1e9, 100
 
 
 class MonteCarlo(ABC):
@@ -34,6 +37,7 @@ class MonteCarlo(ABC):
         layout = lay_out(model, trainable=True)
         plan = lower(model, layout=layout)
         self._patchy = model.units.observed[count_missing(job.rows) > 0]
+        self._in_place = None if len(self._patchy) else _in_place(job.rows)
         each = self.sweeps_per_step() + job.options.clamped_sweeps * bool(len(self._patchy))
         self.free = job.runtime.kernels(plan, job.batch_size, each * job.n_steps)
         if len(self._patchy):
@@ -85,6 +89,13 @@ class MonteCarlo(ABC):
             saved = {key.removeprefix(f"{name}_"): array for key, array in state.items()}
             snapshots.restore(self.free, chains, saved)
 
+    def room_to_repeat(self, k: int) -> int:
+        """How many steps like the last the kernels can take by themselves, in a moment."""
+        if self._in_place is None or not self.free.can_repeat:
+            return 0
+        chains = max(self.job.batch_size, self.job.options.chains or 0)
+        return min(_MOST_REPEATS, int(_REPEATED_WORK / (self.free.plan.cost * chains * k)))
+
     def clamp(self, parameters: Array, batch: Batch) -> Array:
         """Run the clamped phase, and give the weights that kernels take."""
         weights = self.free.narrowed(parameters)
@@ -110,7 +121,8 @@ class MonteCarlo(ABC):
     def phases(self, negative: Any, *, is_persistent: bool) -> Phases:
         job, self.lasting["negative"] = self.job, negative
         source = (job.model.units.observed, job.options.binarize == "sample")
-        chains = (self.positive, negative, is_persistent)
+        keeps_means = job.options.follows_means or "positive" in self._remembering
+        chains = (self.positive, negative, is_persistent, keeps_means)
         return Phases(self.clamped, *source, self.clamped_betas, *chains)
 
     def divergence(
@@ -127,10 +139,9 @@ class MonteCarlo(ABC):
 
     def _picked(self, chains: Any, pick: Array) -> Picked:
         """Complete rows are read where they lie. Others are fetched, and their given cells held."""
-        rows = self.job.rows
-        if isinstance(rows, np.ndarray) and not len(self._patchy):
-            return Picked(rows, pick)
-        fetched = rows[pick]
+        if self._in_place is not None:
+            return Picked(self._in_place, pick)
+        fetched = self.job.rows[pick]
         if len(self._patchy):
             fetched = hold_given(self.clamped, chains, self.job.model.units.observed, fetched)
         return Picked(fetched, np.arange(len(pick)))
@@ -159,6 +170,14 @@ class MonteCarlo(ABC):
         if len(self._patchy):
             self.clamped.hold(chains, np.zeros((0, job.model.n_units), bool))
         return chains
+
+
+def _in_place(rows: Rows) -> Array | None:
+    """A small array is put, once, in the form that kernels read fastest."""
+    if not isinstance(rows, np.ndarray):
+        return None
+    dtype = np.uint8 if rows.dtype == np.uint8 else np.float32
+    return np.ascontiguousarray(rows, dtype) if is_small(rows) else rows
 
 
 def _gaussian_squares(plan: Plan) -> Array:

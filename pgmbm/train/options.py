@@ -150,6 +150,10 @@ class Training:
                 "and no binarize"
             )
 
+    @property
+    def follows_means(self) -> bool:
+        return bool(self.center or self.rewire)
+
     def curves(self) -> Curves:
         return Curves(
             curve("learning_rate", self.learning_rate, _rate),

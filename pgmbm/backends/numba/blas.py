@@ -24,11 +24,11 @@ _SGEMM = get_cython_function_address("scipy.linalg.cython_blas", "sgemm")
 
 def matmul(threads: int | None, left: Array, right: Array, out: Array) -> None:
     """As `np.matmul`, for views that are contiguous along one axis, and `out` along its last."""
-    if not is_staged(left.dtype, right.shape[1]):
-        np.matmul(left, right, out=out)
-        return
     with blas_threads(1):
-        Script(threads, product(left, right, out)).run()
+        if is_staged(left.dtype, right.shape[1]):
+            Script(threads, product(left, right, out)).run()
+        else:
+            np.matmul(left, right, out=out)
 
 
 def is_staged(dtype: Any, n_chains: int) -> bool:

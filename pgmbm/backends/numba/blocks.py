@@ -32,7 +32,7 @@ def contrasting(
 ) -> list[Stage]:
     """Fill the blocks' part of `gradient`, with both sets of chains side by side in one product."""
     stages = []
-    unweighted = np.repeat(np.array([[1], [-1]], np.float32), shares.shape[1], axis=1)
+    unweighted = np.ones_like(shares)
     for block in blocks:
         both = []
         for side, factors in ((block.left, unweighted), (block.right, shares)):

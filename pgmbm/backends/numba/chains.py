@@ -1,4 +1,7 @@
-"""Chains in memory: packs, one to a lane, each pack with its own random streams."""
+"""Chains in memory: packs, one to a lane, each pack with its own random streams.
+
+A *team* is the packs that a thread takes together: one, or two that share a shadow (see `lookup`).
+"""
 
 from typing import Any, NamedTuple
 
@@ -17,6 +20,7 @@ _MAX_NARROW = 4
 _LOOKUP_DEGREE = 8
 # These spare rows keep one team's shadow out of the next one's cache lines.
 _LINE_OF_ROWS = 8
+_ROWS_IN_CACHE = 1024
 
 
 class Memory(NamedTuple):
@@ -55,7 +59,6 @@ class Chains:
     def __init__(self, layout: Layout, count: int, width: int, rng: np.random.Generator) -> None:
         self.count, self.width = count, width
         self.n_packs = -(-count // width)
-        #: The packs that a thread takes together: two, where they can share a shadow.
         self.team_size = 2 if width > 1 and _suits_lookup(layout) else 1
         self.n_teams = -(-self.n_packs // self.team_size)
         self.values, self.matrix = self._allocate(layout)
@@ -92,6 +95,7 @@ class Chains:
         return by_row.T, by_row.view(np.float32)[:, : self.count]
 
     def hold(self, layout: Layout, is_held: Array) -> None:
+        """The first call must come before any stage is bound that is to respect it."""
         if self.is_held is None:
             self._holds = aligned_zeros((self.n_packs, layout.n_rows), self.values.dtype)
         self.is_held = is_held
@@ -113,6 +117,10 @@ class Chains:
 
     def unpack(self, vectors: Array) -> Array:
         """(..., packs, rows) vectors as (..., chains, rows) scalars, copied."""
-        by_chain = np.swapaxes(vectors["lanes"], -1, -2).copy()
+        swapped = np.swapaxes(vectors["lanes"], -1, -2)
+        by_chain = np.empty(swapped.shape, swapped.dtype)
+        for first in range(0, swapped.shape[-1], _ROWS_IN_CACHE):
+            some = slice(first, first + _ROWS_IN_CACHE)
+            by_chain[..., some] = swapped[..., some]
         shape = (*by_chain.shape[:-3], self.n_packs * self.width, by_chain.shape[-1])
         return by_chain.reshape(shape)[..., : self.count, :]

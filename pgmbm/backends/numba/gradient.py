@@ -7,16 +7,19 @@ import numpy as np
 from pgmbm.backends.numba.blocks import contrasting
 from pgmbm.backends.numba.chains import Chains
 from pgmbm.backends.numba.jit import kernel
-from pgmbm.backends.numba.lanes import load, packed, total
-from pgmbm.backends.numba.parameters import runs_of, span
+from pgmbm.backends.numba.lanes import aligned_zeros, load, packed, total, totals
+from pgmbm.backends.numba.parameters import pieces_of, span
 from pgmbm.backends.numba.sites import ONE, THREE, TWO, product_at, unsigned
-from pgmbm.backends.numba.threads import threaded
+from pgmbm.backends.numba.threads import Stage, threaded
 from pgmbm.backends.numba.wiring import TermList, Wiring, list_terms
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.plan import Plan
 
 # Sums are taken in parts whose number ignores the thread count, so that one seed has one result.
 _MAX_PARTS, _MAX_PART_ENTRIES = 8, 2**26
+# After each part, a cache line for sums that are thrown away.
+_SPARE = 16
+FOUR_PAIRS = unsigned(8)
 
 
 class Walk(NamedTuple):
@@ -27,42 +30,46 @@ class Walk(NamedTuple):
     rest: TermList
 
 
-def walk(plan: Plan, wiring: Wiring) -> Walk:
-    """Along the largest colour, so that only the rows of smaller ones need stay in cache."""
+def walk(plan: Plan, wiring: Wiring, units: Array) -> Walk:
+    """Along the rows of these units, which share no factor."""
     pairs, *higher = plan.layout.terms
-    is_walked = plan.layout.rows_of(max(plan.colours, key=len, default=plan.free))
+    is_walked = plan.layout.rows_of(units)
     is_left = is_walked[pairs.rows[:, 0]] == is_walked[pairs.rows[:, 1]]
     rest = list_terms([pairs.take(is_left), *higher])
     return Walk(np.flatnonzero(is_walked).astype(np.uint32), wiring, rest)
 
 
 class Contrast:
-    """The stages that contrast two sets of chains, and their buffers."""
+    """The buffers in which two sets of chains are contrasted, and the stages that do it."""
 
-    def __init__(self, plan: Plan, walk: Walk, first: Chains, second: Chains) -> None:
+    def __init__(self, plan: Plan, first: Chains, second: Chains) -> None:
+        self._first, self._second = first, second
         n_packs, size = max(first.n_packs, second.n_packs), plan.layout.n_parameters
         most = min(_MAX_PARTS, max(2, _MAX_PART_ENTRIES // max(1, size)))
-        n_teams = -(-n_packs // first.team_size)
+        self._n_teams = -(-n_packs // first.team_size)
         # Parts would be as long as the blocks, for the few products that lie outside them.
-        each = n_teams if plan.layout.blocks else -(-n_teams // most)
-        n_parts = -(-n_teams // each)
-        parts = np.zeros((n_parts, size), np.float32)
-        shares = np.zeros((2, n_packs), packed(np.float32, first.width))
-        self._shares = list(shares.view(np.float32))
-        sets = (first.values, second.values, shares)
-        arguments = (first.team_size, each, sets, walk, parts)
-        self.summing = _contrast.stage(n_teams, *arguments, together=each)
+        self._each = self._n_teams if plan.layout.blocks else -(-self._n_teams // most)
+        #: Whether each team of both sets has a part of its own.
+        self.is_by_team = self._each == 1 and first.n_packs == second.n_packs
+        self.parts = aligned_zeros((-(-self._n_teams // self._each), size + _SPARE), np.float32)
+        self.result = self.parts[0, :size]
+        #: (2, packs), negative for the second set, and zero for idle lanes.
+        self.shares = np.zeros((2, n_packs), packed(np.float32, first.width))
+        self._lanes = self.shares.view(np.float32)
         self.finishing = [
-            _join.stage(runs_of(size) * (n_parts > 1), parts),
-            *contrasting(plan.layout.blocks, first, second, shares.view(np.float32), parts[0]),
+            _join.stage(pieces_of(size) * (len(self.parts) > 1), self.parts, size),
+            *contrasting(plan.layout.blocks, first, second, self._lanes, self.result),
         ]
-        #: Whether each item of `summing` reads only the team of its own number.
-        self.is_by_team = each == 1 and first.n_packs == second.n_packs
-        self.result = parts[0]
 
     def share(self, first_shares: Array, second_shares: Array) -> None:
-        for row, shares in zip(self._shares, (first_shares, second_shares), strict=True):
-            row[: len(shares)], row[len(shares) :] = shares, 0
+        self._lanes.fill(0)
+        self._lanes[0, : len(first_shares)] = first_shares
+        self._lanes[1, : len(second_shares)] = -second_shares
+
+    def summing(self, walk: Walk) -> Stage:
+        sets = (self._first.values, self._second.values, self.shares)
+        arguments = (self._first.team_size, self._each, sets, walk, self.parts)
+        return _contrast.stage(self._n_teams, *arguments, together=self._each)
 
 
 @threaded
@@ -78,14 +85,14 @@ def _contrast(team: int, team_size: int, each: int, sets: Any, walk: Any, parts:
         while at < len(pairs):
             row, other = pairs[at], pairs[at + ONE]
             x_product, y_product = load(x, row) * load(x, other), load(y, row) * load(y, other)
-            _put(out, pairs[at + TWO], x_product * x_share - y_product * y_share, adds)
+            _put(out, pairs[at + TWO], total(x_product * x_share + y_product * y_share), adds)
             at += THREE
         at = unsigned(0)
         while at < len(higher):
             parameter = higher[at]
             x_product, _ = product_at(x, higher, at)
             y_product, at = product_at(y, higher, at)
-            _put(out, parameter, x_product * x_share - y_product * y_share, adds)
+            _put(out, parameter, total(x_product * x_share + y_product * y_share), adds)
         adds = True
 
 
@@ -100,30 +107,66 @@ def _pack_of(sets: Any, pack: int) -> Any:
 @kernel(inline=True)
 def _walk_rows(walk: Any, one: Any, two: Any, both: bool, out: Any, adds: bool) -> None:
     """Two packs at once share the sum over lanes, and the write to a scattered parameter."""
-    starts, pairs, _ = walk.wiring
     (x, y, x_share, y_share), (v, w, v_share, w_share) = one, two
     for row in walk.rows:
-        x_row, y_row = load(x, row) * x_share, load(y, row) * y_share
-        v_row, w_row = load(v, row) * v_share, load(w, row) * w_share
-        at, stop = unsigned(starts[TWO * row]), starts[TWO * row + TWO]
-        while at < stop:
-            other = pairs[at]
-            found = x_row * load(x, other) - y_row * load(y, other)
-            if both:
-                found = found + v_row * load(v, other) - w_row * load(w, other)
-            _put(out, pairs[at + ONE], found, adds)
-            at += TWO
+        ours = load(x, row) * x_share, x, load(y, row) * y_share, y
+        if both:
+            theirs = load(v, row) * v_share, v, load(w, row) * w_share, w
+            _sum_pairs(row, walk.wiring, _four_products, (ours, theirs), out, adds)
+        else:
+            _sum_pairs(row, walk.wiring, two_products, ours, out, adds)
 
 
 @kernel(inline=True)
-def _put(out: Any, parameter: Any, lanes: Any, adds: bool) -> None:
-    out[parameter] = out[parameter] + total(lanes) if adds else total(lanes)
+def two_products(other: Any, held: Any) -> Any:
+    """`held` is a row's vector and the pack that it pairs with, twice."""
+    x_row, x, y_row, y = held
+    return x_row * load(x, other) + y_row * load(y, other)
+
+
+@kernel(inline=True)
+def _four_products(other: Any, held: Any) -> Any:
+    return two_products(other, held[0]) + two_products(other, held[1])
+
+
+@kernel(inline=True)
+def _sum_pairs(row: Any, wiring: Any, products: Any, held: Any, out: Any, adds: bool) -> None:
+    starts, pairs, _ = wiring
+    at, stop = unsigned(starts[TWO * row]), unsigned(starts[TWO * row + TWO])
+    while at < stop:
+        put_four(four_sums(at, pairs, products, held), at, stop, pairs, out, adds)
+        at += FOUR_PAIRS
+
+
+@kernel(inline=True)
+def four_sums(at: Any, pairs: Any, products: Any, held: Any) -> Any:
+    """For four pairs, the total of products(the other row, held). They may run past their row."""
+    return totals(
+        products(pairs[at], held),
+        products(pairs[at + TWO], held),
+        products(pairs[at + TWO * TWO], held),
+        products(pairs[at + TWO * THREE], held),
+    )
+
+
+@kernel(inline=True)
+def put_four(sums: Any, at: Any, stop: Any, pairs: Any, out: Any, adds: bool) -> None:
+    """Those from `stop` on are thrown away."""
+    for value in sums:
+        parameter = unsigned(pairs[at + ONE])
+        _put(out, parameter if at < stop else unsigned(len(out) - _SPARE), value, adds)
+        at += TWO
+
+
+@kernel(inline=True)
+def _put(out: Any, parameter: Any, value: Any, adds: bool) -> None:
+    out[parameter] = out[parameter] + value if adds else value
 
 
 @threaded
-def _join(run: int, parts: Any) -> None:
+def _join(piece: int, parts: Any, size: int) -> None:
     result = parts[0]
     for number in range(1, len(parts)):
         part = parts[number]
-        for i in range(*span(run, len(result))):
+        for i in range(*span(piece, size)):
             result[i] += part[i]

@@ -10,7 +10,7 @@ import numpy as np
 from pgmbm.backends import dense
 from pgmbm.backends.blas_threads import blas_threads
 from pgmbm.backends.interface import UNIT_BETA, Kernels, Phases, Picked, Start, Update
-from pgmbm.backends.numba import fixed_point, parameters
+from pgmbm.backends.numba import fixed_point
 from pgmbm.backends.numba.blas import is_staged, matmul
 from pgmbm.backends.numba.blocks import feeding
 from pgmbm.backends.numba.chains import Chains, pack_width
@@ -18,16 +18,19 @@ from pgmbm.backends.numba.gradient import Contrast, Walk, walk
 from pgmbm.backends.numba.remembering import LastResult
 from pgmbm.backends.numba.rounding import round_off
 from pgmbm.backends.numba.stages import Stages
+from pgmbm.backends.numba.stepping import Step
+from pgmbm.backends.numba.tallying import can_tally
 from pgmbm.backends.numba.threads import Script, Stage
 from pgmbm.backends.numba.wiring import Wiring, wire
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.rows import is_small
 from pgmbm.lower.plan import Plan
 
 #: Takes stages, to run them at once or to keep them for later.
 _Run: TypeAlias = Callable[..., None]
 _NOTHING = nullcontext()
 _USUAL_TYPES = frozenset(map(np.dtype, (np.uint8, np.float32)))
-_LARGE_TYPES, _SMALL = frozenset(map(np.dtype, (np.int8, np.int32, np.int64, np.float64))), 2**21
+_LARGE_TYPES = frozenset(map(np.dtype, (np.int8, np.int32, np.int64, np.float64)))
 
 
 class NumbaKernels(Kernels[Chains]):
@@ -40,10 +43,8 @@ class NumbaKernels(Kernels[Chains]):
         layout = self._layout = plan.layout
         self._stages = Stages(plan, wiring or wire(plan))
 
-        self._narrowed = np.empty(layout.n_parameters, np.float32)
-        self._pick = np.empty(0, np.int64)
+        self._step = Step(threads, layout.n_parameters)
         self._contrast, self._after_writing = LastResult[Contrast](), LastResult[list[Stage]]()
-        self._narrowing, self._diverging, self._stepping = (LastResult[Script]() for _ in range(3))
 
         self._dense = dense.Products(layout.blocks, partial(matmul, threads))
         self._feeds = dense.feeds(layout, plan.free)
@@ -87,7 +88,8 @@ class NumbaKernels(Kernels[Chains]):
 
     def total(self, chains: Chains, shares: Array) -> Array:
         lanes = chains.per_chain(shares, idle=0)["lanes"][..., None]
-        return (chains.cells[:, : self._layout.ones] @ lanes).sum(axis=(0, 2), dtype=float)
+        with blas_threads(1):
+            return (chains.cells[:, : self._layout.ones] @ lanes).sum(axis=(0, 2), dtype=float)
 
     def sweep(
         self,
@@ -130,9 +132,9 @@ class NumbaKernels(Kernels[Chains]):
         return vectors.view(np.float64)[: chains.count] + in_blocks
 
     def contrast(self, first: Chains, first_shares: Array, second: Chains, shares: Array) -> Array:
-        contrast = self._contrast.of(self._contrast_of, first, second)
+        contrast = self._contrast.of(Contrast, self.plan, first, second)
         contrast.share(first_shares, shares)
-        self._run(contrast.summing, *contrast.finishing)
+        self._run(contrast.summing(self._walk), *contrast.finishing)
         return contrast.result
 
     def divergence(
@@ -143,14 +145,11 @@ class NumbaKernels(Kernels[Chains]):
         if self._feeds and not is_staged(weights.dtype, min(positive.count, negative.count)):
             return super().divergence(phases, weights, batch, k, shares)
         data, pick = _readable(*batch)
-        if len(self._pick) != len(pick):
-            self._pick = np.empty(len(pick), np.int64)
-        self._pick[:] = pick
-        contrast = self._contrast.of(self._contrast_of, positive, negative)
+        self.can_repeat = data is batch.data
+        contrast = self._contrast.of(Contrast, self.plan, positive, negative)
         contrast.share(*shares)
-        script = self._diverging.of(self._step, phases, data, self._pick, weights, contrast, k)
         with self._blas_held():
-            script.run()
+            self._step.diverge(self._diverging, pick, phases, data, weights, contrast, k)
         return contrast.result
 
     def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
@@ -185,11 +184,14 @@ class NumbaKernels(Kernels[Chains]):
         return partial(fixed_point.cool, self.threads, rounded)
 
     def narrowed(self, values: Array) -> Array:
-        self._narrowing.of(parameters.narrowing, self.threads, values, self._narrowed).run()
-        return self._narrowed
+        return self._step.narrow(values)
 
     def momentum_step(self, values: Array, *arguments: Any) -> None:
-        self._stepping.of(parameters.stepping, self.threads, values, *arguments).run()
+        self._step.move(values, *arguments)
+
+    def repeat(self, picks: Array) -> None:
+        with self._blas_held():
+            self._step.repeat(picks)
 
     def _run(self, *stages: Stage) -> None:
         with self._blas_held():
@@ -220,37 +222,45 @@ class NumbaKernels(Kernels[Chains]):
                 is_last = step == len(betas) - 1 and feeds is self._colour_feeds[-1]
                 run(sweeping(betas[step : step + 1], only=colour, soften=soften and is_last))
 
-    def _step(self, phases: Phases, data: Array, pick: Array, *settings: Any) -> Script:
+    def _diverging(self, pick: Array, phases: Phases, data: Array, *settings: Any) -> list[Stage]:
         """Only the writing is bound anew for rows that are fetched batch by batch."""
         writing = self._stages.writing(phases.positive, phases.units, data, pick, phases.draw)
         first, *rest = self._after_writing.of(self._phases, phases, *settings)
-        stages = [writing, first] if self._layout.blocks else [writing.then(first)]
-        return Script(self.threads, *stages, *rest)
+        return [writing, first, *rest] if self._layout.blocks else [writing.then(first), *rest]
 
     def _phases(self, phases: Phases, weights: Array, contrast: Contrast, k: int) -> list[Stage]:
         clamped, positive, negative = phases.clamped, phases.positive, phases.negative
         assert isinstance(clamped, NumbaKernels)
-        owner, source = (self, negative) if phases.is_persistent else (clamped, positive)
-        stages: list[Stage] = []
-        clamped._sweep(lambda *s: stages.extend(s), positive, weights, phases.clamped_betas, True)
-        stages.append(owner._stages.hardening(source, negative, weights, self.plan.colours[0]))
-        self._sweep(lambda *s: stages.extend(s), negative, weights, np.ones(k), True)
-        stages.append(contrast.summing)
+        if contrast.is_by_team and positive.team_size == 2 and can_tally(self.plan, clamped.plan):
+            stages = self._stages.tallying(phases, weights, contrast, k)
+            stages.append(contrast.summing(self._untallied))
+        else:
+            stages = []
+            owner, source = (self, negative) if phases.is_persistent else (clamped, positive)
+            betas, first_drawn = phases.clamped_betas, self.plan.colours[0]
+            clamped._sweep(lambda *more: stages.extend(more), positive, weights, betas, True)
+            stages.append(owner._stages.hardening(source, negative, weights, first_drawn))
+            self._sweep(lambda *more: stages.extend(more), negative, weights, np.ones(k), True)
+            stages.append(contrast.summing(self._walk))
         if contrast.is_by_team and not self._layout.blocks:
             stages = [reduce(Stage.then, stages)]
         return stages + contrast.finishing
 
-    def _contrast_of(self, first: Chains, second: Chains) -> Contrast:
-        return Contrast(self.plan, self._walk, first, second)
-
     @cached_property
     def _walk(self) -> Walk:
-        return walk(self.plan, self._stages.wiring)
+        """Along the largest colour, so that only the rows of smaller ones need stay in cache."""
+        largest = max(self.plan.colours, key=len, default=self.plan.free)
+        return walk(self.plan, self._stages.wiring, largest)
+
+    @cached_property
+    def _untallied(self) -> Walk:
+        whole = walk(self.plan, self._stages.wiring, self.plan.summed)
+        return whole._replace(rows=whole.rows[:0])
 
 
 def _readable(data: Array, pick: Array) -> tuple[Array, Array]:
     """Each type costs a compiled version, which only a large array is worth."""
-    is_worth_it = data.dtype in _LARGE_TYPES and data.size > _SMALL
+    is_worth_it = data.dtype in _LARGE_TYPES and not is_small(data)
     if (data.dtype in _USUAL_TYPES or is_worth_it) and data.flags.c_contiguous:
         return data, pick
     return np.ascontiguousarray(data[pick], np.float32), np.arange(len(pick))

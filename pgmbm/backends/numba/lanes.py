@@ -258,10 +258,39 @@ def total(_: Any, value: Any) -> Any:
     """The sum over lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        found = values[0]
-        while size := found.type.count // 2:
-            halves = (lanes_at(builder, found, range(first, first + size)) for first in (0, size))
-            found = builder.fadd(*halves)
-        return builder.extract_element(found, ir.IntType(32)(0))
+        return builder.extract_element(_folded(builder, values[0], 1), ir.IntType(32)(0))
 
     return value.dtype(value), emit
+
+
+@intrinsic
+def totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """The `total` of each, in under half the time: they share the shuffles within a register."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def merged(left: Any, right: Any, *picks: list[int]) -> Any:
+            size = left.type.count
+            halves = []
+            for pick in picks:
+                lanes = [at + n % 4 + n // 4 * size for at in range(0, size, 4) for n in pick]
+                order = ir.VectorType(ir.IntType(32), size)(lanes)
+                halves.append(builder.shuffle_vector(left, right, order))
+            return builder.fadd(*halves)
+
+        vectors, places = [_folded(builder, value, 16) for value in values], [0] * 4
+        if a.width > 1:
+            twos = (merged(*vectors[n : n + 2], [0, 4, 1, 5], [2, 6, 3, 7]) for n in (0, 2))
+            vectors = [_folded(builder, merged(*twos, [0, 1, 4, 5], [2, 3, 6, 7]), 4)] * 4
+            places = list(range(4))
+        sums = map(builder.extract_element, vectors, map(ir.IntType(32), places))
+        return context.make_tuple(builder, signature.return_type, list(sums))
+
+    return types.UniTuple(a.dtype, 4)(a, b, c, d), emit
+
+
+def _folded(builder: Any, vector: Any, width: int) -> Any:
+    """Its halves are added until at most `width` lanes are left."""
+    while (size := vector.type.count // 2) >= width:
+        halves = (lanes_at(builder, vector, range(first, first + size)) for first in (0, size))
+        vector = builder.fadd(*halves)
+    return vector

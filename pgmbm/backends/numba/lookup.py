@@ -53,13 +53,15 @@ def shade(x: Any, rows: Any, shadows: Any, pack: int) -> bool:
     shadow, half, stray = shadows[pack // 2], unsigned(pack % 2), filled(x, 0)
     for row in rows:
         value = load(x, row)
-        shadow[row, half] = _to_bits(value == 1)
+        shadow[row, half] = to_bits(value == 1)
         stray += absolute(value * value - value)
     return total(stray) == 0
 
 
 @kernel(inline=True)
-def look_up(rows: Any, wiring: Any, weights: Any, shadows: Any, memory: Any, packs: Any) -> None:
+def look_up(
+    rows: Any, wiring: Any, weights: Any, shadows: Any, memory: Any, packs: Any, updates: bool
+) -> None:
     """memory.fields[each pack of a team, n] = the part of the field of rows[n] that pairs give."""
     if shadows is None:
         return
@@ -69,8 +71,9 @@ def look_up(rows: Any, wiring: Any, weights: Any, shadows: Any, memory: Any, pac
     x, y = memory.values[packs[0]], memory.values[packs[1] - 1]
     for number in range(unsigned(len(rows))):
         row, found = rows[number], _zeros()
-        prefetch(x, row)  # to be updated next, and nothing else has touched it
-        prefetch(y, row)
+        if updates:  # nothing else has brought these into the cache
+            prefetch(x, row)
+            prefetch(y, row)
         at, end = unsigned(starts[TWO * row]), unsigned(starts[TWO * row + TWO])
         while at + _STRIDE < end:
             found += _permute(*_group_at(at, pairs, weights, shadow))
@@ -169,5 +172,5 @@ def _by_pack(_: Any, found: Any) -> Any:
 
 
 @intrinsic
-def _to_bits(_: Any, mask: Any) -> Any:
+def to_bits(_: Any, mask: Any) -> Any:
     return types.uint32(mask), lambda _, builder, __, values: builder.bitcast(values[0], _WORD)

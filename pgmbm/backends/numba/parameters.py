@@ -1,4 +1,4 @@
-"""Kernels over the vector of parameters, which threads share out in runs."""
+"""Kernels over the vector of parameters, which threads share out in pieces."""
 
 from typing import Any
 
@@ -10,37 +10,37 @@ from pgmbm.backends.numba.sites import unsigned
 from pgmbm.backends.numba.threads import Script, threaded
 from pgmbm.ir.arguments import Array
 
-_RUN = 2**15
+_PIECE = 2**15
 
 
-def runs_of(size: int) -> int:
-    return -(-size // _RUN)
+def pieces_of(size: int) -> int:
+    return -(-size // _PIECE)
 
 
 @kernel(inline=True)
-def span(run: int, size: int) -> Any:
-    return unsigned(run * _RUN), unsigned(min(size, (run + 1) * _RUN))
+def span(piece: int, size: int) -> Any:
+    return unsigned(piece * _PIECE), unsigned(min(size, (piece + 1) * _PIECE))
 
 
 def narrowing(threads: int | None, parameters: Array, weights: Array) -> Script:
-    return Script(threads, _narrow.stage(runs_of(len(weights)), parameters, weights))
+    return Script(threads, _narrow.stage(pieces_of(len(weights)), parameters, weights))
 
 
 def stepping(threads: int | None, values: Array, *arguments: Any) -> Script:
-    return Script(threads, _momentum_step.stage(runs_of(len(values)), values, *arguments))
+    return Script(threads, _momentum_step.stage(pieces_of(len(values)), values, *arguments))
 
 
 @threaded
-def _narrow(run: int, parameters: Any, weights: Any) -> None:
-    for i in range(*span(run, len(weights))):
+def _narrow(piece: int, parameters: Any, weights: Any) -> None:
+    for i in range(*span(piece, len(weights))):
         weight = np.float32(parameters[i])
         weights[i] = np.float32(-FORBIDDEN) if weight < np.float32(-FORBIDDEN) else weight
 
 
 @threaded
 def _momentum_step(
-    run: int, values: Any, velocity: Any, gradient: Any, decay: Any, rate: float, momentum: float
+    piece: int, values: Any, velocity: Any, gradient: Any, decay: Any, rate: float, momentum: float
 ) -> None:
-    for i in range(*span(run, len(values))):
+    for i in range(*span(piece, len(values))):
         velocity[i] = momentum * velocity[i] + rate * (gradient[i] - decay[i] * values[i])
         values[i] += velocity[i]

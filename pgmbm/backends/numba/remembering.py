@@ -11,7 +11,7 @@ class LastResult(Generic[Result]):
     whose arrays would then wait for the garbage collector.
     """
 
-    _result: Result
+    last: Result
 
     def __init__(self) -> None:
         self._key: list[Any] | None = None
@@ -20,6 +20,6 @@ class LastResult(Generic[Result]):
         """Numbers are compared by value, and all else by identity."""
         key = [given if isinstance(given, (int, float)) else id(given) for given in arguments]
         if key != self._key:
-            self._result = function(*arguments)
+            self.last = function(*arguments)
             self._key, self._kept_alive = key, arguments
-        return self._result
+        return self.last

@@ -4,9 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
-from pgmbm.backends.interface import Start, Update
-from pgmbm.backends.numba import scores, setting, sweeps
+from pgmbm.backends.interface import Phases, Start, Update
+from pgmbm.backends.numba import scores, setting, sweeps, tallying
 from pgmbm.backends.numba.chains import Chains
+from pgmbm.backends.numba.gradient import Contrast
 from pgmbm.backends.numba.remembering import LastResult
 from pgmbm.backends.numba.threads import Stage
 from pgmbm.backends.numba.wiring import Runs, TermList, Wiring, in_runs, list_terms, site_table
@@ -71,6 +72,38 @@ class Stages:
         common = self._common(chains, weights, runs, start, betas)
         rule = (int(counts[:1].sum()), *self._unsummed, out)
         return sweeps.importance.stage(chains.n_teams, *common, *rule)
+
+    def tallying(self, phases: Phases, weights: Array, contrast: Contrast, k: int) -> list[Stage]:
+        """Both phases of a divergence, all but the products without a hidden unit."""
+        positive, negative, lasts = phases.positive, phases.negative, phases.is_persistent
+        hidden, drawn = self._runs_of(1)[0], negative.memory(weights.dtype)
+        waiting = np.empty((positive.n_teams, len(self.wiring.pairs) // 2 + 16), np.float32)
+
+        def tally(chains: Chains, runs: Runs, side: int, keeps: bool, draws: bool) -> Stage:
+            given = (chains.memory(weights.dtype), self.wiring, weights, runs)
+            sums = (contrast.shares[side], (waiting, contrast.parts), side > 0)
+            return tallying.tally.stage(chains.n_teams, *given, *sums, keeps, drawn, draws)
+
+        def sweep(runs: Runs, count: int) -> Stage:
+            common = self._common(negative, weights, runs, None, np.ones(count))
+            rule = (negative.flat_ladder, int(Update.DRAW), 0, negative.no_records)
+            return sweeps.sweep.stage(negative.n_teams, *common, *rule)
+
+        def trusting(runs: Runs) -> Runs:
+            """The shadows of all that they read, but the ones, were left by the stage before."""
+            return runs._replace(read_first=np.array([self._layout.ones], np.uint32))
+
+        stages, visible = (
+            [tally(positive, hidden, 0, phases.keeps_means, not lasts)],
+            self._runs_of(0)[0],
+        )
+        if lasts:
+            stages += self.hardening(negative, negative, weights), sweep(visible, 1)
+        else:
+            stages.append(sweep(trusting(visible), 1))
+        if k > 1:
+            stages.append(sweep(trusting(self._runs_of(1, 0)[0]), k - 1))
+        return [*stages, tally(negative, trusting(hidden), 1, lasts, False)]
 
     def scoring(self, chains: Chains, weights: Array, out: Array) -> Stage:
         return scores.score.stage(chains.n_packs, chains.values, self._terms, weights, out)

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.backends.numba.fields import fill_fields
+from pgmbm.backends.numba.fields import begin, fill_fields, reshade, run_at
 from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.lanes import filled, load, store, where
-from pgmbm.backends.numba.lookup import shade
 from pgmbm.backends.numba.scores import score_of
 from pgmbm.backends.numba.threads import threaded
 from pgmbm.backends.numba.updates import DRAW, MEAN, sum_out, update
@@ -35,18 +34,18 @@ def sweep(
 
     `records` is filled with states at even intervals.
     """
-    packs, shaded = _begin(team, memory, runs)
+    packs, shaded = begin(team, memory, runs)
     count, thin = len(runs.bounds) - 1, len(betas) // max(1, len(records))
     for step in range(len(betas)):
         for run in range(count):
-            _, rows = _run_at(runs, run)
+            _, rows = run_at(runs, run)
             is_soft = step == len(betas) - 1 and run >= count - n_softened
-            fill_fields(rows, wiring, weights, memory, packs, shaded)
+            fill_fields(rows, wiring, weights, memory, packs, shaded, True)
             for pack in range(*packs):
                 beta = load(ladder, pack) * betas[step]
                 _move(runs, run, MEAN if is_soft else how, beta, start, weights, memory, pack)
                 if not is_soft:
-                    shaded = _reshade(rows, memory, pack, packs, shaded)
+                    shaded = reshade(rows, memory, pack, packs, shaded)
         if len(records) and (step + 1) % thin == 0:
             for pack in range(*packs):
                 record, x = records[step // thin, pack], memory.values[pack]
@@ -69,7 +68,7 @@ def importance(
     log_weights: Any,
 ) -> None:
     """Steps of AIS. The first `n_summed` runs are summed out and drawn; then the others move."""
-    packs, shaded = _begin(team, memory, runs)
+    packs, shaded = begin(team, memory, runs)
     for step in range(1, len(betas)):
         before, beta = betas[step - 1], betas[step]
         for pack in range(*packs):
@@ -78,8 +77,8 @@ def importance(
             gain = score * (np.float64(beta) - np.float64(before))
             store(log_weights, pack, load(log_weights, pack) + gain)
         for run in range(len(runs.bounds) - 1):
-            sites, rows = _run_at(runs, run)
-            fill_fields(rows, wiring, weights, memory, packs, shaded)
+            sites, rows = run_at(runs, run)
+            fill_fields(rows, wiring, weights, memory, packs, shaded, True)
             for pack in range(*packs):
                 x, fields, stream = memory.values[pack], memory.fields[pack], memory.streams[pack]
                 if run < n_summed:
@@ -89,32 +88,7 @@ def importance(
                     store(log_weights, pack, load(log_weights, pack) + change)
                 else:
                     _move(runs, run, np.int64(DRAW), filled(x, beta), start, weights, memory, pack)
-                shaded = _reshade(rows, memory, pack, packs, shaded)
-
-
-@kernel(inline=True)
-def _begin(team: int, memory: Any, runs: Any) -> Any:
-    """The team's first and stop packs, and a bit for each whose shadow is fit to read."""
-    first = team * memory.team_size
-    packs = first, min(first + memory.team_size, len(memory.values))
-    shaded = 2 ** (packs[1] - first) - 1 if memory.team_size == 2 else 0
-    for pack in range(*packs):
-        shaded = _reshade(runs.read_first, memory, pack, packs, shaded)
-    return packs, shaded
-
-
-@kernel(inline=True)
-def _reshade(rows: Any, memory: Any, pack: int, packs: Any, shaded: int) -> int:
-    bit = 1 << pack - packs[0]
-    if shaded & bit and not shade(memory.values[pack], rows, memory.shadows, pack):
-        return shaded - bit
-    return shaded
-
-
-@kernel(inline=True)
-def _run_at(runs: Any, number: int) -> Any:
-    begin, end = runs.bounds[number], runs.bounds[number + 1]
-    return runs.sites[begin[0] : end[0]], runs.rows[begin[1] : end[1]]
+                shaded = reshade(rows, memory, pack, packs, shaded)
 
 
 @kernel(inline=True)
@@ -122,7 +96,7 @@ def _move(
     runs: Any, run: int, how: int, beta: Any, start: Any, weights: Any, memory: Any, pack: int
 ) -> None:
     """Lanes that are held get their old values back, which wait behind the fields."""
-    sites, rows = _run_at(runs, run)
+    sites, rows = run_at(runs, run)
     x, fields, holds = memory.values[pack], memory.fields[pack], memory.holds[pack]
     n_held = len(rows) if len(holds) else 0
     for number in range(n_held):

@@ -59,14 +59,15 @@ class Script:
     """Stages to run in turn, any number of times. `threads` may be None, for all."""
 
     def __init__(self, threads: int | None, *stages: Stage) -> None:
-        self._kept_alive, table, widest = stages, [], 1
+        self.stages, table, widest = stages, [], 1
         for n_items, calls, _ in stages:
             table += [n_items, len(calls), *calls]
             widest = max(widest, n_items)
         self._table, self._threads = np.array(table, np.int64), min(thread_count(threads), widest)
 
-    def run(self) -> None:
-        _run_table(board_for(self._threads), self._threads, self._table)
+    def run(self, times: int = 1) -> None:
+        table = self._table if times == 1 else np.tile(self._table, times)
+        _run_table(board_for(self._threads), self._threads, table)
 
 
 @kernel(allocates=False)

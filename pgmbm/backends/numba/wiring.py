@@ -24,7 +24,9 @@ class Wiring(NamedTuple):
     """What each row's field is made of."""
 
     starts: Array  # [row] -> where its pairs begin, and where its higher products do
-    pairs: Array  # records [other row, parameter], flattened
+    #: Records [other row, parameter], flattened. Kernels read the blank ones that `_flat` leaves
+    #: past the end, so this must never be copied.
+    pairs: Array
     higher: Array
 
 
@@ -109,7 +111,7 @@ def _stream(groups: Iterable[tuple[Array, Array]]) -> Array:
 
 
 def _flat(*columns: Array) -> Array:
-    """Records with these columns. A few blank ones lie past the end, for `lookup` to run over."""
+    """Records with these columns. A few blank ones lie past the end, for kernels to run over."""
     blocks = [column[:, None] if column.ndim == 1 else column for column in columns]
     count, width = len(blocks[0]), sum(block.shape[1] for block in blocks)
     records = np.zeros((count + _SPARE_RECORDS, width), np.uint32)[:count]

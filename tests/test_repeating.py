@@ -1,0 +1,52 @@
+"""Steps that the kernels take by themselves, against steps that the loop takes one by one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import pgmbm
+from pgmbm.backends.numba.kernels import NumbaKernels
+from pgmbm.train import monte_carlo
+from tests.machines import crowded
+from tests.strategies import random_states
+
+SPARSE = crowded(np.random.default_rng(0), only_pairs=True)
+MODELS = {"sparse": SPARSE, "dense": pgmbm.rbm(100, 90, rng=0)}
+
+
+def trained(model, monkeypatch, most, **options):
+    """The model, the history without its times, and how many steps were repeats."""
+    rows = random_states(model, np.random.default_rng(1), 530)[:, model.units.observed]
+    program, repeats, repeat = pgmbm.compile(model, backend="numba"), [], NumbaKernels.repeat
+    with monkeypatch.context() as patch:
+        patch.setattr(monte_carlo, "_MOST_REPEATS", most)
+        patch.setattr(NumbaKernels, "repeat", lambda *a: (repeats.extend(a[1]), repeat(*a)))
+        history = program.fit(rows.astype(np.uint8), epochs=2, batch_size=40, rng=0, **options)
+    return program.model, [replace(epoch, seconds=0) for epoch in history.epochs], len(repeats)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("options", [{"momentum": [0.5, 0.9]}, {"method": "pcd", "k": [1, 2]}])
+def test_repeats_change_nothing(name, options, monkeypatch):
+    *found, n_repeats = trained(MODELS[name], monkeypatch, 5, **options)
+    assert n_repeats == 2 * 10
+    assert trained(MODELS[name], monkeypatch, 0, **options) == (*found, 0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"learning_rate": {"start": 0.1, "end": 0}},
+        {"sample_weight": np.arange(1, 531)},
+        {"optimizer": "adam"},
+        {"center": True},
+        {"average": 0.5},
+        {"weight_bound": 1},
+        {"seconds": 1000},
+        {"method": "mean_cd"},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_steps_that_differ_or_need_python_are_not_repeated(options, monkeypatch):
+    assert trained(SPARSE, monkeypatch, 5, **options)[2] == 0
