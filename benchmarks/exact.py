@@ -26,7 +26,7 @@ from pgmbm.ir.parameters import parameters
 
 MIN_WIDTH = 18
 #: A peer is stopped at this many seconds, and counted as if it had finished then.
-CAPS = {"log_z": 2.0, "marginals": 1.5}
+CAPS = {"log_z": 2.0, "marginals": 1.0}
 #: How many of the costliest models are also timed on one thread.
 LARGER_CASES = 5
 #: A larger sum than any of those.
