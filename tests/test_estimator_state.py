@@ -8,7 +8,7 @@ from pgmbm.backends import BACKENDS
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.parameters import parameters
 from pgmbm.train.estimator import Batch, Job
-from pgmbm.train.monte_carlo import Annealed, ContrastiveDivergence, Persistent, Tempered
+from pgmbm.train.free_phases import Annealed, ContrastiveDivergence, Persistent, Tempered
 from pgmbm.train.options import Training
 from tests.machines import mixed
 

@@ -1,18 +1,21 @@
 """The numba backend's own mathematics, random numbers and threads."""
 
+import gc
 import multiprocessing
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import filelock
 import numba
 import numpy as np
 import pytest
 import scipy.stats
+from numba.core import event
 
 import pgmbm
-from pgmbm.backends.numba import maths
-from pgmbm.backends.numba.lanes import load, packed, store
+from pgmbm.backends.numba import jit, maths
+from pgmbm.backends.numba.lanes import load, packed, store, total, totals
 from tests.machines import torus
 
 VECTOR = packed(np.float32, 32)
@@ -107,3 +110,39 @@ def test_kernels_run_in_a_forked_child():
     expected = traced(0)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert np.array_equal(pool.apply_async(traced, (0,)).get(120), expected)
+
+
+@pytest.mark.parametrize("width", [1, 32])
+def test_totals_are_the_sums_over_lanes(width):
+    @numba.njit
+    def summed(vectors):
+        a, b, c, d = load(vectors, 0), load(vectors, 1), load(vectors, 2), load(vectors, 3)
+        return totals(a, b, c, d), total(d)
+
+    values = np.random.default_rng(0).integers(-99, 99, (4, width)).astype(np.float32)
+    sums = values.sum(axis=1).tolist()
+    assert summed(values.view(packed(np.float32, width)).ravel()) == (tuple(sums), sums[3])
+
+
+def test_a_kernel_is_compiled_by_one_process_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def add_one(number):
+        return number + 1
+
+    compiled, were_locked = jit.kernel()(add_one), []
+
+    class Probe(event.Listener):
+        def on_start(self, _):
+            (path,) = tmp_path.rglob("*.lock")
+            with pytest.raises(filelock.Timeout):
+                filelock.FileLock(path).acquire(blocking=False)
+            were_locked.append(path)
+
+        def on_end(self, _):
+            pass
+
+    with event.install_listener("numba:compile", Probe()):
+        assert compiled(1) == 2
+    with filelock.FileLock(*were_locked).acquire(blocking=False):
+        assert gc.isenabled()

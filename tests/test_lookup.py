@@ -23,7 +23,7 @@ START = Start(*np.zeros((2, MODEL.units.n_slots)))
 
 
 def looking_up(does):
-    return mock.patch.object(packing, "_LOOKUP_DEGREE", 0 if does else np.inf)
+    return mock.patch.object(packing, "_LOOKUP_DEGREE", 1e-9 if does else np.inf)
 
 
 def walked(states, *, looks_up):

@@ -15,7 +15,7 @@ from pgmbm.ir import reference
 from pgmbm.ir.parameters import parameters
 from pgmbm.ir.units import Role
 from pgmbm.train.estimator import Batch, Job
-from pgmbm.train.monte_carlo import Annealed, ContrastiveDivergence, Persistent, Tempered
+from pgmbm.train.free_phases import Annealed, ContrastiveDivergence, Persistent, Tempered
 from pgmbm.train.options import Training
 from tests.machines import mixed
 from tests.strategies import models, random_states, seeds

@@ -9,7 +9,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import with_parameters
-from pgmbm.train import monte_carlo
+from pgmbm.train import free_phases
 from pgmbm.train.centring import Centring, SlotMeans
 from pgmbm.train.coordinates import Coordinates
 from pgmbm.train.estimator import Batch, Estimator, Job
@@ -20,11 +20,11 @@ from pgmbm.train.optimisers import LBFGS, Adam, Momentum, Optimiser, Slope
 from pgmbm.train.preparation import gaussian_deviations
 
 ESTIMATORS: dict[str, Callable[[Job], Estimator]] = {
-    "cd": monte_carlo.ContrastiveDivergence,
-    "mean_cd": monte_carlo.MeanDivergence,
-    "pcd": monte_carlo.Persistent,
-    "tempering": monte_carlo.Tempered,
-    "annealing": monte_carlo.Annealed,
+    "cd": free_phases.ContrastiveDivergence,
+    "mean_cd": free_phases.MeanDivergence,
+    "pcd": free_phases.Persistent,
+    "tempering": free_phases.Tempered,
+    "annealing": free_phases.Annealed,
     "exact": Exact,
 }
 
@@ -33,7 +33,7 @@ State: TypeAlias = dict[str, dict[str, Array]]
 
 
 def estimator_for(job: Job) -> Estimator:
-    return ESTIMATORS.get(job.options.method, monte_carlo.Outside)(job)
+    return ESTIMATORS.get(job.options.method, free_phases.Outside)(job)
 
 
 class Learner:

@@ -3,17 +3,20 @@
 import gc
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
+from filelock import FileLock
+from numba.core.compiler_lock import global_compiler_lock
 
 from pgmbm.ir.errors import warn
 
 # These let LLVM fuse and reorder arithmetic while NaN and infinity keep their meaning.
 _FASTMATH = {"contract", "reassoc", "arcp", "nsz"}
+_LOCK_SECONDS = 60
 
 
 def kernel(*, inline: bool = False, allocates: bool = True) -> Callable[[Any], Any]:
@@ -34,11 +37,25 @@ def kernel(*, inline: bool = False, allocates: bool = True) -> Callable[[Any], A
             compiled = numba.njit(function, cache=True, **options)
         except RuntimeError:
             _warn_uncached()
-            compiled = numba.njit(function, **options)
-        compiled.compile = _without_collecting()(compiled.compile)
+            return numba.njit(function, **options)
+        lock = Path(compiled.stats.cache_path, f"{function.__qualname__}.lock")
+        compiled.compile = _alone(lock)(_without_collecting()(compiled.compile))
         return compiled
 
     return decorate
+
+
+@contextmanager
+def _alone(lock: Path) -> Iterator[None]:
+    """Two processes that cache a function at once can file each other's code under their types.
+
+    With this, the second also loads what the first compiled. Waiting is given up on a process
+    that hangs, and on a file system without locks.
+    """
+    with global_compiler_lock, ExitStack() as held:
+        with suppress(OSError, NotImplementedError):
+            held.enter_context(FileLock(lock, timeout=_LOCK_SECONDS))
+        yield
 
 
 @contextmanager

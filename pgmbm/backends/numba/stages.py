@@ -76,7 +76,9 @@ class Stages:
     def tallying(self, phases: Phases, weights: Array, contrast: Contrast, k: int) -> list[Stage]:
         """Both phases of a divergence, all but the products without a hidden unit."""
         positive, negative, lasts = phases.positive, phases.negative, phases.is_persistent
-        hidden, drawn = self._runs_of(1)[0], negative.memory(weights.dtype)
+        visible, hidden = self._runs_of(0)[0], self._runs_of(1)[0]
+        drawn = negative.memory(weights.dtype)
+        # The spare places take what runs over, and keep the teams out of each other's cache lines.
         waiting = np.empty((positive.n_teams, len(self.wiring.pairs) // 2 + 16), np.float32)
 
         def tally(chains: Chains, runs: Runs, side: int, keeps: bool, draws: bool) -> Stage:
@@ -93,10 +95,7 @@ class Stages:
             """The shadows of all that they read, but the ones, were left by the stage before."""
             return runs._replace(read_first=np.array([self._layout.ones], np.uint32))
 
-        stages, visible = (
-            [tally(positive, hidden, 0, phases.keeps_means, not lasts)],
-            self._runs_of(0)[0],
-        )
+        stages = [tally(positive, hidden, 0, phases.keeps_means, not lasts)]
         if lasts:
             stages += self.hardening(negative, negative, weights), sweep(visible, 1)
         else:

@@ -12,8 +12,9 @@ from pgmbm.backends.numba.fields import begin, fill_fields, reshade, run_at
 from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.lanes import filled, load, store, where
 from pgmbm.backends.numba.scores import score_of
+from pgmbm.backends.numba.summing_out import sum_out
 from pgmbm.backends.numba.threads import threaded
-from pgmbm.backends.numba.updates import DRAW, MEAN, sum_out, update
+from pgmbm.backends.numba.updates import DRAW, MEAN, update
 
 
 @threaded

@@ -1,7 +1,7 @@
 """A phase of training in one pass, for two layers of 0/1 units with only pairs between them.
 
 The hidden means of a run go from the L1 cache straight into the gradient and into the free
-chains' shadow. Written out and read back, they would take half of a large model's step.
+chains' shadow. Written out and read back, they would take a quarter of a large model's step.
 """
 
 from typing import Any
@@ -76,13 +76,9 @@ def tally(
                 # Rows ascend, so what runs over into the next one's places is overwritten.
                 n = at >> ONE
                 if is_second:
-                    both = (
-                        a + waiting[n],
-                        b + waiting[n + ONE],
-                        c + waiting[n + TWO],
-                        d + waiting[n + THREE],
-                    )
-                    put_four(both, at, stop, pairs, part, False)
+                    a, b = a + waiting[n], b + waiting[n + ONE]
+                    c, d = c + waiting[n + TWO], d + waiting[n + THREE]
+                    put_four((a, b, c, d), at, stop, pairs, part, False)
                 else:
                     waiting[n], waiting[n + ONE], waiting[n + TWO], waiting[n + THREE] = a, b, c, d
                 at += FOUR_PAIRS
