@@ -13,12 +13,14 @@ passes:
   - neighborhoods: {between: [v, h], n_weights: 200000, measure: mutual_information}
 train:
   method: pcd
+  k: 2
   epochs: 10
   optimizer: adam
-  learning_rate: {start: 0.01, end: 0}
+  learning_rate: {start: 0.006, end: 0}
+  momentum: 0.3 # more makes the weights swing ahead of the chains
   center: true
   data_biases: true
-  weight_decay: 0
+  weight_decay: 0.0001
 evaluate:
   - log_likelihood: {on: test, chains: 32, sweeps: 8000}
   - independent_log_likelihood: {on: test}
