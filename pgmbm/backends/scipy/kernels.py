@@ -144,15 +144,17 @@ class ScipyKernels(Kernels[Chains]):
         parts = first.values[:, : len(first_shares)], second.values[:, : len(shares)]
         signed = np.append(first_shares, -shares).astype(np.float32)
         gradient = np.zeros(self._layout.n_parameters, np.float32)
-        values = np.hstack(parts)
         biases, terms = self._all_terms
-        gradient[biases.parameter] = (values @ signed)[biases.rows[:, 1]]
-        weighted = values * signed
-        for rows, parameter in terms:
-            # So few at a time that the rows which are gathered stay in cache.
-            for some in row_chunks(len(rows), 32 * len(signed)):
-                sides = products_at(weighted, rows[some, :1]), products_at(values, rows[some, 1:])
-                gradient[parameter[some]] = np.einsum("tc,tc->t", *sides)
+        for values, own in zip(parts, np.split(signed, [len(first_shares)]), strict=True):
+            gradient[biases.parameter] += (values @ own)[biases.rows[:, 1]]
+            weighted = values * own
+            for rows, parameter in terms:
+                # So few at a time that the rows which are gathered stay in cache.
+                for some in row_chunks(len(rows), 32 * len(own)):
+                    left, right = weighted.take(rows[some, 0], 0), values.take(rows[some, 1], 0)
+                    if rows.shape[1] > 2:
+                        right *= products_at(values, rows[some, 2:])
+                    gradient[parameter[some]] += np.vecdot(left, right)
         self._dense.contrast(*parts, signed, gradient)
         return gradient
 
