@@ -16,7 +16,8 @@ STYLE = {"svg.hashsalt": "pgmbm", "font.size": 10, "text.color": INK, "xtick.col
 def draw(targets: Sequence[Target], cores: int, path: Path) -> None:
     """Bars start at 1x, the peer's speed, on a log scale."""
     with rc_context(STYLE):
-        figure = Figure((8, 0.9 + 0.48 * len(targets)), facecolor=PAPER, layout="constrained")
+        figure = Figure((8.4, 1.0 + 0.48 * len(targets)), facecolor=PAPER, layout="constrained")
+        figure.get_layout_engine().set(w_pad=0.15, h_pad=0.1)
         axes = figure.add_subplot(facecolor=PAPER, xscale="log")
         values = [target.value for target in targets]
         axes.barh(range(len(values)), [v - 1 for v in values], 0.55, left=1, color=BAR, zorder=2)
