@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from pgmbm import Model, Unit
 from pgmbm.backends import BACKENDS, build
 from pgmbm.backends.interface import Kernels, Phases, Picked, Start, Update, kernel_weights
+from pgmbm.backends.numba import tallying
 from pgmbm.backends.numba.kernels import NumbaKernels
-from pgmbm.backends.numba.tallying import can_tally
 from pgmbm.ir import reference
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.parameters import mean_statistics, parameters
@@ -201,7 +201,7 @@ def test_the_thread_count_does_not_change_the_result():
 STEPPED = {
     "mixed": mixed,
     "looked up": lambda: crowded(np.random.default_rng(0)),
-    "tallied": lambda: crowded(np.random.default_rng(0), n_hidden=39, only_pairs=True),
+    "tallied": lambda: crowded(np.random.default_rng(0), n_hidden=41, only_pairs=True),
     "dense": lambda: layered(np.random.default_rng(0)),
 }
 
@@ -211,7 +211,8 @@ STEPPED = {
     ("n_rows", "n_free", "is_persistent"),
     [(100, 100, False), (600, 600, False), (90, 90, True), (350, 40, True), (40, 350, True)],
 )
-def test_the_fused_training_step_equals_its_parts(name, n_rows, n_free, is_persistent):
+def test_the_fused_training_step_equals_its_parts(name, n_rows, n_free, is_persistent, monkeypatch):
+    monkeypatch.setattr(tallying, "_LEAST_HIDDEN", 0)
     model = STEPPED[name]()
     layout, observed = lay_out(model, trainable=True), model.units.observed
     data = random_states(model, np.random.default_rng(0), 700)[:, observed].astype(np.float32)
@@ -234,7 +235,7 @@ def test_the_fused_training_step_equals_its_parts(name, n_rows, n_free, is_persi
     plain, fused = np.split(np.array(found), 2)
     assert np.abs(plain).max() > 0.1
     assert fused == pytest.approx(plain, abs=1e-6)
-    assert can_tally(free.plan, clamped.plan) == (name == "tallied") or name == "dense"
+    assert tallying.should_tally(free.plan, clamped.plan) == (name == "tallied")
 
 
 @on_each_backend

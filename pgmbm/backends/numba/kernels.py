@@ -19,7 +19,7 @@ from pgmbm.backends.numba.remembering import LastResult
 from pgmbm.backends.numba.rounding import round_off
 from pgmbm.backends.numba.stages import Stages
 from pgmbm.backends.numba.stepping import Step
-from pgmbm.backends.numba.tallying import can_tally
+from pgmbm.backends.numba.tallying import should_tally
 from pgmbm.backends.numba.threads import Script, Stage
 from pgmbm.backends.numba.wiring import Wiring, wire
 from pgmbm.ir.arguments import Array
@@ -231,7 +231,11 @@ class NumbaKernels(Kernels[Chains]):
     def _phases(self, phases: Phases, weights: Array, contrast: Contrast, k: int) -> list[Stage]:
         clamped, positive, negative = phases.clamped, phases.positive, phases.negative
         assert isinstance(clamped, NumbaKernels)
-        if contrast.is_by_team and positive.team_size == 2 and can_tally(self.plan, clamped.plan):
+        if (
+            contrast.is_by_team
+            and positive.team_size == 2
+            and should_tally(self.plan, clamped.plan)
+        ):
             stages = self._stages.tallying(phases, weights, contrast, k)
             stages.append(contrast.summing(self._untallied))
         else:

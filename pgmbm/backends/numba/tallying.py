@@ -19,11 +19,18 @@ from pgmbm.backends.numba.threads import threaded
 from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.plan import Plan
 
+# The means of fewer hidden units stay in cache anyway.
+_LEAST_HIDDEN = 2048
 
-def can_tally(free: Plan, clamped: Plan) -> bool:
-    """For a layout whose fields are looked up."""
+
+def should_tally(free: Plan, clamped: Plan) -> bool:
+    """For a layout whose fields are looked up. The visible rows are read at random, so they must
+    not be the larger layer.
+    """
     layout = free.layout
     if len(free.colours) != 2 or len(clamped.colours) != 1 or len(layout.terms) != 1:
+        return False
+    if len(free.summed) < max(_LEAST_HIDDEN, len(free.colours[0])):
         return False
     is_plain = not layout.mirror.any() and (layout.units.kind[free.summed] == Kind.BINARY).all()
     has_inputs = len(free.free) < len(layout.units)
