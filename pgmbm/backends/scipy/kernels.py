@@ -145,16 +145,16 @@ class ScipyKernels(Kernels[Chains]):
         signed = np.append(first_shares, -shares).astype(np.float32)
         gradient = np.zeros(self._layout.n_parameters, np.float32)
         biases, terms = self._all_terms
-        for values, own in zip(parts, np.split(signed, [len(first_shares)]), strict=True):
-            gradient[biases.parameter] += (values @ own)[biases.rows[:, 1]]
-            weighted = values * own
-            for rows, parameter in terms:
-                # So few at a time that the rows which are gathered stay in cache.
-                for some in row_chunks(len(rows), 32 * len(own)):
-                    left, right = weighted.take(rows[some, 0], 0), values.take(rows[some, 1], 0)
-                    if rows.shape[1] > 2:
-                        right *= products_at(values, rows[some, 2:])
-                    gradient[parameter[some]] += np.vecdot(left, right)
+        values = np.hstack(parts)
+        weighted = values * signed
+        gradient[biases.parameter] = (values @ signed)[biases.rows[:, 1]]
+        for rows, parameter in terms:
+            # So few at a time that the rows which are gathered stay in cache, and off fresh pages.
+            for some in row_chunks(len(rows), 72 * len(signed)):
+                left, right = weighted.take(rows[some, 0], 0), values.take(rows[some, 1], 0)
+                if rows.shape[1] > 2:
+                    right *= products_at(values, rows[some, 2:])
+                gradient[parameter[some]] = np.vecdot(left, right)
         self._dense.contrast(*parts, signed, gradient)
         return gradient
 
