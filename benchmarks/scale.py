@@ -34,6 +34,7 @@ STAGES = {
     "load": "load",
     "setup": "`fit`, apart from its batches",
     "step": "`fit`, one batch of 100 rows",
+    "all": "all of these",
 }
 #: The stages that are in the operating system only to get fresh memory.
 COMPUTING = ("xbm", "fixprob", "lower")
@@ -69,8 +70,9 @@ def _system_seconds() -> float:
 
 
 def stages(n_visible: int, n_hidden: int, repeats: int) -> dict[str, Any]:
-    """The median seconds of each stage. A small run first takes imports and compiling aside."""
+    """The median seconds of each stage. Small runs first take imports and compiling aside."""
     _pipeline(3000, 2000)
+    _pipeline(3000, 3000)
     runs = [_pipeline(n_visible, n_hidden) for _ in range(repeats)]
     return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
 
@@ -98,6 +100,7 @@ def _pipeline(n_visible: int, n_hidden: int) -> dict[str, float]:
     history = timed("fit", lambda: program.fit(rows, rng=0, **options))
     timed["step"] = statistics.median(epoch.seconds for epoch in history)
     timed["setup"] = timed["fit"] - sum(epoch.seconds for epoch in history)
+    timed["all"] = sum(timed[stage] for stage in STAGES if stage != "all")
     assert _reconstruction_error(program.model, rows[:QUERY_ROWS]) < 0.95 * before
     return timed
 
@@ -247,6 +250,13 @@ def targets(result: dict[str, Any]) -> list[Target]:
     return [
         Target(f"{xbm}, generated and compiled", "", largest["xbm"], 60, " s", at_most=True),
         Target(f"{xbm}, peak memory", "", largest["peak"] / 1e9, 8, " GB", at_most=True),
+        Target(
+            "ten times the weights, all stages",
+            "the smaller model",
+            growth["all"],
+            15,
+            at_most=True,
+        ),
         Target(
             f"ten times the weights, at the worst stage ({STAGES[worst]})",
             "the smaller model",

@@ -10,6 +10,7 @@ from hypothesis import given
 from pgmbm import Model, PgmbmError, State, Unit
 from pgmbm.ir import reference
 from pgmbm.ir.condition import at_temperature, condition
+from pgmbm.ir.factors import is_ordered
 from pgmbm.ir.parameters import mean_statistics, parameters, with_parameters
 from pgmbm.ir.verify import verify
 from tests.strategies import models, random_states, seeds
@@ -248,3 +249,11 @@ def test_the_printer_shows_units_and_factors():
         "  products of order 2: 1",
         "    c=2 h: -0.5 (frozen)",
     ]
+
+
+@pytest.mark.parametrize("place", [0, 2**15 - 1, 2**15, 69_998])
+def test_disorder_is_seen_anywhere_in_a_long_index(place):
+    index = np.column_stack(np.divmod(np.arange(70_000), 300))
+    assert is_ordered(index)
+    index[place] = index[place + 1]
+    assert not is_ordered(index)

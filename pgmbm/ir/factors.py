@@ -11,7 +11,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array, read_only
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.indexing import are_among, ascends, rows_ascend
+from pgmbm.ir.indexing import are_among, ascends, in_cache, rows_ascend
 from pgmbm.ir.symbols import as_weights
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
@@ -103,6 +103,12 @@ def row_keys(*indices: Array) -> list[Array]:
         return [index @ place_values for index in indices]
     ranks = np.unique(np.concatenate(indices), axis=0, return_inverse=True)[1].ravel()
     return np.split(ranks, np.cumsum([len(index) for index in indices[:-1]]))
+
+
+def is_ordered(index: Array) -> bool:
+    """Whether the rows are distinct and in lexicographic order."""
+    parts = (index[some.start : some.stop + 1] for some in in_cache(len(index)))
+    return all(ascends(*row_keys(part)) for part in parts)
 
 
 def equal_rows(rows: Array) -> Iterator[tuple[Array, Array]]:
@@ -198,9 +204,9 @@ def _sort_table_axes(units: Units, group: Factors) -> Iterator[Factors]:
 def _merge(groups: list[Factors]) -> Factors:
     """Add up factors of equal scope. The sum is frozen if any of its parts was."""
     joined = Factors.concatenate(groups)
-    (keys,) = row_keys(joined.index)
-    if ascends(keys):
+    if is_ordered(joined.index):
         return joined
+    (keys,) = row_keys(joined.index)
     order = np.argsort(keys, kind="stable")
     starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
     return Factors(

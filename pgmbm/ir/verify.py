@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.factors import Factors, row_keys
-from pgmbm.ir.indexing import ascends, rows_ascend
+from pgmbm.ir.factors import Factors, is_ordered
+from pgmbm.ir.indexing import rows_ascend
 from pgmbm.ir.precision import check_normalisable
 from pgmbm.ir.terms import product_scopes, table_scopes
 from pgmbm.ir.unit_types import Kind
@@ -57,7 +57,7 @@ def _verify_index(group: Factors, size: int) -> None:
     index = group.index
     if index.size == 0 or index.min() < 0 or index.max() >= size:
         raise InvalidValueError(f"a factor group is empty, or leaves the indices 0 to {size - 1}")
-    if not (rows_ascend(index) and ascends(row_keys(index)[0])):
+    if not (rows_ascend(index) and is_ordered(index)):
         raise InvalidValueError("a factor group is not sorted, or holds a factor twice")
 
 

@@ -26,7 +26,7 @@ class Guard:
 
     def check_size(self, epoch: int, step: int, rate: float) -> None:
         values = self._coordinates.values
-        largest = np.abs(values).max(initial=0)
+        largest = np.maximum(values.max(initial=0), -values.min(initial=0))
         if not largest < self._limit:
             raise self._error(epoch, step, rate, f"a parameter reached {largest:.3g}")
         if np.abs(values[self._model.n_parameters :]).max(initial=0) > 40:
