@@ -11,7 +11,7 @@ import pgmbm
 from pgmbm import Model, PgmbmError, PgmbmWarning, Unit, passes
 from pgmbm.ir import reference
 from pgmbm.ir.parameters import mean_statistics, parameters, with_parameters
-from pgmbm.train import loop
+from pgmbm.train import centring, loop
 from pgmbm.train.rewiring import carried_over
 from tests.machines import mixed, prototypes
 
@@ -282,3 +282,17 @@ def test_an_optimisers_memory_follows_its_products():
 def test_bad_options_are_named(options, message):
     with pytest.raises(PgmbmError, match=message):
         fitted(*visible_machine(), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"optimizer": "adam"}, {"weight_bound": 0.02}])
+def test_dense_blocks_are_centred_as_any_other_weights_are(options, monkeypatch):
+    model = pgmbm.rbm(100, 90, rng=0)
+    model = pgmbm.Model.from_terms(model.terms() | {("h[0]", "h[1]"): 0.01}, units=model.units)
+    rows, found = np.random.default_rng(0).random((60, 100)) < 0.3, []
+    for plainly in (False, True):
+        if plainly:
+            monkeypatch.setattr(centring, "find_blocks", lambda p, _: ((), np.zeros(len(p), bool)))
+        program = pgmbm.compile(model, backend="scipy")
+        program.fit(rows, center=True, epochs=1, batch_size=20, rng=0, **options)
+        found.append(parameters(program.model))
+    assert 0 < np.abs(found[0] - found[1]).max() < 1e-5

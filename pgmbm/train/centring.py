@@ -7,8 +7,10 @@ difference. That is a change of coordinates, so the optimum stays where it is.
 import numpy as np
 from scipy.sparse import csr_array
 
+from pgmbm.backends.blas_threads import blas_threads
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
+from pgmbm.lower.blocks import Block, find_blocks
 from pgmbm.train.coordinates import Coordinates
 
 #: The share of a new batch in the running mean of a hidden slot.
@@ -44,6 +46,7 @@ class Centring:
         position = np.full(model.units.n_slots, -1)
         position[biases] = np.arange(len(biases))
         position[biases[coordinates.fixed[coordinates.fixed < len(biases)]]] = -1
+        self._position, self._means = position, np.zeros(len(position), np.float32)
         self._indices = [group.index for order, group in model.products.items() if order > 1]
         orders = np.concatenate([np.empty(0, int), *(np.full(*i.shape) for i in self._indices)])
         self._biases = slice(len(biases))
@@ -51,6 +54,11 @@ class Centring:
         columns = position[np.concatenate([np.empty(0, int), *map(np.ravel, self._indices)])]
         rows = np.arange(len(orders)).repeat(orders)
         self._is_used = (columns >= 0) & ~np.isin(rows + len(biases), coordinates.fixed)
+        # In a dense block the shifts have rank two, unless sigmas or fixed weights break that.
+        self._blocks: tuple[Block, ...] = ()
+        if 2 in model.products and not coordinates.n_gaussians and self._is_used.all():
+            self._blocks, is_covered = find_blocks(self._indices[0], len(biases))
+            self._is_used[: 2 * len(is_covered)] = ~is_covered.repeat(2)
         self._rows, self._columns = rows[self._is_used], columns[self._is_used]
         # (weights, biases): how far a step of each weight moves the field that a bias sets.
         self._shifts = csr_array(
@@ -60,9 +68,10 @@ class Centring:
         self._transposed = self._shifts.T
 
     def move_to(self, means: Array) -> None:
+        self._means[:] = means = np.nan_to_num(means)
         if not len(self._rows):
             return
-        parts = [partner_means(index, np.nan_to_num(means)).ravel() for index in self._indices]
+        parts = [partner_means(index, means).ravel() for index in self._indices]
         shifts = np.concatenate(parts)[self._is_used]
         if self._coordinates.n_gaussians:
             scales = self._coordinates.scales(self._coordinates.values)
@@ -71,17 +80,32 @@ class Centring:
 
     def gradient(self, gradient: Array) -> None:
         """In place, from the model's coordinates to centred ones."""
-        gradient[self._weights] -= self._shifts @ gradient[self._biases]
+        if len(self._rows):
+            gradient[self._weights] -= self._shifts @ gradient[self._biases]
+        for block in self._blocks:
+            left, right = (gradient[self._position[side]] for side in (block.left, block.right))
+            factors = np.column_stack([left, self._means[block.left]])
+            with blas_threads(1):
+                block.matrix(gradient)[:] -= factors @ [self._means[block.right], right]
 
     def step(self, step: Array) -> None:
         """In place, from centred coordinates to the model's."""
-        step[self._biases] -= self._transposed @ step[self._weights]
+        if len(self._rows):
+            step[self._biases] -= self._transposed @ step[self._weights]
+        for block in self._blocks:
+            matrix = block.matrix(step)
+            with blas_threads(1):
+                step[self._position[block.left]] -= matrix @ self._means[block.right]
+                step[self._position[block.right]] -= self._means[block.left] @ matrix
 
     def project(self, values: Array) -> None:
         """Where a bound cuts a weight's step short, the biases give back their part of it."""
         if not self._coordinates.bounds_weights:
             self._coordinates.project(values)
             return
-        before = values[self._weights].copy()
+        cut = np.zeros_like(values)
+        cut[self._weights] = -values[self._weights]
         self._coordinates.project(values)
-        values[self._biases] -= self._transposed @ (values[self._weights] - before)
+        cut[self._weights] += values[self._weights]
+        self.step(cut)
+        values[self._biases] += cut[self._biases]
