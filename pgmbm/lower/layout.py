@@ -40,7 +40,6 @@ class Layout:
     units: Units
     n_rows: int
     n_parameters: int
-    is_trainable: bool
     #: Per unit, the first of its two indicator rows, or 0 if it has none.
     mirror: Array
     #: Per unit, the position of its quadratic term's weight, or 0 if it has none.
@@ -89,7 +88,7 @@ def lay_out(model: Model, *, trainable: bool) -> Layout:
     found += _table_terms(model, positions[len(model.products) :], first_indicator, trainable)
     n_rows = ones + 1 + 2 * int(is_mirrored.sum())
     by_order = _by_order(found, ones)
-    return Layout(units, n_rows, n_parameters, trainable, mirror, square, by_order, blocks)
+    return Layout(units, n_rows, n_parameters, mirror, square, by_order, blocks)
 
 
 def _table_terms(
