@@ -149,7 +149,8 @@ def test_a_command_that_loses_its_scheduler_logs_no_traceback(tmp_path, monkeypa
     monkeypatch.setattr(logger, "filters", [])
     with local_cluster(0) as cluster:
         assert "scheduler" in refusal(cluster.scheduler_address, tmp_path)
-    assert not [record for record in caplog.records if record.exc_info]
+    ours = ("distributed.client", "distributed.batched")  # the scheduler logs here too
+    assert not [record for record in caplog.records if record.exc_info and record.name in ours]
 
 
 def refusal(address, folder):

@@ -127,7 +127,8 @@ def connected(address: str | None) -> Iterator["Client | None"]:
             f"that `dask scheduler` printed, such as tcp://HOST:8786"
         ) from None
     # Closed while it seeks a lost scheduler, a client logs a traceback above the command's error.
-    logging.getLogger("distributed.client").addFilter(_has_no_traceback)
+    for name in ("client", "batched"):
+        logging.getLogger(f"distributed.{name}").addFilter(_has_no_traceback)
     with client:
         yield client
 
