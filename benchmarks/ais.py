@@ -41,7 +41,7 @@ def measure(quick):
         ONE: ours(ONE, backend="numba", threads=1),
     }
     contenders[OURS]()
-    seconds, (truth, error) = in_turn(contenders, 1 if quick else 2), answers[OURS]
+    seconds, (truth, error) = in_turn(contenders, 1 if quick else 3), answers[OURS]
     for name, (value, stderr) in answers.items():
         assert abs(value - truth) < 5 * math.hypot(stderr, error), f"{name} disagrees: {answers}"
     return {"steps": steps, "seconds": seconds, "answers": answers}

@@ -64,7 +64,7 @@ def race(case, rows, quick):
     for name, learner in contenders(case, rows, EPOCH).items():
         if name != SCIKIT:
             learner.train()
-    seconds = in_turn({name: each.train for name, each in entrants.items()}, 1 if quick else 3)
+    seconds = in_turn({name: each.train for name, each in entrants.items()}, 1 if quick else 5)
     found = {}
     for name, learner in entrants.items():
         trained = error(learner)

@@ -32,7 +32,7 @@ from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.parameters import with_parameters
 from pgmbm.lower.elimination import layers, pieces
 from pgmbm.lower.elimination.cost import MOMENTS
-from tests.machines import clique, mixed, prototypes, torus
+from tests.machines import clique, crowded, mixed, prototypes, torus
 from tests.strategies import models, random_states, seeds
 from tests.test_exact import check_queries, engine_for
 
@@ -71,6 +71,7 @@ GAPPY = np.where(np.random.default_rng(0).random(ROWS.shape) < 0.6, np.nan, ROWS
 LAYERED, DENSE = glassy(pgmbm.rbm(12, 8, rng=0)), glassy(pgmbm.rbm(128, 64, rng=0), 0.05)
 NO_EXACT, SLICING = Budget(seconds=1e-9), Budget(memory=3e4)
 AIS = {"method": "ais", "chains": 110, "sweeps": 40}
+CROWDED = crowded(np.random.default_rng(0))
 #: {name: (model, budget, query, its arguments)}
 CHAINS = {
     "with pilots": (glassy(torus(4)), None, "log_partition", AIS | {"sweeps": 480}),
@@ -80,6 +81,7 @@ CHAINS = {
     "gaps": (LAYERED, NO_EXACT, "log_prob", {"X": GAPPY, "sweeps": 20}),
     "raise": (LAYERED, None, "log_prob", {"X": ROWS, "method": "raise", "chains": 8, "sweeps": 40}),
     "anneal": (glassy(torus(6)), None, "anneal", {"sweeps": 20}),
+    "looked up": (CROWDED, NO_EXACT, "log_partition", {"chains": 170, "sweeps": 10}),
     "anneal any type": (mixed(hard=True), None, "anneal", {"reads": 70, "sweeps": 10}),
     "anneal dense": (DENSE, None, "anneal", {"reads": 100, "sweeps": 5}),
     "plain": (torus(4), None, "anneal", {"sweeps": 3, "descend": False, "initial": np.ones(16)}),

@@ -89,6 +89,8 @@ class Kernels(ABC, Generic[Chains]):
     name: ClassVar[str]
     #: Whether the last `divergence` was one that `repeat` can take up.
     can_repeat = False
+    #: How many packs of chains go faster together than apart.
+    team_size = 1
 
     def __init__(self, plan: Plan, threads: int | None = None) -> None:
         self.plan = plan

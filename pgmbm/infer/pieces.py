@@ -32,8 +32,12 @@ def cut(kernels: Kernels[Any], count: int, executor: "Executor | None") -> list[
     """
     plan = kernels.plan
     if kernels.name == "numba" and not plan.layout.blocks:
-        wanted = 1 if executor is None else _PIECES_PER_SLOT * max(1, count_slots(executor))
-        size = count / wanted
+        size: float = count
+        if executor is not None:
+            slots = max(1, count_slots(executor))
+            # A team's packs share work, so they are parted only to keep a worker busy.
+            least = min(kernels.team_size * PACK, count // slots)
+            size = max(count / (_PIECES_PER_SLOT * slots), least)
     else:
         size = max(count / _FIXED_PIECES, _DENSE_CHAINS * bool(plan.layout.blocks))
         if kernels.name == "scipy":

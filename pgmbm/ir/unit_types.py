@@ -97,7 +97,8 @@ def _uniforms(like: Array, rng: np.random.Generator) -> Array:
     is_bulk = like.dtype == np.float32 and like.size >= 4096 and like.size % 2 == 0
     if not (is_bulk and isinstance(source, np.random.PCG64)) or source.state["has_uint32"]:
         return rng.random(like.shape, dtype=like.dtype)
-    bits = source.random_raw(like.size // 2).astype("<u8", copy=False).view("<u4")
+    bits = rng.integers(2**64, size=like.size // 2, dtype=np.uint64)
+    bits = bits.astype("<u8", copy=False).view("<u4")
     bits >>= 8
     return np.multiply(bits.view("<i4"), 2.0**-24, dtype=np.float32).reshape(like.shape)
 

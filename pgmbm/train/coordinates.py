@@ -16,6 +16,7 @@ from pgmbm.train.options import Training
 #: A learnt sigma stays above this share of its column's standard deviation. Without a floor,
 #: a column of few distinct values has a density without bound.
 SIGMA_FLOOR = 0.1
+_ALL = slice(None)
 
 
 class Coordinates:
@@ -84,18 +85,18 @@ class Coordinates:
                 largest = max(np.linalg.eigvalsh(matrix)[-1], self._coupling_bound)
                 values[self._couplings] *= self._coupling_bound / largest
 
-    def within_bounds(self, values: Array, direction: Array) -> Array:
-        """`direction`, without the parts that push against a bound."""
+    def within_bounds(self, values: Array, direction: Array, at: slice = _ALL) -> Array:
+        """`direction`, without the parts that push against a bound. Both may be a part, `at`."""
         if self._bounds is None:
             return direction
-        lower, upper = self._bounds
+        lower, upper = (bound[at] for bound in self._bounds)
         return np.where(np.where(direction < 0, values <= lower, values >= upper), 0, direction)
 
-    def ascent(self, gradient: Array) -> Array:
+    def ascent(self, gradient: Array, at: slice = _ALL) -> Array:
         """The penalised gradient at the current values, in the precision of the gradient."""
-        ascent = self.values.astype(gradient.dtype)
-        ascent *= self.decay
-        return np.subtract(gradient, ascent, out=ascent)
+        ascent = self.values[at].astype(gradient.dtype)
+        ascent *= self.decay[at]
+        return np.subtract(gradient[at], ascent, out=ascent)
 
     def scales(self, values: Array) -> Array:
         """What each value but a sigma is multiplied by to give its parameter."""

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.indexing import in_cache
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import with_parameters
 from pgmbm.train import free_phases
@@ -107,9 +108,12 @@ class Learner:
 
     def steepest(self, slope: Slope) -> float:
         """The largest entry of the penalised gradient that no bound holds back."""
-        values = self.coordinates.values
-        ascent = self.coordinates.within_bounds(values, self.coordinates.ascent(slope.gradient))
-        return float(np.abs(ascent, out=ascent).max(initial=0))
+        coordinates, largest = self.coordinates, [0.0]
+        for some in in_cache(len(coordinates.values)):
+            ascent = coordinates.ascent(slope.gradient, some)
+            ascent = coordinates.within_bounds(coordinates.values[some], ascent, some)
+            largest.append(np.abs(ascent).max())
+        return float(np.max(largest))
 
     def model(self, *, averaged: bool = True) -> Model:
         values = self._average if averaged and self._average is not None else None

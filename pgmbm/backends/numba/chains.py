@@ -43,10 +43,11 @@ def pack_width(count: int) -> int:
     return 1 if count <= _MAX_NARROW else 32
 
 
-def _suits_lookup(layout: Layout) -> bool:
+def team_size(layout: Layout) -> int:
+    """2 where fields are looked up."""
     is_zero_or_one = np.isin(layout.units.kind, [Kind.BINARY, Kind.CATEGORICAL]).all()
     is_busy = layout.terms[0].rows.size >= _LOOKUP_DEGREE * layout.n_rows
-    return bool(lookup.IS_AVAILABLE and is_zero_or_one and is_busy and not layout.blocks)
+    return 2 if lookup.IS_AVAILABLE and is_zero_or_one and is_busy and not layout.blocks else 1
 
 
 class Chains:
@@ -59,7 +60,7 @@ class Chains:
     def __init__(self, layout: Layout, count: int, width: int, rng: np.random.Generator) -> None:
         self.count, self.width = count, width
         self.n_packs = -(-count // width)
-        self.team_size = 2 if width > 1 and _suits_lookup(layout) else 1
+        self.team_size = team_size(layout) if width > 1 else 1
         self.n_teams = -(-self.n_packs // self.team_size)
         self.values, self.matrix = self._allocate(layout)
         self.cells = self.values["lanes"]

@@ -11,8 +11,9 @@ from pgmbm.backends.numba.lanes import aligned_zeros, load, packed, total, total
 from pgmbm.backends.numba.parameters import pieces_of, span
 from pgmbm.backends.numba.sites import ONE, THREE, TWO, product_at, unsigned
 from pgmbm.backends.numba.threads import Stage, threaded
-from pgmbm.backends.numba.wiring import TermList, Wiring, list_terms
+from pgmbm.backends.numba.wiring import Wiring, list_terms, wire_one_way
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.indexing import distinct
 from pgmbm.lower.plan import Plan
 
 # Sums are taken in parts whose number ignores the thread count, so that one seed has one result.
@@ -23,20 +24,21 @@ FOUR_PAIRS = unsigned(8)
 
 
 class Walk(NamedTuple):
-    """Every product once: the pairs that are wired to `rows`, and then the rest."""
+    """Every product once."""
 
-    rows: Array
-    wiring: Wiring
-    rest: TermList
+    #: Twice, some rows and a wiring that lists pairs under them.
+    pairs: tuple[tuple[Array, Wiring], tuple[Array, Wiring]]
+    higher: Array
 
 
-def walk(plan: Plan, wiring: Wiring, units: Array) -> Walk:
-    """Along the rows of these units, which share no factor."""
+def walk(plan: Plan, wiring: Wiring, units: Array, *, only_rest: bool = False) -> Walk:
+    """The pairs that are wired to these units, which share no factor, and then the rest."""
     pairs, *higher = plan.layout.terms
     is_walked = plan.layout.rows_of(units)
-    is_left = is_walked[pairs.rows[:, 0]] == is_walked[pairs.rows[:, 1]]
-    rest = list_terms([pairs.take(is_left), *higher])
-    return Walk(np.flatnonzero(is_walked).astype(np.uint32), wiring, rest)
+    rest = pairs.take(is_walked[pairs.rows[:, 0]] == is_walked[pairs.rows[:, 1]])
+    walked = np.flatnonzero(is_walked & (not only_rest)).astype(np.uint32)
+    others = distinct(rest.rows[:, 0].astype(np.uint32)), wire_one_way(rest, plan.layout.n_rows)
+    return Walk(((walked, wiring), others), list_terms([rest, *higher]).higher)
 
 
 class Contrast:
@@ -77,16 +79,11 @@ def _contrast(team: int, team_size: int, each: int, sets: Any, walk: Any, parts:
     """A part sums `each` teams in turn. `sets` is both sets of chains, and (2, packs) shares."""
     out, adds = parts[team // each], team % each > 0
     first, stop = team * team_size, min((team + 1) * team_size, sets[2].shape[1])
-    _walk_rows(walk, _pack_of(sets, first), _pack_of(sets, stop - 1), stop - first > 1, out, adds)
-    pairs, higher = walk.rest
+    one, two, higher = _pack_of(sets, first), _pack_of(sets, stop - 1), walk.higher
+    for rows, wiring in walk.pairs:
+        _walk_rows(rows, wiring, one, two, stop - first > 1, out, adds)
     for pack in range(first, stop):
         x, y, x_share, y_share = _pack_of(sets, pack)
-        at = unsigned(0)
-        while at < len(pairs):
-            row, other = pairs[at], pairs[at + ONE]
-            x_product, y_product = load(x, row) * load(x, other), load(y, row) * load(y, other)
-            _put(out, pairs[at + TWO], total(x_product * x_share + y_product * y_share), adds)
-            at += THREE
         at = unsigned(0)
         while at < len(higher):
             parameter = higher[at]
@@ -105,16 +102,18 @@ def _pack_of(sets: Any, pack: int) -> Any:
 
 
 @kernel(inline=True)
-def _walk_rows(walk: Any, one: Any, two: Any, both: bool, out: Any, adds: bool) -> None:
+def _walk_rows(
+    rows: Any, wiring: Any, one: Any, two: Any, both: bool, out: Any, adds: bool
+) -> None:
     """Two packs at once share the sum over lanes, and the write to a scattered parameter."""
     (x, y, x_share, y_share), (v, w, v_share, w_share) = one, two
-    for row in walk.rows:
+    for row in rows:
         ours = load(x, row) * x_share, x, load(y, row) * y_share, y
         if both:
             theirs = load(v, row) * v_share, v, load(w, row) * w_share, w
-            _sum_pairs(row, walk.wiring, _four_products, (ours, theirs), out, adds)
+            _sum_pairs(row, wiring, _four_products, (ours, theirs), out, adds)
         else:
-            _sum_pairs(row, walk.wiring, two_products, ours, out, adds)
+            _sum_pairs(row, wiring, two_products, ours, out, adds)
 
 
 @kernel(inline=True)

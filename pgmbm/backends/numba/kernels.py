@@ -13,7 +13,7 @@ from pgmbm.backends.interface import UNIT_BETA, Kernels, Phases, Picked, Start, 
 from pgmbm.backends.numba import fixed_point
 from pgmbm.backends.numba.blas import is_staged, matmul
 from pgmbm.backends.numba.blocks import feeding
-from pgmbm.backends.numba.chains import Chains, pack_width
+from pgmbm.backends.numba.chains import Chains, pack_width, team_size
 from pgmbm.backends.numba.gradient import Contrast, Walk, walk
 from pgmbm.backends.numba.remembering import LastResult
 from pgmbm.backends.numba.rounding import round_off
@@ -41,6 +41,7 @@ class NumbaKernels(Kernels[Chains]):
     ) -> None:
         super().__init__(plan, threads)
         layout = self._layout = plan.layout
+        self.team_size = team_size(layout)
         self._stages = Stages(plan, wiring or wire(plan))
 
         self._step = Step(threads, layout.n_parameters)
@@ -258,8 +259,7 @@ class NumbaKernels(Kernels[Chains]):
 
     @cached_property
     def _untallied(self) -> Walk:
-        whole = walk(self.plan, self._stages.wiring, self.plan.summed)
-        return whole._replace(rows=whole.rows[:0])
+        return walk(self.plan, self._stages.wiring, self.plan.summed, only_rest=True)
 
 
 def _readable(data: Array, pick: Array) -> tuple[Array, Array]:

@@ -24,7 +24,8 @@ from pgmbm.ir.arguments import Array
 # Places on the board. Each thread then has a cache line: its next item, and whether it is alive.
 _OPEN, _TASK, _PAYLOAD, _ITEMS, _THREADS, _JOBS, _YIELD, _BUSY = 0, 1, 2, 3, 4, 5, 6, 16
 _NEXT, _ALIVE, _LINE = 32, 33, 16
-_IDLE_YIELDS = 4000
+# A few milliseconds, which outlasts the gap between two epochs.
+_IDLE_YIELDS = 20_000
 
 _local = threading.local()
 if hasattr(os, "register_at_fork"):

@@ -100,6 +100,13 @@ def wire(plan: Plan) -> Wiring:
     return Wiring(_flat(*starts), _flat(pairs.others, pairs.parameter), stream[by_owner])
 
 
+def wire_one_way(pairs: Terms, n_rows: int) -> Wiring:
+    """Each pair under its first row alone."""
+    rows, parameter = pairs.take(np.argsort(pairs.rows[:, 0], kind="stable"))
+    starts = 2 * np.searchsorted(rows[:, 0], np.arange(n_rows + 1))
+    return Wiring(_flat(starts, 0 * starts), _flat(rows[:, 1], parameter), _joined([]))
+
+
 def list_terms(terms: Sequence[Terms]) -> TermList:
     return TermList(_flat(*terms[0]), _stream(terms[1:]))
 

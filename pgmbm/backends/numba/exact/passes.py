@@ -17,12 +17,15 @@ from pgmbm.lower.elimination.schedule import Schedule
 _RUN_ENTRIES, _IDLE_STEPS = 2**24, 64
 #: The entries in a line of the cache, which no window exceeds.
 _LINE = 8
+_MOST_SPARE_BYTES = 2**28
 
 
 class FusedPasses(Passes):
     def __init__(self, schedule: Schedule, threads: int | None) -> None:
         super().__init__(schedule, threads)
         self.roots = schedule.roots
+        #: The tables of the last log Z, by their shape: fresh pages can cost more than the sum.
+        self._spare: dict[tuple[int, ...], Array] = {}
         run = np.cumsum(schedule.work) // _RUN_ENTRIES
         # Helper threads leave during a long stretch of small steps, and a new run calls them back.
         large = np.flatnonzero(schedule.sizes[schedule.n_given :] >= steps.MIN_THREADED_ENTRIES)
@@ -31,7 +34,10 @@ class FusedPasses(Passes):
         self.runs = list(itertools.pairwise(ends))
 
     def log_partition(self, given: Array) -> Array:
-        return self._sum(given, self.schedule.reused)[0]
+        log_z, tables, _ = self._sum(given, self.schedule.reused)
+        if tables.nbytes <= _MOST_SPARE_BYTES:
+            self._spare[tables.shape] = tables
+        return log_z
 
     def marginals(self, given: Array) -> tuple[Array, Array]:
         log_z, tables, domain = self._sum(given, self.schedule.kept)
@@ -59,7 +65,7 @@ class FusedPasses(Passes):
 
     def _sum(self, given: Array, places: Array) -> tuple[Array, Array, int]:
         """log Z, the tables, and the domain that they are in."""
-        tables, log_z = _with_room(given, places), np.zeros(given.shape[1])
+        tables, log_z = self._with_room(given, places), np.zeros(given.shape[1])
         ranges = np.empty((len(tables), len(self.schedule.sizes), 2))
         steps.enter_linear(places, self.schedule.n_given, tables, ranges, log_z)
         if self._run(places, LINEAR, tables, ranges, log_z):
@@ -68,7 +74,7 @@ class FusedPasses(Passes):
         return *self._in_logs(given, places, LOG_SUM), LOG_SUM
 
     def _in_logs(self, given: Array, places: Array, domain: int) -> tuple[Array, Array]:
-        tables = _with_room(given, places)
+        tables = self._with_room(given, places)
         self._run(places, domain, tables, np.empty((0, 0, 2)), np.empty(0))
         return tables[:, places[self.roots]].sum(axis=1), tables
 
@@ -90,12 +96,14 @@ class FusedPasses(Passes):
             steps.trace(self.schedule, domain, tables, columns[part], uniforms, states[part])
         return states
 
-
-def _with_room(given: Array, places: Array) -> Array:
-    """Each column's tables, from the start of a line of the cache, and room to read past them."""
-    length = (places[-1] // _LINE + 2) * _LINE
-    buffer = np.empty(given.shape[1] * length + _LINE)
-    skip = -(buffer.ctypes.data // 8) % _LINE
-    tables = buffer[skip : skip - _LINE].reshape(given.shape[1], length)
-    tables[:, : len(given)] = given.T
-    return tables
+    def _with_room(self, given: Array, places: Array) -> Array:
+        """Each column's tables, from the start of a cache line, with room to read past them."""
+        shape = given.shape[1], (places[-1] // _LINE + 2) * _LINE
+        tables = self._spare.pop(shape, None)
+        self._spare.clear()
+        if tables is None:
+            buffer = np.empty(shape[0] * shape[1] + _LINE)
+            skip = -(buffer.ctypes.data // 8) % _LINE
+            tables = buffer[skip : skip - _LINE].reshape(shape)
+        tables[:, : len(given)] = given.T
+        return tables
