@@ -26,4 +26,4 @@ train:
 evaluate:
   - log_likelihood: {on: test, chains: 256, sweeps: 40000}
   - log_likelihood: {on: test, chains: 256, sweeps: 40000, max_rows: 100, name: first_rows_ais}
-  - log_likelihood: {on: test, method: raise, chains: 4, sweeps: 20000, max_rows: 100, name: first_rows_raise}
+  - log_likelihood: {on: test, method: raise, chains: 4, sweeps: 60000, max_rows: 100, name: first_rows_raise}
