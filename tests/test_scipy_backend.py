@@ -11,13 +11,16 @@ from pgmbm.ir.unit_types import TwoState
 from pgmbm.lower.plan import lower
 
 
-@pytest.mark.parametrize("source", [np.random.PCG64, np.random.MT19937])
-def test_bulk_draws_are_those_of_numpy_s_own_stream(source):
-    ours, plain = (np.random.Generator(source(0)) for _ in range(2))
-    for size in (5000, 7, 5000, 4097, 6000):
-        means = np.linspace(-1, 1, size, dtype=np.float32)
-        expected = np.where(2 * plain.random(size, np.float32) - 1 < means, 1, -1)
-        np.testing.assert_array_equal(TwoState(low=-1).draw_about(means, means, ours), expected)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("low", [0, -1])
+def test_bulk_draws_have_their_chances_even_within_one_byte(low, dtype):
+    chances, count = np.array([0, 1e-4, 1 / 256, 0.006, 0.3, 0.5, 0.999, 1]), 1_000_001
+    means = np.tile(low + (1 - low) * chances, (count, 1)).astype(dtype).T
+    drawn = TwoState(low).draw_about(means, means, np.random.default_rng(0))
+    assert drawn.dtype == dtype
+    assert np.isin(drawn, [low, 1]).all()
+    errors = np.abs((drawn == 1).mean(axis=1) - chances)
+    assert (errors <= 5.3 * np.sqrt(chances * (1 - chances) / count)).all()
 
 
 @pytest.mark.parametrize("scale", [1, 50, 1e4])

@@ -37,9 +37,9 @@ def blas_threads(threads: int | None) -> Iterator[None]:
 
 def _apply() -> None:
     for library in _libraries("scipy.linalg.cython_blas" in sys.modules):
-        if library.filepath not in _usual:
-            _usual[library.filepath] = library.num_threads
-        _set(library, min(_holds) if _holds else _usual.pop(library.filepath))
+        _usual.setdefault(library.filepath, now := library.num_threads)
+        if (wanted := min(_holds) if _holds else _usual.pop(library.filepath)) != now:
+            _set(library, wanted)
 
 
 def _set(library: Any, threads: int) -> None:

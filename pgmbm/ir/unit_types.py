@@ -16,6 +16,9 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 
+# Fewer draws would not repay the extra calls of `_bits`.
+_MANY = 2**14
+
 
 class Kind(IntEnum):
     """Codes of the unit types. Model files and kernels rely on these numbers."""
@@ -77,7 +80,9 @@ class TwoState(UnitType):
         return self.low + self.span * (field > 0).astype(field.dtype)
 
     def draw_about(self, mean: Array, precision: Array, rng: np.random.Generator) -> Array:
-        threshold = self._stretched(_uniforms(mean, rng))
+        if mean.size >= _MANY:
+            return self._stretched(_bits((mean + 1) / 2 if self.low else mean, rng))
+        threshold = self._stretched(rng.random(mean.shape, dtype=mean.dtype))
         return self._stretched(np.less(threshold, mean, out=threshold))
 
     def field_for(self, mean: Array, precision: Array) -> Array:
@@ -91,16 +96,19 @@ class TwoState(UnitType):
         return shares
 
 
-def _uniforms(like: Array, rng: np.random.Generator) -> Array:
-    """What `rng.random` gives, which makes float32 numbers at half the speed of their bits."""
-    source = rng.bit_generator
-    is_bulk = like.dtype == np.float32 and like.size >= 4096 and like.size % 2 == 0
-    if not (is_bulk and isinstance(source, np.random.PCG64)) or source.state["has_uint32"]:
-        return rng.random(like.shape, dtype=like.dtype)
-    bits = rng.integers(2**64, size=like.size // 2, dtype=np.uint64)
-    bits = bits.astype("<u8", copy=False).view("<u4")
-    bits >>= 8
-    return np.multiply(bits.view("<i4"), 2.0**-24, dtype=np.float32).reshape(like.shape)
+def _bits(chances: Array, rng: np.random.Generator) -> Array:
+    """1 with these probabilities, else 0, from a quarter of the usual random bits.
+
+    The first byte of a uniform number settles all but one draw in 256; only those get the rest.
+    """
+    words = rng.integers(2**64, size=-(-chances.size // 8), dtype=np.uint64)
+    margins = chances.ravel() * 256
+    margins -= words.astype("<u8", copy=False).view(np.uint8)[: chances.size]
+    is_high = margins >= 1
+    unsettled = np.flatnonzero(is_high != (margins > 0))
+    is_high[unsettled] = rng.random(len(unsettled)) < margins[unsettled]
+    margins[:] = is_high
+    return margins.reshape(chances.shape)
 
 
 class Gaussian(UnitType):

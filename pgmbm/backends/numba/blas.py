@@ -18,6 +18,7 @@ from pgmbm.ir.arguments import Array
 # Every strip packs the right operand anew, so strips are few. Threads do not change their number.
 _STRIP_ROWS, _MAX_STRIPS = 224, 16
 _PLAIN, _TRANSPOSED = ord("N"), ord("T")
+_NEVER = np.zeros(1, bool)
 
 _SGEMM = get_cython_function_address("scipy.linalg.cython_blas", "sgemm")
 
@@ -36,11 +37,17 @@ def is_staged(dtype: Any, n_chains: int) -> bool:
     return dtype == np.float32 and n_chains > 1
 
 
-def product(left: Array, right: Array, out: Array, *, adds: bool = False) -> Stage:
-    """Of float32 views, as for `matmul`. BLAS must be held to one thread while it runs."""
+def product(
+    left: Array, right: Array, out: Array, *, adds: bool = False, unless: Array = _NEVER
+) -> Stage:
+    """Of float32 views, as for `matmul`. BLAS must be held to one thread while it runs.
+
+    It does nothing while unless[0] is set.
+    """
     strips = min(_MAX_STRIPS, 2 ** max(0, (len(left) // _STRIP_ROWS).bit_length() - 1))
     matrices = tuple(map(_describe, (left, right, out)))
-    stage = _strip.stage(strips, strips, _SGEMM, (*out.shape, len(right)), adds, *matrices)
+    sizes = *out.shape, len(right)
+    stage = _strip.stage(strips, strips, _SGEMM, sizes, adds, matrices, unless)
     return stage._replace(kept_alive=(stage, left, right, out))
 
 
@@ -54,9 +61,11 @@ def _describe(matrix: Array) -> tuple[int, int, int, int]:
 
 @threaded
 def _strip(
-    strip: int, strips: int, sgemm: int, sizes: Any, adds: bool, left: Any, right: Any, out: Any
+    strip: int, strips: int, sgemm: int, sizes: Any, adds: bool, matrices: Any, unless: Any
 ) -> None:
-    rows, columns, inner = sizes
+    if unless[0]:
+        return
+    (rows, columns, inner), (left, right, out) = sizes, matrices
     first, stop = strip * rows // strips, (strip + 1) * rows // strips
     # To Fortran every matrix looks transposed, so the operands change places.
     forms, leading = (right[2], left[2]), (right[3], left[3], out[3])

@@ -1,4 +1,4 @@
-"""Stages for dense blocks. Between BLAS's products they leave nothing for Python to do."""
+"""Stages for dense blocks. Between the products they leave nothing for Python to do."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.backends.dense import Feed
+from pgmbm.backends.numba import skipping
 from pgmbm.backends.numba.blas import product
 from pgmbm.backends.numba.chains import Chains
 from pgmbm.backends.numba.lanes import store
@@ -23,7 +24,9 @@ def feeding(feeds: Sequence[Feed], weights: Array, chains: Chains) -> list[Stage
     stages = [_by_rows(_clear, chains.outside.T[feed.target]) for feed in feeds if adds]
     for feed in feeds:
         source, target = chains.matrix[feed.source], chains.outside_matrix[feed.target]
-        stages.append(product(feed.matrix(weights), source, target, adds=adds))
+        matrix, skips = feed.matrix(weights), np.zeros(1, bool)
+        stages += skipping.attempt(source.T, matrix.T, target.T, adds, skips)
+        stages.append(product(matrix, source, target, adds=adds, unless=skips))
     return stages
 
 
@@ -39,7 +42,9 @@ def contrasting(
             both.append(np.empty((side.stop - side.start, first.count + second.count), np.float32))
             sets = (chains.values.T[side].view(np.float32) for chains in (first, second))
             stages.append(_by_rows(_set_side_by_side, both[-1], *sets, first.count, factors))
-        stages.append(product(both[0], both[1].T, block.matrix(gradient)))
+        operands, skips = (both[0], both[1].T, block.matrix(gradient)), np.zeros(1, bool)
+        stages += skipping.attempt(*operands, False, skips)
+        stages.append(product(*operands, unless=skips))
     return stages
 
 

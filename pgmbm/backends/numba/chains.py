@@ -3,12 +3,15 @@
 A *team* is the packs that a thread takes together: one, or two that share a shadow (see `lookup`).
 """
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pgmbm.backends.numba import lookup
 from pgmbm.backends.numba.lanes import aligned_zeros, packed
+from pgmbm.backends.numba.remembering import LastResult
+from pgmbm.backends.numba.threads import Stage
 from pgmbm.backends.numba.wiring import longest_run
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.unit_types import Kind
@@ -77,6 +80,8 @@ class Chains:
         self.no_records = np.empty((0, 0, 0), self.values.dtype)
         self._fields_shape = self.n_teams * self.team_size, 2 * longest_run(layout)
         self._fields: dict[Any, Array] = {}
+        #: By the identity of a list of feeds. Binding them at every step would cost as much again.
+        self.feeding = defaultdict[int, LastResult[list[Stage]]](LastResult)
         shaded_rows = layout.n_rows * (self.team_size == 2)
         self._shadows = aligned_zeros((self.n_teams, shaded_rows + _LINE_OF_ROWS, 2), np.uint32)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial, reduce
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -166,14 +167,18 @@ class NumbaKernels(Kernels[Chains]):
             add_block_scores(betas[-1] - betas[0])
             self._run(weighing(betas, moves=True))
             return log_weights
-        for step in range(1, len(betas)):
-            add_block_scores(betas[step] - betas[step - 1])
-            self._feed(self._run, self._colour_feeds[-1], chains, weights)
-            self._run(weighing(betas[step - 1 : step + 1], moves=False))
-            for colour, feeds in enumerate(self._colour_feeds[:-1]):
-                self._feed(self._run, feeds, chains, weights)
-                beta = betas[step : step + 1]
-                self._run(self._stages.sweeping(chains, weights, beta, only=colour, start=start))
+        # The stages are bound once, and see each step's betas as they are written here.
+        pair = np.empty(2, np.float32)
+        sweeping = partial(self._stages.sweeping, chains, weights, pair[1:], start=start)
+        turns = [(self._colour_feeds[-1], weighing(pair, moves=False))]
+        turns += [(feeds, sweeping(only=n)) for n, feeds in enumerate(self._colour_feeds[:-1])]
+        with self._blas_held():
+            for before, beta in pairwise(betas):
+                pair[:] = before, beta
+                add_block_scores(beta - before)
+                for feeds, stage in turns:
+                    self._feed(self._run_held, feeds, chains, weights)
+                    self._run_held(stage)
         return log_weights
 
     def cooler(
@@ -196,7 +201,10 @@ class NumbaKernels(Kernels[Chains]):
 
     def _run(self, *stages: Stage) -> None:
         with self._blas_held():
-            Script(self.threads, *stages).run()
+            self._run_held(*stages)
+
+    def _run_held(self, *stages: Stage) -> None:
+        Script(self.threads, *stages).run()
 
     def _blas_held(self) -> AbstractContextManager[None]:
         return blas_threads(1) if self._layout.blocks else _NOTHING
@@ -205,7 +213,7 @@ class NumbaKernels(Kernels[Chains]):
         if not feeds:
             return
         if is_staged(weights.dtype, chains.count):
-            run(*feeding(feeds, weights, chains))
+            run(*chains.feeding[id(feeds)].of(partial(feeding, chains=chains), feeds, weights))
         else:
             self._dense.fill_fields(feeds, weights, chains.matrix, chains.outside_matrix)
 

@@ -112,7 +112,7 @@ class Stages:
     ) -> tuple[object, ...]:
         start = self._no_start if start is None else Start(*np.array(start, np.float32))
         memory = chains.memory(weights.dtype)
-        return memory, self.wiring, weights, runs, start, betas.astype(np.float32)
+        return memory, self.wiring, weights, runs, start, np.ascontiguousarray(betas, np.float32)
 
     def _runs_of(self, *colours: int) -> tuple[Runs, Array]:
         if colours not in self._runs:
