@@ -11,7 +11,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.greedy_order import eliminate_greedily
 from pgmbm.lower.elimination.chordal import perfect_ranks
 from pgmbm.lower.elimination.cost import Machine
-from pgmbm.lower.elimination.sweeps import breadth_first_sweep, straight_sweep
+from pgmbm.lower.elimination.sweeps import breadth_first_sweep, log_work, straight_sweep
 
 #: No product above 2^this entries could ever be summed, so no order is followed past one.
 HOPELESS_BITS = 56.0
@@ -30,6 +30,8 @@ _FIRST_MOVES, _MAX_RUNS, _MOVE_SECONDS = 60_000, 16, 5e-8
 _FRUITLESS_RUNS = 4
 #: What a straight sweep takes to find.
 _DRAWING_SECONDS, _DRAWING_EDGE_SECONDS = 1e-2, 1e-5
+#: A graph whose breadth-first front is this many times the best width is no lattice.
+_LONGEST_FRONT = 1.5
 #: A greedy order is quicker to try than a contraction on a graph of fewer edges.
 _MIN_CONTRACTED_EDGES = 100_000
 
@@ -87,7 +89,7 @@ def find_order(
             return 0.0
         return min(max_seconds, (_SMALL_SHARE if graph else _SHARE) * at_stake) - search.spent
 
-    heuristics = _heuristics(edges, len(bits), lambda: stake(search.best.work))
+    heuristics = _heuristics(edges, len(bits), search, stake)
     for heuristic in islice(heuristics, _ATTEMPTS_BEFORE_ANNEALING if graph else None):
         search.attempt(heuristic)
         # A sweep is always tried before giving up: on a lattice nothing else comes near it.
@@ -162,13 +164,18 @@ def _dense_minor(edges: Array, bits: Array) -> Order | None:
     return None
 
 
-def _heuristics(edges: Array, n: int, at_stake: Callable[[], float]) -> Iterator[_Heuristic]:
+def _heuristics(
+    edges: Array, n: int, search: _Search, stake: Callable[[float], float]
+) -> Iterator[_Heuristic]:
     """Minimum degree, a sweep, minimum fill and another sweep, then random blends without end."""
     yield _Heuristic(np.zeros(n), size_weight=1.0)
     sweep = breadth_first_sweep(edges, n)
     yield _Heuristic(sweep)
     yield _Heuristic(np.zeros(n), 1.0, 0.01)
-    if _SHARE * at_stake() > _DRAWING_SECONDS + len(edges) * _DRAWING_EDGE_SECONDS:
+    work, drawing = search.best.work, _DRAWING_SECONDS + len(edges) * _DRAWING_EDGE_SECONDS
+    if _SHARE * stake(work) > drawing and (
+        log_work(edges, sweep.astype(int)) < _LONGEST_FRONT * np.log2(work)
+    ):
         yield _Heuristic(straight_sweep(edges, n))
     rng = np.random.default_rng(0)
     while True:

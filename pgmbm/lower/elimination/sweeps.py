@@ -30,7 +30,7 @@ def straight_sweep(edges: Array, n: int) -> Array:
         return np.argsort(np.argsort(keys, kind="stable"))
 
     sweeps = map(ranks_along, np.arange(_DIRECTIONS) * np.pi / _DIRECTIONS)
-    return min(sweeps, key=lambda rank: _log_work(edges, rank)).astype(np.float64)
+    return min(sweeps, key=lambda rank: log_work(edges, rank)).astype(np.float64)
 
 
 def _graph(edges: Array, n: int) -> Any:
@@ -68,7 +68,7 @@ def _smoothed(graph: Any, points: Array) -> Array:
     return points
 
 
-def _log_work(edges: Array, rank: Array) -> float:
+def log_work(edges: Array, rank: Array) -> float:
     """log2 of the sum, over steps, of 2^front. A unit is in the front once a neighbour is gone."""
     joins = rank.copy()
     np.minimum.at(joins, edges.ravel(), rank[edges[:, ::-1].ravel()])
