@@ -64,8 +64,10 @@ def test_slices_that_cannot_be_batched_each_pay_for_their_steps():
         (kings(18, 50), 21),
         (nx.triangular_lattice_graph(21, 42), 24),
         (nx.disjoint_union(kings(5, 5), kings(20, 20)), 23),
+        (nx.compose(kings(18, 18), nx.Graph([((9, 9), "leaf")])), 21),
+        (nx.compose(kings(22, 22), nx.Graph([((11, 11), "leaf")])), 25),
     ],
-    ids=["square", "oblong", "triangular", "disconnected"],
+    ids=["square", "oblong", "triangular", "disconnected", "with a leaf", "costly, with a leaf"],
 )
 def test_lattices_with_diagonals_are_swept_straight(graph, width):
     shuffled = np.random.default_rng(0).permutation(len(graph))

@@ -67,3 +67,9 @@ def test_a_deep_machine_gives_the_same_answers_either_way(monkeypatch):
 
     np.testing.assert_allclose(answers(watched), answers(lambda *_: []), atol=1e-4)
     assert np.count_nonzero(choices) >= 5
+
+
+def test_one_compiled_version_serves_every_layout():
+    for order in "CF":
+        skipping.attempt(*operands((40, 64, 128), 0.1, order), False, np.zeros(1, bool))
+    assert len(skipping._multiply._entry.signatures) == 1

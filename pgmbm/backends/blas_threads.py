@@ -37,8 +37,10 @@ def blas_threads(threads: int | None) -> Iterator[None]:
 
 def _apply() -> None:
     for library in _libraries("scipy.linalg.cython_blas" in sys.modules):
-        _usual.setdefault(library.filepath, now := library.num_threads)
-        if (wanted := min(_holds) if _holds else _usual.pop(library.filepath)) != now:
+        now = library.num_threads
+        _usual.setdefault(library.filepath, now)
+        wanted = min(_holds) if _holds else _usual.pop(library.filepath)
+        if wanted != now:
             _set(library, wanted)
 
 

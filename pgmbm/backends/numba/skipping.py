@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, typeof_impl
 
 from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.lanes import aligned_zeros, filled, load, packed, store
@@ -33,6 +33,16 @@ class Lists(NamedTuple):
     values: Array
 
 
+class _Strided(np.ndarray[Any, Any]):
+    """A view that numba types alike whatever its strides, so that a kernel is compiled once."""
+
+    __numba_array_subtype_dispatch__ = True
+    _numba_type_ = types.float32[:, :]
+
+
+typeof_impl.register(_Strided)(lambda *_: types.float32[:, :])
+
+
 def attempt(left: Array, right: Array, out: Array, adds: bool, skips: Array) -> list[Stage]:
     """out = left @ right, if enough of `left` is zero; skips[0] is set to whether it is.
 
@@ -42,8 +52,9 @@ def attempt(left: Array, right: Array, out: Array, adds: bool, skips: Array) -> 
     if n_rows < _LEAST_ROWS or n_columns < _LEAST_COLUMNS or inner not in _INNER:
         return []
     strips = min(-(-n_columns // _PANEL), _MAX_STRIPS)
-    lists = Lists(*map(np.empty, (n_rows, left.shape, left.shape), ("u4", "u4", "f4")))
+    lists = Lists(*map(np.empty, (n_rows, left.shape, left.shape), ("u4", "u2", "f4")))
     panels = aligned_zeros((strips, inner + 1), packed(np.float32, _PANEL))
+    left, right, out = (matrix.view(_Strided) for matrix in (left, right, out))
     return [
         _judge.stage(1, left, skips),
         _list.stage(-(-n_rows // _ROWS_AT_ONCE), left, lists, skips),

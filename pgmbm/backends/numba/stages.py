@@ -110,6 +110,7 @@ class Stages:
     def _common(
         self, chains: Chains, weights: Array, runs: Runs, start: Start | None, betas: Array
     ) -> tuple[object, ...]:
+        """float32 betas are not copied, so that a stage sees what is later written into them."""
         start = self._no_start if start is None else Start(*np.array(start, np.float32))
         memory = chains.memory(weights.dtype)
         return memory, self.wiring, weights, runs, start, np.ascontiguousarray(betas, np.float32)

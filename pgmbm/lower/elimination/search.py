@@ -11,7 +11,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.greedy_order import eliminate_greedily
 from pgmbm.lower.elimination.chordal import perfect_ranks
 from pgmbm.lower.elimination.cost import Machine
-from pgmbm.lower.elimination.sweeps import breadth_first_sweep, log_work, straight_sweep
+from pgmbm.lower.elimination.sweeps import breadth_first_sweep, log_work_from_rim, straight_sweep
 
 #: No product above 2^this entries could ever be summed, so no order is followed past one.
 HOPELESS_BITS = 56.0
@@ -30,8 +30,9 @@ _FIRST_MOVES, _MAX_RUNS, _MOVE_SECONDS = 60_000, 16, 5e-8
 _FRUITLESS_RUNS = 4
 #: What a straight sweep takes to find.
 _DRAWING_SECONDS, _DRAWING_EDGE_SECONDS = 1e-2, 1e-5
-#: A graph whose breadth-first front is this many times the best width is no lattice.
-_LONGEST_FRONT = 1.5
+#: A graph is unlike a lattice if a breadth-first sweep's work is the best order's to this power.
+#: It is then drawn only if that takes next to nothing of what is at stake.
+_UNLIKE_A_LATTICE, _LONG_SHOT_SHARE = 1.5, 0.02
 #: A greedy order is quicker to try than a contraction on a graph of fewer edges.
 _MIN_CONTRACTED_EDGES = 100_000
 
@@ -172,10 +173,7 @@ def _heuristics(
     sweep = breadth_first_sweep(edges, n)
     yield _Heuristic(sweep)
     yield _Heuristic(np.zeros(n), 1.0, 0.01)
-    work, drawing = search.best.work, _DRAWING_SECONDS + len(edges) * _DRAWING_EDGE_SECONDS
-    if _SHARE * stake(work) > drawing and (
-        log_work(edges, sweep.astype(int)) < _LONGEST_FRONT * np.log2(work)
-    ):
+    if _is_worth_drawing(edges, n, search.best.work, stake(search.best.work)):
         yield _Heuristic(straight_sweep(edges, n))
     rng = np.random.default_rng(0)
     while True:
@@ -183,3 +181,12 @@ def _heuristics(
             yield _Heuristic(noise * rng.random(n), 1.0, rng.choice([0.0, 0.01, -0.5, -1.0]))
         drift = rng.choice([-1, 1]) * 2 ** rng.uniform(2, 8) * sweep / n
         yield _Heuristic(drift + rng.random(n), 1.0)
+
+
+def _is_worth_drawing(edges: Array, n: int, work: float, at_stake: float) -> bool:
+    seconds = _DRAWING_SECONDS + len(edges) * _DRAWING_EDGE_SECONDS
+    if seconds >= _SHARE * at_stake:
+        return False
+    if seconds < _LONG_SHOT_SHARE * at_stake:
+        return True
+    return bool(log_work_from_rim(edges, n) < _UNLIKE_A_LATTICE * np.log2(work))

@@ -10,7 +10,7 @@ _PIVOTS, _SMOOTHINGS, _DIRECTIONS = 8, 100, 48
 
 
 def breadth_first_sweep(edges: Array, n: int) -> Array:
-    """Outward from a unit on the rim."""
+    """Toward a unit of least degree, which is usually on the rim."""
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
     order = reverse_cuthill_mckee(_graph(edges, n), symmetric_mode=True)
@@ -30,7 +30,19 @@ def straight_sweep(edges: Array, n: int) -> Array:
         return np.argsort(np.argsort(keys, kind="stable"))
 
     sweeps = map(ranks_along, np.arange(_DIRECTIONS) * np.pi / _DIRECTIONS)
-    return min(sweeps, key=lambda rank: log_work(edges, rank)).astype(np.float64)
+    return min(sweeps, key=lambda rank: _log_work(edges, rank)).astype(np.float64)
+
+
+def log_work_from_rim(edges: Array, n: int) -> float:
+    """log2 of the work of a breadth-first sweep of the largest component, between far ends."""
+    from scipy.sparse.csgraph import breadth_first_order
+
+    graph = _graph(edges, n)
+    order = np.flatnonzero(is_swept := _largest_component(graph))
+    for _ in range(2):
+        order = breadth_first_order(graph, order[-1], return_predecessors=False)
+    rank = np.argsort(np.append(order, np.flatnonzero(~is_swept))[::-1])
+    return _log_work(edges[is_swept[edges[:, 0]]], rank)
 
 
 def _graph(edges: Array, n: int) -> Any:
@@ -40,13 +52,19 @@ def _graph(edges: Array, n: int) -> Any:
     return csr_array((np.ones(edges.size, bool), ends), shape=(n, n))
 
 
+def _largest_component(graph: Any) -> Array:
+    from scipy.sparse.csgraph import connected_components
+
+    component = connected_components(graph, directed=False)[1]
+    return component == np.bincount(component).argmax()
+
+
 def _drawing(edges: Array, n: int) -> tuple[Array, Array]:
     """The largest component as a mask, and its (units, 2) pivot MDS (Brandes and Pich 2007)."""
-    from scipy.sparse.csgraph import connected_components, dijkstra
+    from scipy.sparse.csgraph import dijkstra
 
     graph = _graph(edges, n)
-    component = connected_components(graph, directed=False)[1]
-    is_drawn = component == np.bincount(component).argmax()
+    is_drawn = _largest_component(graph)
     members = np.flatnonzero(is_drawn)
     nearest, distances = np.full(len(members), np.inf), []
     for _ in range(1 + _PIVOTS):
@@ -68,7 +86,7 @@ def _smoothed(graph: Any, points: Array) -> Array:
     return points
 
 
-def log_work(edges: Array, rank: Array) -> float:
+def _log_work(edges: Array, rank: Array) -> float:
     """log2 of the sum, over steps, of 2^front. A unit is in the front once a neighbour is gone."""
     joins = rank.copy()
     np.minimum.at(joins, edges.ravel(), rank[edges[:, ::-1].ravel()])
