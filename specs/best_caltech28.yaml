@@ -25,5 +25,5 @@ train:
   bias_decay: 0
   data_biases: true
 evaluate:
-  - log_likelihood: {on: valid, chains: 256, sweeps: 6000}
-  - log_likelihood: {on: test, chains: 256, sweeps: 6000, raise_rows: 100}
+  - log_likelihood: {on: valid, chains: 256, sweeps: 40000}
+  - log_likelihood: {on: test, chains: 256, sweeps: 40000, raise_rows: 100}
