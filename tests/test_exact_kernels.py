@@ -9,10 +9,13 @@ from pgmbm import Model, Unit
 from pgmbm.backends.numba.exact.blocks import lay_out
 from pgmbm.backends.numba.exact.leaves import FusedLeaves
 from pgmbm.backends.numba.exact.orders import BitGraph
+from pgmbm.backends.numba.exact.passes import FusedPasses
 from pgmbm.backends.numba.exact.windows import CAN_PERMUTE
+from pgmbm.infer import exact
 from pgmbm.ir.greedy_order import eliminate_greedily
+from pgmbm.ir.parameters import parameters
 from tests.test_exact import close, engine_for
-from tests.test_exact_cases import answers
+from tests.test_exact_cases import NO_ROW, answers, grid
 
 
 def tangle(n, n_edges, seed):
@@ -65,6 +68,29 @@ def test_wide_steps_on_mixed_units_agree_with_the_plain_backend(scale, forbidden
     in_windows = [lay_out(steps, step).has_windows for step in range(len(steps.summed))]
     assert any(in_windows) == CAN_PERMUTE
     np.testing.assert_allclose(answers(fused, model), answers(plain, model), 1e-7, 1e-8)
+
+
+def test_shared_steps_that_are_rescaled_agree_on_any_threads_and_with_the_plain_backend():
+    model = grid(16, scale=4)
+
+    def moments(**runtime):
+        engine = exact.prepare(model, [], **runtime)
+        return np.concatenate(exact.moments(engine, parameters(model), NO_ROW, np.ones(1)))
+
+    one, two = (moments(backend="numba", threads=threads) for threads in (1, 2))
+    np.testing.assert_array_equal(one, two)
+    np.testing.assert_allclose(two, moments(backend="scipy"), 1e-9, 1e-9)
+
+
+def test_the_axis_that_threads_share_seldom_changes():
+    planned = exact.prepare(grid(20), [], backend="numba").plan.structure.schedule
+
+    def changes(steps):
+        first_axes = steps.scopes[steps.scope_starts[:-1][steps.sizes >= 2**18]]
+        return np.mean(np.diff(first_axes) != 0)
+
+    assert changes(FusedPasses(planned, 2).schedule) < 0.25
+    assert changes(planned) > 0.9
 
 
 @pytest.mark.parametrize("scale", [0.1, 30, 80, 1000])

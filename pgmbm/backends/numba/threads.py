@@ -122,7 +122,9 @@ def _binder(typing: Any, function: Any, arguments: Any) -> Any:
             array = context.make_array(signature.args[2])(context, builder, values[2])
             payload = builder.bitcast(array.data, given.type.as_pointer())
         builder.store(given, payload)
-        task = ir.Function(builder.module, task_type(context), "task")
+        task = ir.Function(
+            builder.module, task_type(context), builder.module.get_unique_name("task")
+        )
         task.linkage = "internal"
         inner = ir.IRBuilder(task.append_basic_block())
         held = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(task.args[0], payload.type)))

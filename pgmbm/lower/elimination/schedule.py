@@ -1,7 +1,8 @@
 """An elimination order spelled out as steps on tables in one flat array.
 
 A step multiplies some tables and sums out at most one unit. Every table feeds one step, except
-those over no units, whose product is Z. A step's result has its axes in elimination order.
+those over no units, whose product is Z. A step's result has its axes in elimination order,
+which a backend may change in its own copy.
 """
 
 import heapq

@@ -46,10 +46,7 @@ def lay_out(schedule: Schedule, step: int) -> Layout:
     result, unit = len(schedule.sizes) - len(schedule.summed) + step, schedule.summed[step]
     inputs = schedule.inputs[schedule.input_starts[step] : schedule.input_starts[step + 1]]
     axes = schedule.scopes[starts[result] : starts[result + 1]]
-    n_outer, block = len(axes), 1
-    while n_outer and (block == 1 or block * n_states[axes[n_outer - 1]] <= _BLOCK):
-        n_outer -= 1
-        block *= n_states[axes[n_outer]]
+    n_outer, block = _cut(axes, n_states)
     shape = np.empty(n_outer, np.int64)
     for axis in range(n_outer):
         shape[axis] = n_states[axes[axis]]
@@ -75,6 +72,37 @@ def lay_out(schedule: Schedule, step: int) -> Layout:
     count = n_states[unit] if unit >= 0 else 1
     n_blocks = schedule.sizes[result] // block
     return Layout(inputs, result, count, n_blocks, shape, strides, within, has_windows)
+
+
+@kernel(inline=True)
+def _cut(axes: Array, n_states: Array) -> tuple[int, int]:
+    """The number of axes outside a block, and the entries in one."""
+    n_outer, block = len(axes), 1
+    while n_outer and (block == 1 or block * n_states[axes[n_outer - 1]] <= _BLOCK):
+        n_outer -= 1
+        block *= n_states[axes[n_outer]]
+    return n_outer, block
+
+
+@kernel()
+def steady_axes(schedule: Schedule) -> None:
+    """Reorder each result's outer axes, so that they keep their places in its largest input.
+
+    Threads share a table by its first axes, and so mostly read what they wrote themselves. In
+    elimination order, half of every table would pass from core to core.
+    """
+    starts, scopes, sizes = schedule.scope_starts, schedule.scopes, schedule.sizes
+    for step in range(len(schedule.summed)):
+        result, first = len(sizes) - len(schedule.summed) + step, schedule.input_starts[step]
+        source = schedule.inputs[first]
+        for table in schedule.inputs[first : schedule.input_starts[step + 1]]:
+            source = table if sizes[table] > sizes[source] else source
+        axes = scopes[starts[result] : starts[result + 1]]
+        n_outer, _ = _cut(axes, schedule.n_states)
+        for place, unit in enumerate(scopes[starts[source] : starts[source + 1]][:n_outer]):
+            for other in range(n_outer):
+                if axes[other] == unit:
+                    axes[other], axes[place] = axes[place], unit
 
 
 @kernel(inline=True)

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from pgmbm.backends.numba.exact import steps
+from pgmbm.backends.numba.exact.blocks import steady_axes
 from pgmbm.backends.numba.exact.steps import LINEAR, LOG_MAX, LOG_SUM
 from pgmbm.backends.numba.pool import board_for, thread_count
 from pgmbm.backends.scipy.exact.passes import Passes
@@ -22,6 +23,8 @@ _MOST_SPARE_BYTES = 2**28
 
 class FusedPasses(Passes):
     def __init__(self, schedule: Schedule, threads: int | None) -> None:
+        schedule = schedule._replace(scopes=schedule.scopes.copy())
+        steady_axes(schedule)
         super().__init__(schedule, threads)
         self.roots = schedule.roots
         #: The tables of the last log Z, by their shape: fresh pages can cost more than the sum.

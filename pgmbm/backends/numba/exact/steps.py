@@ -78,7 +78,12 @@ def forward(
             start = places[layout.result]
             for column in range(len(tables)):
                 entries, found = tables[column, start : start + size], ranges[column, layout.result]
-                scale[column] += _rescale(entries, extremes[:parts, column], found)
+                shift, factor = _rescaling(size, extremes[:parts, column], found)
+                scale[column] += shift
+                if factor != 1:
+                    shares = parts if size >= MIN_THREADED_ENTRIES else 1
+                    task, payload = bind(_multiply, (shares, entries, factor))
+                    run(board, shares, shares, task, payload)
     return True
 
 
@@ -95,23 +100,26 @@ def _is_safe(inputs: Array, ranges: Array) -> bool:
 
 
 @kernel(inline=True)
-def _rescale(entries: Array, extremes: Array, found: Array) -> float:
-    """Record a new table's range, and return the log of what it was divided by."""
+def _rescaling(size: int, extremes: Array, found: Array) -> tuple[float, float]:
+    """The log of what a new table is to be divided by, and the factor. Records its range after."""
     low, high = _SIGN_OFF, 0
     for part in range(len(extremes)):
         low, high = min(low, extremes[part, 0]), max(high, extremes[part, 1])
     if high == 0:
         found[0] = found[1] = 0.0
-        return -np.inf
+        return -np.inf, 1.0
     greatest = np.int64(high).view(np.float64)
     least, top = np.log(np.int64(low + 1).view(np.float64)), np.log(greatest)
-    shift = top if abs(top) > _MAX_DRIFT or len(entries) == 1 else 0.0
-    if shift:
-        factor = 1 / greatest
-        for i in range(len(entries)):
-            entries[i] *= factor
+    shift = top if abs(top) > _MAX_DRIFT or size == 1 else 0.0
     found[0], found[1] = least - shift, top - shift
-    return float(shift)
+    return float(shift), 1 / greatest if shift else 1.0
+
+
+@kernel(inline=True)
+def _multiply(part: int, parts: int, entries: Array, factor: float) -> None:
+    own = entries[len(entries) * part // parts : len(entries) * (part + 1) // parts]
+    for i in range(len(own)):
+        own[i] *= factor
 
 
 @kernel()
