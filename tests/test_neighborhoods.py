@@ -74,7 +74,8 @@ def test_missing_values_weaken_a_pair_alike_in_dense_and_sparse_rows(measure):
     rows[:, 6] = np.nan
     dense = Dependence(MIXED, every, rows).strength(every, measure)
     stored = Dependence(MIXED, every, sparse.csr_array(rows)).strength(every, measure)
-    np.testing.assert_allclose(stored, dense, atol=1e-5)
+    # Dense rows are summed in float32, in an order that depends on the processor's BLAS kernel.
+    np.testing.assert_allclose(stored, dense, atol=1e-4)
     pairs = np.triu_indices(8, 1)
     np.testing.assert_allclose(dense[pairs], 0.8**2 * whole[pairs], atol=0.05)
 
