@@ -16,6 +16,7 @@ import pytest
 import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning, backends, passes
 from pgmbm.interop.dimod import AnnealingSampler, SamplerSource
+from pgmbm.io.changes import digest
 from pgmbm.lower.plan import lower
 from pgmbm.train.checkpoints import Checkpoint
 from tests.machines import mixed, prototypes
@@ -240,3 +241,42 @@ def test_a_killed_command_goes_on(tmp_path):
         pgmbm.run(spec, overrides=epochs | {"seed": 1}, out=tmp_path, resume=True)
     resumed = pgmbm.run(spec, overrides=epochs, out=tmp_path, resume=True)
     assert resumed.model == pgmbm.run(spec, overrides=epochs).model
+
+
+def n_rows_held(path, rows):
+    """How many of the rows of bits stand in some array of the file, in any numeric type."""
+    with np.load(path) as archive:
+        arrays = [archive[name] for name in archive]
+    with np.errstate(invalid="ignore"):
+        texts = [(a.ravel(order) > 0.5).tobytes() for a in arrays for order in "CF"]
+    return sum(any((row > 0.5).tobytes() in text for text in texts) for row in rows)
+
+
+@pytest.mark.parametrize("method", ["cd", "mean_cd", "pcd", "tempering", "annealing", "exact"])
+@pytest.mark.parametrize("kind", ["plain", "gaps", "deep"])
+def test_no_checkpoint_holds_a_row(tmp_path, method, kind):
+    """Each hidden unit has learnt a row by heart, so chains that start at the data stay there."""
+    rows = np.random.default_rng(0).integers(2, size=(4, 64)).astype(float)
+    terms = {(v, f"h{h}"): 8 * rows[h, v] - 4 for v in range(64) for h in range(4)}
+    terms |= {(f"h{h}",): 20 - 4 * rows[h].sum() for h in range(4)}
+    terms |= {("h0", "h1"): 0.1} if kind == "deep" else {}
+    hidden = {f"h{h}": pgmbm.Unit("binary", role="hidden") for h in range(4)}
+    model = pgmbm.Model.from_terms(terms, units=dict.fromkeys(range(64), pgmbm.Unit()) | hidden)
+    given = np.where(np.eye(4, 64, 63) * (kind == "gaps"), np.nan, rows)
+    path = tmp_path / "checkpoint.npz"
+    pgmbm.compile(model, backend="scipy").fit(given, method=method, epochs=1, checkpoint=path)
+    with np.load(path) as archive:
+        state = {name: archive[name] for name in archive if " model/" not in name}
+    np.savez(path, **state)  # the weights that were given spell the rows
+    assert n_rows_held(path, rows) == 0
+    assert digest(given).encode() not in state["header"].tobytes()
+
+
+def test_the_key_is_not_given_away_and_no_stream_is_used_twice(tmp_path):
+    states = []
+    for name in "ab":
+        program().fit(ROWS, valid=ROWS, epochs=1, rng=0, checkpoint=tmp_path / name)
+        with np.load(tmp_path / name) as archive:
+            assert digest(ROWS).encode() not in archive["header"].tobytes()
+            states.append(archive["learner/values"].tobytes())
+    assert states[0] != states[1]

@@ -18,7 +18,7 @@ on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def built(kind, model, backend, seed, rows=ROWS):
-    options = Training(batch_size=8, chains=6, temperatures=3, clamped_sweeps=1)
+    options = Training(method="tempering", batch_size=8, chains=6, temperatures=3, clamped_sweeps=1)
     return kind(Job(model, rows, options, Runtime(backend, 1), np.random.default_rng(seed)))
 
 

@@ -168,9 +168,8 @@ def test_the_gradient_is_that_of_the_given_cells(backend, kind):
     model, rows = mixed(), GAPPY.repeat(300, axis=0)
     free = reference.enumerate_states(model).moments()
     expected = np.mean([each.moments() for each in enumerated(model, GAPPY)], axis=0) - free
-    options = Training(
-        batch_size="all", chains=4000, temperatures=[2] + [1] * (kind is Annealed) * 9 + [1]
-    )
+    temperatures = [2] + [1] * (kind is Annealed) * 9 + [1]
+    options = Training(method="tempering", batch_size="all", chains=4000, temperatures=temperatures)
     estimator = kind(Job(model, rows, options, Runtime(backend, 1), np.random.default_rng(0)))
     batch = Batch(np.arange(len(rows)), np.full(len(rows), 1 / len(rows)))
     assert np.abs(expected).max() > 0.4

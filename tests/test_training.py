@@ -55,8 +55,10 @@ def test_a_long_step_follows_the_exact_gradient(backend, method):
     """Sigma is learnt, so the squares of hidden and visible Gaussians are checked too."""
     model, rows = mixed(), np.array([[1, 0, 2, 0.3], [-1, 1, 1, -1]])
     steps = []
-    for options in ({"method": "exact"}, {"method": method, "k": 30, "clamped_sweeps": 30}):
+    for options in ({"method": "exact"}, {"method": method, "k": 30}):
         program = pgmbm.compile(model, backend=backend)
+        if options["method"] not in ("exact", "annealing"):
+            options |= {"clamped_sweeps": 30}
         if options["method"] == "tempering":
             options |= {"chains": 10_000, "temperatures": [1, 2]}
         program.fit(
@@ -266,8 +268,8 @@ def test_a_forbidden_row_is_refused_but_a_fraction_is_not(method, unit_type, low
 
 
 def test_temperatures_may_come_from_numpy():
-    assert Training(temperatures=np.array([1.0, 2.0])).temperatures == [1.0, 2.0]
-    assert isinstance(Training(temperatures=np.int64(4)).temperatures, int)
+    assert Training(method="tempering", temperatures=np.array([1.0, 2.0])).temperatures == [1, 2]
+    assert isinstance(Training(method="annealing", temperatures=np.int64(4)).temperatures, int)
     with pytest.raises(PgmbmError, match="number of temperatures"):
         Training(temperatures=2.5)
 

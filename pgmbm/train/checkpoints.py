@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -20,9 +21,12 @@ from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import BudgetError, FileError, InvalidValueError, PgmbmError, warn
 from pgmbm.ir.model import Model
 from pgmbm.train.learner import State
-from pgmbm.train.options import Training
+from pgmbm.train.options import Training, with_ignored_reset
+from pgmbm.train.sealing import fingerprint, toggled
 
-FORMAT = 1
+FORMAT = 2
+#: The names of the tables in a run's identity. The digest of the first seals the state.
+_TABLES = ("the training data", "the sample weights", "the validation data")
 #: Writing takes at most one part in this many of the run's time, and waits at least a second.
 _WORK_PER_WRITE = 30
 _FAULTS = (PgmbmError, ValueError, TypeError, LookupError, AttributeError, OverflowError)
@@ -38,7 +42,7 @@ class Checkpoint:
     def __init__(self, path: Any, context: Mapping[str, Any] | None = None) -> None:
         """`context` is what else, such as a spec, must be as it was for a run to go on."""
         self.path, self._identity = as_path(path), dict(context or {})
-        self._due = 0.0
+        self._due, self._key = 0.0, ""
         #: The digests of the models that this run gave when it had fewer epochs.
         self._results: list[str] = []
         #: How many epochs the file holds.
@@ -46,7 +50,8 @@ class Checkpoint:
 
     def open(self, identity: Mapping[str, Any], model: Model, *, resume: bool) -> Saved | None:
         """What to go on from. `model` may be the one that the run began with, or any it gave."""
-        identity = {**self._identity, **identity, "the model": model_digest(model)}
+        self._key = identity[_TABLES[0]]
+        identity = {**self._identity, **_keyless(identity), "the model": model_digest(model)}
         self._identity = json.loads(json.dumps(_with_text_keys(identity), default=_plain))
         for left_by_a_kill in self.path.parent.glob(".*.tmp"):
             if left_by_a_kill.name.startswith(f".{self.path.name}."):
@@ -68,7 +73,15 @@ class Checkpoint:
                 f"cannot resume from {self.path}: {'; '.join(found[:8])}. "
                 f"Put that back, or start afresh without resume"
             )
-        return saved
+        if (nonce := saved.header["nonce"]) is None:
+            return saved
+        return saved._replace(state=self._toggled(saved.state, nonce))
+
+    def _toggled(self, state: State, nonce: str) -> State:
+        return {
+            part: {n: toggled(a, f"{self._key} {nonce} {part}/{n}") for n, a in held.items()}
+            for part, held in state.items()
+        }
 
     def _changes(self, header: dict[str, Any]) -> list[str]:
         was, now = header["identity"], self._identity
@@ -102,9 +115,11 @@ class Checkpoint:
 
     def write(self, saved: Saved) -> None:
         began = time.perf_counter()
+        nonce = secrets.token_hex(16)
         header = {"pgmbm": "checkpoint", "format": FORMAT, "identity": self._identity}
-        text = json.dumps(header | {"results": self._results} | saved.header, default=_plain)
-        parts = saved.state | {
+        header |= {"nonce": nonce, "results": self._results}
+        text = json.dumps(header | saved.header, default=_plain)
+        parts = self._toggled(saved.state, nonce) | {
             f"{n} model": model_file.to_arrays(m) for n, m in saved.models.items()
         }
         arrays = {f"{part}/{name}": a for part, held in parts.items() for name, a in held.items()}
@@ -116,11 +131,13 @@ class Checkpoint:
         self._due = now + max(1.0, _WORK_PER_WRITE * (now - began))
 
     def _read(self) -> Saved:
+        """With its state as the file has it: sealed, unless the header's nonce is None."""
         parts: State = defaultdict(dict)
         with self.trusting(), open_archive(self.path) as archive:
             header = from_json(archive["header"].tobytes().decode())
             found = header["format"] if header["pgmbm"] == "checkpoint" else None
-            if found == FORMAT:
+            if found in (1, FORMAT):
+                header = _from_format_1(header) if found == 1 else header
                 for name in set(archive) - {"header"}:
                     part, member = name.split("/", 1)
                     parts[part][member] = archive[name]
@@ -156,6 +173,18 @@ class Checkpoint:
                 f"{self.path} is damaged, or is not a checkpoint ({error}); "
                 f"move it away to start afresh"
             ) from None
+
+
+def _keyless(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Every table's digest is hidden, as the validation rows may be the training rows."""
+    return {**identity, **{n: fingerprint(identity[n]) for n in _TABLES if n in identity}}
+
+
+def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
+    """Its state is open, and its options may include some that the method ignores."""
+    identity = _keyless(header["identity"])
+    identity["train"] = with_ignored_reset(identity["train"])
+    return header | {"identity": identity, "nonce": None}
 
 
 def run_identity(options: Training, tables: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,14 @@ class Curves(NamedTuple):
 
 #: The learning rate and momentum that each optimizer has unless they are given.
 _USUAL = {"momentum": (0.05, 0.5), "adam": (0.003, 0.9), "lbfgs": (0.05, 0.5)}
+_LBFGS_DEFAULTS = dict(zip(("learning_rate", "momentum"), _USUAL["lbfgs"], strict=True))
+#: The methods that read each of these options. A `Source` counts as "sampler".
+_READERS = {
+    "k": ("cd", "mean_cd", "pcd", "tempering", "annealing"),
+    "chains": ("pcd", "tempering"),
+    "temperatures": ("tempering", "annealing"),
+    "clamped_sweeps": ("cd", "mean_cd", "pcd", "tempering", "sampler"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +136,8 @@ class Training:
                 raise InvalidValueError(f"the lowest of temperatures must be 1, not in {listed}")
         self._check_combinations()
         self.curves()
+        for name, reason in ignored(vars(self)).items():
+            raise InvalidValueError(f"{name} has no effect {reason}; leave it out")
 
     def _check_combinations(self) -> None:
         if self.prune and self.rewire:
@@ -166,6 +176,33 @@ class Training:
         if self.batch_size is None:
             return n_rows if self.method in ("exact", "annealing") else min(100, n_rows)
         return n_rows if self.batch_size == "all" else min(self.batch_size, n_rows)
+
+
+def ignored(options: Mapping[str, Any]) -> dict[str, str]:
+    """The options that are not at their defaults and would change nothing, each with the reason."""
+    method = options.get("method", Training.method)
+    method = method if method in get_args(Method) else "sampler"
+    unread = {
+        name: f"with method {method!r}, only with {', '.join(readers)}"
+        for name, readers in _READERS.items()
+        if method not in readers
+    }
+    if options.get("optimizer") == "lbfgs":
+        unread |= dict.fromkeys(_LBFGS_DEFAULTS, "with lbfgs, which chooses its own steps")
+    return {
+        name: reason
+        for name, reason in unread.items()
+        if options.get(name) is not None and not np.array_equal(options[name], _default(name))
+    }
+
+
+def with_ignored_reset(options: Mapping[str, Any]) -> dict[str, Any]:
+    """For options that were stored while those without effect were still accepted."""
+    return {**options, **{name: _default(name) for name in ignored(options)}}
+
+
+def _default(name: str) -> Any:
+    return _LBFGS_DEFAULTS.get(name, getattr(Training, name))
 
 
 def _nested(name: str, kind: type, value: Any) -> Any:

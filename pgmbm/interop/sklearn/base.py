@@ -16,6 +16,7 @@ from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.units import Group, Unit, Units
 from pgmbm.passes import XBM, Dense, FixProb
 from pgmbm.program import Program, compile
+from pgmbm.train.options import with_ignored_reset
 from pgmbm.train.preparation import weighted_rows
 
 _TOPOLOGIES = {"dense": Dense, "xbm": XBM, "fixprob": FixProb}
@@ -80,7 +81,9 @@ class BoltzmannEstimator(BaseEstimator):  # type: ignore[misc]
         self, model: Model, rows: Any, weights: Any, rng: np.random.Generator, **defaults: Any
     ) -> None:
         defaults |= {"epochs": self.n_iter, "batch_size": self.batch_size}
-        options = defaults | dict(self.train_options or {})
+        given = dict(self.train_options or {})
+        # The user's method or optimizer may have no use for some of the estimator's own choices.
+        options = with_ignored_reset(defaults | given) | given
         program = self._program(model)
         self.history_ = program.fit(
             rows, rng=rng, sample_weight=weights, progress=bool(self.verbose), **options
