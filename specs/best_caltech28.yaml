@@ -1,6 +1,6 @@
 # CalTech 101 Silhouettes: small and large windows, and links between near pixels.
 # The settings were chosen on the validation rows.
-version: 1
+version: 2
 seed: 0
 data:
   train: {dataset: caltech28}

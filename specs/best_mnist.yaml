@@ -1,6 +1,6 @@
 # A sparse RBM of 100,000 weights on MNIST. Its settings were chosen with the last 10,000 training
 # images held out.
-version: 1
+version: 2
 seed: 0
 data:
   train: {dataset: mnist, split: train, binarize: sample}

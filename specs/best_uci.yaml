@@ -1,6 +1,6 @@
 # The UCI suite by one recipe: neighbourhoods and links by mutual information, then the centred
 # gradient with Adam. Each set's settings were chosen on its validation rows.
-version: 1
+version: 2
 seed: 0
 data:
   train: {dataset: mushrooms}

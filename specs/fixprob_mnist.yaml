@@ -1,5 +1,5 @@
 # The control for xbm_mnist.yaml: the same recipe and as many weights, placed at random.
-version: 1
+version: 2
 seed: 0
 data:
   train: {dataset: mnist, split: train, binarize: sample}

@@ -1,5 +1,5 @@
 # A dense Gaussian RBM on the Geographical Origin of Music features.
-version: 1
+version: 2
 seed: 0
 data:
   train: {dataset: music, rows: [0, 950]}

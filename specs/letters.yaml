@@ -1,6 +1,6 @@
 # One case of the letter experiment of Farguell et al. 2006: 20% noise and one hidden unit, with
 # one output of 24 states in place of their five bits. The letters are generated, not downloaded.
-version: 1
+version: 2
 seed: 0
 data:
   train: {dataset: letters, options: {noise: 0.2, code: category}}

@@ -1,6 +1,6 @@
 # Wide data: which of 20,000 words each of 11,314 newsgroup posts holds. Each hidden unit is joined
 # to 200 words that tend to occur together. The settings were chosen on a tenth of the training rows.
-version: 1
+version: 2
 seed: 0
 data:
   train: {dataset: news20_bow}

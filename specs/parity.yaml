@@ -1,6 +1,6 @@
 # Three bits of even parity. With the third-order term, the log-likelihood reaches -ln 4 = -1.386;
 # without it, -ln 8. Odd rows never occur, so the run warns that the term's best weight is infinite.
-version: 1
+version: 2
 seed: 0
 data:
   train: {path: parity.csv, spins: true}

@@ -1,5 +1,5 @@
 # The dense counterpart of xbm_mnist.yaml, with 392,000 weights.
-version: 1
+version: 2
 seed: 0
 data:
   train: {dataset: mnist, split: train, binarize: sample}

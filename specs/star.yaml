@@ -1,6 +1,6 @@
 # Three spins around a fourth, with symbols for weights.
 # `pgmbm decimate specs/star.yaml --units s` derives Eq. 11 of Farguell et al. 2006.
-version: 1
+version: 2
 model:
   unit_type: spin
   terms:

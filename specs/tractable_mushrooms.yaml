@@ -1,6 +1,6 @@
 # A machine of elimination width 12, learnt from the data, then trained and scored exactly.
 # benchmarks/tractable.py runs it on the seven UCI sets; see docs/tractable.md.
-version: 1
+version: 2
 seed: 0
 data:
   train: {dataset: mushrooms, split: train}

@@ -1,5 +1,5 @@
 # A small XBM on scikit-learn's 8 x 8 digits. It needs no download.
-version: 1
+version: 2
 seed: 0
 data:
   train: {dataset: digits, binarize: sample}

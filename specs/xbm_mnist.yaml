@@ -1,6 +1,6 @@
 # Mocanu et al. 2016, Table 1: an XBM with 500 hidden units, trained by CD-1 on the recipe of
 # Salakhutdinov and Murray 2008.
-version: 1
+version: 2
 seed: 0
 data:
   train: {dataset: mnist, split: train, binarize: sample}

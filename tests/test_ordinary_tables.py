@@ -192,14 +192,6 @@ def test_float32_readings_far_from_zero_keep_their_ranks():
     assert np.diff(machine.score_samples(readings)) == pytest.approx(np.diff(exact), abs=0.02)
 
 
-def test_a_run_replaces_only_an_earlier_run(monkeypatch):
-    monkeypatch.setattr("pgmbm.spec.run.write_report", lambda *a, **k: None)
-    Path("spec.yaml").write_text(own := "model: {terms: [{units: [a], weight: 1}]}  # mine\n")
-    assert "kept as spec.kept.yaml" in cli("run spec.yaml --out .").stderr
-    assert "kept" not in cli("run spec.yaml --out .").stderr
-    assert Path("spec.kept.yaml").read_text() == own
-
-
 def test_a_column_may_be_called_path():
     Path("rows.csv").write_text("path,log.path,x\na,c,0\nb,d,1\n")
     data = {"train": {"path": "rows.csv"}, "types": {"log.path": "ignore"}}

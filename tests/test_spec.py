@@ -104,7 +104,7 @@ def test_overrides(folder):
         ("type: binary", "type: spin", r"line 4: data\.test: .*a spin is -1 or \+1"),
         ("type: binary", "size: 9", r"8 columns, but the model has 9"),
         ("epochs: 3", "epochs: -3", r"line 11: train: epochs must be"),
-        ("version: 1", "version: 2", r"line 1: version"),
+        ("version: 1", "version: 3", r"line 1: version"),
         ("{path: rows.csv}", "{path: none.csv}", r"line 3: .*none\.csv"),
         ("{path: rows.csv}", "{dataset: mnst}", r"line 3: .*did you mean 'mnist'"),
         ("  epochs: 3", "\tepochs: 3", r"line 12: .*not tabs"),

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -93,7 +94,8 @@ def command(name: str) -> Callable[[Callable[..., Answer]], None]:
 def _guarded() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("always", PgmbmWarning)
-        warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+        tell_once = cache(tell)  # a sweep reads its spec again for each cell
+        warnings.showwarning = lambda message, *_, **__: tell_once(f"warning: {message}")
         try:
             yield
         except (PgmbmError, OSError, MemoryError, KeyboardInterrupt) as error:

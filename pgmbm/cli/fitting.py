@@ -1,5 +1,6 @@
 """The fit command."""
 
+import re
 import time
 import warnings
 from collections import Counter
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from pgmbm.cli.command import Answer, command, tell
-from pgmbm.cli.options import Machine, assignments
+from pgmbm.cli.options import Machine, Overwrite, assignments
 from pgmbm.cli.printing import table
 from pgmbm.cli.reading import Reading
 from pgmbm.cli.table_files import source_of
@@ -78,11 +79,13 @@ def fit(
         str | None, Option(help="For grey images: sample, threshold or never.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in --out.")] = False,
+    overwrite: Overwrite = False,
 ) -> Answer:
     """Learn a model of a table, with nothing to tune, and write it with its spec and a report."""
     began = time.perf_counter()
+    from pgmbm.io.overwriting import check_folder
     from pgmbm.ir.arguments import positive
-    from pgmbm.spec.outputs import check_writable
+    from pgmbm.spec.outputs import RunFolder
     from pgmbm.spec.recipes.plan import plan
     from pgmbm.spec.run import run_loaded
 
@@ -92,10 +95,13 @@ def fit(
     one_of("backend", machine.backend, (None, "auto", "scipy", "numba"))
     if tables.type and binarize in ("sample", "threshold"):
         raise InvalidValueError("--binarize makes every column a bit, so --type cannot go with it")
-    folder = out or Path("runs") / (Path(tables.data).name.partition(".")[0] or "fit")
-    check_writable(folder)
+    folder = out or Path("runs") / _name_of(tables.data)
+    check_folder(folder, (), ())
     chosen = {name: value for name, value in vars(machine).items() if value is not None}
     planned = plan(tables.section(reading), chosen, seconds, binarize)
+    # The run is known by the seconds that were asked for. Those that are left depend on the clock.
+    asked = planned.parsed({"train.seconds": seconds})
+    place = RunFolder(folder, asked, resume=resume, overwrite=overwrite)
     tell("\n".join(_columns(planned)) + "\n")
 
     limit = {}
@@ -104,9 +110,14 @@ def fit(
         limit["train.seconds"] = round(max(left, 0.2 * seconds), 1) or seconds
     # Any two labels that exclude each other cause this, and the recipe's decay is the remedy.
     warnings.filterwarnings("ignore", "the best weight is infinite", PgmbmWarning)
-    result = run_loaded(planned.parsed(limit), planned.data, folder, resume=resume, progress=True)
+    result = run_loaded(planned.parsed(limit), planned.data, place, resume=resume, progress=True)
     tell(f"wrote {folder}: model.npz, report.html, metrics.json and spec.yaml")
     return Answer(result.metrics | {"out": str(folder)}, "\n".join(_outcome(planned, result)))
+
+
+def _name_of(data: str) -> str:
+    """sales.2024 for sales.2024.csv.gz."""
+    return Path(re.sub(r"(?i)\.(gz|bz2|xz|zip|zst)$", "", Path(data).name)).stem.strip(".") or "fit"
 
 
 def _columns(planned: "Plan") -> Iterator[str]:

@@ -23,6 +23,10 @@ Parameters = Annotated[
 ]
 
 
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace the results of another spec or other data in --out.")
+]
+
 Scheduler = Annotated[
     str | None,
     Option(metavar="ADDRESS", help="Spread the work over this Dask scheduler's workers."),
@@ -45,6 +49,19 @@ class Loaded(Machine):
     @property
     def _is_spec(self) -> bool:
         return self.format == "spec" if self.format else self.model.suffix.lower() in _SPEC_SUFFIXES
+
+    def check_out(self, out: Path | None, *inputs: Path | str | None) -> None:
+        """Before the work: `out` can be written, and is none of the files that are read."""
+        if out is None:
+            return
+        from pgmbm.io.overwriting import check_file
+
+        check_file(out, [self.model, *inputs])
+        if self._is_spec:
+            from pgmbm.spec.origin import input_files
+            from pgmbm.spec.parse import parse
+
+            check_file(out, input_files(parse(self.model).spec))
 
     def load(self) -> "Model":
         from pgmbm.io.models.formats import FORMATS, load

@@ -23,6 +23,7 @@ def log_z(
     """The natural log of the partition function."""
     from pgmbm.io.models.uai import format_log_partition
 
+    loaded.check_out(out, given.evidence)
     with loaded.program_on(scheduler, how) as program:
         found = program.log_partition(given.values(program.model), **how.keywords(loaded))
     if out is not None:
@@ -39,6 +40,7 @@ def marginals(
 
     from pgmbm.io.models.uai import format_marginals
 
+    loaded.check_out(out, given.evidence)
     with loaded.program_on(scheduler, how) as program:
         if out is not None and (program.model.units.n_states == 0).any():
             raise InvalidValueError("a UAI result cannot hold the marginal of a Gaussian unit")
@@ -73,6 +75,7 @@ def most_probable(
     """A most probable state, exactly."""
     from pgmbm.io.models.uai import format_state
 
+    loaded.check_out(out, given.evidence)
     with loaded.program_on(scheduler, limits) as program:
         model = program.model
         state, energy = program.map(given.values(model))

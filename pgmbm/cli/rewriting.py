@@ -34,6 +34,7 @@ def decimate(
     from pgmbm.ir.printer import format_scope, format_weight
     from pgmbm.passes import Decimate, format_terms
 
+    loaded.check_out(out)
     model = loaded.load()
     if symbolic and not model.symbols:
         if model.table_groups:
@@ -98,6 +99,7 @@ def convert(
     """Write a model in another format."""
     from pgmbm.io.models.formats import write
 
+    loaded.check_out(target)
     model = loaded.load()
     write(model, target, to)
     content = {"out": str(target), "n_units": model.n_units, "n_weights": model.n_weights}

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from pgmbm.cli.command import Answer, command, tell
 from pgmbm.cli.options import Given, How, Loaded
 from pgmbm.cli.reading import Reading
-from pgmbm.cli.table_files import check_out, options_for
+from pgmbm.cli.table_files import check_table_name, options_for
 from pgmbm.ir.errors import InvalidValueError, warn
 
 if TYPE_CHECKING:
@@ -53,7 +53,8 @@ def sample(
     from pgmbm.io.tables.cells import Cells
     from pgmbm.io.tables.table_writer import write_cells
 
-    check_out(out, loaded.model)
+    check_table_name(out)
+    loaded.check_out(out, given.evidence)
     program = loaded.program(how)
     model = program.model
     _check_holds_labels(out, model)
@@ -94,11 +95,13 @@ def impute(
     from pgmbm.io.encoding.files import read_for
     from pgmbm.io.encoding.rows import matched
     from pgmbm.io.encoding.table import names_of
+    from pgmbm.io.overwriting import check_file
     from pgmbm.io.tables.read_options import ReadOptions
     from pgmbm.io.tables.table_writer import write_cells
 
-    check_out(out, loaded.model)
-    check_out(out, *[data] * (not overwrite), remedy=", or give --overwrite")
+    check_table_name(out)
+    loaded.check_out(out)
+    check_file(out, [] if overwrite else [data], ", or give --overwrite")
     program = loaded.program(effort)
     model = program.model
     _check_holds_labels(out, model)

@@ -12,7 +12,7 @@ from pgmbm.cli.command import Answer, command
 from pgmbm.cli.options import How, Loaded, Scheduler
 from pgmbm.cli.printing import described, with_error
 from pgmbm.cli.reading import Reading
-from pgmbm.cli.table_files import check_out, options_for, source_of
+from pgmbm.cli.table_files import check_table_name, options_for, source_of
 from pgmbm.ir.errors import InvalidValueError, one_of
 
 if TYPE_CHECKING:
@@ -71,11 +71,13 @@ def score(
 
     from pgmbm.infer.cluster import connected
     from pgmbm.infer.likelihood import mean_of
+    from pgmbm.io.datasets.loading import dataset_files
     from pgmbm.io.encoding.rows import Encoded, unit_rows, values_of
     from pgmbm.io.tables.table_writer import write_cells
     from pgmbm.ir.data import streamed_rows
 
-    check_out(out, scored.data, loaded.model)
+    check_table_name(out)
+    loaded.check_out(out, scored.data, *dataset_files(scored.data))
     program = loaded.program(how)
     cells = scored.cells(program.model, reading, loaded.seed)
     with _about(scored.data):

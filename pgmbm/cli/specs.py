@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pgmbm.cli.command import Answer, command, tell
-from pgmbm.cli.options import Machine, Parameters, Scheduler, spec_overrides
+from pgmbm.cli.options import Machine, Overwrite, Parameters, Scheduler, spec_overrides
 from pgmbm.cli.printing import metric_lines, write_text
 from pgmbm.ir.errors import FileError, InvalidValueError
 
@@ -21,6 +21,7 @@ def run(
     ] = None,
     out: Annotated[Path | None, Option(help="By default, runs/ and the spec's name.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in --out.")] = False,
+    overwrite: Overwrite = False,
     param: Parameters = None,
     scheduler: Scheduler = None,
 ) -> Answer:
@@ -32,7 +33,13 @@ def run(
     folder = out or Path("runs") / spec.stem
     with connected(scheduler) as client:
         result = run(
-            spec, overrides=overrides, out=folder, resume=resume, executor=client, progress=True
+            spec,
+            overrides=overrides,
+            out=folder,
+            resume=resume,
+            overwrite=overwrite,
+            executor=client,
+            progress=True,
         )
     tell(f"wrote {folder}")
     return Answer(result.metrics | {"out": str(folder)}, metric_lines(result.metrics))

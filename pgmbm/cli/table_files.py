@@ -28,15 +28,9 @@ def options_for(model: "Model", reading: Reading) -> dict[str, Any]:
     return {"na": encoding and encoding.na, "n_features": width - 1 or None} | reading.given()
 
 
-def check_out(out: Path | None, *inputs: str | Path, remedy: str = "") -> None:
-    """Before the work: the format is written, the folder is there, and no input would be lost."""
+def check_table_name(out: Path | None) -> None:
+    """Before the work: the extension names a format that is written."""
     from pgmbm.io.tables.table_writer import check_suffix
 
-    if out is None:
-        return
-    check_suffix(out)
-    if not out.absolute().parent.is_dir():
-        raise InvalidValueError(f"cannot write {out}: there is no folder {out.parent}")
-    for path in map(Path, inputs):
-        if out.is_file() and path.is_file() and out.samefile(path):
-            raise InvalidValueError(f"--out {out} would overwrite an input; name another{remedy}")
+    if out is not None:
+        check_suffix(out)

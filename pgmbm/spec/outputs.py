@@ -1,37 +1,89 @@
-"""The folder that a run writes."""
+"""The folder that a run writes, and whether it may."""
 
-import tempfile
-from collections.abc import Mapping
+import secrets
+from collections.abc import Iterable, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from pgmbm.io.atomic import replacing
-from pgmbm.io.strict_json import to_json
+from pgmbm.io.changes import changes
+from pgmbm.io.overwriting import check_folder
+from pgmbm.io.strict_json import from_json, to_json
 from pgmbm.ir.errors import FileError, warn
 from pgmbm.ir.model import Model
-from pgmbm.spec.document import format_yaml
+from pgmbm.spec import origin
+from pgmbm.spec.document import Document, format_yaml
+from pgmbm.spec.parse import Parsed
 from pgmbm.spec.schema import Spec
 
-_FILES = ("spec.yaml", "model.npz", "metrics.json", "report.html")
+CHECKPOINT, UNSCORED, _RECORD = "checkpoint.npz", "unscored.npz", "run.json"
+RESULTS = ("spec.yaml", "model.npz", "metrics.json")
+_FILES = (*RESULTS, "report.html", _RECORD)
 
 
-def check_writable(folder: Path) -> None:
-    """Find out before the work, and without leaving anything behind."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    try:
-        for name in folder.parts:
-            (existing / name).exists()  # raises if it is too long
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise FileError(f"cannot write to {folder}: {error.strerror}") from None
+class RunFolder:
+    """Making one checks, before the work, that the run would replace no input and no other run."""
+
+    def __init__(self, path: Path, parsed: Parsed, *, resume: bool, overwrite: bool) -> None:
+        self.path, spec = path, parsed.spec
+        self._holds_a_run = all((path / name).is_file() for name in ("model.npz", "metrics.json"))
+        inputs = origin.input_files(spec)
+        # A run may be repeated or extended from the spec that it wrote, whose place it keeps.
+        if parsed.document.path and not (self._holds_a_run and _is_resolved(parsed.document)):
+            inputs.append(parsed.document.path)
+        check_folder(path, (*_FILES, CHECKPOINT), inputs)
+        self._origin = origin.settings(spec) | {
+            name: _content(file) for name, file in origin.named_files(spec).items()
+        }
+        # Training then compares itself with the checkpoint, and refuses another run's.
+        goes_on = resume and spec.train is not None and (path / CHECKPOINT).is_file()
+        if self._holds_a_run and not (overwrite or goes_on) and (found := self._changes(spec)):
+            raise FileError(
+                f"{path} holds the results of another run: {'; '.join(found[:3])}. "
+                f"Name another folder with --out, or replace them with --overwrite"
+            )
+
+    def _changes(self, spec: Spec) -> list[str]:
+        try:
+            then = dict(from_json((self.path / _RECORD).read_text("utf-8")))
+        except (OSError, ValueError, TypeError):
+            return [f"it has no readable {_RECORD} to say what they came from"]
+        stated = self._origin | origin.settings(spec, stated=True)
+        return changes(then, origin.without_new_defaults(self._origin, stated, then))
+
+    def keep_users_files(self) -> None:
+        if not self._holds_a_run:
+            keep_copies(self.path, _FILES)
+
+    def write(self, spec: Spec, model: Model, metrics: Mapping[str, Any]) -> None:
+        (self.path / _RECORD).unlink(missing_ok=True)  # so that it never speaks for a mixture
+        write(self.path, spec, model, metrics)
+        with replacing(self.path / _RECORD) as file:
+            file.write(to_json(self._origin).encode())
+
+    def write_unscored(self, model: Model) -> Path:
+        self.path.mkdir(parents=True, exist_ok=True)
+        keep_copies(self.path, [UNSCORED])
+        model.save(self.path / UNSCORED)
+        return self.path / UNSCORED
 
 
-def keep_own_files(folder: Path) -> None:
-    """A run replaces an earlier run's files, but first copies the user's own of those names."""
-    held = [name for name in _FILES if (folder / name).is_file()]
-    is_a_run = (folder / "checkpoint.npz").exists() or {"model.npz", "metrics.json"} <= set(held)
-    for path in () if is_a_run else (folder / name for name in held):
+def _is_resolved(document: Document) -> bool:
+    """Whether it is laid out as a run writes it, and so holds no comment or other work of hand."""
+    assert document.path is not None
+    written = format_yaml(document.content).encode()
+    return document.path.is_file() and document.path.read_bytes() == written
+
+
+def _content(path: str) -> str:
+    """A pipe can be read only once, so what it holds counts as new."""
+    return origin.file_digest(path) if Path(path).is_file() else f"sha256:{secrets.token_hex(16)}"
+
+
+def keep_copies(folder: Path, names: Iterable[str]) -> None:
+    """For files that have the names of outputs, and are not those of an earlier run."""
+    for path in (folder / name for name in names if (folder / name).is_file()):
         copies = (path.with_stem(f"{path.stem}.kept{number or ''}") for number in count())
         copy = next(copy for copy in copies if not copy.exists())
         with replacing(copy) as file:
@@ -41,7 +93,7 @@ def keep_own_files(folder: Path) -> None:
 
 def write(folder: Path, spec: Spec, model: Model, metrics: Mapping[str, Any]) -> None:
     texts = {
-        "spec.yaml": format_yaml(resolved(spec)),
+        "spec.yaml": format_yaml(origin.resolved(spec)),
         "metrics.json": to_json(metrics, indent=2) + "\n",
     }
     folder.mkdir(parents=True, exist_ok=True)
@@ -49,18 +101,3 @@ def write(folder: Path, spec: Spec, model: Model, metrics: Mapping[str, Any]) ->
     for name, text in texts.items():
         with replacing(folder / name) as file:
             file.write(text.encode())
-
-
-def resolved(spec: Spec) -> dict[str, Any]:
-    """With every default written out, so that it runs the same if a default changes."""
-    return _plain(spec.model_dump(exclude_none=True, warnings=False))
-
-
-def _plain(value: Any) -> Any:
-    """In the types that YAML writes. An integer key stays one, since it may be a label."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value if isinstance(value, int | float | None) else str(value)

@@ -42,6 +42,8 @@ def parse_document(document: Document, overrides: Mapping[str, Any] | None) -> P
     if not isinstance(document.content, Mapping):
         raise InvalidValueError(f"{document.place(())}: a spec is a mapping with the key 'model'")
     content = anchored(document.content, folder_of(document))
+    if document.path is not None:
+        content.setdefault("version", 1)  # a stored file's meaning must not move with the release
     overrides = {str(key): value for key, value in mapping("overrides", overrides).items()}
     for key, value in overrides.items():
         value = copy.deepcopy({key: value})

@@ -11,17 +11,18 @@ import numpy as np
 from pgmbm.infer.cluster import Executor, check_executor
 from pgmbm.infer.estimate import Estimate
 from pgmbm.io.tables.data_file import Table
-from pgmbm.ir.arguments import as_path
+from pgmbm.ir.arguments import as_path, flag
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model
 from pgmbm.program import Program, compile
 from pgmbm.report import write_report
-from pgmbm.spec import outputs
 from pgmbm.spec.build import build_model
 from pgmbm.spec.data import load_data
 from pgmbm.spec.evaluations import check_evaluations, evaluate
 from pgmbm.spec.measures import Metrics
+from pgmbm.spec.origin import resolved
+from pgmbm.spec.outputs import CHECKPOINT, RunFolder
 from pgmbm.spec.parse import Parsed, SpecSource, parse
 from pgmbm.spec.schema import chosen
 from pgmbm.spec.sources import Rows
@@ -43,19 +44,21 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     out: str | PathLike[str] | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     executor: "Executor | None" = None,
     progress: bool | None = None,
 ) -> Result:
     """Run a spec file, or a mapping of the same content. `overrides` has dotted keys.
 
     With `out`, write model.npz, metrics.json, the resolved spec.yaml and report.html there once
-    all is done. Training keeps a checkpoint there, from which `resume` goes on. Evaluations run on
-    `executor` if one is given; training runs here.
+    all is done. Training keeps a checkpoint there, from which `resume` goes on. The results of
+    another spec or other data are replaced only with `overwrite`. Evaluations run on `executor` if
+    one is given; training runs here.
     """
     check_executor(executor)
-    parsed, folder = parse(spec, overrides), None if out is None else as_path(out)
-    if folder is not None:
-        outputs.check_writable(folder)
+    parsed, folder, overwrite = parse(spec, overrides), None, flag("overwrite", overwrite)
+    if out is not None:
+        folder = RunFolder(as_path(out), parsed, resume=resume, overwrite=overwrite)
     elif resume:
         raise InvalidValueError("resume needs out, the folder of the run to go on with")
     if parsed.spec.sweep is not None:
@@ -67,7 +70,7 @@ def run(
 def run_loaded(
     parsed: Parsed,
     data: Mapping[str, Rows],
-    folder: Path | None,
+    folder: RunFolder | None,
     *,
     resume: bool,
     progress: bool | None,
@@ -80,7 +83,7 @@ def run_loaded(
     check_evaluations(parsed, model)
     scored = _rows_to_score(parsed, model, data, binarizing)
     if folder is not None:
-        outputs.keep_own_files(folder)
+        folder.keep_users_files()
     metrics: Metrics = {"n_units": model.n_units, "n_weights": model.n_weights}
     history = log_z = None
     if parsed.spec.train is not None or parsed.spec.evaluate:
@@ -99,13 +102,11 @@ def run_loaded(
             metrics |= measured
         except BaseException as error:
             if folder is not None and history is not None:
-                folder.mkdir(parents=True, exist_ok=True)
-                model.save(folder / "unscored.npz")
-                error.add_note(f"The trained model is kept in {folder / 'unscored.npz'}.")
+                error.add_note(f"The trained model is kept in {folder.write_unscored(model)}.")
             raise
     if folder is not None:
-        outputs.write(folder, parsed.spec, model, metrics)
-        _report(folder / "report.html", Result(model, metrics, history), data, log_z)
+        folder.write(parsed.spec, model, metrics)
+        _report(folder.path / "report.html", Result(model, metrics, history), data, log_z)
     return Result(model, metrics, history)
 
 
@@ -198,13 +199,13 @@ def _train(
         return program.fit(values, rng=rng, sample_weight=rows.weights, **keywords, **options)
 
 
-def _checkpoint(parsed: Parsed, folder: Path | None) -> Checkpoint | None:
+def _checkpoint(parsed: Parsed, folder: RunFolder | None) -> Checkpoint | None:
     """Training itself knows its data, model and options. The rest helps to name a change."""
     if folder is None:
         return None
-    spec = outputs.resolved(parsed.spec)
+    spec = resolved(parsed.spec)
     context = {key: spec[key] for key in ("seed", "parameters", "passes")}
-    return Checkpoint(folder / "checkpoint.npz", context | {"model.units": spec["model"]["units"]})
+    return Checkpoint(folder.path / CHECKPOINT, context | {"model.units": spec["model"]["units"]})
 
 
 def _training_metrics(history: History) -> Metrics:

@@ -6,13 +6,14 @@ from typing import Annotated, Any, Literal, TypeAlias, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, Field, create_model, model_validator
 
+from pgmbm.ir.errors import warn
 from pgmbm.ir.units import Unit
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.passes.registry import PASSES
 from pgmbm.spec.data_schema import Data, Split
 from pgmbm.spec.section import Count, Positive, Section, checked_fields, known_keys
 from pgmbm.spec.sweep_schema import Sweep
-from pgmbm.train.options import Training
+from pgmbm.train.options import Training, ignored, with_ignored_reset
 
 Name: TypeAlias = str | int | list[str | int]
 
@@ -169,7 +170,7 @@ EVALUATIONS: dict[str, type] = {
 class Spec(Section):
     """A pgmbm spec."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     seed: Annotated[int, Field(ge=0)] = 0
     backend: Literal["auto", "scipy", "numba"] = "auto"
     threads: Count | None = None
@@ -184,6 +185,18 @@ class Spec(Section):
     evaluate: list[Any] = []
     # Left out of dumps, which describe one run.
     sweep: Sweep | None = Field(default=None, exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, value: Any) -> Any:
+        """It allowed training options that the method ignores."""
+        if not isinstance(value, dict) or value.get("version") != 1:
+            return value
+        if isinstance(train := value.get("train"), dict):
+            for name, reason in ignored(train).items():
+                warn(f"train.{name} has no effect {reason}; a spec of version 2 refuses it")
+            value = value | {"train": with_ignored_reset(train)}
+        return value | {"version": 2}
 
 
 def chosen(step: BaseModel) -> Any:

@@ -1,7 +1,7 @@
 # A small XBM on scikit-learn's 8 x 8 digits. It needs no download.
 # `pgmbm run FILE` runs it, `--set train.epochs=20` changes a key, and `pgmbm schema` lists them all.
 # For a table of your own, `pgmbm fit TABLE` writes a spec that suits it.
-version: 1
+version: 2
 seed: 0
 data:
   # A file is {path: rows.csv}. `sample` draws each bit afresh, with its grey level as its chance.

@@ -1,6 +1,6 @@
 # Mocanu et al. 2016, Fig. 3a: the weights of an XBM with 784 visible and 1,000 hidden units.
 # The paper does not say what it was trained on; this takes MNIST and the recipe of Table 1.
-version: 1
+version: 2
 data:
   train: {dataset: mnist, binarize: sample}
 model:

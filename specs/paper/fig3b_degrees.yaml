@@ -1,5 +1,5 @@
 # Mocanu et al. 2016, Fig. 3b: the degrees of an XBM with 100 visible and 1,000 hidden units.
-version: 1
+version: 2
 model:
   units:
     v: {type: binary, size: 100}

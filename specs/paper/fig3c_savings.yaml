@@ -1,5 +1,5 @@
 # Mocanu et al. 2016, Fig. 3c: how many times fewer weights an XBM has than an RBM.
-version: 1
+version: 2
 model:
   units:
     v: {type: binary, size: 100}

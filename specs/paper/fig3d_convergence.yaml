@@ -1,6 +1,6 @@
 # Mocanu et al. 2016, Fig. 3d: a GXBM with 100 visible and 1,000 hidden units, on random data.
 # With one seed, each run is the start of the next.
-version: 1
+version: 2
 data:
   train: {dataset: normal}
   test: {dataset: normal}

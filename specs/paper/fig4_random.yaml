@@ -1,5 +1,5 @@
 # Mocanu et al. 2016, Fig. 4: reconstruction of random data, at equal weights and at equal hidden units.
-version: 1
+version: 2
 data:
   train: {dataset: normal}
   test: {dataset: normal}

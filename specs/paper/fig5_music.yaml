@@ -1,5 +1,5 @@
 # Mocanu et al. 2016, Fig. 5: reconstruction of the music set, by 10-fold cross-validation.
-version: 1
+version: 2
 data:
   train: {dataset: music}
   cross_validation: {folds: 10}

@@ -1,6 +1,6 @@
 # Mocanu et al. 2016, section 4.2.2: latitude and longitude from the 68 audio features. The columns
 # are not scaled until training, so the two in degrees have the highest deviations, and take the hubs.
-version: 1
+version: 2
 data:
   train: {dataset: music}
   cross_validation: {folds: 10}

@@ -1,6 +1,6 @@
 # Mocanu et al. 2016, Table 1: MNIST, on the recipe of Salakhutdinov and Murray 2008. The paper's
 # wide machine has 27,000 hidden units; a unit for every 14.52 weights gives 26,997.
-version: 1
+version: 2
 data:
   train: {dataset: mnist, binarize: sample}
   test: {dataset: mnist_binarized}

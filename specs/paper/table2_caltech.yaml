@@ -1,6 +1,6 @@
 # Mocanu et al. 2016, Table 2: CalTech 101 Silhouettes. The paper's wide machines have about 13
 # weights for each hidden unit.
-version: 1
+version: 2
 data:
   train: {dataset: caltech28}
   test: {dataset: caltech28}

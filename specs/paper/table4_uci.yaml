@@ -1,5 +1,5 @@
 # Mocanu et al. 2016, Table 4: the UCI suite, less RCV1, whose splits are not to be had.
-version: 1
+version: 2
 data:
   train: {dataset: mushrooms}
   test: {dataset: mushrooms}

@@ -93,6 +93,12 @@ def _places(name: str, split: str) -> list[Path]:
     return [folder / file for folder in folders for file in (f"{name}.npz", f"{name}.{split}.npz")]
 
 
+def dataset_files(name: str) -> list[Path]:
+    """Every place that the set is read from; none for an unknown name."""
+    splits = DATASETS[name].splits if name in DATASETS else ()
+    return [path for split in splits for path in _places(name, split)]
+
+
 def _remedy(name: str, split: str) -> str:
     return (
         f"put {name}.npz, with an array {_key(name, split)!r} of shape {_shape(name, split)}, in "

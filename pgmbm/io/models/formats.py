@@ -50,7 +50,7 @@ def load(path: FilePath, format: str | None = None) -> Model:
     """Read a model. Without `format`, the extension decides, or else the content."""
     if format is not None:
         name = one_of("format", format, FORMATS)
-    elif as_path(path).is_file() and zipfile.is_zipfile(path):  # `save` takes any extension
+    elif as_path(path).is_file() and zipfile.is_zipfile(path):  # whatever its name
         name = "npz"
     else:
         name = _by_suffix(path) or _by_content(path)
@@ -60,14 +60,24 @@ def load(path: FilePath, format: str | None = None) -> Model:
 def write(
     model: Model, path: FilePath, format: str | None = None, *, otherwise: str | None = None
 ) -> None:
-    """Write atomically, in `format`, by the extension or `otherwise`, if every energy is kept."""
-    name = (_by_suffix(path) or otherwise) if format is None else one_of("format", format, FORMATS)
+    """Write atomically, if every energy is kept: in `format`, or else by the extension.
+
+    `otherwise` is the format for a name without an extension.
+    """
+    name = _to_write(path, otherwise) if format is None else one_of("format", format, FORMATS)
     writer = FORMATS[name].write if name else None
     if writer is None:
         writable = ", ".join(name for name, found in FORMATS.items() if found.write)
         fault = f"{name} files are only read" if name else "its extension names no format"
         raise InvalidValueError(f"cannot write {path}: {fault}; choose one of {writable}")
     writer(model, path)
+
+
+def _to_write(path: FilePath, otherwise: str | None) -> str | None:
+    suffix, name = as_path(path).suffix.lower(), _by_suffix(path)
+    if name == "npz" and suffix != ".npz":  # an archive is not compressed again
+        return None
+    return name if suffix else otherwise
 
 
 def _by_suffix(path: FilePath) -> str | None:

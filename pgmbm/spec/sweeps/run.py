@@ -12,9 +12,11 @@ from typing import Any
 
 from pgmbm.infer.cluster import Executor, ExecutorError, as_they_end, check_executor, compute
 from pgmbm.io.atomic import replacing
+from pgmbm.io.overwriting import check_folder, check_outputs
 from pgmbm.ir.arguments import as_path, flag, mapping
 from pgmbm.ir.errors import InvalidValueError, PgmbmError, unknown, warn
 from pgmbm.spec import outputs
+from pgmbm.spec.origin import input_files
 from pgmbm.spec.parse import SpecSource
 from pgmbm.spec.sweeps import figures, table
 from pgmbm.spec.sweeps.cells import (
@@ -28,6 +30,8 @@ from pgmbm.spec.sweeps.cells import (
     wanted,
 )
 from pgmbm.spec.sweeps.store import Outcome, Store
+
+_TABLES = ("table.csv", "cells.csv", "table.md")
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,8 @@ def sweep(
         raise InvalidValueError(f"no cell has all of {describe(dict(only or {}))}")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory())) if out is None else as_path(out)
-        outputs.check_writable(folder)
         store = Store(folder)
+        _check_outputs(planned, store, folder)
         outcomes = [store.load(cell) for cell in cells]
         pending = [i for i, kept in enumerate(outcomes) if chosen[i] and kept.status != "done"]
         if not replace_stale:
@@ -94,6 +98,17 @@ def sweep(
         for name in (name for name in planned.sweep.columns or () if name not in known):
             warn(f"sweep.columns: {unknown('metric', name, known)}")
     return SweepResult(rows, cell_records, markdown, len(failed), drawn)
+
+
+def _check_outputs(planned: Plan, store: Store, folder: Path) -> None:
+    names = [*_TABLES, *(f"{name}.png" for name in planned.sweep.figures)]
+    inputs = {path for cell in planned.cells for path in input_files(cell.parsed().spec)}
+    of_cells = (store.folder(cell) / name for cell in planned.cells for name in outputs.RESULTS)
+    read = [planned.parsed.document.path, *inputs]
+    check_folder(folder, names, read)
+    check_outputs(of_cells, read)
+    if not (folder / "cells").is_dir():
+        outputs.keep_copies(folder, names)
 
 
 def _refuse_stale(outcomes: list[Outcome], folder: Path) -> None:
@@ -139,12 +154,8 @@ def _write_tables(
     rows = table.rows_of(outcomes)
     by_row, by_cell = table.row_records(rows), list(map(table.cell_record, outcomes))
     markdown = table.as_markdown(rows, planned.sweep.columns)
-    contents = {
-        "table.csv": table.as_csv(by_row),
-        "cells.csv": table.as_csv(by_cell),
-        "table.md": markdown.encode(),
-    }
-    for name, content in contents.items():
+    contents = table.as_csv(by_row), table.as_csv(by_cell), markdown.encode()
+    for name, content in zip(_TABLES, contents, strict=True):
         with replacing(folder / name) as file:
             file.write(content)
     return by_row, by_cell, markdown

@@ -8,8 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from pgmbm.io.atomic import replacing
 from pgmbm.io.changes import changes, digest
 from pgmbm.io.datasets.loading import load_dataset
@@ -17,10 +15,12 @@ from pgmbm.io.strict_json import from_json, to_json
 from pgmbm.ir.errors import FileError, PgmbmError
 from pgmbm.spec import outputs
 from pgmbm.spec.measures import Metrics
+from pgmbm.spec.origin import file_digest, named_files, settings, without_new_defaults
 from pgmbm.spec.parse import parse
-from pgmbm.spec.schema import Spec, chosen
+from pgmbm.spec.schema import Spec
 from pgmbm.spec.sources import SPLITS
 from pgmbm.spec.sweeps.cells import Cell, Finished, text
+from pgmbm.train.options import with_ignored_reset
 
 _RECORD = "cell.json"
 
@@ -40,7 +40,7 @@ class Outcome:
 class Store:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._of_file, self._of_dataset = cache(_file_digest), cache(_dataset_digest)
+        self._of_file, self._of_dataset = cache(file_digest), cache(_dataset_digest)
 
     def folder(self, cell: Cell) -> Path:
         """Readable, safe on any file system, and the same when an axis grows or moves."""
@@ -58,11 +58,12 @@ class Store:
             if "error" in record:
                 return Outcome(cell, folder, "failed", reason=str(record["error"]))
             then, metrics, epochs = (dict(record[key]) for key in ("origin", "metrics", "epochs"))
+            then = _migrated(then)
             metrics |= {name: float(value) for name, value in dict(record["infinite"]).items()}
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return Outcome(cell, folder, "stale", reason=f"{folder / _RECORD} is damaged")
         try:
-            now = _without_new_defaults(self.origin(cell), self.origin(cell, stated=True), then)
+            now = without_new_defaults(self.origin(cell), self.origin(cell, stated=True), then)
         except PgmbmError as error:
             return Outcome(cell, folder, "stale", reason=f"its data cannot be read: {error}")
         if changed := changes(then, now):
@@ -94,36 +95,20 @@ class Store:
 
     def origin(self, cell: Cell, *, stated: bool = False) -> dict[str, Any]:
         """All that a cell's result depends on; if `stated`, without what is at its default."""
-        parsed = cell.parsed()
-        if stated:
-            found = parsed.spec.model_dump(exclude_defaults=True, warnings=False)
-        else:
-            found = from_json(to_json(outputs.resolved(parsed.spec)))
-        # Results do not depend on threads, nor on where a file of the same content lies.
-        found.pop("threads", None)
-        passes = (each for step in found.get("passes", ()) for each in step.values())
-        for section in (found["model"], *map(found.get("data", {}).get, SPLITS), *passes):
-            (section or {}).pop("path", None)
-        matched = {}
+        spec, matched = cell.parsed().spec, {}
         for number, match in enumerate(cell.matches()):
             other = self.origin(match.cell, stated=stated)
             kept = {key: item for key, item in other.items() if key not in ("train", "evaluate")}
             matched[str(number)] = kept | {"per": match.per}
-        return dict(found, weights_of=matched) | self._contents(parsed.spec)
+        return dict(settings(spec, stated=stated), weights_of=matched) | self._contents(spec)
 
     def _contents(self, spec: Spec) -> dict[str, str]:
         """A digest of each file and data set that the spec reads."""
-        found = {"the model file": self._of_file(spec.model.path)} if spec.model.path else {}
-        for number, step in enumerate(spec.passes):
-            if path := getattr(chosen(step), "path", None):
-                found[f"the file of passes.{number}"] = self._of_file(path)
+        found = {name: self._of_file(path) for name, path in named_files(spec).items()}
         for split in SPLITS:
-            name, source = f"the {split} data", getattr(spec.data, split)
-            if source is not None and source.dataset is not None:
-                options = to_json(source.options)
-                found[name] = self._of_dataset(source.dataset, source.split or split, options)
-            elif source is not None:
-                found[name] = self._of_file(source.path)
+            if (source := getattr(spec.data, split)) is not None and source.dataset is not None:
+                part = source.dataset, source.split or split, to_json(source.options)
+                found[f"the {split} data"] = self._of_dataset(*part)
         return found
 
     def _cleared(self, cell: Cell) -> Path:
@@ -140,27 +125,16 @@ class Store:
             file.write(to_json({"labels": cell.labels, **record}).encode())
 
 
-def _file_digest(path: str) -> str:
-    try:
-        with Path(path).open("rb") as file:
-            return digest(np.frombuffer(hashlib.file_digest(file, "sha256").digest(), np.uint8))
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from None
-
-
 def _dataset_digest(name: str, split: str, options: str) -> str:
     return digest(load_dataset(name, split, **from_json(options)))
 
 
-def _without_new_defaults(now: Any, stated: Any, then: Any) -> Any:
-    """An option that a later release adds does not make a cell stale while it is left alone."""
-    if all(isinstance(each, list) for each in (now, stated, then)) and len(now) == len(then):
-        return list(map(_without_new_defaults, now, stated, then))
-    if not (isinstance(now, dict) and isinstance(then, dict)):
-        return now
-    stated = {str(key): item for key, item in stated.items()} if isinstance(stated, dict) else {}
-    return {
-        key: _without_new_defaults(item, stated.get(key), then.get(key))
-        for key, item in now.items()
-        if key in then or key in stated
-    }
+def _migrated(origin: dict[str, Any]) -> dict[str, Any]:
+    """Cells of specs of version 1 recorded that number, and any option that training ignored."""
+    if "version" not in origin:
+        return origin
+    origin = {key: item for key, item in origin.items() if key != "version"}
+    if "train" in origin:
+        origin["train"] = with_ignored_reset(origin["train"])
+    matched = {name: _migrated(other) for name, other in origin["weights_of"].items()}
+    return origin | {"weights_of": matched}
