@@ -20,8 +20,8 @@ import numpy as np
 import pgmbm
 from pgmbm import Model, Unit, passes
 from pgmbm.io.atomic import replacing
-from pgmbm.io.datasets.letters import CODE_BITS, LETTERS, SIDE
 from pgmbm.ir.arguments import Array
+from pgmbm.tables.datasets.letters import CODE_BITS, LETTERS, SIDE
 
 PIXELS = SIDE**2
 ETA, ALPHA, TOLERANCE = 0.2, 0.1, 0.05

@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pgmbm import passes
     from pgmbm.infer.estimate import Estimate
-    from pgmbm.io.datasets.loading import load_dataset
-    from pgmbm.io.encoding.models import from_columns
-    from pgmbm.io.models.evidence import load_evidence
-    from pgmbm.io.models.formats import load
+    from pgmbm.io.models.formats import save
     from pgmbm.ir.errors import BudgetError, PgmbmError, PgmbmWarning
     from pgmbm.ir.model import Model
     from pgmbm.ir.topology import topology_statistics
@@ -22,6 +19,10 @@ if TYPE_CHECKING:
     from pgmbm.program import Program, compile
     from pgmbm.spec.run import run
     from pgmbm.spec.sweeps.run import sweep
+    from pgmbm.tables.datasets.loading import load_dataset
+    from pgmbm.tables.encoding.models import from_columns
+    from pgmbm.tables.files.evidence import load_evidence
+    from pgmbm.tables.files.models import load
 
 __all__ = [
     "Budget",
@@ -43,6 +44,7 @@ __all__ = [
     "passes",
     "rbm",
     "run",
+    "save",
     "stack",
     "sweep",
     "topology_statistics",
@@ -51,10 +53,7 @@ __all__ = [
 
 _HOMES = {
     "infer.estimate": ("Estimate",),
-    "io.datasets.loading": ("load_dataset",),
-    "io.encoding.models": ("from_columns",),
-    "io.models.evidence": ("load_evidence",),
-    "io.models.formats": ("load",),
+    "io.models.formats": ("save",),
     "ir.errors": ("BudgetError", "PgmbmError", "PgmbmWarning"),
     "ir.model": ("Model",),
     "ir.topology": ("topology_statistics",),
@@ -64,6 +63,10 @@ _HOMES = {
     "program": ("Program", "compile"),
     "spec.run": ("run",),
     "spec.sweeps.run": ("sweep",),
+    "tables.datasets.loading": ("load_dataset",),
+    "tables.encoding.models": ("from_columns",),
+    "tables.files.evidence": ("load_evidence",),
+    "tables.files.models": ("load",),
 }
 
 

@@ -12,6 +12,7 @@ from pgmbm.ir.model import Model, assemble, require_model
 from pgmbm.ir.moments import column_deviations
 from pgmbm.ir.units import Group, Unit, Units
 from pgmbm.passes import XBM, Dense, Stack
+from pgmbm.tables.encoding.rows import named_after
 
 
 def rbm(
@@ -80,7 +81,8 @@ def _machine(
     hidden = Units.uniform(Group("h"), Unit(role="hidden"), whole("n_hidden", n_hidden))
     units = Units.concatenate([visible, hidden])
     biases = Factors.of(np.arange(len(units))[:, None], 0.0)
-    return topology(("v", "h"), **options).apply(assemble(units, [biases]), data=data, rng=rng)
+    model = named_after(assemble(units, [biases]), data)
+    return topology(("v", "h"), **options).apply(model, data=data, rng=rng)
 
 
 def _visible(unit_type: str, size: int) -> Units:

@@ -5,23 +5,22 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from pgmbm.infer import annealing, columns, expectations, filling, likelihood, prediction, states
+from pgmbm.infer import annealing, expectations, likelihood, prediction, states
 from pgmbm.infer.cluster import Executor
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.exact import Budget, Cost
-from pgmbm.infer.interactions import Interactions, interactions
+from pgmbm.infer.interactions import Interactions
 from pgmbm.infer.query import CHAINS, SUMS, Query, ask, given
 from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.thermodynamics import Thermodynamics, thermodynamics
-from pgmbm.io.encoding.evidence import encode_evidence
-from pgmbm.io.encoding.rows import unit_rows, values_of
 from pgmbm.ir.arguments import Array, Seed, flag, generator
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model, require_numeric
 from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label
-from pgmbm.passes.registry import run_passes
-from pgmbm.train.fitting import train
+from pgmbm.tables import filling, queries, training
+from pgmbm.tables.encoding.evidence import encode_evidence
+from pgmbm.tables.encoding.rows import unit_rows, values_of
 from pgmbm.train.history import History
 from pgmbm.train.options import Training
 
@@ -51,7 +50,7 @@ def compile(
     if not isinstance(model, Model):
         raise InvalidValueError(f"compile takes a Model, not {type(model).__name__}")
     runtime = Runtime(backend, threads, Budget() if budget is None else budget, executor)
-    model = run_passes(model, passes, data=values_of(unit_rows(model, data)), rng=rng)
+    model = training.after_passes(model, passes, data, rng)
     require_numeric(model)
     return Program(model, runtime)
 
@@ -90,13 +89,13 @@ class Program:
         """Train from the current weights, in place. See docs/training.md for the options."""
         for name in options:
             one_of("option", name, [field.name for field in fields(Training)])
-        self._model, history = train(
+        self._model, history = training.fit(
             self._model,
-            unit_rows(self._model, X),
+            X,
             Training(**options),
             replace(self._runtime, executor=None),  # a step is too short to send anywhere
             generator(rng),
-            valid=unit_rows(self._model, valid),
+            valid=valid,
             sample_weight=sample_weight,
             checkpoint=checkpoint,
             resume=resume,
@@ -106,19 +105,19 @@ class Program:
 
     def log_partition(self, evidence: Evidence = None, **how: Any) -> Estimate[float]:
         """The log of the total weight of the states that agree with the evidence."""
-        return self._answer(columns.log_partition, SUMS, how, evidence).announced()
+        return self._answer(queries.log_partition, SUMS, how, evidence).announced()
 
     def log_prob(self, X: Any, **how: Any) -> Estimate[Array]:
         """One value a row, given its inputs. NaN entries are summed out."""
-        return self._answer(columns.log_prob, _LIKELIHOODS, how, X).announced()
+        return self._answer(queries.log_prob, _LIKELIHOODS, how, X).announced()
 
     def log_likelihood(self, X: Any, **how: Any) -> Estimate[float]:
         """The mean of `log_prob`."""
-        return likelihood.mean_of(self._answer(columns.log_prob, _LIKELIHOODS, how, X)).announced()
+        return likelihood.mean_of(self._answer(queries.log_prob, _LIKELIHOODS, how, X)).announced()
 
     def marginals(self, evidence: Evidence = None, **how: Any) -> Estimate[dict[Label, Any]]:
         """{label: state probabilities, or a Gaussian's (mean, variance)}."""
-        return self._answer(columns.marginals, CHAINS, how, evidence).announced()
+        return self._answer(queries.marginals, CHAINS, how, evidence).announced()
 
     def moments(self, X: Any = None, **how: Any) -> Estimate[dict[Scope, float]]:
         """{labels: expectation} of each factor: free, or clamped to the rows of `X`."""
@@ -135,7 +134,7 @@ class Program:
     ) -> Interactions:
         """The n strongest pairs and triplets of columns, with the hidden units summed out."""
         how, every_state = {"temperature": temperature}, flag("every_state", every_state)
-        return self._answer(interactions, ("auto",), how, n, order, reference, every_state)
+        return self._answer(queries.interactions, ("auto",), how, n, order, reference, every_state)
 
     def thermodynamics(
         self, temperatures: Any, evidence: Evidence = None, **how: Any
@@ -156,7 +155,7 @@ class Program:
         self, n: int = 1, evidence: Evidence = None, *, hidden: bool = False, **how: Any
     ) -> Any:
         """n rows of `observed_labels`, or of all `labels` with `hidden`."""
-        return self._answer(columns.sample, CHAINS, how, n, evidence, flag("hidden", hidden))
+        return self._answer(queries.sample, CHAINS, how, n, evidence, flag("hidden", hidden))
 
     def trace(
         self, draws: int, evidence: Evidence = None, *, initial: Any = None, **how: Any
@@ -193,7 +192,7 @@ class Program:
 
     def reconstruct(self, X: Any, **how: Any) -> Any:
         """The visible units' means given `transform(X)`; a categorical unit's likeliest state."""
-        return self._answer(columns.reconstruct, CHAINS, how, X)
+        return self._answer(queries.reconstruct, CHAINS, how, X)
 
     def impute(self, X: Any, how: str = "mode", *, probabilities: bool = False, **more: Any) -> Any:
         """`X` with each missing value filled by its "mode", its "mean" or a "draw".

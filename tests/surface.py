@@ -20,17 +20,17 @@ from pgmbm.infer.interactions import Interaction, Interactions
 from pgmbm.infer.query import Effort
 from pgmbm.infer.thermodynamics import Thermodynamics
 from pgmbm.interop import dimod, sklearn
-from pgmbm.io.datasets.catalogue import DATASETS
-from pgmbm.io.datasets.letters import noisy_letters
-from pgmbm.io.encoding.table import Encoding
 from pgmbm.io.models.formats import FORMATS
-from pgmbm.io.tables.read_options import DATA_FORMATS
 from pgmbm.ir.topology import TopologyStatistics
 from pgmbm.passes.decimation.reduction import Rewrite
 from pgmbm.spec.run import Result
 from pgmbm.spec.schema import _spec_type
 from pgmbm.spec.sweep_schema import WeightsOf
 from pgmbm.spec.sweeps.run import SweepResult
+from pgmbm.tables.datasets.catalogue import DATASETS
+from pgmbm.tables.datasets.letters import noisy_letters
+from pgmbm.tables.encoding.table import Encoding
+from pgmbm.tables.read_options import DATA_FORMATS
 from pgmbm.train.history import Epoch, History, MomentCheck
 from pgmbm.train.options import Training
 
@@ -52,7 +52,7 @@ PRIVATE = {
     Interactions: "heading reference_line",
     Interaction: "describe",
     Encoding: "codecs codecs_of described from_data has_header n_rows na names remarks to_data "
-    "units",
+    "state_names units verify",
     pgmbm.Unit: "n_states",
 }
 

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from pgmbm import PgmbmWarning
-from pgmbm.io.tables.cells import Cells, as_cells
-from pgmbm.io.tables.data_file import read_cells, read_table
-from pgmbm.io.tables.read_options import ReadOptions
-from pgmbm.io.tables.spelling import MISSING_NUMBER
-from pgmbm.io.tables.table_writer import write_cells
+from pgmbm.io.spelling import MISSING_NUMBER
 from pgmbm.ir.errors import FileError, InvalidValueError
+from pgmbm.tables.cells import Cells, as_cells
+from pgmbm.tables.files.data_file import read_cells, read_table
+from pgmbm.tables.files.table_writer import write_cells
+from pgmbm.tables.read_options import ReadOptions
 
 ROWS = [
     ["id", "zip", "income", "pet", "town"],

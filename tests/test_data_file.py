@@ -7,16 +7,16 @@ import pandas as pd
 import pytest
 
 from pgmbm import Model, PgmbmWarning, Unit, passes
-from pgmbm.io.tables import delimited
-from pgmbm.io.tables.cells import Cells
-from pgmbm.io.tables.data_file import Table, read_table
-from pgmbm.io.tables.read_options import ReadOptions
-from pgmbm.io.tables.table_writer import write_cells
 from pgmbm.ir.containers import as_streamed
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.units import Units
 from pgmbm.machines import rbm
+from pgmbm.tables.cells import Cells
+from pgmbm.tables.files import delimited
+from pgmbm.tables.files.data_file import Table, read_table
+from pgmbm.tables.files.table_writer import write_cells
+from pgmbm.tables.read_options import ReadOptions
 
 PLAIN = "a,é,c\n1,0.5,-2\n0,1234.25,nan\n"
 VALUES = [[1, 0.5, -2], [0, 1234.25, np.nan]]

@@ -8,9 +8,9 @@ import pytest
 from scipy import sparse
 from scipy.io import arff, savemat
 
-from pgmbm.io.tables.data_file import read_cells, read_table
-from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.ir.errors import FileError
+from pgmbm.tables.files.data_file import read_cells, read_table
+from pgmbm.tables.read_options import ReadOptions
 from tests.data_samples import ARFF_HEAD, NAMES, VALUES, samples
 
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from sympy import cosh, log
 
 from pgmbm import Model, Unit
-from pgmbm.io.models.formats import load
 from pgmbm.ir import expressions
 from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.reference import enumerate_states
 from pgmbm.passes import Decimate, format_terms
+from pgmbm.tables.files.models import load
 from tests.strategies import DISCRETE, models
 
 A, B, C, T = sympy.symbols("A B C T")

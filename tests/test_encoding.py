@@ -11,12 +11,12 @@ from scipy import sparse, stats
 
 import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning
-from pgmbm.io.encoding.guessing import CODECS
-from pgmbm.io.encoding.rows import encode
-from pgmbm.io.encoding.table import Encoding, infer_encoding
-from pgmbm.io.tables.cells import Cells, as_cells
-from pgmbm.io.tables.data_file import read_cells
 from pgmbm.spec.data_schema import ColumnType
+from pgmbm.tables.cells import Cells, as_cells
+from pgmbm.tables.encoding.guessing import CODECS
+from pgmbm.tables.encoding.rows import encode
+from pgmbm.tables.encoding.table import Encoding, infer_encoding
+from pgmbm.tables.files.data_file import read_cells
 from tests.tables import LEFT_OUT, survey
 
 RNG = np.random.default_rng(0)

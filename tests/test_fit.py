@@ -10,10 +10,11 @@ from typer.testing import CliRunner
 import pgmbm
 from pgmbm.cli import app
 from pgmbm.ir.units import Group, Unit, Units
+from pgmbm.spec import planning
 from pgmbm.spec.document import read
 from pgmbm.spec.parse import parse
-from pgmbm.spec.recipes import plan, sampled
-from pgmbm.spec.recipes.shape import Shape
+from pgmbm.tables.recipes import choice, sampled
+from pgmbm.tables.recipes.shape import Shape
 from tests.tables import LEFT_OUT, survey
 
 ROOT = Path(__file__).parents[1]
@@ -27,7 +28,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sampled, "_STEPS", 100)
     monkeypatch.setattr(sampled, "_CLAMPED_SWEEPS", 2)
     monkeypatch.setattr(sampled, "_ENOUGH_STEPS", 100)
-    monkeypatch.setattr(plan, "_USUAL_WORK", 1.0)
+    monkeypatch.setattr(choice, "_USUAL_WORK", 1.0)
     return tmp_path
 
 
@@ -51,7 +52,7 @@ def noisy_copies(n_rows, seed=0):
 
 
 def test_a_survey_with_gaps_is_described_learnt_and_run_again_from_its_spec(folder, monkeypatch):
-    monkeypatch.setattr(plan, "_USUAL_WORK", 2.5)
+    monkeypatch.setattr(choice, "_USUAL_WORK", 2.5)
     table = survey(200)
     table.mask(np.random.default_rng(0).random(table.shape) < 0.2).to_csv("s.csv", index=False)
     metrics, told = fit("s.csv --type agree=gaussian")
@@ -120,7 +121,7 @@ def test_grey_images_become_bits_unless_that_is_refused():
     scored = call("score out/model.npz images.npy --binarize threshold --gray-levels 255 "
                   "--backend scipy --sweeps 20 --json")  # fmt: skip
     assert -196 < json.loads(scored.stdout)["log_likelihood"] < 0
-    kept = plan.plan({"train": {"path": "images.npy"}, "validation": {}}, {}, None, "never")
+    kept = planning.plan({"train": {"path": "images.npy"}, "validation": {}}, {}, None, "never")
     assert kept.data["train"].encoding["v[0]"].type == "count"
 
 
@@ -187,7 +188,7 @@ def test_only_related_columns_of_many_labels_get_a_table():
     town, other = np.random.default_rng(0).integers(100, size=(2, 1000))
     table = pd.DataFrame({"town": town, "other": other, "county": town // 10, "land": town // 50})
     table.map("n{}".format).to_csv("rows.csv", index=False)
-    spec = plan.plan({"train": {"path": "rows.csv"}, "validation": {}}, {}, 60, None).spec
+    spec = planning.plan({"train": {"path": "rows.csv"}, "validation": {}}, {}, 60, None).spec
     tables = [step["dense"]["between"] for step in spec["passes"][1:] if "dense" in step]
     assert tables == [[["town"], ["county"]], [["town"], ["land"]]]
 
@@ -218,7 +219,7 @@ def test_a_model_below_the_baseline_is_warned_of():
 def test_max_rows_caps_the_validation_share():
     np.save("rows.npy", noisy_copies(300))
     data = {"train": {"path": "rows.npy"}, "validation": {"share": 0.5, "max_rows": 20}}
-    assert len(plan.plan(data, {}, None, None).data["valid"].table) == 20
+    assert len(planning.plan(data, {}, None, None).data["valid"].table) == 20
 
 
 def test_init_writes_the_digits_spec_and_overwrites_only_when_asked():

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pgmbm import Model
-from pgmbm.io.models.formats import FORMATS, load, write
+from pgmbm.io.models.formats import FORMATS, write
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError
+from pgmbm.tables.files.models import load
 from tests.strategies import random_states
 
 SAMPLES = {

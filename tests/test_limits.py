@@ -21,9 +21,9 @@ from pgmbm import Model, PgmbmError, PgmbmWarning, Unit
 from pgmbm.io import limits
 from pgmbm.io.models.edge_list import read_edges
 from pgmbm.io.models.uai import read_evidence
-from pgmbm.io.tables.data_file import read_cells, read_table
-from pgmbm.io.tables.table_writer import write_cells
 from pgmbm.spec.parse import parse
+from pgmbm.tables.files.data_file import read_cells, read_table
+from pgmbm.tables.files.table_writer import write_cells
 from tests.data_samples import ARFF_HEAD, samples, written
 
 HUGE = 10**12

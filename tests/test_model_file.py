@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +13,20 @@ from hypothesis import given
 
 from pgmbm import Model, State, Unit
 from pgmbm.io.atomic import replacing
-from pgmbm.io.encoding.bins import Bins
-from pgmbm.io.encoding.labels import Labels
-from pgmbm.io.encoding.scales import Scaled
-from pgmbm.io.encoding.table import Encoding
-from pgmbm.io.models.model_file import load, save
+from pgmbm.io.models.model_file import save
 from pgmbm.ir.errors import FileError, InvalidValueError
-from pgmbm.ir.model import Notes, assemble
+from pgmbm.ir.model import assemble
+from pgmbm.ir.notes import Notes
 from pgmbm.ir.units import Group, Units
 from pgmbm.machines import rbm
+from pgmbm.tables.encoding.bins import Bins
+from pgmbm.tables.encoding.labels import Labels
+from pgmbm.tables.encoding.scales import Scaled
+from pgmbm.tables.encoding.table import Encoding
+from pgmbm.tables.files.models import load as load_any
 from tests.strategies import models
 
+load = partial(load_any, format="npz")
 FIXTURE = Path(__file__).parent / "fixtures" / "model_format_1.npz"
 
 

@@ -6,11 +6,11 @@ import pytest
 from scipy import sparse, stats
 
 from pgmbm import Model, Unit, passes
-from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import assemble
 from pgmbm.ir.units import Group, Units
 from pgmbm.passes.dependence import Dependence
+from pgmbm.tables.files.data_file import Table
 
 
 def unjoined(n_visible, n_hidden, unit_type="binary"):

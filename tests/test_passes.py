@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pgmbm import Model, PgmbmError, PgmbmWarning, State, Unit, passes
 from pgmbm.ir import reference
 from pgmbm.ir.errors import BudgetError, InvalidValueError
-from pgmbm.ir.model import Notes
+from pgmbm.ir.notes import Notes
 from pgmbm.ir.units import Role
 from pgmbm.ir.verify import verify
 from pgmbm.machines import rbm

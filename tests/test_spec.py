@@ -8,11 +8,11 @@ import pytest
 
 import pgmbm
 from pgmbm import PgmbmError, State, passes
-from pgmbm.io.datasets.catalogue import DATASETS
 from pgmbm.passes.registry import PASSES
 from pgmbm.spec.document import read
 from pgmbm.spec.parse import anchored, parse
 from pgmbm.spec.schema import json_schema
+from pgmbm.tables.datasets.catalogue import DATASETS
 from tests.machines import prototypes
 
 SPECS = sorted((Path(__file__).parents[1] / "specs").rglob("*.yaml"))

@@ -10,7 +10,7 @@ import pgmbm
 from pgmbm import Model, Unit, passes
 from pgmbm.ir import reference
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.model import Notes
+from pgmbm.ir.notes import Notes
 from tests.strategies import models, random_states, seeds
 
 

@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 import pgmbm
 from pgmbm import Model, PgmbmError, Unit
 from pgmbm.cli import app
-from pgmbm.io.tables.cells import Cells
-from pgmbm.io.tables.data_file import read_table
-from pgmbm.io.tables.table_writer import write_cells
+from pgmbm.tables.cells import Cells
+from pgmbm.tables.files.data_file import read_table
+from pgmbm.tables.files.table_writer import write_cells
 
 BITS = Model.from_terms({("x", "y"): np.log(3), "x": 0.0})
 TILTED = Model.from_terms({"a": 1.0, "b": 10.0})
@@ -145,11 +145,20 @@ def test_spec_faults(overrides, message):
         pgmbm.run(PAIR, overrides=overrides)
 
 
-def test_training_unjoined_hidden_units_warns():
+def test_training_unjoined_hidden_units_is_refused():
     np.save("rows.npy", np.eye(2))
     model = {"units": {"v": {}, "h": {"role": "hidden", "size": 2}}}
-    with pytest.warns(pgmbm.PgmbmWarning, match="joined to nothing"):
-        pgmbm.run({"data": {"train": {"path": "rows.npy"}}, "model": model, "train": {"epochs": 1}})
+    spec = {"data": {"train": {"path": "rows.npy"}}, "model": model, "train": {"epochs": 1}}
+    with pytest.raises(pgmbm.PgmbmError, match=r"'h\[0\]' and the rest of its group are joined"):
+        pgmbm.run(spec)
+    model["units"]["g"] = {"role": "hidden", "size": 2}
+    for between, idle in ((["v", "h"], "g"), (["h", "g"], "h"), (["v", "v"], "h")):
+        with pytest.raises(pgmbm.PgmbmError, match=rf"'{idle}\[0\]' and the rest"):
+            pgmbm.run(spec | {"passes": [{"dense": {"between": between}}]})
+    deep = [{"dense": {"between": between}} for between in (["h", "g"], ["v", "h"])]
+    assert pgmbm.run(spec | {"passes": deep}).metrics["epochs"] == 1
+    with pytest.raises(pgmbm.PgmbmError, match="cannot learn"):
+        pgmbm.compile(pgmbm.from_columns(np.eye(3), n_hidden=8)).fit(np.eye(3))
 
 
 def test_score_counts_the_values_that_it_sums_out(folder):

@@ -19,7 +19,7 @@ from pgmbm.cli.table_files import source_of
 from pgmbm.ir.errors import InvalidValueError, PgmbmWarning, one_of
 
 if TYPE_CHECKING:
-    from pgmbm.spec.recipes.plan import Plan
+    from pgmbm.spec.planning import Plan
     from pgmbm.spec.run import Result
 
 _HELD_OUT = {"share": 0.1, "max_rows": 2000}
@@ -50,7 +50,7 @@ class Tables:
     weight: Annotated[str | None, Option(metavar="COLUMN", help="The rows' weights.")] = None
 
     def section(self, reading: Reading) -> dict[str, Any]:
-        from pgmbm.io.encoding.guessing import CODECS
+        from pgmbm.tables.encoding.guessing import CODECS
 
         names = {"train": self.data, "valid": self.valid, "test": self.test}
         found: dict[str, Any] = {
@@ -86,7 +86,7 @@ def fit(
     from pgmbm.io.overwriting import check_folder
     from pgmbm.ir.arguments import positive
     from pgmbm.spec.outputs import RunFolder
-    from pgmbm.spec.recipes.plan import plan
+    from pgmbm.spec.planning import plan
     from pgmbm.spec.run import run_loaded
 
     if seconds is not None:

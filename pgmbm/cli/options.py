@@ -64,7 +64,8 @@ class Loaded(Machine):
             check_file(out, input_files(parse(self.model).spec))
 
     def load(self) -> "Model":
-        from pgmbm.io.models.formats import FORMATS, load
+        from pgmbm.io.models.formats import FORMATS
+        from pgmbm.tables.files.models import load
 
         values = symbol_values(self.param)
         if self.format:
@@ -158,7 +159,7 @@ class Given:
     ] = None
 
     def values(self, model: "Model") -> dict["Label", Any]:
-        from pgmbm.io.models.evidence import label_for, load_evidence
+        from pgmbm.tables.files.evidence import label_for, load_evidence
 
         found = {} if self.evidence is None else load_evidence(self.evidence, model)
         for text in self.given or ():
@@ -211,8 +212,8 @@ def number(flag: str, text: str) -> float:
 
 def labels_for(units: "Units", text: str) -> list[Any]:
     """A JSON list, or names between commas."""
-    from pgmbm.io.models.evidence import label_for
     from pgmbm.io.strict_json import from_json
+    from pgmbm.tables.files.evidence import label_for
 
     if not text.lstrip().startswith("["):
         return [label_for(units, part.strip()) for part in text.split(",") if part.strip()]

@@ -88,7 +88,7 @@ def most_probable(
 
 def _with_row(answer: Answer, model: "Model", state: Any) -> Answer:
     """For a model of columns, add the state in the table's own labels and scales."""
-    from pgmbm.infer.columns import decoded
+    from pgmbm.tables.queries import decoded
 
     if model.encoding is None:
         return answer

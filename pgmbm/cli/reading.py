@@ -26,7 +26,7 @@ class Reading:
 
     def given(self) -> dict[str, Any]:
         """Those that are set and valid, as the keys of a spec's source."""
-        from pgmbm.io.tables.read_options import ReadOptions
+        from pgmbm.tables.read_options import ReadOptions
 
         own = {name.removeprefix("data_"): value for name, value in vars(self).items()}
         own["na"] = self.na or None

@@ -14,8 +14,8 @@ from pgmbm.cli.table_files import check_table_name, options_for
 from pgmbm.ir.errors import InvalidValueError, warn
 
 if TYPE_CHECKING:
-    from pgmbm.io.tables.cells import Cells
     from pgmbm.ir.model import Model
+    from pgmbm.tables.cells import Cells
 
 TableFile = Annotated[
     Path | None, Option("--out", help="A .csv, .tsv, .xlsx, .parquet, .npy or .npz file.")
@@ -32,7 +32,7 @@ def _check_holds_labels(out: Path | None, model: "Model") -> None:
 
 
 def _as_text(cells: "Cells") -> str:
-    from pgmbm.io.tables.table_writer import write_cells
+    from pgmbm.tables.files.table_writer import write_cells
 
     write_cells(text := io.StringIO(), cells)
     return text.getvalue()
@@ -50,8 +50,8 @@ def sample(
     """Draw rows from the model, as CSV, in the columns, labels and scales of its data."""
     import numpy as np
 
-    from pgmbm.io.tables.cells import Cells
-    from pgmbm.io.tables.table_writer import write_cells
+    from pgmbm.tables.cells import Cells
+    from pgmbm.tables.files.table_writer import write_cells
 
     check_table_name(out)
     loaded.check_out(out, given.evidence)
@@ -92,12 +92,12 @@ def impute(
     overwrite: Annotated[bool, Option("--overwrite", help="Let --out be DATA itself.")] = False,
 ) -> Answer:
     """Fill in missing values. Every other cell, and the order of the rows, stays as it is."""
-    from pgmbm.io.encoding.files import read_for
-    from pgmbm.io.encoding.rows import matched
-    from pgmbm.io.encoding.table import names_of
     from pgmbm.io.overwriting import check_file
-    from pgmbm.io.tables.read_options import ReadOptions
-    from pgmbm.io.tables.table_writer import write_cells
+    from pgmbm.tables.encoding.files import read_for
+    from pgmbm.tables.encoding.rows import matched
+    from pgmbm.tables.encoding.table import names_of
+    from pgmbm.tables.files.table_writer import write_cells
+    from pgmbm.tables.read_options import ReadOptions
 
     check_table_name(out)
     loaded.check_out(out)

@@ -17,8 +17,8 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 
 if TYPE_CHECKING:
     from pgmbm.infer.estimate import Estimate
-    from pgmbm.io.tables.cells import Cells
     from pgmbm.ir.model import Model
+    from pgmbm.tables.cells import Cells
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Scored:
     spins: Annotated[bool, Option("--spins", help="Convert 0/1 to -1/+1.")] = False
 
     def cells(self, model: "Model", reading: Reading, seed: int | None) -> "Cells":
-        from pgmbm.io.tables.cells import as_cells
         from pgmbm.ir.arguments import generator, positive
         from pgmbm.spec.data_schema import Source
         from pgmbm.spec.sources import load_cells, load_source
+        from pgmbm.tables.cells import as_cells
 
         one_of("way to binarize", self.binarize, (None, "sample", "threshold"))
         if self.gray_levels is not None:
@@ -71,10 +71,10 @@ def score(
 
     from pgmbm.infer.cluster import connected
     from pgmbm.infer.likelihood import mean_of
-    from pgmbm.io.datasets.loading import dataset_files
-    from pgmbm.io.encoding.rows import Encoded, unit_rows, values_of
-    from pgmbm.io.tables.table_writer import write_cells
     from pgmbm.ir.data import streamed_rows
+    from pgmbm.tables.datasets.loading import dataset_files
+    from pgmbm.tables.encoding.rows import Encoded, unit_rows, values_of
+    from pgmbm.tables.files.table_writer import write_cells
 
     check_table_name(out)
     loaded.check_out(out, scored.data, *dataset_files(scored.data))
@@ -121,9 +121,9 @@ def _score_table(
     model: "Model", cells: "Cells", each: "Estimate[Any]", counts: dict[str, Any]
 ) -> "Cells":
     """The columns that the model does not use, then the scores."""
-    from pgmbm.io.encoding.rows import positions
-    from pgmbm.io.encoding.table import names_of
-    from pgmbm.io.tables.cells import Cells
+    from pgmbm.tables.cells import Cells
+    from pgmbm.tables.encoding.rows import positions
+    from pgmbm.tables.encoding.table import names_of
 
     used = set(positions(model.units, model.encoding, cells))
     columns = {

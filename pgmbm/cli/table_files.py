@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def source_of(name: str, reading: Reading) -> dict[str, Any]:
     """DATA as a spec's source: the data set of that name, unless there is such a file."""
-    from pgmbm.io.datasets.catalogue import DATASETS
+    from pgmbm.tables.datasets.catalogue import DATASETS
 
     if name not in DATASETS or Path(name).is_file():
         return {"path": name, **reading.given()}
@@ -30,7 +30,7 @@ def options_for(model: "Model", reading: Reading) -> dict[str, Any]:
 
 def check_table_name(out: Path | None) -> None:
     """Before the work: the extension names a format that is written."""
-    from pgmbm.io.tables.table_writer import check_suffix
+    from pgmbm.tables.files.table_writer import check_suffix
 
     if out is not None:
         check_suffix(out)

@@ -14,7 +14,7 @@ from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.tempering import GAUSSIAN_BETA
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
-from pgmbm.ir.model import Notes
+from pgmbm.ir.notes import Notes
 from pgmbm.ir.rows import Rows, count_missing
 from pgmbm.ir.units import Units
 from pgmbm.lower.layout import Layout

@@ -1,12 +1,13 @@
 """Arrays, sparse matrices, DataFrames and tables, as rows of numbers in the order of units."""
 
-from collections import Counter
+from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.names import is_named, places_by_name
 from pgmbm.ir.rows import LazyRows, Rows, sparse_rows
 from pgmbm.ir.units import Units
 
@@ -15,6 +16,7 @@ def as_streamed(columns: Units, data: Any, adjective: str) -> Rows:
     """Numeric (rows, len(columns)). A DataFrame, or one row of it, is matched by name."""
     if isinstance(data, str | PathLike):
         raise InvalidValueError(f"data must be a table of numbers, not the name {str(data)!r}")
+    data = as_frame(data)
     if getattr(data, "columns", None) is not None:
         data = _match_by_name(columns, data)
     elif is_series(data):
@@ -26,6 +28,42 @@ def as_streamed(columns: Units, data: Any, adjective: str) -> Rows:
         units = f"{len(columns)} {adjective} units".replace("  ", " ")
         raise InvalidValueError(f"the data has {rows.shape[1]} columns, but the model has {units}")
     return rows
+
+
+def as_frame(data: Any) -> Any:
+    """Named columns of any kind as a pandas DataFrame. Other data is left alone.
+
+    These are polars' and Arrow's tables, records, and a mapping of columns or of one row's values.
+    """
+    is_mapping = isinstance(data, Mapping) and not _is_sparse(data)  # DOK is a dict
+    if isinstance(data, list | tuple):
+        is_records = bool(data) and all(isinstance(row, Mapping) for row in data)
+    else:
+        is_records = isinstance(data, np.ndarray) and data.dtype.names is not None
+    if not (is_mapping or is_records or is_foreign_frame(data)):
+        return data
+    import narwhals.stable.v2 as nw
+    import pandas as pd
+    import pyarrow as pa
+
+    try:
+        if is_mapping or is_records:
+            is_one_row = is_mapping and not any(map(np.ndim, data.values()))
+            return pd.DataFrame([data] if is_one_row else data)
+        found = nw.from_native(data, pass_through=True)
+        found = found.collect() if isinstance(found, nw.LazyFrame) else found
+        table = found.to_arrow() if isinstance(found, nw.DataFrame) else pa.table(data)
+        # Arrow's own types keep whole numbers whole beside a gap. Dictionaries are categories.
+        return table.to_pandas(
+            types_mapper=lambda kind: None if pa.types.is_dictionary(kind) else pd.ArrowDtype(kind)
+        )
+    except ValueError as error:
+        raise InvalidValueError(f"the data's columns do not make a table: {error}") from None
+
+
+def is_foreign_frame(data: Any) -> bool:
+    """Whether it is a table of another library than pandas."""
+    return hasattr(type(data), "schema")
 
 
 def _numbers(data: Any) -> Rows:
@@ -47,25 +85,10 @@ def _numbers(data: Any) -> Rows:
 
 
 def _match_by_name(columns: Units, frame: Any) -> Any:
-    names = list(frame.columns)
-    # Headers read from text are strings, whatever the labels are.
-    position: dict[Any, int] = {str(name): i for i, name in enumerate(names)}
-    position |= {name: i for i, name in enumerate(names)}
-    found = [position.get(label, position.get(str(label))) for label in columns.labels]
-    if None not in found:
-        counts = Counter(names)
-        if repeated := {names[i] for i in found if i is not None and counts[names[i]] > 1}:
-            raise InvalidValueError(f"the data has two columns named {repeated.pop()!r}")
-        if found == list(range(len(names))):
-            return _values(frame)
-        return _values(frame.iloc[:, found] if hasattr(frame, "iloc") else frame[:, found])
-    has_own_names = any(columns.groups[group].labels for group in np.unique(columns.group))
-    if not has_own_names and set(found) == {None}:
-        return _values(frame)  # v[0], v[1], ... are positions, not names
-    if names == list(range(len(names))):
+    places = places_by_name(columns, frame.columns, has_names=is_named(columns))
+    if places is None or places == list(range(len(frame.columns))):
         return _values(frame)
-    absent = columns.labels[found.index(None)]
-    raise InvalidValueError(f"the data has no column named {absent!r}; it has {names[:12]}")
+    return _values(frame.iloc[:, places] if hasattr(frame, "iloc") else frame[:, places])
 
 
 def _is_sparse(data: Any) -> bool:

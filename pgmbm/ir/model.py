@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,26 +16,10 @@ from pgmbm.ir.energy import energies
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.factors import Factors, canonical, rows_in
 from pgmbm.ir.graphs import views
+from pgmbm.ir.notes import Notes
 from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label, Unit, Units
 from pgmbm.ir.verify import verify
-
-if TYPE_CHECKING:
-    from pgmbm.io.encoding.table import Encoding
-
-
-@dataclass(frozen=True)
-class Notes:
-    """What is known about a model beyond its energy. Saved with it, but not compared."""
-
-    #: The one temperature at which a decimated model stands for its original.
-    decimated_at: Any = None
-    #: Mean and variance of each slot in the training data, NaN if hidden: where AIS starts.
-    base_rates: Array | None = None
-    #: For a model read from a problem file: (name, scale, shift) of scale * energy + shift.
-    objective: tuple[str, float, float] | None = None
-    #: For a model of a table's own columns: how their labels and scales become units' values.
-    encoding: Encoding | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,7 +74,7 @@ class Model:
         return self.units.take(self.units.hidden).labels
 
     @property
-    def encoding(self) -> Encoding | None:
+    def encoding(self) -> Any:
         """With one, data and evidence are in a table's own terms. See docs/columns.md."""
         return self.notes.encoding
 
@@ -206,9 +190,9 @@ class Model:
 
     def save(self, path: str | PathLike[str], format: str | None = None) -> None:
         """Write atomically, in `format`, or in the one that the extension names, or as npz."""
-        from pgmbm.io.models.formats import write
+        import pgmbm  # the IR knows no format, so this is only a spelling of the public function
 
-        write(self, path, format, otherwise="npz")
+        pgmbm.save(self, path, format)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Model):

@@ -77,8 +77,7 @@ def format_scope(scope: Scope, model: Model | None = None) -> str:
 
 def _format_member(member: Any, model: Model | None) -> str:
     label, state = (member.unit, member.state) if isinstance(member, State) else (member, None)
-    if model is not None and model.encoding is not None and label in model.encoding:
-        headings = model.encoding[label].headings()
+    if model and model.notes.encoding and (headings := model.notes.encoding.state_names(label)):
         if state is not None:
             state = headings[state]
         elif model.units[label].type == "binary" and headings != [0, 1]:

@@ -69,6 +69,8 @@ class Group(NamedTuple):
 
     name: str
     labels: Sequence[Label] | None = None
+    #: What the data called each of them, where the labels are only positions.
+    columns: Sequence[str | None] | None = None
 
 
 class Batch(NamedTuple):
@@ -194,7 +196,7 @@ class Units(Mapping[Label, Unit]):
         return Unit(kind.name.lower(), role, states, float(self.sigma[index]))
 
     def label(self, index: int) -> Label:
-        name, labels = self.groups[self.group[index]]
+        name, labels, _ = self.groups[self.group[index]]
         position = int(self.position[index])
         return f"{name}[{position}]" if labels is None else labels[position]
 

@@ -10,7 +10,8 @@ import numpy as np
 from pgmbm.ir.arguments import Array, Seed
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors, rows_in
-from pgmbm.ir.model import Model, Notes, assemble
+from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.notes import Notes
 from pgmbm.ir.terms import table_scopes
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Selection

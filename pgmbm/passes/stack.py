@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.models.formats import load
+from pgmbm.io.models.formats import read
 from pgmbm.ir.arguments import Array, Seed, share
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
@@ -49,7 +49,7 @@ class Stack(Pass):
         share("share", self.share)
 
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
-        upper: Model = self.upper if self.path is None else load(self.path)
+        upper: Model = self.upper if self.path is None else read(self.path)
         above = upper.units
         shared = self._shared(model.units, above)
         units = Units.concatenate([model.units, self._new_layer(model.units, above)])

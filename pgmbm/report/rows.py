@@ -9,12 +9,12 @@ from pgmbm.infer import exact
 from pgmbm.infer.draws import draw, sampler_for
 from pgmbm.infer.query import Effort, Query, given
 from pgmbm.infer.runtime import Runtime
-from pgmbm.io.encoding.rows import unit_rows, values_of
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.lower.plan import lower
+from pgmbm.tables.encoding.rows import unit_rows, values_of
 from pgmbm.train.preparation import weighted_rows
 
 _MOST_ROWS, _MOST_CELLS = 10_000, 2**22

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from pgmbm.infer.interactions import Interaction, Interactions
-from pgmbm.io.encoding.table import Encoding
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import KINDS, ROLES
 from pgmbm.report.markup import Markup, note, table, tag, warning
+from pgmbm.tables.encoding.table import Encoding
 
 _MOST_COLUMNS = 100
 _BAR_PIXELS = 60

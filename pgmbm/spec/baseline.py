@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from pgmbm.io.encoding.rows import log_factor_of
-from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.moments import slot_rates
@@ -11,6 +9,8 @@ from pgmbm.ir.rows import count_missing
 from pgmbm.ir.unit_types import Gaussian
 from pgmbm.ir.units import Role, Units
 from pgmbm.spec.sources import Rows
+from pgmbm.tables.encoding.rows import log_factor_of
+from pgmbm.tables.files.data_file import Table
 from pgmbm.train.preparation import weighted_rows
 
 

@@ -6,10 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.encoding.models import require_distinct
-from pgmbm.io.encoding.table import Encoding
-from pgmbm.io.models.formats import load
-from pgmbm.io.tables.data_file import Table
 from pgmbm.ir import expressions, terms
 from pgmbm.ir.errors import InvalidValueError, one_of, unknown
 from pgmbm.ir.factors import Factors
@@ -19,6 +15,11 @@ from pgmbm.passes.registry import run_passes
 from pgmbm.spec.parse import Parsed
 from pgmbm.spec.schema import ModelSection, StateOf, chosen
 from pgmbm.spec.sources import Rows
+from pgmbm.tables.encoding.models import require_distinct
+from pgmbm.tables.encoding.rows import named_after
+from pgmbm.tables.encoding.table import Encoding
+from pgmbm.tables.files.data_file import Table
+from pgmbm.tables.files.models import load
 
 
 def build_model(parsed: Parsed, data: Mapping[str, Rows], rng: np.random.Generator) -> Model:
@@ -32,6 +33,8 @@ def build_model(parsed: Parsed, data: Mapping[str, Rows], rng: np.random.Generat
     unused, columns = dict(spec.parameters), model.units.take(model.units.observed)
     model = _bind(model, spec.parameters, unused)
     train = data["train"].table if "train" in data else None
+    if spec.train is not None:
+        model = named_after(model, train)
     for number, step in enumerate(spec.passes):
         with parsed.at("passes", number):
             model = run_passes(model, [chosen(step)], data=train, rng=rng)

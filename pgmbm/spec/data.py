@@ -5,8 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.encoding.rows import encode, holds_bits, take_rows
-from pgmbm.io.encoding.table import (
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.names import folded
+from pgmbm.spec.data_schema import Data, Source
+from pgmbm.spec.parse import Parsed
+from pgmbm.spec.sources import SPLITS, Rows, converted, load_cells, load_source
+from pgmbm.spec.splitting import in_fold, in_share
+from pgmbm.tables.cells import Cells
+from pgmbm.tables.encoding.rows import encode, holds_bits, take_rows
+from pgmbm.tables.encoding.table import (
     GROUPS,
     WEIGHTS,
     Encoding,
@@ -14,16 +22,8 @@ from pgmbm.io.encoding.table import (
     position_of,
     warn_of_guesses,
 )
-from pgmbm.io.models.formats import load
-from pgmbm.io.tables.cells import Cells
-from pgmbm.io.tables.data_file import Table
-from pgmbm.io.tables.spelling import folded
-from pgmbm.ir.arguments import Array
-from pgmbm.ir.errors import InvalidValueError
-from pgmbm.spec.data_schema import Data, Source
-from pgmbm.spec.parse import Parsed
-from pgmbm.spec.sources import SPLITS, Rows, converted, load_cells, load_source
-from pgmbm.spec.splitting import in_fold, in_share
+from pgmbm.tables.files.data_file import Table
+from pgmbm.tables.files.models import load
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, model_validator
 
-from pgmbm.io.tables.read_options import ReadOptions
 from pgmbm.spec.section import Count, Positive, Section
+from pgmbm.tables.read_options import ReadOptions
 
 Split: TypeAlias = Literal["train", "valid", "test"]
 ColumnType: TypeAlias = Literal[

@@ -9,8 +9,6 @@ import numpy as np
 
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.likelihood import mean_of
-from pgmbm.io.encoding.rows import stacked_rows, take_rows
-from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model
@@ -20,6 +18,8 @@ from pgmbm.spec.baseline import independent_log_likelihood
 from pgmbm.spec.measures import MEASURES, Metrics, check_measure
 from pgmbm.spec.parse import Parsed
 from pgmbm.spec.sources import Rows
+from pgmbm.tables.encoding.rows import stacked_rows, take_rows
+from pgmbm.tables.files.data_file import Table
 
 
 def check_evaluations(parsed: Parsed, model: Model) -> None:

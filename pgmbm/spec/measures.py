@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
@@ -16,6 +15,7 @@ from pgmbm.ir.units import Role, Units, as_label
 from pgmbm.program import Program
 from pgmbm.spec import schema
 from pgmbm.spec.agreement import Agreement, Scores
+from pgmbm.tables.files.data_file import Table
 
 Metrics: TypeAlias = dict[str, Any]
 

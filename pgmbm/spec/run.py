@@ -10,7 +10,6 @@ import numpy as np
 
 from pgmbm.infer.cluster import Executor, check_executor
 from pgmbm.infer.estimate import Estimate
-from pgmbm.io.tables.data_file import Table
 from pgmbm.ir.arguments import as_path, flag
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError, warn
@@ -26,6 +25,7 @@ from pgmbm.spec.outputs import CHECKPOINT, RunFolder
 from pgmbm.spec.parse import Parsed, SpecSource, parse
 from pgmbm.spec.schema import chosen
 from pgmbm.spec.sources import Rows
+from pgmbm.tables.files.data_file import Table
 from pgmbm.train.checkpoints import Checkpoint
 from pgmbm.train.history import History
 
@@ -144,8 +144,6 @@ def _check_model(parsed: Parsed, model: Model) -> None:
                 f"it has unbound symbols ({', '.join(names)}); give them values under "
                 f"parameters, or with --param {names[0]}=1"
             )
-    if trains and len(model.units.hidden) and not model.n_weights:
-        warn("the hidden units are joined to nothing; add terms, or a pass such as dense")
 
 
 def _rows_to_score(

@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.datasets.catalogue import DATASETS
-from pgmbm.io.datasets.loading import load_dataset
-from pgmbm.io.encoding.files import read_for
-from pgmbm.io.encoding.rows import take_rows
-from pgmbm.io.encoding.table import (
-    Encoding,
-)
-from pgmbm.io.tables import mapped
-from pgmbm.io.tables.cells import Cells, as_cells
-from pgmbm.io.tables.data_file import Table, read_table
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.memory import require_room
 from pgmbm.ir.rows import chunks
 from pgmbm.spec.data_schema import Source
+from pgmbm.tables import mapped
+from pgmbm.tables.cells import Cells, as_cells
+from pgmbm.tables.datasets.catalogue import DATASETS
+from pgmbm.tables.datasets.loading import load_dataset
+from pgmbm.tables.encoding.files import read_for
+from pgmbm.tables.encoding.rows import take_rows
+from pgmbm.tables.encoding.table import (
+    Encoding,
+)
+from pgmbm.tables.files.data_file import Table, read_table
 
 SPLITS = ("train", "valid", "test")
 

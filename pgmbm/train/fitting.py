@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from pgmbm.infer.runtime import Runtime
-from pgmbm.io.encoding.rows import Encoded, values_of
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError, one_of, warn
@@ -41,18 +40,23 @@ def train(
     rng: np.random.Generator,
     *,
     valid: Any = None,
+    log_factors: Array | None = None,
+    valid_log_factors: Array | None = None,
     sample_weight: Any = None,
     checkpoint: Any = None,
     resume: bool = False,
     progress: bool | None = None,
 ) -> tuple[Model, History]:
-    """`data` and `valid` hold the values of units, plain or `Encoded`."""
+    """`data` and `valid` hold the values of units.
+
+    The log factors are what each row's log-probability gains in the scale of the user's table.
+    """
     _check_request(model, options, valid, checkpoint, resume)
-    rows = streamed_rows(model.units, values_of(data), fractions=True, missing=True)
+    rows = streamed_rows(model.units, data, fractions=True, missing=True)
     rows, row_weights = weighted_rows(rows, sample_weight)
     require_allowed(model, rows)
     job = Job(model, rows, options, runtime, rng)
-    validation = None if valid is None else Validation(job, valid)
+    validation = None if valid is None else Validation(job, valid, valid_log_factors)
     saved = None
     if checkpoint is not None:
         checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
@@ -92,8 +96,8 @@ def train(
     epochs = tuple(loop.epochs)
     if isinstance(estimator, Exact):  # its likelihoods are yet to be put in the user's scale
         gain = 0.0 if back is None else log_factor(model.units, rows, row_weights, back)
-        if isinstance(data, Encoded):
-            gain += float(np.average(data.log_factor, weights=sample_weight))
+        if log_factors is not None:
+            gain += float(np.average(log_factors, weights=sample_weight))
         epochs = tuple(_raised(epoch, gain) for epoch in epochs)
     return trained, History(epochs, estimator.backend, ending, loop.best_epoch, moments)
 
@@ -131,11 +135,36 @@ def _check_request(
 ) -> None:
     if not (model.units.role == Role.VISIBLE).any() or not model.n_parameters:
         raise InvalidValueError("training needs a model with visible units and factors")
+    if (idle := _unwired_hidden_unit(model)) is not None:
+        raise InvalidValueError(
+            f"the hidden unit {model.units.label(idle)!r} and the rest of its group are joined to "
+            f"no observed unit, so they cannot learn; add terms or a pass, as in "
+            f"compile(model, [pgmbm.passes.Dense()]), or leave them out"
+        )
     if valid is None and (options.patience or options.validate_every):
         raise InvalidValueError("patience and validate_every need validation rows: give valid")
     one_of("value of resume", resume, (False, True))
     if resume and checkpoint is None:
         raise InvalidValueError("resume needs the path of a checkpoint")
+
+
+def _unwired_hidden_unit(model: Model) -> int | None:
+    """One from a group that no path of factors joins to the data.
+
+    A sparse topology may leave single units out, and that is no mistake.
+    """
+    units = model.units
+    scopes = [units.owners(g.index) for g in model.products.values() if g.order > 1]
+    scopes += [g.index for g in model.table_groups]
+    is_reached, n_before = units.role != Role.HIDDEN, 0
+    while True:
+        hidden = units.hidden
+        idle = hidden[~np.isin(units.group[hidden], units.group[hidden[is_reached[hidden]]])]
+        if not len(idle) or is_reached.sum() == n_before:
+            return int(idle[0]) if len(idle) else None
+        n_before = is_reached.sum()
+        for index in scopes:
+            is_reached[index[is_reached[index].any(axis=1)]] = True
 
 
 def _has_one_backend(options: Training) -> bool:

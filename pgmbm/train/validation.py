@@ -8,7 +8,7 @@ from typing import Any
 from pgmbm.infer import likelihood
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.query import SUMS, ask
-from pgmbm.io.encoding.rows import log_factor_of, values_of
+from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
@@ -22,15 +22,15 @@ _EXACT_SECONDS = 0.3
 
 
 class Validation:
-    def __init__(self, job: Job, data: Any) -> None:
+    def __init__(self, job: Job, data: Any, log_factors: Array | None) -> None:
         try:
-            self.rows = streamed_rows(job.model.units, values_of(data), missing=True)
+            self.rows = streamed_rows(job.model.units, data, missing=True)
             require_allowed(job.model, self.rows)
         except InvalidValueError as error:
             raise InvalidValueError(f"the validation rows: {error}") from None
         if not self.rows.shape[0]:
             raise InvalidValueError("there are no validation rows")
-        self._log_factor = float(log_factor_of(data).mean())
+        self._log_factor = 0.0 if log_factors is None else float(log_factors.mean())
         options, self._runtime = job.options, job.runtime
         if options.method != "exact":
             budget = job.runtime.budget

@@ -4,13 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from pgmbm.infer.interactions.changes import changes_about, expand
 from pgmbm.infer.interactions.hubs import find_hubs
 from pgmbm.infer.interactions.search import Search
 from pgmbm.infer.query import Query
-from pgmbm.io.encoding.evidence import encode_evidence
 from pgmbm.ir.arguments import whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
@@ -92,7 +89,7 @@ def interactions(
     if order > _MAX_ORDER:
         raise InvalidValueError(f"order must be at most {_MAX_ORDER}, not {order}")
     model, units = query.model, query.model.units
-    changes = changes_about(model, encode_evidence(model, reference).values)
+    changes = changes_about(model, reference)
     monomials = expand(ToProducts().apply(model) if model.table_groups else model, changes, order)
     hubs = find_hubs(model, monomials, len(changes))
     search = Search(query, changes, monomials, hubs, every_state=every_state)
@@ -112,14 +109,7 @@ def interactions(
 
 
 def _value(model: Model, unit: int, value: float) -> Any:
-    """In the column's own labels or scale, if the model has an encoding."""
-    is_real = model.units.kind[unit] == Kind.GAUSSIAN
-    if model.encoding is None:
-        return float(value) if is_real else int(value)
-    codec = model.encoding[model.units.label(unit)]
-    if is_real:
-        return float(codec.mean(np.array([[value, 0.0]]))[0])
-    return codec.headings()[max(0, int(value))]
+    return float(value) if model.units.kind[unit] == Kind.GAUSSIAN else int(value)
 
 
 def _shown(value: Any) -> str:

@@ -9,7 +9,8 @@ from pgmbm.io.models.tokens import Tokens, read_tokens
 from pgmbm.io.text import FilePath
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model, Notes
+from pgmbm.ir.model import Model
+from pgmbm.ir.notes import Notes
 from pgmbm.ir.units import Group, Unit, Units
 
 #: Table entries in all, beyond the 16 for each clause that any file may take.

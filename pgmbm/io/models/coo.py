@@ -8,7 +8,8 @@ from pgmbm.io.models.quadratic import lines_of, products_of, require_quadratic
 from pgmbm.io.models.tokens import Tokens, read_tokens
 from pgmbm.io.text import FilePath, write_lines
 from pgmbm.ir.errors import FileError
-from pgmbm.ir.model import Model, Notes
+from pgmbm.ir.model import Model
+from pgmbm.ir.notes import Notes
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import KINDS, Group, Unit, Units
 

@@ -5,9 +5,8 @@ import re
 
 import numpy as np
 
-from pgmbm.io import text
-from pgmbm.io.tables import spelling
-from pgmbm.io.tables.records import Record, find_delimiter, records
+from pgmbm.io import spelling, text
+from pgmbm.io.records import Record, find_delimiter, records
 from pgmbm.io.text import FilePath
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, unknown

@@ -11,7 +11,7 @@ from pgmbm.io.models.tokens import read_tokens
 from pgmbm.io.text import FilePath, plain_suffix
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of
-from pgmbm.ir.model import Model
+from pgmbm.ir.model import Model, require_model
 
 
 class Format(NamedTuple):
@@ -46,8 +46,8 @@ _FIRST_LINES = {
 }
 
 
-def load(path: FilePath, format: str | None = None) -> Model:
-    """Read a model. Without `format`, the extension decides, or else the content."""
+def read(path: FilePath, format: str | None = None) -> Model:
+    """As `pgmbm.load`, but a table's encoding stays as it was stored."""
     if format is not None:
         name = one_of("format", format, FORMATS)
     elif as_path(path).is_file() and zipfile.is_zipfile(path):  # whatever its name
@@ -55,6 +55,12 @@ def load(path: FilePath, format: str | None = None) -> Model:
     else:
         name = _by_suffix(path) or _by_content(path)
     return FORMATS[name].read(path)
+
+
+def save(model: Model, path: FilePath, format: str | None = None) -> None:
+    """Write atomically, in `format`, or in the one that the extension names, or as npz."""
+    require_model("save", model)
+    write(model, path, format, otherwise="npz")
 
 
 def write(

@@ -5,7 +5,8 @@ import numpy as np
 from pgmbm.io.models.tokens import read_tokens
 from pgmbm.io.text import FilePath
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model, Notes
+from pgmbm.ir.model import Model
+from pgmbm.ir.notes import Notes
 from pgmbm.ir.units import Group, Unit, Units
 
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from pgmbm.io.archives import open_archive
 from pgmbm.io.atomic import replacing
-from pgmbm.io.encoding.table import Encoding
 from pgmbm.io.strict_json import from_json
 from pgmbm.io.text import read_bytes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, PgmbmError
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model, Notes
+from pgmbm.ir.model import Model
+from pgmbm.ir.notes import Notes, Stored
 from pgmbm.ir.symbols import as_weights
 from pgmbm.ir.units import Group, Units, as_label
 from pgmbm.ir.verify import verify
@@ -49,7 +49,7 @@ def to_arrays(model: Model) -> dict[str, Array]:
     verify(model)
     units, notes = model.units, model.notes
     if notes.encoding is not None:
-        notes.encoding.codecs_of(units)
+        notes.encoding.verify(units)
     arrays: dict[str, Array] = {
         f"units.{name}": np.asarray(getattr(units, name), dtype)
         for name, dtype in _UNIT_COLUMNS.items()
@@ -69,6 +69,7 @@ def to_arrays(model: Model) -> dict[str, Array]:
         "pgmbm": "model",
         "format": FORMAT,
         "groups": [_encode_group(group) for group in units.groups],
+        "columns": [group.columns for group in units.groups],
         "factors": factors,
         "offset": _encode_scalar(model.offset),
         "decimated_at": _encode_scalar(notes.decimated_at),
@@ -123,7 +124,7 @@ def _decode_scalar(data: Any) -> Any:
 
 
 def _encode_group(group: Group) -> dict[str, Any]:
-    name, labels = group
+    name, labels, _ = group
     if isinstance(labels, range):
         return {"name": name, "range": [labels.start, labels.stop, labels.step]}
     return {"name": name} if labels is None else {"name": name, "labels": list(labels)}
@@ -186,8 +187,6 @@ def _read_model(header: dict[str, Any], archive: Mapping[str, Any]) -> Model:
     verify(model)
     rates = model.notes.base_rates
     _require(rates is None or rates.shape == (units.n_slots, 2), "base_rates has the wrong shape")
-    if model.encoding is not None:
-        model.encoding.codecs_of(units)
     return model
 
 
@@ -211,7 +210,7 @@ def _read_notes(header: dict[str, Any], archive: Mapping[str, Any]) -> Notes:
         decimated_at=None if temperature is None else _decode_scalar(temperature),
         base_rates=_array(archive, "base_rates", np.float64, 2) if header["base_rates"] else None,
         objective=objective,
-        encoding=None if header.get("encoding") is None else Encoding.from_data(header["encoding"]),
+        encoding=None if header.get("encoding") is None else Stored(header["encoding"]),
     )
 
 
@@ -220,7 +219,16 @@ def _read_units(header: dict[str, Any], archive: Mapping[str, Any]) -> Units:
         name: _array(archive, f"units.{name}", dtype, 1) for name, dtype in _UNIT_COLUMNS.items()
     }
     _require(len(set(map(len, columns.values()))) == 1, "the units' arrays differ in length")
-    units = Units(**columns, groups=tuple(map(_decode_group, header["groups"])))
+    groups = list(map(_decode_group, header["groups"]))
+    for number, names in enumerate(header.get("columns", ())):
+        if names is not None:
+            _require(all(isinstance(name, str | None) for name in names), "a column has no name")
+            _require(
+                (columns["position"][columns["group"] == number] < len(names)).all(),
+                "a unit has no column",
+            )
+            groups[number] = groups[number]._replace(columns=tuple(names))
+    units = Units(**columns, groups=tuple(groups))
     sizes = np.array([2**62 if g.labels is None else len(g.labels) for g in units.groups], np.int64)
     _require(((units.group >= 0) & (units.group < len(sizes))).all(), "a unit has no group")
     is_labelled = (units.position >= 0) & (units.position < sizes[units.group])

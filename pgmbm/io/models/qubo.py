@@ -3,7 +3,8 @@
 from pgmbm.io.models.quadratic import lines_of, products_of, require_quadratic
 from pgmbm.io.models.tokens import read_tokens
 from pgmbm.io.text import FilePath, write_lines
-from pgmbm.ir.model import Model, Notes
+from pgmbm.ir.model import Model
+from pgmbm.ir.notes import Notes
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Group, Unit, Units
 

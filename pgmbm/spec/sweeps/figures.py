@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from pgmbm.io.atomic import replacing
-from pgmbm.io.models.formats import load
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError, one_of
@@ -17,6 +16,7 @@ from pgmbm.ir.model import Model
 from pgmbm.spec.sweep_schema import Figure, Sweep
 from pgmbm.spec.sweeps.cells import describe, wanted
 from pgmbm.spec.sweeps.table import Row, is_number, metric_names
+from pgmbm.tables.files.models import load
 
 _PANEL_INCHES, _PANELS_ACROSS, _MAX_PANELS = (4.2, 3.2), 3, 24
 _MARKERS = "os^vDP<>"

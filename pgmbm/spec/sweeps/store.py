@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 from pgmbm.io.atomic import replacing
 from pgmbm.io.changes import changes, digest
-from pgmbm.io.datasets.loading import load_dataset
 from pgmbm.io.strict_json import from_json, to_json
 from pgmbm.ir.errors import FileError, PgmbmError
 from pgmbm.spec import outputs
@@ -20,6 +19,7 @@ from pgmbm.spec.parse import parse
 from pgmbm.spec.schema import Spec
 from pgmbm.spec.sources import SPLITS
 from pgmbm.spec.sweeps.cells import Cell, Finished, text
+from pgmbm.tables.datasets.loading import load_dataset
 from pgmbm.train.options import with_ignored_reset
 
 _RECORD = "cell.json"

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pgmbm.io.tables.spelling import protect
+from pgmbm.io.spelling import protect
 from pgmbm.spec.sweeps.cells import Point, describe
 from pgmbm.spec.sweeps.store import Outcome
 

@@ -1,1 +1,0 @@
-"""Files that hold data, and a user's table cell by cell."""

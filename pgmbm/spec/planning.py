@@ -1,0 +1,115 @@
+"""Reading the data once, and choosing the spec that fits it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from warnings import catch_warnings, filterwarnings
+
+import numpy as np
+
+from pgmbm.ir.errors import PgmbmWarning
+from pgmbm.spec.data import load_data
+from pgmbm.spec.parse import Parsed, parse
+from pgmbm.spec.sources import SPLITS, Rows, load_cells
+from pgmbm.tables.encoding.table import Encoding
+from pgmbm.tables.recipes.choice import recipe_for
+from pgmbm.tables.recipes.shape import Shape
+
+_FEWEST_PIXELS = 14 * 14
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: dict[str, Any]
+    data: Mapping[str, Rows]
+
+    def parsed(self, overrides: Mapping[str, Any] | None = None) -> Parsed:
+        return _parse(self.spec, overrides)
+
+
+class _Unwritten(Parsed):
+    """A spec that the user has not seen, so that an error has no place in it to point to."""
+
+    @contextmanager
+    def at(self, *keys: Any) -> Iterator[None]:
+        yield
+
+
+def _parse(spec: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Parsed:
+    parsed = parse(spec, overrides)
+    return _Unwritten(parsed.spec, parsed.document)
+
+
+def plan(
+    data: Mapping[str, Any], machine: Mapping[str, Any], seconds: float | None, binarize: str | None
+) -> Plan:
+    """`data` is that section of a spec, and `machine` holds its seed, backend and threads.
+
+    `binarize` is "sample" or "threshold" for grey images, "never", or None to guess.
+    """
+    spec = {**machine, "data": dict(data), "model": {"units": {"v": {"type": "columns"}}}}
+    rows = None if binarize in ("sample", "threshold") else _load(spec)
+    if rows is None or (binarize is None and not data.get("types") and _has_ranges_alone(rows)):
+        levels = _gray_levels(spec, is_guess=rows is not None)
+        if levels is not None:
+            spec, rows = _as_pictures(spec, binarize or "sample", levels), None
+    rows = rows or _load(spec)
+    if encoding := rows["train"].encoding:
+        spec["data"]["types"] = _settled_types(encoding, data.get("types", {}))
+
+    backend = machine.get("backend", "auto")
+    values = {split: part.table.values for split, part in rows.items()}
+    recipe = recipe_for(Shape.of(values, encoding), backend, seconds)
+    scored = [split for split in SPLITS[1:] if split in rows]
+    spec["model"]["units"] |= recipe["hidden"]
+    spec |= {"passes": recipe["passes"], "train": recipe["train"]}
+    spec["backend"] = recipe["backend"] if backend == "auto" else backend
+    spec["evaluate"] = [
+        entry
+        for on in scored
+        for entry in (
+            {"log_likelihood": {"on": on, **recipe["effort"]}},
+            {"independent_log_likelihood": {"on": on}},
+        )
+    ]
+    return Plan(spec, rows)
+
+
+def _load(spec: Mapping[str, Any]) -> dict[str, Rows]:
+    with catch_warnings():
+        filterwarnings("ignore", "left out ", PgmbmWarning)  # the table of columns says so
+        return load_data(_parse(spec))
+
+
+def _settled_types(encoding: Encoding, given: Mapping[str, str]) -> dict[str, str]:
+    """With the columns that were left out, so that the spec runs without a warning about them."""
+    return dict.fromkeys(encoding.left_out, "ignore") | dict(given)
+
+
+def _has_ranges_alone(rows: Mapping[str, Rows]) -> bool:
+    """Pixels of ink on paper have no names, and most of them pile up at one grey level."""
+    encoding = rows["train"].encoding
+    if encoding is None or encoding.has_header or len(encoding.codecs) < _FEWEST_PIXELS:
+        return False
+    n_ranges = sum(codec.type in ("count", "binned") for codec in encoding.codecs)
+    is_dense = isinstance(rows["train"].table.values, np.ndarray)
+    return is_dense and 2 * n_ranges > len(encoding.codecs)
+
+
+def _gray_levels(spec: Mapping[str, Any], *, is_guess: bool) -> int | None:
+    """1 or 255. A guess is None unless the values span one of those ranges."""
+    source = _parse(spec).spec.data.train
+    assert source is not None
+    values = load_cells(source, "train").numbers()
+    low, high = values.min(), values.max()
+    levels = 1 if high <= 1 else 255
+    spans = low == 0 and high == levels and (levels == 1 or (values[:1000] % 1 == 0).all())
+    return levels if spans or not is_guess else None
+
+
+def _as_pictures(spec: Mapping[str, Any], binarize: str, levels: int) -> dict[str, Any]:
+    data = dict(spec["data"])
+    for split in data.keys() & SPLITS:
+        data[split] = data[split] | {"binarize": binarize, "gray_levels": levels}
+    return {**spec, "data": data, "model": {"units": {"v": {"type": "binary"}}}}

@@ -1,1 +1,0 @@
-"""From a user's table to a spec, with nothing to tune. See docs/fit.md."""

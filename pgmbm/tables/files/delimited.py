@@ -1,0 +1,179 @@
+"""CSV, TSV and space-separated text."""
+
+import itertools
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from pgmbm.io import limits, spelling
+from pgmbm.io.records import Record, find_delimiter, raw_records
+from pgmbm.io.text import Text
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import FileError
+from pgmbm.tables.cells import Cells, Dialect
+from pgmbm.tables.files import grid
+from pgmbm.tables.files.header import HEAD_ROWS, find_start
+from pgmbm.tables.read_options import ReadOptions, setting
+
+_BLOCK_CELLS = 2**18
+#: Rows of a wide table are judged until they hold this many cells.
+_HEAD_CELLS = 2**19
+
+
+class Delimited:
+    """A file whose delimiter, titles and header have been found."""
+
+    def __init__(self, path: object, source: Text, options: ReadOptions) -> None:
+        self.path, self.source, self.options = path, source, options
+        self.lines = source.content.split("\n")
+        first = min(options.skip_rows or 0, len(self.lines))
+        delimiter = options.delimiter
+        if stated := re.match(r'(?i)"?sep=(.)"?[,;\t ]*$', self.lines[0]):
+            delimiter, first = delimiter or stated[1].strip('"') or None, max(first, 1)
+        self.delimiter = delimiter or self._find_delimiter(first)
+        if self.delimiter == " ":
+            self.lines = ["" if re.match(r"\s*#(?!N/A)", line) else line for line in self.lines]
+        opening = rf'(^|[\n{re.escape(self.delimiter)}]) +"'
+        self.is_padded = bool(re.search(opening, source.content[: 2**20]))
+        head = self._head(first)
+        prose = {
+            n
+            for n, cells in head
+            if self.lines[n - 1].count(self.delimiter + " ") == len(cells) - 1
+        }
+        self.start = find_start(path, head, options, self.delimiter == " ", prose)
+        #: How many lines stand above the table.
+        self.above = max((row.line for row in self._above(first)), default=first)
+        while not self.lines[self.above].strip():
+            self.above += 1
+        self.width = len(self.start.row.cells) + self.start.lacks_corner
+
+    @property
+    def names(self) -> list[str] | None:
+        """The header's cells, before any is left out."""
+        if not self.start.is_header:
+            return None
+        return [grid.column_name(cell, i == 0) for i, cell in enumerate(self.start.row.cells)]
+
+    def cells(self, keep_blank: bool) -> Cells:
+        rows = self._records(self.above)
+        header = next(rows).cells if self.start.is_header else None
+        blocks, lines = [], []
+        body = self._body(rows, header, keep_blank)
+        while block := list(itertools.islice(body, max(1, _BLOCK_CELLS // self.width))):
+            lines += [row.line for row in block]
+            blocks.append(self._shared([cell for row in block for cell in row.cells]))
+        table = np.concatenate([np.empty(0, object), *blocks]).reshape(-1, self.width)
+        if header is not None and self.start.lacks_corner:
+            header = ["", *header]
+        titles = tuple(self.lines[: self.above])
+        dialect = Dialect(self.delimiter, self.source.encoding, self.source.newline, titles)
+        return grid.to_cells(self.path, header, table, lines, self.options, keep_blank, dialect)
+
+    def plain_numbers(self) -> tuple[Array, list[str] | None] | None:
+        """The values and names by numpy's reader, if the table is nothing but plain numbers."""
+        names = self.names
+        if names and len(set(names) - set(grid.ROW_NAMES)) < self.width:
+            return None
+        if self.options.na or self.options.decimal == "," or self.delimiter == ";":
+            return None
+        lines = self.lines[self.start.row.line if names else self.above :]
+        if not any(map(str.strip, lines)):
+            return None
+        try:
+            values = np.loadtxt(
+                lines, delimiter=self.delimiter.strip(" ") or None, comments=None, ndmin=2
+            )
+        except ValueError:
+            return None
+        return (values, names) if values.shape[1] == self.width else None
+
+    def _find_delimiter(self, first: int) -> str:
+        lines = list(itertools.islice(filter(str.strip, self.lines[first:]), HEAD_ROWS))
+        found = find_delimiter(lines)
+        if found == "," and self._is_one_column(lines):
+            return ";"
+        if found is None and self.options.format not in ("csv", "tsv"):
+            widths = [len(row.cells) for row in raw_records(self.path, lines, " ")]
+            return " " if len(set(widths[len(widths) // 2 :])) == 1 else ","
+        return found or ("\t" if self.options.format == "tsv" else ",")
+
+    def _is_one_column(self, lines: list[str]) -> bool:
+        """Whether the commas are decimal marks, in a file with no cells to part."""
+        decimal, (first, *rest) = self.options.decimal, map(str.strip, lines)
+        if not all(spelling.parse_value(line, ",") is not None for line in rest):
+            return False
+        is_heading = re.fullmatch(r"[^\W\d]\w*", first) is not None
+        if decimal is None and is_heading and any(re.search(r",\d*[2-9]", line) for line in rest):
+            raise FileError(
+                f"{self.path}: {first[:40]!r} may head one column with decimal commas, or be a "
+                f"title above two; {setting('decimal')} to a comma for the first, or a point"
+            )
+        return decimal == "," and ("," not in first or spelling.is_number(first))
+
+    def _records(self, first: int) -> Iterator[Record]:
+        lines = itertools.islice(self.lines, first, None)
+        return raw_records(self.path, lines, self.delimiter, first + 1, self.is_padded)
+
+    def _head(self, first: int) -> list[Record]:
+        head: list[Record] = []
+        size = 0
+        for line, row in self._records(first):
+            limits.check_columns(self.path, len(row))
+            if any(cells := [cell.strip() for cell in row]):
+                head.append(Record(line, cells))
+                size += len(cells)
+            if len(head) == HEAD_ROWS or (size > _HEAD_CELLS and len(head) > 3):
+                break
+        return head
+
+    def _above(self, first: int) -> Iterator[Record]:
+        rows = itertools.takewhile(lambda row: row.line < self.start.row.line, self._records(first))
+        # Without a header, empty cells above the first value may be a row of missing values.
+        return (row for row in rows if self.start.is_header or "".join(row.cells).strip())
+
+    def _body(
+        self, rows: Iterator[Record], header: list[str] | None, keep_blank: bool
+    ) -> Iterator[Record]:
+        width = self.width
+        for row in rows:
+            cells = row.cells
+            if not cells[0].strip() and not "".join(cells).strip():
+                if keep_blank and (len(cells) >= width > 1 or cells == [""] * width):
+                    yield Record(row.line, (cells + [""] * width)[:width])
+            elif len(cells) == width:
+                if not self._is_aside(row, header):
+                    yield row
+            elif not cells[0].lstrip().startswith("#"):
+                yield Record(row.line, self._resized(row))
+
+    def _is_aside(self, row: Record, header: list[str] | None) -> bool:
+        """Whether the row is a comment, or the header again where two files were joined."""
+        if self.width == 1:
+            return self.lines[row.line - 1] == row.cells[0] and row.cells[0].startswith("# ")
+        if row.cells != header or self.options.header:
+            return False
+        return not spelling.is_value(row.cells[-1]) and row.cells[0][:1] != "'"
+
+    def _resized(self, row: Record) -> list[str]:
+        """The row, if it only has or lacks empty cells that no heading stands over."""
+        cells, width = row.cells, self.width
+        first = self.start.row.cells
+        if len(cells) > width and not "".join(cells[width:]).strip():
+            return cells[:width]
+        is_headed = self.start.is_header and len(first) == width
+        if len(cells) < width and is_headed and not any(first[len(cells) :]):
+            return cells + [""] * (width - len(cells))
+        source = "the header" if self.start.is_header else f"line {self.start.row.line}"
+        raise FileError(
+            f"{self.path}, line {row.line}: found {len(cells)} values, but {source} has {width}; "
+            f"correct the line, or {setting('delimiter')} if {self.delimiter!r} is the wrong one"
+        )
+
+    def _shared(self, cells: list[str]) -> Array:
+        """One object for all equal cells, which saves most of the memory."""
+        distinct = {cell: cell for cell in cells}
+        if "'" in "".join(distinct):
+            distinct = {cell: spelling.unprotect_cell(cell) for cell in distinct}
+        return np.fromiter(map(distinct.__getitem__, cells), object, len(cells))

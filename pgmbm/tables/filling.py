@@ -1,0 +1,108 @@
+"""Filling in a table's missing cells, and leaving the rest of it as it was."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pgmbm.infer import imputation
+from pgmbm.infer.prediction import warn_if_sampled
+from pgmbm.infer.query import Query
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.containers import as_frame
+from pgmbm.ir.errors import InvalidValueError, one_of
+from pgmbm.ir.model import Model
+from pgmbm.tables.cells import Cells
+from pgmbm.tables.encoding.codec import Codec
+from pgmbm.tables.encoding.labels import Labels
+from pgmbm.tables.encoding.rows import Encoded, cells_of, matched, unit_rows, values_of
+from pgmbm.tables.encoding.scales import Scaled
+from pgmbm.tables.encoding.table import names_of
+
+_INTERVAL = {"low": 0.05, "high": 0.95}
+
+
+def impute(query: Query, data: Any, how: str, probabilities: bool) -> Any:
+    """The data with its gaps filled: a DataFrame for a DataFrame, and an array for an array."""
+    one_of("way to fill", how, imputation.FILLS)
+    model, data = query.model, as_frame(data)
+    is_table = isinstance(data, Cells) or hasattr(data, "iloc")
+    if isinstance(data, Encoded) or not (model.encoding or is_table or probabilities):
+        return imputation.fill(query, values_of(data), how)
+    cells = cells_of(model, data)
+    filled = _filled(query, cells, how, probabilities)
+    if isinstance(data, Cells):
+        return filled
+    frame = filled.to_frame()
+    return frame if is_table or probabilities else frame.to_numpy()
+
+
+def _filled(query: Query, cells: Cells, how: str, probabilities: bool) -> Cells:
+    model = query.model
+    cells, places = matched(model.units, model.encoding, cells)
+    rows, codecs = values_of(unit_rows(model, cells)), _codecs(model)
+    gaps = [cells.column(place).missing for place in places]
+    found: Any = None
+    if how == "draw" and not probabilities:
+        values = imputation.fill(query, rows, how)
+    else:
+        found = imputation.impute(query, rows, how)
+        values = found.rows
+        warn_if_sampled(query, found.means)
+    fills, labels, extra, names = {}, {}, {}, names_of(cells)
+    for j, (codec, place, gap) in enumerate(zip(codecs, places, gaps, strict=True)):
+        if not gap.any():
+            continue
+        if isinstance(codec, Labels) and codec.is_text:
+            codec, cells = codec.spelt_as(cells.column(place)), _ready_for_text(cells, place)
+            labels[place] = codec.labels
+        posterior = found and found.posterior(j)[gap]
+        states = np.maximum(values[gap, j], 0) if codec.unit().n_states else values[gap, j]
+        if how == "draw":
+            fills[place] = _spread(codec.draw(states, query.rng), gap)
+        else:
+            fills[place] = _spread((codec.mean if how == "mean" else codec.typical)(posterior), gap)
+        if probabilities:
+            for suffix, figures in _certainty(codec, posterior, states, how).items():
+                extra[f"{names[place]}_{suffix}"] = _spread(figures, gap)
+    for name in extra:
+        if cells.find(name) is not None:
+            raise InvalidValueError(f"the data has a column {name!r} already; rename or remove it")
+    filled = cells.filled(fills).expecting(labels)  # a label filled in may look like a gap
+    return replace(filled, names=names).extended(extra) if extra else filled
+
+
+def _ready_for_text(cells: Cells, place: int) -> Cells:
+    """pandas takes an empty column for numbers, in which a code would lose its zeros."""
+    column = cells.column(place)
+    if column.cells.dtype == object or not column.missing.all():
+        return cells
+    arrays = [each.cells for each in cells.columns()]
+    arrays[place] = np.full(len(cells), None)
+    return replace(cells, arrays=arrays, matrix=None)
+
+
+def _certainty(codec: Codec, posterior: Array, states: Array, how: str) -> dict[str, Array]:
+    """The probability of the label that was filled in, or a 90% interval for a number."""
+    if not isinstance(codec, Labels) or (how == "mean" and not codec.is_text):
+        return {end: codec.quantile(posterior, share) for end, share in _INTERVAL.items()}
+    chosen = states.astype(np.int64) if how == "draw" else posterior.argmax(axis=1)
+    return {"probability": posterior[np.arange(len(chosen)), chosen].round(6)}
+
+
+def _spread(values: Array, gap: Array) -> Array:
+    column = np.full(len(gap), None, object)
+    column[gap] = values.tolist()
+    return column
+
+
+def _codecs(model: Model) -> list[Codec]:
+    """Without an encoding, each cell is its unit's own value."""
+    if model.encoding is not None:
+        return model.encoding.codecs_of(model.units)
+    found: list[Codec] = []
+    for index in model.units.observed:
+        unit = model.units.describe(index)
+        labels = (-1, 1) if unit.type == "spin" else tuple(range(unit.n_states))
+        found.append(Labels("", unit.type, labels) if labels else Scaled("", "", 0, 1, None, None))
+    return found

@@ -1,0 +1,131 @@
+"""Queries in a table's own terms. For a model with no encoding, each is the plain query."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pgmbm.infer import expectations, likelihood, prediction, states
+from pgmbm.infer import interactions as strongest
+from pgmbm.infer.estimate import Estimate
+from pgmbm.infer.query import Query
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.model import Model
+from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import Label
+from pgmbm.tables.encoding.evidence import Given, encode_evidence
+from pgmbm.tables.encoding.labels import Labels
+from pgmbm.tables.encoding.rows import log_factor_of, unit_rows, values_of
+
+
+def log_partition(query: Query, evidence: Any) -> Estimate[float]:
+    given = encode_evidence(query.model, evidence)
+    found = likelihood.log_partition(query, given.values)
+    return replace(found, value=found.value + given.log_factor)
+
+
+def log_prob(query: Query, data: Any) -> Estimate[Array]:
+    rows = unit_rows(query.model, data)
+    found = likelihood.log_prob(query, values_of(rows))
+    return replace(found, value=found.value + log_factor_of(rows))
+
+
+def marginals(query: Query, evidence: Any) -> Estimate[dict[Label, Any]]:
+    """A column's marginal is a Series that is indexed by its labels."""
+    found = expectations.marginals(query, encode_evidence(query.model, evidence).values)
+    if (encoding := query.model.encoding) is None:
+        return found
+    import pandas as pd
+
+    value, stderr = dict(found.value), dict(found.stderr)
+    for codec in encoding.codecs_of(query.model.units):
+        for part in (value, stderr):
+            own = codec.in_own_scale(part[codec.name], is_error=part is stderr)
+            part[codec.name] = pd.Series(own, codec.headings(), name=codec.name)
+    return replace(found, value=value, stderr=stderr)
+
+
+def sample(query: Query, count: int, evidence: Any, hidden: bool) -> Any:
+    model, given = query.model, encode_evidence(query.model, evidence)
+    drawn = states.sample(query, count, given.values)
+    shown = np.arange(model.n_units) if hidden else model.units.observed
+    if model.encoding is None:
+        return drawn if hidden else drawn[:, shown]
+    return _table(model, decoded(model, shown, drawn[:, shown], query.rng, given))
+
+
+def reconstruct(query: Query, data: Any) -> Any:
+    model = query.model
+    means = prediction.reconstruct(query, values_of(unit_rows(model, data)))
+    if model.encoding is None:
+        return means
+    columns = model.units.take(model.units.observed)
+    found = np.where(columns.kind == Kind.BINARY, means > 0.5, means)
+    found = np.where(columns.kind == Kind.SPIN, np.where(means > 0, 1, -1), found)
+    table = _table(model, decoded(model, model.units.observed, found))
+    are_frames = all(hasattr(each, "iloc") and each.ndim == 2 for each in (table, data))
+    return table.set_axis(data.index) if are_frames else table
+
+
+def interactions(
+    query: Query, count: int, order: int, reference: Any, every_state: bool
+) -> strongest.Interactions:
+    model = query.model
+    given = encode_evidence(model, reference).values
+    found = strongest.interactions(query, count, order, given, every_state)
+    if model.encoding is None:
+        return found
+
+    def own(label: Label, value: float) -> Any:
+        codec = model.encoding[label]
+        if model.units[label].type == "gaussian":
+            return float(codec.mean(np.array([[value, 0.0]]))[0])
+        return codec.headings()[max(0, int(value))]
+
+    terms = [
+        replace(term, changes={k: (own(k, a), own(k, b)) for k, (a, b) in term.changes.items()})
+        for term in found.terms
+    ]
+    values = {label: own(label, value) for label, value in found.reference.items()}
+    return replace(found, terms=tuple(terms), reference=values)
+
+
+def decoded(
+    model: Model,
+    shown: Array,
+    rows: Array,
+    rng: np.random.Generator | None = None,
+    given: Given | None = None,
+) -> dict[Label, Array]:
+    """{label: cells} for rows of the units `shown`. A range gives a draw, or else its median."""
+    assert model.encoding is not None
+    units, found = model.units.take(shown), {}
+    for label, kind, values in zip(units.labels, units.kind, rows.T, strict=True):
+        if label not in model.encoding:
+            found[label] = values if kind == Kind.GAUSSIAN else values.astype(np.int64)
+            continue
+        codec = model.encoding[label]
+        values = values if kind == Kind.GAUSSIAN else np.maximum(values, 0).astype(np.int64)
+        if isinstance(codec, Labels):
+            found[label] = codec.draw(values)
+        elif given is not None and label in given.cells:
+            number = given.cells[codec.name].numbers()[0]
+            is_whole = getattr(codec, "decimals", None) == 0 and number.is_integer()
+            found[label] = np.full(len(values), int(number) if is_whole else number)
+        elif rng is not None or kind == Kind.GAUSSIAN:
+            found[label] = codec.draw(values, rng or np.random.default_rng(0))
+        else:
+            found[label] = codec.typical(np.eye(codec.unit().n_states)[values])
+    return found
+
+
+def _table(model: Model, columns: dict[Label, Array]) -> Any:
+    """A DataFrame, or an array if the model's table had no header."""
+    import pandas as pd
+
+    assert model.encoding is not None
+    frame = pd.DataFrame(columns)
+    for codec in model.encoding.codecs_of(model.units):
+        if [str(label).lower() for label in codec.headings()] == ["false", "true"]:
+            frame[codec.name] = frame[codec.name] == codec.headings()[1]
+    return frame if model.encoding.has_header else frame.to_numpy()
