@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import pgmbm
 from pgmbm import Model
 from pgmbm.io.models.formats import FORMATS, write
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError
@@ -17,6 +18,7 @@ from tests.strategies import random_states
 SAMPLES = {
     "uai": "MARKOV\n2\n2 3\n2\n1 0\n2 1 0\n2\n0.5 1\n6\n1 2 0 4 5 6\n",
     "gset": "4 3\n1 2 1\n2 3 -1\n3 1 1\n",
+    "biqmac": "3 5\n1 1 -4\n2 2 -3\n3 3 -7\n1 2 5\n2 3 1\n",
     "qubo": "c note\np qubo 0 4 1 2\n0 0 -1.5\nc links\n0 1 2\n1 2 -3\n",
     "coo": "# vartype=SPIN\n2 2 1e-05\n2 7 2.\n7 2 -0.5\n",
     "cnf": "c note\np  cnf 3  2 \n 1 -2\n3 0 -1 0\n%\n0\n",
@@ -49,6 +51,21 @@ def test_qubo_gives_its_value(read):
     model = read(SAMPLES["qubo"])
     assert (model.labels, model.notes.objective[0]) == ((0, 1, 2, 3), "qubo")
     assert objective(model, [[1, 0, 0, 0], [1, 1, 1, 1]]).tolist() == [-1.5, -2.5]
+
+
+def test_a_diagonal_makes_it_a_qubo_whose_pairs_count_twice(read):
+    program = pgmbm.compile(read(SAMPLES["biqmac"]), backend="scipy")
+    assert program.model.notes.objective[0] == "qubo"
+    assert [program.anneal(maximize=m, sweeps=9, rng=0).objective for m in (False, True)] == [
+        -11,
+        3,
+    ]
+    assert objective(read("2 1\n2 1 5\n", "no_diagonal.sparse"), [1, 1]) == 10
+
+
+def test_a_published_qubo_has_its_minimum(instances, read):
+    model = read((instances / "hard" / "gka1a.sparse").read_text())
+    assert pgmbm.compile(model, backend="scipy").anneal(sweeps=100, rng=0).objective == -3414
 
 
 def test_coo_adds_repeats_and_skips_nothing(read):
@@ -98,6 +115,9 @@ def test_files_are_read_and_recognised_however_they_were_saved(read, name):
         ("gset", "3 1\n1 2\n", "line 2: expected a line 'i j weight'"),
         ("gset", "3 1\n1 2 0,5\n", "line 2: expected a weight"),
         ("gset", "1000000000000 0", "line 1: .*vertices are declared"),
+        ("gset", "2 2\n1 2 1\n2 2 1\n", "line 3: .*no loops; .*biqmac"),
+        ("biqmac", "2 2\n1 2 1\n2 1 1\n", "line 2: .*keep one triangle"),
+        ("qubo", "c\nc energy offset = 1,5\np qubo 0 1 0 0\n", "line 2: expected the energy"),
         ("qubo", "0 1 2\n", "line 1: expected the header"),
         ("qubo", "c\np qubo 0 2 0 1\n0 2 1\n", "line 3: expected a node"),
         ("qubo", "p qubo 0 2 1 1\n0 1 1\n", "line 1: .*but 1 follow"),
@@ -142,14 +162,21 @@ def test_missing_files_and_folders(tmp_path, format):
 
 @pytest.mark.parametrize("name", ["out.npz", "out.qubo", "out.coo", "out.coo.gz"])
 def test_writing_loses_nothing(tmp_path, name):
-    model = Model.from_terms({0: 1e-20, (0, 1): 0.1, (1, 2): 0.0, (0, 2): -1e30})
+    model = Model.from_terms({(): 1 / 3, 0: 1e-20, (0, 1): 0.1, (1, 2): 0.0, (0, 2): -1e30})
     write(model, tmp_path / name)
     assert load((tmp_path / name).rename(tmp_path / "unnamed")) == model
 
 
+def test_a_graph_is_written_as_a_qubo_with_the_same_energies(tmp_path, read):
+    graph, bits = read(SAMPLES["gset"]), np.array(list(itertools.product([0, 1], repeat=4)))
+    pgmbm.passes.ToBinary().apply(graph).save(tmp_path / "g.qubo")
+    assert (tmp_path / "g.qubo").read_text().startswith("c energy offset = 1.0\np qubo")
+    assert load(tmp_path / "g.qubo").energy(bits).tolist() == graph.energy(2 * bits - 1).tolist()
+
+
 def test_coo_keeps_lone_units_and_dimod_reads_it(tmp_path, read):
     coo = pytest.importorskip("dimod.serialization.coo")
-    model = Model.from_terms({(9, 4): 1e-7, (5, 5): 0}, unit_type="spin")
+    model = Model.from_terms({(): 2, (9, 4): 1e-7, (5, 5): 0}, unit_type="spin")
     write(model, tmp_path / "out.coo")
     theirs = coo.loads((tmp_path / "out.coo").read_text())
     assert (set(theirs.variables), theirs.get_quadratic(4, 9)) == ({4, 5, 9}, -1e-7)
@@ -159,7 +186,6 @@ def test_coo_keeps_lone_units_and_dimod_reads_it(tmp_path, read):
     ("model", "name", "message"),
     [
         (Model.from_terms({"a": 1}, unit_type="spin"), "out.qubo", "not all binary"),
-        (Model.from_terms({"a": 1, (): 2}), "out.coo", "an offset"),
         (Model.from_terms({("a", "b", "c"): 1}), "out.qubo", "above order 2"),
         (Model.from_terms({}, tables={"a": [0, 1]}), "out.coo", "tables"),
         (Model.from_terms({"a": 1}), "out.cnf", "only read"),

@@ -1,5 +1,7 @@
 import csv
+import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -97,6 +99,37 @@ def test_evidence_layouts(file, text, expected):
 def test_malformed_evidence(file, text):
     with pytest.raises(FileError, match="line 1"):
         uai.read_evidence(file(text), MIXED)
+
+
+def test_evidence_after_the_tables_is_named(file):
+    text = "MARKOV\n2\n2 2\n1\n1 0\n2\n1 3\n"
+    for evidence in ("1 0 1", "2\n0 1\n1 0", "1\n1 1 0"):
+        with pytest.raises(FileError, match=r"line 8: .*evidence follows; .*--evidence"):
+            uai.read_model(file(text + evidence))
+    for nothing in ("0", "1\n0"):
+        assert log_z(uai.read_model(file(text + nothing))) == pytest.approx(math.log(8))
+
+
+#: Random models that pyAgrum 3.3 saved, and its marginals of them.
+PYAGRUM = Path(__file__).parent / "fixtures" / "pyagrum"
+
+
+@pytest.mark.parametrize("name", ["network.uai", "field.uai"])
+def test_pyagrums_files_have_its_marginals(name):
+    found = enumerate_states(uai.read_model(PYAGRUM / name)).marginals()
+    expected = json.loads((PYAGRUM / "marginals.json").read_text())[name]
+    assert len(expected) == len(found)
+    for unit, marginal in enumerate(expected):
+        assert found[unit] == pytest.approx(marginal, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["network.uai", "field.uai"])
+def test_comments_that_leave_the_order_in_doubt_are_refused(file, name):
+    text = (PYAGRUM / name).read_text()
+    own = "BAYES\n1\n2\n1\n1 0 # a\n2\n1 1"
+    for edited in (own, "# " + own, text.replace("   # c", "").replace("# {2, 3}", "")):
+        with pytest.raises(FileError, match=r"UAI has no comments\. pyAgrum"):
+            uai.read_model(file(edited))
 
 
 @pytest.mark.parametrize("name", ["out.uai", "out.LG", "out.uai.gz"])

@@ -4,7 +4,13 @@ import re
 
 import numpy as np
 
-from pgmbm.io.models.quadratic import lines_of, products_of, require_quadratic
+from pgmbm.io.models.quadratic import (
+    lines_of,
+    offset_lines,
+    products_of,
+    read_offset,
+    require_quadratic,
+)
 from pgmbm.io.models.tokens import Tokens, read_tokens
 from pgmbm.io.text import FilePath, write_lines
 from pgmbm.ir.errors import FileError
@@ -23,6 +29,7 @@ def read_model(path: FilePath, unit_type: str | None = None) -> Model:
     terms = tokens.records(0, "i j bias")
     numbers, pairs = np.unique(tokens.integers(terms[:, :2], "a variable"), return_inverse=True)
     products = products_of(pairs.reshape(-1, 2), tokens.reals(terms[:, 2], "a bias"))
+    products.append(read_offset(text))
     is_run = len(numbers) > 0 and numbers[-1] - numbers[0] == len(numbers) - 1
     labels = range(numbers[0], numbers[-1] + 1) if is_run else tuple(numbers.tolist())
     units = Units.uniform(Group("x", labels), Unit(_unit_type(text, unit_type)), len(labels))
@@ -60,4 +67,5 @@ def write_model(model: Model, path: FilePath, unit_type: str | None = None) -> N
     linear = np.append(biased, lone)[:, None][:, [0, 0]]
     kind = Kind(model.units.kind[0]) if model.n_units else kinds[0]
     lines = lines_of(numbers[linear], np.append(biases, np.zeros(len(lone))))
-    write_lines(path, [f"# vartype={kind.name}", *lines, *lines_of(numbers[pairs], weights)])
+    comments = [f"# vartype={kind.name}", *offset_lines(model, "#")]
+    write_lines(path, [*comments, *lines, *lines_of(numbers[pairs], weights)])

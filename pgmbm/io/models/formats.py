@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from pgmbm.io.models import cnf, coo, gset, model_file, qubo, uai
+from pgmbm.io.models import cnf, coo, model_file, qubo, triplets, uai
 from pgmbm.io.models.tokens import read_tokens
 from pgmbm.io.text import FilePath, plain_suffix
 from pgmbm.ir.arguments import as_path
@@ -28,7 +28,8 @@ def _coo_of(unit_type: str) -> Format:
 FORMATS = {
     "npz": Format((".npz",), model_file.load, model_file.save),
     "uai": Format((".uai", ".lg"), uai.read_model, uai.write_model),
-    "gset": Format((".gset",), gset.read_model),
+    "gset": Format((".gset",), triplets.read_graph),
+    "biqmac": Format((".sparse",), triplets.read_qubo),
     "qubo": Format((".qubo",), qubo.read_model, qubo.write_model),
     "coo": Format((".coo",), coo.read_model, coo.write_model),
     "coo-spin": _coo_of("spin"),
@@ -101,7 +102,7 @@ def _by_content(path: FilePath) -> str:
     line = first[1].strip()
     for name, pattern in _FIRST_LINES.items():
         if re.fullmatch(pattern, line, re.IGNORECASE):
-            return name
+            return "biqmac" if name == "gset" and triplets.DIAGONAL.search(text) else name
     number = text.count(b"\n", 0, first.start()) + 1
     raise FileError(
         f"{path}, line {number}: no model format starts with "

@@ -1,13 +1,30 @@
 """Lines `i j bias`, the body of QUBO and COO files: E = sum bias x_i x_j, with `i i` linear."""
 
+import re
+
 import numpy as np
 
+from pgmbm.io.models.tokens import Tokens
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, require_numeric
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role
+
+_OFFSET = re.compile(rb"(?im)^[ \t]*[c#][ \t]+energy[ \t]+offset[ \t]*=(.*)|^.+")
+
+
+def read_offset(text: Tokens) -> Factors:
+    """The constant that `offset_lines` wrote, as factors of no units."""
+    tokens = Tokens(text.path, _OFFSET.sub(rb"\1", text.text))
+    values = tokens.reals(np.arange(len(tokens)), "the energy offset")
+    return Factors.of(np.empty((len(values), 0), np.int64), 0 - values)
+
+
+def offset_lines(model: Model, comment: str) -> list[str]:
+    """Neither format has a place for a constant, and other readers skip a comment."""
+    return [f"{comment} energy offset = {-float(model.offset)!r}"] if model.offset else []
 
 
 def products_of(pairs: Array, biases: Array) -> list[Factors]:
@@ -34,7 +51,6 @@ def require_quadratic(model: Model, name: str, kinds: tuple[Kind, ...]) -> None:
         ((units.role == Role.INPUT).any(), "input units"),
         (model.table_groups, "tables"),
         (max(model.products, default=0) > 2, "factors above order 2"),
-        (model.offset != 0, f"an offset ({model.offset:.6g})"),
     ):
         if is_faulty:
             raise InvalidValueError(

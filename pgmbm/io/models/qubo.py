@@ -1,6 +1,12 @@
 """qbsolv's QUBO files: `p qubo 0 maxNodes nNodes nCouplers`, then `i j w` with nodes from 0."""
 
-from pgmbm.io.models.quadratic import lines_of, products_of, require_quadratic
+from pgmbm.io.models.quadratic import (
+    lines_of,
+    offset_lines,
+    products_of,
+    read_offset,
+    require_quadratic,
+)
 from pgmbm.io.models.tokens import read_tokens
 from pgmbm.io.text import FilePath, write_lines
 from pgmbm.ir.model import Model
@@ -13,7 +19,8 @@ _HEADER = "p qubo 0 maxNodes nNodes nCouplers"
 
 def read_model(path: FilePath) -> Model:
     """Bits 0 to maxNodes - 1 with E = sum w x_i x_j."""
-    tokens = read_tokens(path).without(rb"^[ \t]*[cC].*|#.*")
+    text = read_tokens(path)
+    tokens = text.without(rb"^[ \t]*[cC].*|#.*")
     start = tokens.header(_HEADER, fixed=2)
     n_units = tokens.integer(3, "maxNodes")
     declared = tokens.integer(4, "nNodes") + tokens.integer(5, "nCouplers")
@@ -23,7 +30,7 @@ def read_model(path: FilePath) -> Model:
         message = f"the header declares {declared:,} nodes and couplers, but {len(terms):,} follow"
         raise tokens.error(4, message)
     pairs = tokens.integers(terms[:, :2], "a node", high=n_units - 1)
-    products = products_of(pairs, tokens.reals(terms[:, 2], "a weight"))
+    products = [*products_of(pairs, tokens.reals(terms[:, 2], "a weight")), read_offset(text)]
     units = Units.uniform(Group("x", range(n_units)), Unit("binary"), n_units)
     return tokens.model(units, products, notes=Notes(objective=("qubo", 1.0, 0.0)))
 
@@ -33,4 +40,5 @@ def write_model(model: Model, path: FilePath) -> None:
     require_quadratic(model, "QUBO", (Kind.BINARY,))
     (nodes, biases), (couplers, weights) = model.factors(1), model.factors(2)
     header = f"p qubo 0 {model.n_units} {len(nodes)} {len(couplers)}"
-    write_lines(path, [header, *lines_of(nodes[:, [0, 0]], biases), *lines_of(couplers, weights)])
+    terms = [*lines_of(nodes[:, [0, 0]], biases), *lines_of(couplers, weights)]
+    write_lines(path, [*offset_lines(model, "c"), header, *terms])

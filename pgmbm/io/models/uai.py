@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.io.models import pyagrum
 from pgmbm.io.models.tokens import Tokens, read_tokens
 from pgmbm.io.text import FilePath, plain_suffix, write_lines
 from pgmbm.ir.arguments import Array
@@ -33,6 +34,8 @@ _MAX_COPIES = 1000
 def read_model(path: FilePath) -> Model:
     """Variables become units 0 to n - 1: binary if they have two states, else categorical."""
     tokens = read_tokens(path)
+    if b"#" in tokens.text:
+        tokens = pyagrum.as_standard(tokens)
     if tokens.word(0).upper() not in ("MARKOV", "BAYES"):
         raise tokens.unexpected(0, "MARKOV or BAYES")
     n_units = tokens.integer(1, "the number of variables")
@@ -99,7 +102,13 @@ def _table_starts(tokens: Tokens, first: int, sizes: Array) -> Array:
     if end > len(tokens):
         raise tokens.unexpected(end, f"all the entries of {len(sizes):,} tables")
     if end < len(tokens):
-        raise tokens.unexpected(end, f"the end of the file after {len(sizes):,} tables")
+        rest, what = tokens.values[end:], f"the end of the file after {len(sizes):,} tables"
+        first = _first_pair(rest)
+        if len(rest) != first + 2 * rest[first - 1] or (np.floor(rest) != rest).any():
+            raise tokens.unexpected(end, what)
+        if len(rest) > first:
+            remedy = "move it to a file of its own, for --evidence or load_evidence"
+            raise tokens.error(end, f"expected {what}, but evidence follows; {remedy}")
     return starts
 
 
@@ -138,14 +147,17 @@ def _log_of_text(word: bytes) -> float:
         return math.nan
 
 
+def _first_pair(numbers: Array) -> int:
+    """In evidence, a count comes before the pairs. The layout of 2010 counts the samples too."""
+    return 2 if len(numbers) and numbers[0] == 1 and len(numbers) % 2 == 0 else 1
+
+
 def read_evidence(path: FilePath, model: Model) -> dict[Label, int]:
     """{label: value}. The file counts units in the model's order, and their states from 0."""
     tokens, units = read_tokens(path), model.units
-    count = tokens.integer(0, "the number of observed variables")
-    first = 1
-    if count == 1 and len(tokens) % 2 == 0:  # the layout of 2010, which counts samples first
-        count, first = tokens.integer(1, "the number of observed variables"), 2
-    elif count == 0:
+    first = _first_pair(tokens.values)
+    count = tokens.integer(first - 1, "the number of observed variables")
+    if count == 0 and first == 1:
         return {}
     if len(tokens) != first + 2 * count:
         raise tokens.error(
