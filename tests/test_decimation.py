@@ -147,6 +147,14 @@ def test_lifting_draws_from_the_conditional(model, data, seed):
     assert not found[exact.probabilities == 0].any()
 
 
+def test_lifting_a_maximised_unit_takes_each_of_its_best_states_and_no_other():
+    units = {"c": Unit("categorical", states=4), "x": Unit()}
+    table = [[0.1 + 0.2, 1], [0.3, 0], [0.3 - 1e-9, -np.inf], [0.3, 0]]
+    model = Model.from_terms({}, units=units, tables={("c", "x"): table})
+    lifted = Decimate("c", maximize=True).rewrite(model).lift([[0], [1]] * 100, rng=0)
+    assert set(map(tuple, lifted.tolist())) == {(0, 0), (1, 0), (3, 0), (0, 1)}
+
+
 @pytest.mark.parametrize("gated", [{}, {("x", "y", "s"): 0.3}])
 def test_lifted_gaussians_have_the_conditional_mean_and_covariance(gated):
     units = {"x": Unit("gaussian", sigma=0.8), "y": Unit("gaussian"), "s": Unit("spin")}

@@ -136,6 +136,14 @@ def test_bad_keywords(keywords, message):
         SAMPLER.sample_ising({"a": 1}, {}, **keywords)
 
 
+@pytest.mark.parametrize("vartype", ["SPIN", "BINARY"])
+@pytest.mark.parametrize("bias", [1, 0.1])
+def test_reads_reach_every_ground_state_of_a_frustrated_ring(vartype, bias):
+    ring = dimod.BQM.from_ising({}, {(i, (i + 1) % 5): bias for i in range(5)})
+    samples = SAMPLER.sample(ring.change_vartype(vartype, False), num_reads=600, seed=0)
+    assert samples.aggregate().record.energy == pytest.approx([-3 * bias] * 10)
+
+
 def test_unknown_keywords_warn():
     with pytest.warns(dimod.exceptions.SamplerUnknownArgWarning):
         SAMPLER.sample_ising({"a": 1}, {}, annealing_time=20)

@@ -42,10 +42,10 @@ class Problem:
 
         return states[:, np.isin(identities(everyone), identities(self.model.units))]
 
-    def lift(self, states: Array) -> Array:
+    def lift(self, states: Array, rng: np.random.Generator) -> Array:
         """States of `model` as states of `original`, as users get them."""
         if self._rewrite is not None:
-            states = self._rewrite.lift(states)
+            states = self._rewrite.lift(states, rng)
         if len(self._fixed):
             places = self._fixed - np.arange(len(self._fixed))
             states = np.insert(states.astype(np.float64), places, self._values, axis=1)

@@ -38,9 +38,11 @@ class Solutions:
         return f"<Solutions: {len(self.states):,} reads, best energy {self.best_energy:.10g}>"
 
 
-def judge(problem: Problem, annealer: Annealer, states: Array) -> Solutions:
+def judge(
+    problem: Problem, annealer: Annealer, states: Array, rng: np.random.Generator
+) -> Solutions:
     """Lift states of `problem.model`, and find their energies in the original."""
-    states = problem.lift(states)
+    states = problem.lift(states, rng)
     found = quick_energies(problem.original, states)
     feasible = found < np.inf
     if not feasible.any():

@@ -84,7 +84,7 @@ def anneal(
         states = _until_feasible(problem, run, stiffen, sweeps or 0)
     else:
         states = _until_deadline(problem, annealer, run, stiffen, sweeps, started, seconds)
-    return judge(problem, annealer, states)
+    return judge(problem, annealer, states, source)
 
 
 def _count_reads(reads: int | None, starts: Array | None) -> int:

@@ -18,6 +18,9 @@ from pgmbm.passes.decimation.reduction import Reduction
 from pgmbm.passes.decimation.stars import star_tables
 from pgmbm.passes.expansion import table_products
 
+#: Scores this near, as a share of the largest, differ only by the rounding of their sums.
+_TIE = 16 * np.finfo(float).eps
+
 
 def remove_round(reduction: Reduction, batches: list[Array], temperature: float) -> list[Factors]:
     """Remove the centres of these stars. Returns the tables that they leave, for the caller."""
@@ -30,8 +33,7 @@ def remove_round(reduction: Reduction, batches: list[Array], temperature: float)
         scores = scores.reshape(*scores.shape[:2], -1)
         if temperature == 0:
             reduced = scores.max(axis=1)
-            best = scores.argmax(axis=1).astype(np.min_scalar_type(scores.shape[1]))
-            reduction.steps.append(partial(_look_up, units, stars, best))
+            reduction.steps.append(partial(_look_up, units, stars, *_best_states(scores, reduced)))
         else:
             scores /= temperature
             reduced = temperature * _log_sum_exp(scores)
@@ -92,13 +94,32 @@ def _store(units: Units, centres: Array, numbers: Array, values: Array) -> None:
     values[centres] = numbers.astype(values.dtype) * (1 + is_spin) - is_spin
 
 
+def _best_states(scores: Array, tops: Array) -> tuple[Array, Array]:
+    """(stars, columns, states) with the best states first, and (stars, columns): how many tie."""
+    scale = np.abs(np.where(scores == -np.inf, 0, scores)).max(axis=(1, 2), keepdims=True)
+    is_best = (scores >= tops[:, None] - _TIE * scale).transpose(0, 2, 1)
+    counts, dtype = is_best.sum(axis=2), np.min_scalar_type(scores.shape[1])
+    ranked = np.argsort(~is_best, axis=2, kind="stable")[:, :, : counts.max()]
+    return np.ascontiguousarray(ranked, dtype), counts.astype(dtype)
+
+
 def _look_up(
-    units: Units, stars: Array, best: Array, values: Array, rng: np.random.Generator
+    units: Units,
+    stars: Array,
+    ranked: Array,
+    counts: Array,
+    values: Array,
+    rng: np.random.Generator,
 ) -> None:
+    """Ties are broken at random, so that every minimum can be reached."""
+    _, n_columns, most = ranked.shape
     for part in row_chunks(len(stars), values.shape[1]):
-        starts = np.arange(part.start, part.stop)[:, None] * best.shape[1]
-        numbers = best.take(starts + joint_states(units, stars[part, 1:], values))
-        _store(units, stars[part, 0], numbers, values)
+        starts = np.arange(part.start, part.stop)[:, None] * n_columns
+        places = starts + joint_states(units, stars[part, 1:], values)
+        if most > 1:
+            picks = rng.random(places.shape) * counts.take(places)
+            places = places * most + picks.astype(np.int64)
+        _store(units, stars[part, 0], ranked.take(places), values)
 
 
 def _draw(

@@ -41,7 +41,7 @@ class Rewrite:
     def lift(self, states: Any, rng: Seed = None) -> Array:
         """(rows, units of `model`) -> (rows, original units), or one state for one.
 
-        Summed units are drawn from their exact conditional; maximised ones take a best state.
+        Summed units are drawn from their exact conditional; maximised ones take any best state.
         """
         if self._steps is None:
             raise InvalidValueError("lifting needs numbers; substitute symbols before decimating")
