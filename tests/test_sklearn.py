@@ -8,6 +8,7 @@ import pytest
 from scipy import sparse
 from scipy.special import log_expit
 from sklearn.datasets import load_digits, load_iris
+from sklearn.ensemble import BaggingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.neural_network import BernoulliRBM
@@ -122,6 +123,26 @@ def test_the_classifier_learns_what_no_linear_one_can():
     y = np.where((X > 100).sum(axis=1) == 1, "odd", "even")
     classifier = BoltzmannClassifier(16, learning_rate=0.2, n_iter=20, random_state=0)
     assert classifier.fit(X[:200], y[:200]).score(X[200:], y[200:]) > 0.85
+
+
+@pytest.mark.parametrize("weights", [[1, 0, 1], [0, 0.3, 1], [0, 1, 0]])
+def test_a_class_without_weight_is_listed_and_never_predicted(weights):
+    X, y = load_iris(return_X_y=True)
+    ours, theirs = (
+        classifier.fit(X, np.array([*"abc"])[y], sample_weight=np.array(weights)[y])
+        for classifier in (BoltzmannClassifier(4, random_state=0), LogisticRegression(max_iter=999))
+    )
+    assert ours.classes_.tolist() == theirs.classes_.tolist() == [*"abc"]
+    assert (ours.predict_proba(X).max(axis=0) > 0).tolist() == [w > 0 for w in weights]
+    kept = X[np.array(weights)[y] > 0]
+    assert (ours.predict(kept) == theirs.predict(kept)).mean() > 0.8
+
+
+def test_bagging_survives_a_bag_without_the_rare_class():
+    X, y = np.random.default_rng(0).normal(size=(60, 2)), np.arange(60) < 2
+    bagging = BaggingClassifier(BoltzmannClassifier(2, n_iter=2), 20, random_state=0).fit(X, y)
+    assert any(not y[bag].any() for bag in bagging.estimators_samples_)
+    assert bagging.predict_proba(X).sum(axis=1) == pytest.approx(np.ones(60))
 
 
 def test_both_work_in_a_grid_search_with_two_jobs():

@@ -80,7 +80,7 @@ class BoltzmannEstimator(BaseEstimator):  # type: ignore[misc]
     def _train(
         self, model: Model, rows: Any, weights: Any, rng: np.random.Generator, **defaults: Any
     ) -> None:
-        defaults |= {"epochs": self.n_iter, "batch_size": self.batch_size}
+        defaults = {"epochs": self.n_iter, "batch_size": self.batch_size} | defaults
         given = dict(self.train_options or {})
         # The user's method or optimizer may have no use for some of the estimator's own choices.
         options = with_ignored_reset(defaults | given) | given

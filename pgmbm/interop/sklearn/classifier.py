@@ -42,7 +42,7 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
 
     Attributes
     ----------
-    classes_ : the labels, sorted
+    classes_ : the labels, sorted, and with probability 0 if all their rows have weight 0
     model_, history_, n_iter_ : the `pgmbm.Model`, its training history, and the epochs run
     """
 
@@ -79,19 +79,25 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
         by_class = np.argsort(y, kind="stable")
         numbers, weights = training_order(X, sample_weight, by_class)
         X, rng = X[numbers], self._generator()
-        self.classes_, states = np.unique(y[numbers], return_inverse=True)
+        self.classes_, classes = np.unique(y, return_inverse=True)
+        # A class without weight gets no state, since training would never bring it down to 0.
+        self._modelled, states = np.unique(classes[numbers], return_inverse=True)
         if len(self.classes_) < 2:
             raise InvalidValueError("the rows hold one class, but a classifier needs at least two")
         needs_scaling = not is_within_unit_range(X)
         parts = [dense(X) if needs_scaling else X, states[:, None].astype(X.dtype)]
         rows = sparse.hstack(parts, "csr") if sparse.issparse(parts[0]) else np.hstack(parts)
 
-        label = Units.uniform(Group("y"), Unit("categorical", states=len(self.classes_)), 1)
+        label = Units.uniform(Group("y"), Unit("categorical", states=len(self._modelled)), 1)
         observed = [self._features(Unit("gaussian", "input")), label]
         # Small weights would leave the hidden units on a plateau, where the classifier is linear.
         model = self._untrained(observed, rows, rng, scale=2 / X.shape[1] ** 0.5)
+        model = Dense(("y", ["v", "h"]), scale=0.1).apply(model, rng=rng)
+        if len(self._modelled) == 1:  # it is certain, whatever the weights
+            self._train(model, rows, weights, rng, epochs=0)
+            return self
         self._train(
-            Dense(("y", ["v", "h"]), scale=0.1).apply(model, rng=rng),
+            model,
             rows,
             weights,
             rng,
@@ -106,7 +112,10 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
     def predict_proba(self, X: Any) -> Array:
         """The exact probability of each of `classes_`."""
         check_is_fitted(self, "model_")
-        return self._program(self.model_).predict_proba(self._validated(X), method="exact")
+        modelled = self._program(self.model_).predict_proba(self._validated(X), method="exact")
+        probabilities = np.zeros((len(modelled), len(self.classes_)))
+        probabilities[:, self._modelled] = modelled
+        return probabilities
 
     def predict(self, X: Any) -> Array:
         """The likeliest of `classes_`."""
