@@ -121,6 +121,33 @@ def test_a_bad_spec_names_the_line_and_keeps_the_last_result(folder, old, new, m
     assert [path.read_text() for path in (folder / "out").iterdir()] == ["earlier"]
 
 
+@pytest.mark.parametrize("name", ["spec.yaml", "spec.toml", "spec.json"])
+def test_any_blank_may_be_a_no_break_space(folder, name):
+    (folder / "spec.toml").write_text(TOML)
+    (folder / "spec.json").write_text(json.dumps(read(folder / "spec.yaml").content))
+    text, expected = (folder / name).read_text(), parse(folder / name).spec
+    places = [at for at, letter in enumerate(text) if letter == " "]
+    for pasted in (
+        text.replace(" ", "\u202f"),
+        *(f"{text[:i]}\xa0{text[i + 1 :]}" for i in places),
+    ):
+        (folder / name).write_text(pasted, "utf-8")
+        assert parse(folder / name).spec == expected, pasted
+
+
+def test_a_no_break_space_stays_within_a_name_and_not_at_its_end(folder):
+    for written, meant in (("Q1:\xa0age", "Q1:\xa0age"), ("\xa0b", "b"), ("b\xa0", "b")):
+        (folder / "a.yaml").write_text(f"model:\n  terms:\n  - units:\n    - {written}\n", "utf-8")
+        assert pgmbm.run(folder / "a.yaml").model.labels == (meant,)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.toml"])
+def test_a_fault_of_syntax_shows_its_line(folder, name):
+    (folder / name).write_text("\n```\n")
+    with pytest.raises(PgmbmError, match=f"not valid {name[2:].upper()}: .*line 2.*in '```'"):
+        parse(folder / name)
+
+
 def test_an_unknown_key_in_toml_has_its_line(folder):
     (folder / "spec.toml").write_text(TOML.replace("epochs", "epocs"))
     with pytest.raises(PgmbmError, match="line 10"):

@@ -1,6 +1,7 @@
 """YAML, JSON and TOML text as plain data, and the line that a key stands on."""
 
 import io
+import json
 import re
 import tomllib
 import warnings
@@ -37,6 +38,10 @@ class Document:
 
 
 def read(path: Path) -> Document:
+    return from_text(text_of(path), path)
+
+
+def text_of(path: Path) -> str:
     text = read_text(path, "a spec is YAML, TOML or JSON")
     if not text.strip():
         raise FileError(f"{path} is empty")
@@ -45,10 +50,19 @@ def read(path: Path) -> Document:
             f"{path} has {len(text):,} characters, and the limit for a spec is "
             f"{limits.MAX_SPEC_LENGTH:,}; keep data and large models in files of their own"
         )
+    return text
+
+
+def from_text(text: str, path: Path) -> Document:
     parsers: dict[str, Callable[[str], Any]] = {".json": from_json, ".toml": _parse_toml}
     parse = parsers.get(path.suffix.lower(), parse_yaml)
     try:
         return Document(parse(text), path, text)
+    except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
+        number = re.search(r"line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1 if number else -1].strip()
+        language = path.suffix[1:].upper()
+        raise FileError(f"{path}: not valid {language}: {error}, in {line[:60]!r}") from None
     except ValueError as error:
         raise FileError(f"{path}: {error}") from None
 

@@ -1,6 +1,7 @@
 """From a file or a mapping, with overrides, to a checked spec."""
 
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,10 +13,13 @@ from pydantic import ValidationError
 
 from pgmbm.ir.arguments import as_path, mapping
 from pgmbm.ir.errors import InvalidValueError, PgmbmError
-from pgmbm.spec.document import Document, read
+from pgmbm.spec.document import Document, from_text, text_of
 from pgmbm.spec.schema import Spec, spec_type
 
 SpecSource: TypeAlias = str | PathLike[str] | Mapping[str, Any]
+
+#: Unicode's spaces, which no parser takes for blanks.
+_ODD_BLANK = "[\xa0\u2000-\u200a\u202f\u205f\u3000]"
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,24 @@ class Parsed:
 
 def parse(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Parsed:
     """`overrides` maps dotted keys, such as "train.epochs" or "passes.0.xbm.phi", to values."""
-    document = Document(source) if isinstance(source, Mapping) else read(as_path(source))
-    return parse_document(document, overrides)
+    if isinstance(source, Mapping):
+        return parse_document(Document(source), overrides)
+    path = as_path(source)
+    text = text_of(path)
+    # A no-break space comes with text pasted from a page, but a column's name may hold one too.
+    if (plain := re.sub(_ODD_BLANK, " ", text)) != text:
+        with suppress(PgmbmError):
+            if not _has_loose_blank((document := from_text(text, path)).content):
+                return parse_document(document, overrides)
+    return parse_document(from_text(plain, path), overrides)
+
+
+def _has_loose_blank(value: Any) -> bool:
+    """At an end of a key or a value, or before a comment, where it cannot be part of a name."""
+    if isinstance(value, dict | list):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return any(map(_has_loose_blank, items))
+    return isinstance(value, str) and bool(re.search(f"^{_ODD_BLANK}|{_ODD_BLANK}($|#)", value))
 
 
 def parse_document(document: Document, overrides: Mapping[str, Any] | None) -> Parsed:
