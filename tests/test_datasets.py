@@ -136,3 +136,8 @@ def test_faults_say_what_to_do(tmp_path, monkeypatch):
         load_dataset("mnst")
     with pytest.raises(InvalidValueError, match="'train', 'test'"):
         load_dataset("mnist", "valid")
+
+
+def test_mnist_comes_from_its_mirror(offline):
+    folders = {download.url.rpartition("/")[0] for download in offline["mnist"].downloads.values()}
+    assert folders == {"https://ossci-datasets.s3.amazonaws.com/mnist"}

@@ -35,7 +35,7 @@ class Dataset:
 _SPLITS = ("train", "valid", "test")
 _LAROCHELLE = "Larochelle & Murray 2011"
 _MARLIN = "Marlin, Swersky, Chen & de Freitas 2010"
-_MNIST = "http://yann.lecun.com/exdb/mnist"
+_MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"  # a mirror; the authors' page is gone
 _BINARIZED = "http://www.cs.toronto.edu/~larocheh/public/datasets/binarized_mnist"
 _DEBD = "https://github.com/UCLA-StarAI/Density-Estimation-Datasets/raw/37d53c1/datasets"
 _DNA = "https://github.com/mgermain/MADE/raw/HEAD/datasets/dna.npz"
