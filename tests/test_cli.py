@@ -159,7 +159,8 @@ def test_divergence_and_truncation_spare_a_good_result(folder):
     answer("run training.yaml --out out")
     results = [folder / "out" / name for name in ("model.npz", "metrics.json", "spec.yaml")]
     before = {path: path.read_bytes() for path in results}
-    result = call("run training.yaml --out out --set train.learning_rate=50 --set train.epochs=99")
+    diverging = "--set train.learning_rate=50 --set train.epochs=99"
+    result = call(f"run training.yaml --out out --overwrite {diverging}")
     assert (result.exit_code, "diverged" in result.stderr) == (2, True)
     assert {path: path.read_bytes() for path in results} == before
     (folder / "cut.npz").write_bytes(before[folder / "out/model.npz"][:-40])

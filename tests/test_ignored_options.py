@@ -1,10 +1,15 @@
 """An option is obeyed or refused."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 import pgmbm
 from pgmbm import PgmbmError
+from pgmbm.infer import importance
 from pgmbm.interop.sklearn import BoltzmannClassifier
 from pgmbm.train.options import Method
 
@@ -57,3 +62,30 @@ def test_an_estimators_own_choices_are_not_held_against_the_user():
     options = {"optimizer": "lbfgs", "center": False, "batch_size": "all"}
     classifier = BoltzmannClassifier(2, backend="scipy", train_options=options, random_state=0)
     assert classifier.fit(ROWS, ROWS[:, 0]).score(ROWS, ROWS[:, 0]) == 1
+
+
+@pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")
+def test_thermodynamics_gives_ais_the_effort_asked_for(monkeypatch):
+    runs, forward = [], importance.forward
+    monkeypatch.setattr(importance, "forward", lambda *a: runs.append(forward(*a)) or runs[-1])
+    program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0), backend="scipy")
+    program.thermodynamics([1, 2], method="gibbs", chains=32, sweeps=20, burn_in=5, rng=0)
+    assert [(run.chains, run.steps) for run in runs] == [(32, 20)] * 2
+
+
+@pytest.mark.parametrize("name", ["burn_in", "thin"])
+def test_a_sum_refuses_what_only_chains_in_equilibrium_have(name):
+    program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
+    with pytest.raises(PgmbmError, match=f"{name} has no effect"):
+        program.log_partition(method="ais", **{name: 5})
+    with pytest.raises(PgmbmError, match=f"{name} has no effect"):
+        program.log_prob(ROWS, **{name: 5})
+
+
+@pytest.mark.parametrize("backend", ["numba", "scipy"])
+def test_without_the_compiler_only_its_backend_is_refused(tmp_path, backend):
+    pgmbm.rbm(3, 2, rng=0).save(path := tmp_path / "m.npz")
+    line = [sys.executable, "-m", "pgmbm", "anneal", path, "--sweeps", "5", "--backend", backend]
+    done = subprocess.run(line, env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, capture_output=True)
+    expected = (2, True) if backend == "numba" else (0, False)
+    assert (done.returncode, b"NUMBA_DISABLE_JIT is set" in done.stderr) == expected

@@ -285,7 +285,7 @@ def test_temperatures_beyond_the_chains_are_refused(method, unit_type, temperatu
 
 def test_arguments_are_neither_ignored_nor_left_to_numpy():
     program = pgmbm.compile(clique(2, 0.1))
-    with pytest.warns(PgmbmWarning, match="sweeps has no effect"):
+    with pytest.raises(PgmbmError, match="sweeps has no effect"):
         program.trace(1, sweeps=5, burn_in=0)
     with pytest.raises(PgmbmError, match="list of temperatures"):
         program.thermodynamics([1], temperature=2)

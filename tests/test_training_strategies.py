@@ -228,7 +228,7 @@ def test_pruning_goes_on_where_a_cut_would_leave_no_distribution():
         Model.from_terms(dict.fromkeys(pairs, 0), unit_type="gaussian")
         for pairs in ([(0, 1), (1, 2), (0, 2)], [(0, 1), (1, 2)])
     )
-    options = {"optimizer": "lbfgs", "epochs": 30, **EXACT}
+    options = {"optimizer": "lbfgs", "epochs": 30, "method": "exact", "weight_decay": 0}
     found = fitted(whole, rows, prune={"n_weights": 2}, **options)[0].model.terms()
     assert found == pytest.approx(fitted(chain, rows, **options)[0].model.terms(), abs=1e-4)
 

@@ -86,6 +86,9 @@ def ask(
     temperature = positive("temperature", temperature)
     for name in effort:
         one_of("argument", name, [*_COMMON, *(field.name for field in fields(Effort))])
+    for name in ("burn_in", "thin"):
+        if effort.get(name) is not None and "gibbs" not in methods:
+            raise InvalidValueError(f"{name} has no effect on a sum; give chains or sweeps")
     decimated_at = model.notes.decimated_at
     if decimated_at is not None and not (
         isinstance(decimated_at, Real) and math.isclose(decimated_at, temperature, rel_tol=1e-12)

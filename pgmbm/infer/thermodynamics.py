@@ -10,7 +10,7 @@ from pgmbm.infer import exact
 from pgmbm.infer.averages import average
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.likelihood import log_partition
-from pgmbm.infer.query import Effort, Query, given
+from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array, positive
 from pgmbm.ir.energy import energies
 from pgmbm.ir.errors import InvalidValueError
@@ -72,7 +72,7 @@ def thermodynamics(
 def _sampled(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[Array]:
     """log Z, and the mean and variance of E / T."""
     model = query.model
-    effort = Effort(target_error=query.effort.target_error)
+    effort = replace(query.effort, burn_in=None, thin=None)
     log_z = log_partition(replace(query, method="ais", effort=effort), evidence)
 
     def powers(slots: Array) -> Array:
