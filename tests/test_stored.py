@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning
+from pgmbm.cli import app
 from tests import release_0_1 as release
 
 
@@ -66,6 +68,28 @@ def test_a_checkpoint_with_gaps_goes_on_and_then_holds_no_row():
     expected = pgmbm.load("gaps_after_4_epochs.npz").terms()
     assert program.model.terms() == pytest.approx(expected, abs=1e-5)
     assert not holds_rows()
+
+
+@pytest.mark.parametrize("name", release.STATES)
+def test_every_kind_of_state_is_taken_up(name):
+    backend, options = release.STATES[name]
+    shutil.copy(f"{name}.npz", "copy.npz")
+    kept, longer = release.program(backend), release.program(backend)
+    done = kept.fit(release.ROWS, epochs=2, checkpoint="copy.npz", resume=True, **options)
+    assert kept.model.terms() == pytest.approx(pgmbm.load(f"{name}_model.npz").terms())
+    more = longer.fit(release.ROWS, epochs=3, checkpoint=f"{name}.npz", resume=True, **options)
+    assert (len(more), more[0], more[1]) == (3, done[0], done[1])
+    assert longer.model != kept.model
+
+
+@pytest.mark.parametrize("line", [release.FIT, ["run", "fit/spec.yaml", "--out", "fit"]])
+def test_a_tables_run_goes_on_to_the_stored_model_and_scores(line):
+    model, stored = pgmbm.load("fit/model.npz"), json.loads(Path("fit/metrics.json").read_text())
+    result = CliRunner().invoke(app, [*line, "--resume", "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    assert pgmbm.load("fit/model.npz").terms() == pytest.approx(model.terms())
+    name = "valid_log_likelihood"
+    assert json.loads(result.stdout)[name] == pytest.approx(stored[name])
 
 
 def test_a_sweeps_cells_are_kept(monkeypatch):
