@@ -82,6 +82,13 @@ def test_a_sum_refuses_what_only_chains_in_equilibrium_have(name):
         program.log_prob(ROWS, **{name: 5})
 
 
+@pytest.mark.parametrize("name", ["sweeps", "thin", "target_error"])
+def test_a_drawn_fill_refuses_what_only_averages_have(name):
+    program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
+    with pytest.raises(PgmbmError, match=f"{name} has no effect .*; give chains or burn_in$"):
+        program.impute([[1, np.nan, 0]], "draw", method="gibbs", **{name: 5})
+
+
 @pytest.mark.parametrize("backend", ["numba", "scipy"])
 def test_without_the_compiler_only_its_backend_is_refused(tmp_path, backend):
     pgmbm.rbm(3, 2, rng=0).save(path := tmp_path / "m.npz")

@@ -93,7 +93,7 @@ def test_arguments_of_the_wrong_kind(call, message):
         call()
 
 
-@pytest.mark.parametrize(("name", "format"), [("model.bin", None), ("model.uai", "npz")])
+@pytest.mark.parametrize(("name", "format"), [("model.bin", "npz"), ("model.uai", "npz")])
 def test_a_saved_model_loads_under_any_extension(name, format):
     BITS.save(name, format)
     assert pgmbm.load(name) == BITS

@@ -129,6 +129,7 @@ def _drawn(query: Query, given: Rows) -> Array:
 
 
 def _from_chains(query: Query, rows: Array) -> Array:
+    query.effort.refuse("sweeps", "thin", "target_error", on="one draw a row")
     units, found = query.model.units, np.empty(rows.shape)
     each = query.effort.chains or (_CHAINS if np.isinf(query.parameters).any() else 1)
     sampler = sampler_for(query, units.observed, each * len(rows), 1, rows)

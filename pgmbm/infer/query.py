@@ -42,6 +42,13 @@ class Effort:
         if self.target_error is not None:
             positive("target_error", self.target_error)
 
+    def refuse(self, *names: str, on: str) -> None:
+        """For the settings that a query does not read."""
+        for name in names:
+            if getattr(self, name) is not None:
+                others = " or ".join(f.name for f in fields(self) if f.name not in names)
+                raise InvalidValueError(f"{name} has no effect on {on}; give {others}")
+
 
 @dataclass(frozen=True)
 class Query:
@@ -86,9 +93,9 @@ def ask(
     temperature = positive("temperature", temperature)
     for name in effort:
         one_of("argument", name, [*_COMMON, *(field.name for field in fields(Effort))])
-    for name in ("burn_in", "thin"):
-        if effort.get(name) is not None and "gibbs" not in methods:
-            raise InvalidValueError(f"{name} has no effect on a sum; give chains or sweeps")
+    asked = Effort(**effort)
+    if "gibbs" not in methods:
+        asked.refuse("burn_in", "thin", on="a sum")
     decimated_at = model.notes.decimated_at
     if decimated_at is not None and not (
         isinstance(decimated_at, Real) and math.isclose(decimated_at, temperature, rel_tol=1e-12)
@@ -106,7 +113,7 @@ def ask(
         raise InvalidValueError(
             f"the weights overflow at temperature {temperature:g}; raise it, or use map or anneal"
         ) from None
-    return Query(model, runtime, method, Effort(**effort), generator(rng))
+    return Query(model, runtime, method, asked, generator(rng))
 
 
 def given(model: Model, evidence: Mapping[Any, Any] | None) -> tuple[Array, Array]:

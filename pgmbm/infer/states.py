@@ -11,7 +11,7 @@ from pgmbm.infer.draws import draw, sampler_for
 from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.data import full_states, user_states
-from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.ir.errors import warn
 from pgmbm.ir.memory import require_room
 
 # Fewer draws from a chain would tell too little about its mixing.
@@ -53,9 +53,7 @@ def trace(
 ) -> Trace:
     """The query's effort overrules `chains` and `thin`. `kept` is that of `draw`."""
     units, effort = query.model.units, query.effort
-    for name in ("sweeps", "target_error"):
-        if getattr(effort, name) is not None:
-            raise InvalidValueError(f"{name} has no effect on draws; give burn_in or thin")
+    effort.refuse("sweeps", "target_error", on="draws")
     clamped, row = given(query.model, evidence)
     if initial is not None:
         initial = full_states(units, initial)[0]
