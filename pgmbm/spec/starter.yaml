@@ -1,5 +1,6 @@
 # A small XBM on scikit-learn's 8 x 8 digits. It needs no download.
 # `pgmbm run FILE` runs it, `--set train.epochs=20` changes a key, and `pgmbm schema` lists them all.
+# A changed run needs a folder of its own, `--out DIR`, or `--overwrite`.
 # For a table of your own, `pgmbm fit TABLE` writes a spec that suits it.
 version: 2
 seed: 0
