@@ -133,7 +133,7 @@ def test_validation_speaks_of_the_data_and_not_of_its_standardised_form():
 def test_the_bar_and_the_history_speak_of_a_tables_own_cells(capsys):
     table = pd.DataFrame(np.random.default_rng(0).normal(500, 30, (30, 2)), columns=["a", "b"])
     options = {"epochs": 1, "learning_rate": 0, "valid": table, "progress": True, **EXACT}
-    program, history = fitted(pgmbm.from_columns(table, 2), table, **options)
+    program, history = fitted(pgmbm.from_columns(table), table, **options)
     score = program.log_likelihood(table).value
     assert [history[0].log_likelihood, history[0].valid_log_likelihood] == pytest.approx(
         [score] * 2
