@@ -43,9 +43,10 @@ def compile(
 ) -> "Program":
     """Run the passes, which may read `data`, and make the result ready to train and query.
 
-    `backend` is "scipy", "numba", or "auto" to choose by the size of each job. `budget` bounds
-    exact inference. `executor`, a `concurrent.futures.Executor` or a Dask client, runs the chains
-    and slices of queries, with the same results. See docs/cluster.md.
+    `backend` is "scipy", "numba", "auto" to choose between those by the size of each job, or
+    "cuda" (see docs/gpu.md). `budget` bounds exact inference. `executor`, a
+    `concurrent.futures.Executor` or a Dask client, runs the chains and slices of queries, with the
+    same results. See docs/cluster.md.
     """
     if not isinstance(model, Model):
         raise InvalidValueError(f"compile takes a Model, not {type(model).__name__}")

@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pgmbm.backends.cuda import device
+from tests import emulator
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -23,6 +26,25 @@ def _spare_the_collector():
     """Libraries and compiled kernels stay to the end, and walking them took a tenth of the time."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--card",
+        action="store_true",
+        help="run the cuda backend on a real card, and not on the emulator",
+    )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _emulated_card(request):
+    if request.config.getoption("--card"):
+        yield
+        return
+    stand_in = device.Device(emulator.cupy(request.config.cache.mkdir("kernels")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device, "current", lambda: stand_in)
+        yield
 
 
 def _folder(variable):

@@ -19,7 +19,7 @@ from tests.strategies import DISCRETE, models, random_states
 SCIPY = Runtime("scipy")
 
 
-@pytest.fixture(scope="module", params=["scipy", "numba"])
+@pytest.fixture(scope="module", params=["scipy", "numba", "cuda"])
 def runtime(request):
     return Runtime(request.param)
 

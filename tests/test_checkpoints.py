@@ -48,6 +48,9 @@ def interrupt_after(monkeypatch, epochs):
     [
         ("scipy", {"learning_rate": LINE, "binarize": "sample"}),
         ("numba", {"method": "pcd", "optimizer": "adam", "center": True, "average": 0.5}),
+        ("cuda", {"method": "pcd", "binarize": "sample", "batch_size": 20}),
+        ("cuda", {"method": "pcd", "optimizer": "adam", "center": True, "average": 0.5}),
+        ("cuda", {"method": "tempering", "chains": 2, "temperatures": 3, "batch_size": 50}),
         ("scipy", {"method": "tempering", "chains": 2, "temperatures": 3, "batch_size": 7}),
         ("scipy", {"method": "exact", "optimizer": "lbfgs"}),
         ("scipy", {"method": "exact", "batch_size": 50, "center": True}),

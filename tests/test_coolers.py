@@ -1,4 +1,4 @@
-"""The kernels' `cooler`: in floating point on both backends, and in integers on numba."""
+"""The kernels' `cooler`: in floating point on every backend, and in integers on numba."""
 
 import itertools
 
@@ -15,7 +15,7 @@ from pgmbm.ir.parameters import parameters
 from pgmbm.lower.plan import lower
 from tests.strategies import models, random_states
 
-BACKENDS = pytest.mark.parametrize("backend", ["scipy", "numba"])
+BACKENDS = pytest.mark.parametrize("backend", backends.BACKENDS)
 
 
 def rounded(model, hot=2.0, cold=1.0):

@@ -12,6 +12,7 @@ from concurrent.futures import (
     ProcessPoolExecutor,
     ThreadPoolExecutor,
 )
+from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import joblib
@@ -24,8 +25,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import pgmbm
 from pgmbm import Budget, PgmbmError, PgmbmWarning
+from pgmbm.backends import BACKENDS
 from pgmbm.backends.blas_threads import blas_threads
-from pgmbm.infer import pieces as chain_pieces
 from pgmbm.infer.cluster import in_order, tasks
 from pgmbm.infer.exact.backends import MACHINES
 from pgmbm.ir.errors import InvalidValueError, warn
@@ -102,9 +103,9 @@ SUMS = {
     + [(name, "scipy") for name in ("growing", "dense", "raise", "anneal any type", "plain")],
 )
 def test_chains_give_the_same_bits_on_any_number_of_workers(name, backend, monkeypatch):
-    monkeypatch.setattr(chain_pieces, "_WORK_PER_COLOUR", 0)
+    monkeypatch.setattr("pgmbm.backends.scipy.kernels._WORK_PER_COLOUR", 0)
     # Short bursts, as a large model has: sums are rounded where one ends.
-    monkeypatch.setattr(chain_pieces, "_BURST_WORK", {backend: 1e6})
+    monkeypatch.setattr(resolve_name(BACKENDS[backend].kernels), "burst_work", 1e6)
     model, budget, query, arguments = CHAINS[name]
     ask = getattr(pgmbm.compile(model, backend=backend, budget=budget), query)
 

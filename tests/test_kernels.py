@@ -1,4 +1,4 @@
-"""Both backends against the IR, wherever the answer is deterministic."""
+"""Every backend against the IR, wherever the answer is deterministic."""
 
 import itertools
 
@@ -116,9 +116,8 @@ def check_contrast(backend, model, rng):
     expected = mean_statistics(model, first[:60], shares[0])
     expected -= mean_statistics(model, second, shares[1])
     for _ in range(2):
-        assert kernels.contrast(one, shares[0], other, shares[1]) == pytest.approx(
-            expected, abs=1e-5
-        )
+        found = kernels.arrays.get(kernels.contrast(one, shares[0], other, shares[1]))
+        assert found == pytest.approx(expected, abs=1e-5)
 
 
 @on_each_backend
@@ -143,7 +142,8 @@ def check_backends_agree(model, rng, n_chains=40):
         kernels, chains = loaded(backend, plan, states)
         kernels.sweep(chains, weights, update=Update.DESCEND)
         found.append(np.column_stack([log_weights, means, kernels.read(chains)]))
-    assert found[0] == pytest.approx(found[1], abs=2e-4)
+    for other in found[1:]:
+        assert other == pytest.approx(found[0], abs=2e-4)
 
 
 @settings(max_examples=100)

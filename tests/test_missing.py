@@ -173,7 +173,7 @@ def test_the_gradient_is_that_of_the_given_cells(backend, kind):
     estimator = kind(Job(model, rows, options, Runtime(backend, 1), np.random.default_rng(0)))
     batch = Batch(np.arange(len(rows)), np.full(len(rows), 1 / len(rows)))
     assert np.abs(expected).max() > 0.4
-    found = estimator.slope(parameters(model), batch, 12).gradient
+    found = estimator.arrays.get(estimator.slope(parameters(model), batch, 12).gradient)
     assert found[:-2] == pytest.approx(expected[:-2], abs=0.09)
     assert found[-2:] == pytest.approx(expected[-2:], abs=0.3)
 

@@ -129,17 +129,18 @@ def test_a_spin_beside_a_category(backend, order):
 
 
 def test_chains_differ_and_a_seed_gives_one_result_in_any_process(capsys):
+    on_host = [name for name, backend in BACKENDS.items() if backend.device is None]
     script = f"""
 import hashlib, pgmbm
 m = pgmbm.Model.from_terms({{(f"s{{i}}",): 0.0 for i in range(64)}}, unit_type="spin")
-for backend in {list(BACKENDS)}:
+for backend in {on_host}:
     x = pgmbm.compile(m, backend=backend).trace(1, chains=100, burn_in=1, rng=5).states
     print(len({{row.tobytes() for row in x[0]}}), hashlib.sha256(x.tobytes()).hexdigest())
 """
     exec(script, {})
     own, env = capsys.readouterr().out, {**os.environ, "PYTHONHASHSEED": "random"}
     assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == own
-    assert [line.split()[0] for line in own.splitlines()] == ["100"] * len(BACKENDS)
+    assert [line.split()[0] for line in own.splitlines()] == ["100"] * len(on_host)
 
 
 @on_each_backend

@@ -296,7 +296,7 @@ def test_standardized_training_speaks_the_data_s_own_units():
     assert program.sample(2000, rng=0).mean(axis=0) == pytest.approx(rows.mean(axis=0), abs=4)
 
 
-@pytest.mark.parametrize("backend", ["scipy", "numba"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_mean_cd_leaves_the_noise_out_of_the_reconstruction(backend):
     # The bias of 30 keeps h on, so the visible unit comes back as 1.5 with no spread.
     units = {"v": Unit("gaussian"), "h": Unit("binary", role="hidden")}

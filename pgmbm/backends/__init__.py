@@ -1,16 +1,41 @@
 """Plan -> kernels. A backend is imported only when it is chosen."""
 
-from importlib import import_module
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
+from pgmbm.backends.arrays import HOST, Arrays
 from pgmbm.backends.interface import Kernels
 from pgmbm.ir.errors import one_of
 from pgmbm.lower.plan import Plan
 
+
+class Backend(NamedTuple):
+    """All that is known of a backend before it is imported."""
+
+    #: "module:class"
+    kernels: str
+    #: The backend of its exact sums.
+    exact: str
+    #: Roughly the seconds that training takes for a unit of `Plan.cost`, and for a colour.
+    pace: tuple[float, float]
+    is_compiled: bool = True
+    #: "module:function" that gives its `Arrays`, unless they are on the host.
+    device: str | None = None
+
+
 BACKENDS = {
-    "scipy": ("pgmbm.backends.scipy.kernels", "ScipyKernels"),
-    "numba": ("pgmbm.backends.numba.kernels", "NumbaKernels"),
+    "scipy": Backend(
+        "pgmbm.backends.scipy.kernels:ScipyKernels", "scipy", (1e-9, 1e-4), is_compiled=False
+    ),
+    "numba": Backend("pgmbm.backends.numba.kernels:NumbaKernels", "numba", (1e-10, 0.0)),
+    "cuda": Backend(
+        "pgmbm.backends.cuda.kernels:CudaKernels",
+        "auto",
+        (1e-12, 1e-4),
+        device="pgmbm.backends.cuda.device:current",
+    ),
 }
+CHOICES = ("auto", *BACKENDS)
 
 # In units of `Plan.cost`: what scipy does in about a second, which is what loading numba takes,
 # and what its numpy calls cost, however few the chains, for each colour and each batch in one.
@@ -19,8 +44,11 @@ _CALL_OVERHEAD = 2.5e4
 
 
 def choose(backend: str, plan: Plan, chains: int, sweeps: float) -> str:
-    """Resolve "auto" by the size of the job alone, so that a seed gives the same result again."""
-    if one_of("backend", backend, ("auto", *BACKENDS)) != "auto":
+    """Resolve "auto" by the size of the job alone, so that a seed gives the same result again.
+
+    For that reason it never takes a card, which one machine has and the next lacks.
+    """
+    if one_of("backend", backend, CHOICES) != "auto":
         return backend
     work = sweeps * chains * plan.cost
     if sweeps and work <= _WORTH_COMPILING:
@@ -31,5 +59,10 @@ def choose(backend: str, plan: Plan, chains: int, sweeps: float) -> str:
 
 
 def build(backend: str, plan: Plan, threads: int | None = None) -> Kernels[Any]:
-    module, name = BACKENDS[backend]
-    return getattr(import_module(module), name)(plan, threads)
+    return resolve_name(BACKENDS[backend].kernels)(plan, threads)
+
+
+def arrays_of(backend: str) -> Arrays:
+    """Where it works. Raises a `DeviceError` if this machine has no such place."""
+    device = None if backend == "auto" else BACKENDS[backend].device
+    return HOST if device is None else resolve_name(device)()

@@ -1,4 +1,4 @@
-"""The dense blocks of a plan, as BLAS products on (rows, chains) arrays. Both backends use it."""
+"""The dense blocks of a plan, as BLAS products on (rows, chains) arrays. Every backend uses it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmbm.backends.arrays import HOST, Arrays
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.blocks import Block
 from pgmbm.lower.layout import Layout
@@ -19,8 +20,8 @@ class Feed(NamedTuple):
     target: slice
     source: slice
 
-    def matrix(self, weights: Array) -> Array:
-        matrix, side = self.block.matrix(weights), self.block.left
+    def matrix(self, weights: Array, arrays: Arrays = HOST) -> Array:
+        matrix, side = arrays.block(self.block, weights), self.block.left
         if self.is_rightward:
             matrix, side = matrix.T, self.block.right
         return matrix[self.target.start - side.start : self.target.stop - side.start]
@@ -43,26 +44,32 @@ class Products:
     blocks: tuple[Block, ...]
     #: matmul(left, right, out)
     matmul: Callable[[Array, Array, Array], Any] = np.matmul
+    arrays: Arrays = HOST
 
     def fill_fields(
         self, incoming: Sequence[Feed], weights: Array, values: Array, fields: Array
     ) -> None:
         if len(incoming) == 1:
             (feed,) = incoming
-            self.matmul(feed.matrix(weights), values[feed.source], fields[feed.target])
+            self.matmul(feed.matrix(weights, self.arrays), values[feed.source], fields[feed.target])
             return
         for feed in incoming:
             fields[feed.target] = 0
         for feed in incoming:
-            fields[feed.target] += self._product(feed.matrix(weights), values[feed.source])
+            matrix = feed.matrix(weights, self.arrays)
+            fields[feed.target] += self._product(matrix, values[feed.source])
 
     def score(self, weights: Array, values: Array, ignored: Array) -> Array:
         """The blocks' part of each chain's score, leaving out the rows under the mask `ignored`."""
-        total = np.zeros(values.shape[1])
+        total = np.zeros_like(values, float, shape=values.shape[1:])
         for block in self.blocks:
             if not (ignored[block.left].all() or ignored[block.right].all()):
-                left, right = (values[s] * ~ignored[s, None] for s in (block.left, block.right))
-                total += (left * self._product(block.matrix(weights), right)).sum(0, dtype=float)
+                left, right = (
+                    values[side] * self.arrays.put(~ignored[side, None])
+                    for side in (block.left, block.right)
+                )
+                fields = self._product(self.arrays.block(block, weights), right)
+                total += (left * fields).sum(0, dtype=float)
         return total
 
     def contrast(self, first: Array, second: Array, shares: Array, gradient: Array) -> None:
@@ -70,9 +77,9 @@ class Products:
         for block in self.blocks:
             left, right = (np.hstack([first[s], second[s]]) for s in (block.left, block.right))
             right *= shares
-            self.matmul(left, right.T, block.matrix(gradient))
+            self.matmul(left, right.T, self.arrays.block(block, gradient))
 
     def _product(self, left: Array, right: Array) -> Array:
-        out = np.empty((len(left), right.shape[1]), left.dtype)
+        out = np.empty_like(left, order="C", shape=(len(left), right.shape[1]))
         self.matmul(left, right, out)
         return out

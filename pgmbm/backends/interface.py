@@ -3,6 +3,9 @@
 `weights` is a parameter vector from `kernel_weights`. A chain's score is weights . statistics,
 which is -E less the offset. At inverse temperature beta, chains follow
 exp(beta score + (1 - beta) start's score), where a missing start counts as zero.
+
+Weights and rows may be given on the host or among the backend's own `arrays`. `narrowed`,
+`contrast` and `divergence` give the latter, and everything else comes back on the host.
 """
 
 from abc import ABC, abstractmethod
@@ -12,15 +15,21 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from pgmbm.backends.arrays import HOST, Arrays
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.plan import Plan
 
 #: The finite weight that stands for -inf: far above any real weight, far below overflow.
 FORBIDDEN = 1e20
 UNIT_BETA = np.ones(1)
+#: Sets of chains are cut at multiples of this, and fewer chains take about as long.
+PACK = 32
 _FLOAT32_WEIGHT = 4096
 # A score costs about half a sweep, so the best state is looked for only this often.
-_SWEEPS_PER_LOOK = 8
+SWEEPS_PER_LOOK = 8
+_FIXED_PIECES = 32
+#: BLAS repacks the weights for each piece, which narrower ones would not pay for.
+_DENSE_CHAINS = 64
 
 Chains = TypeVar("Chains")
 
@@ -89,8 +98,11 @@ class Kernels(ABC, Generic[Chains]):
     name: ClassVar[str]
     #: Whether the last `divergence` was one that `repeat` can take up.
     can_repeat = False
-    #: How many packs of chains go faster together than apart.
-    team_size = 1
+    arrays: Arrays = HOST
+    #: In units of `Plan.cost`: what it does in about a tenth of a second.
+    burst_work: ClassVar[float] = 1e8
+    #: How many values a set of chains should hold at most, where it can be run in parts.
+    most_cells: ClassVar[int] = 2**23
 
     def __init__(self, plan: Plan, threads: int | None = None) -> None:
         self.plan = plan
@@ -99,6 +111,18 @@ class Kernels(ABC, Generic[Chains]):
     def for_fewer(self, plan: Plan) -> "Kernels[Chains]":
         """Kernels for a plan on the same layout that moves only some of the same units."""
         return type(self)(plan, self.threads)
+
+    def sweeps_per_burst(self, chains: int) -> float:
+        """How many sweeps take so short a time that progress shows and Ctrl-C is heard."""
+        return self.burst_work / (max(chains, PACK) * self.plan.cost)
+
+    def piece_size(self, count: int, slots: int | None) -> float:
+        """How many of `count` chains to run at a time, on an executor with so many slots or none.
+
+        Results must not depend on the executor. So unless a chain fares the same beside any others,
+        this may not either. BLAS, for one, rounds by the shape of a product.
+        """
+        return max(count / _FIXED_PIECES, _DENSE_CHAINS * bool(self.plan.layout.blocks))
 
     @abstractmethod
     def chains(self, count: int, rng: np.random.Generator, like: Chains | None = None) -> Chains:
@@ -225,8 +249,8 @@ class Kernels(ABC, Generic[Chains]):
         def cool(chains: Chains, runs: Iterable[Array], rng: np.random.Generator) -> None:
             best, record = self.read(chains), self.score(chains, weights)
             for betas in runs:
-                for first in range(0, len(betas), _SWEEPS_PER_LOOK):
-                    some = betas[first : first + _SWEEPS_PER_LOOK]
+                for first in range(0, len(betas), SWEEPS_PER_LOOK):
+                    some = betas[first : first + SWEEPS_PER_LOOK]
                     self.sweep(chains, weights, some, update=Update.METROPOLIS)
                     scores = self.score(chains, weights)
                     if (is_better := scores > record).any():

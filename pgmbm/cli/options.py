@@ -36,7 +36,7 @@ Scheduler = Annotated[
 @dataclass(frozen=True)
 class Machine:
     seed: Annotated[int | None, Option(min=0, help="Makes random draws repeatable.")] = None
-    backend: Annotated[str | None, Option(help="auto, scipy or numba.")] = None
+    backend: Annotated[str | None, Option(help="auto, scipy, numba or cuda.")] = None
     threads: Annotated[int | None, Option(min=1, help="By default, all cores.")] = None
 
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmbm.backends.interface import Kernels, Start, kernel_weights
+from pgmbm.backends.interface import PACK, Kernels, Start, kernel_weights
 from pgmbm.infer.cluster import in_order
-from pgmbm.infer.pieces import PACK, bursts, cut, forks
+from pgmbm.infer.pieces import bursts, cut, forks
 from pgmbm.infer.query import Effort, Query
 from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.tempering import GAUSSIAN_BETA
@@ -20,8 +20,6 @@ from pgmbm.ir.units import Units
 from pgmbm.lower.layout import Layout
 from pgmbm.lower.plan import lower, lower_for_holding
 from pgmbm.lower.rewriting import with_cheapest_factors
-
-_MAX_CELLS = 2**23
 
 
 class Piece(NamedTuple):
@@ -80,7 +78,8 @@ class Sampler:
 
     def row_groups(self, n_rows: int, chains_each: int) -> Iterator[slice]:
         """Runs of rows whose chains fit in memory together, and fill a pack at least."""
-        step = max(-(-PACK // chains_each), _MAX_CELLS // (chains_each * self.plan.layout.n_rows))
+        fitting = self.kernels.most_cells // (chains_each * self.plan.layout.n_rows)
+        step = max(-(-PACK // chains_each), fitting)
         return (slice(first, first + step) for first in range(0, n_rows, step))
 
     def pieces(self, rows: Array) -> list[Piece]:
@@ -149,7 +148,7 @@ def always_given(clamped: Array, rows: Rows) -> Array:
 def hold_given(kernels: Kernels[Any], chains: Any, units: Array, rows: Array) -> Array:
     """Let a chain hold each row's given cells. Returns the rows to write, with 0 for the others."""
     is_given = ~np.isnan(rows)
-    is_held = np.zeros((len(rows), len(kernels.plan.layout.units)), bool)
+    is_held = np.zeros_like(is_given, order="C", shape=(len(rows), len(kernels.plan.layout.units)))
     is_held[:, units] = is_given
     kernels.hold(chains, is_held)
     return np.where(is_given, rows, 0)

@@ -64,6 +64,7 @@ class Tempering:
     def advance(self, weights: Array, steps: int) -> None:
         """Each step is a sweep of every chain and a round of swaps."""
         lanes, ladder = self.lanes, np.empty(self.lanes.size)
+        weights = self.kernels.arrays.put(weights)
         for _ in range(steps):
             ladder[lanes] = self.betas
             self.kernels.sweep(self.chains, weights, ladder=ladder)

@@ -8,7 +8,7 @@ import numpy as np
 
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.names import is_named, places_by_name
-from pgmbm.ir.rows import LazyRows, Rows, sparse_rows
+from pgmbm.ir.rows import LazyRows, Rows, device_rows, is_on_card, sparse_rows
 from pgmbm.ir.units import Units
 
 
@@ -70,10 +70,14 @@ def _numbers(data: Any) -> Rows:
     if np.ma.isMaskedArray(data) and np.ma.is_masked(data):
         data = np.where(data.mask, np.nan, data.data)
     try:
+        if is_on_card(data):
+            if data.ndim == 2 and (on_card := device_rows(data)).dtype.kind in "iuf":
+                return on_card
+            data = np.from_dlpack(data, device="cpu", copy=True)
         rows = data if _is_sparse(data) else np.asarray(data)
         if rows.dtype.kind not in "biufc":
             rows = rows.astype(np.float64)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InvalidValueError(f"data must be a table of numbers: {error}") from None
     if rows.dtype.kind == "c" or rows.ndim not in (1, 2):
         raise InvalidValueError(

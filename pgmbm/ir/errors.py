@@ -29,6 +29,10 @@ class BudgetError(PgmbmError):
     """The work would pass a limit on time or memory, and was not started."""
 
 
+class DeviceError(PgmbmError):
+    """The chosen backend needs a card, a driver or a library that this machine lacks."""
+
+
 class DivergenceError(PgmbmError):
     """Training produced parameters that do not define a distribution."""
 

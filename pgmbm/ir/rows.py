@@ -13,6 +13,7 @@ from pgmbm.ir.memory import FEWER_ROWS, require_room
 #: A part of an array is copied outright if the whole has at most this many cells.
 _SMALL = 2**21
 _CHUNK_ENTRIES = 2**21
+_DLPACK_CUDA = 2
 
 
 def row_chunks(n_rows: int, entries_per_row: int) -> Iterator[slice]:
@@ -67,6 +68,14 @@ class SparseRows(LazyRows):
         return np.repeat(np.arange(low, high + 1), lengths)
 
 
+@dataclass(frozen=True, eq=False)
+class DeviceRows(LazyRows):
+    """Rows on a card, where its kernels read them as they lie. Indexing gives them on the host."""
+
+    #: Any array with DLPack, such as CuPy's or torch's.
+    array: Any
+
+
 Rows: TypeAlias = Array | LazyRows
 
 
@@ -85,6 +94,20 @@ def sparse_rows(matrix: Any) -> SparseRows:
 
 def _dense_rows(matrix: Any, dtype: Any, rows: slice | Array) -> Array:
     return matrix[rows].astype(dtype, copy=False).toarray()
+
+
+def is_on_card(data: Any) -> bool:
+    return hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] == _DLPACK_CUDA
+
+
+def device_rows(array: Any) -> DeviceRows:
+    """For a two-dimensional array that `is_on_card`."""
+
+    def fetch(rows: slice | Array) -> Array:
+        found = np.from_dlpack(array[rows], device="cpu", copy=True)
+        return found.view(np.uint8) if found.dtype == bool else found
+
+    return DeviceRows(len(array), fetch, array)
 
 
 def take(rows: Rows, numbers: Array) -> Rows:

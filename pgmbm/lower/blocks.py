@@ -18,12 +18,15 @@ class Block(NamedTuple):
     first: int
     stride: int
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.left.stop - self.left.start, self.right.stop - self.right.start
+
     def matrix(self, weights: Array) -> Array:
         """A (left, right) view of a contiguous parameter vector."""
-        shape = (self.left.stop - self.left.start, self.right.stop - self.right.start)
         size = weights.itemsize
         return np.ndarray(
-            shape, weights.dtype, weights.data, self.first * size, (self.stride * size, size)
+            self.shape, weights.dtype, weights.data, self.first * size, (self.stride * size, size)
         )
 
 

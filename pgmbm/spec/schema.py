@@ -172,7 +172,7 @@ class Spec(Section):
 
     version: Literal[1, 2] = 2
     seed: Annotated[int, Field(ge=0)] = 0
-    backend: Literal["auto", "scipy", "numba"] = "auto"
+    backend: Literal["auto", "scipy", "numba", "cuda"] = "auto"
     threads: Count | None = None
     budget: Budget | None = Field(default=None, description="Bounds exact inference.")
     data: Data = Data()

@@ -41,34 +41,35 @@ def partner_means(index: Array, means: Array) -> Array:
 
 class Centring:
     def __init__(self, model: Model, coordinates: Coordinates) -> None:
-        self._coordinates = coordinates
+        self._coordinates, self._arrays = coordinates, coordinates.arrays
+        put, fixed = self._arrays.put, self._arrays.get(coordinates.fixed)
         biases = model.factors(1)[0][:, 0]
         position = np.full(model.units.n_slots, -1)
         position[biases] = np.arange(len(biases))
-        position[biases[coordinates.fixed[coordinates.fixed < len(biases)]]] = -1
-        self._position, self._means = position, np.zeros(len(position), np.float32)
-        self._indices = [group.index for order, group in model.products.items() if order > 1]
-        orders = np.concatenate([np.empty(0, int), *(np.full(*i.shape) for i in self._indices)])
+        position[biases[fixed[fixed < len(biases)]]] = -1
+        self._position, self._means = put(position), put(np.zeros(len(position), np.float32))
+        indices = [group.index for order, group in model.products.items() if order > 1]
+        orders = np.concatenate([np.empty(0, int), *(np.full(*i.shape) for i in indices)])
         self._biases = slice(len(biases))
         self._weights = slice(len(biases), len(biases) + len(orders))
-        columns = position[np.concatenate([np.empty(0, int), *map(np.ravel, self._indices)])]
+        columns = position[np.concatenate([np.empty(0, int), *map(np.ravel, indices)])]
         rows = np.arange(len(orders)).repeat(orders)
-        self._is_used = (columns >= 0) & ~np.isin(rows + len(biases), coordinates.fixed)
+        is_used = (columns >= 0) & ~np.isin(rows + len(biases), fixed)
         # In a dense block the shifts have rank two, unless sigmas or fixed weights break that.
         self._blocks: tuple[Block, ...] = ()
-        if 2 in model.products and not coordinates.n_gaussians and self._is_used.all():
-            self._blocks, is_covered = find_blocks(self._indices[0], len(biases))
-            self._is_used[: 2 * len(is_covered)] = ~is_covered.repeat(2)
-        self._rows, self._columns = rows[self._is_used], columns[self._is_used]
+        if 2 in model.products and not coordinates.n_gaussians and is_used.all():
+            self._blocks, is_covered = find_blocks(indices[0], len(biases))
+            is_used[: 2 * len(is_covered)] = ~is_covered.repeat(2)
+        rows, columns = rows[is_used], columns[is_used]
+        self._rows, self._columns, self._is_used = put(rows), put(columns), put(is_used)
+        self._indices = [put(index) for index in indices]
         # (weights, biases): how far a step of each weight moves the field that a bias sets.
-        self._shifts = csr_array(
-            (np.zeros(len(self._rows), np.float32), (self._rows, self._columns)),
-            shape=(len(orders), len(biases)),
-        )
+        entries = np.zeros(len(rows), np.float32), (rows, columns)
+        self._shifts = self._arrays.sparse(csr_array(entries, shape=(len(orders), len(biases))))
         self._transposed = self._shifts.T
 
     def move_to(self, means: Array) -> None:
-        self._means[:] = means = np.nan_to_num(means)
+        self._means[:] = means = self._arrays.put(np.nan_to_num(means))
         if not len(self._rows):
             return
         parts = [partner_means(index, means).ravel() for index in self._indices]
@@ -86,14 +87,15 @@ class Centring:
             left, right = (gradient[self._position[side]] for side in (block.left, block.right))
             factors = np.column_stack([left, self._means[block.left]])
             with blas_threads(1):
-                block.matrix(gradient)[:] -= factors @ [self._means[block.right], right]
+                matrix = self._arrays.block(block, gradient)
+                matrix -= factors @ np.stack([self._means[block.right], right])
 
     def step(self, step: Array) -> None:
         """In place, from centred coordinates to the model's."""
         if len(self._rows):
             step[self._biases] -= self._transposed @ step[self._weights]
         for block in self._blocks:
-            matrix = block.matrix(step)
+            matrix = self._arrays.block(block, step)
             with blas_threads(1):
                 step[self._position[block.left]] -= matrix @ self._means[block.right]
                 step[self._position[block.right]] -= self._means[block.left] @ matrix

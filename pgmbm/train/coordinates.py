@@ -8,6 +8,7 @@ sigma of each Gaussian that it joins.
 import numpy as np
 from scipy.sparse import csr_array
 
+from pgmbm.backends.arrays import HOST, Arrays
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, split
@@ -20,39 +21,48 @@ _ALL = slice(None)
 
 
 class Coordinates:
-    def __init__(self, model: Model, options: Training, deviations: Array) -> None:
-        """`deviations` is each modelled Gaussian's spread in the data, 0 if hidden or constant."""
+    def __init__(
+        self, model: Model, options: Training, deviations: Array, arrays: Arrays = HOST
+    ) -> None:
+        """`deviations` is each modelled Gaussian's spread in the data, 0 if hidden or constant.
+
+        All vectors that are given or returned are among `arrays`, as is `values`.
+        """
+        self.arrays, put = arrays, arrays.put
         natural = parameters(model)
         self.n_gaussians = len(model.units.gaussians)
         self._sigmas = slice(model.n_parameters, None)
-        self._forbidden = np.flatnonzero(natural == -np.inf)
+        self._forbidden = put(np.flatnonzero(natural == -np.inf))
 
         is_fixed = natural == -np.inf
         parts, squares = split(model, is_fixed)
         for part, group in zip(parts, model.factor_groups, strict=True):
             part[group.frozen] = True
         squares[:] = (deviations == 0) | (options.sigma != "learn")
-        self.fixed = np.flatnonzero(is_fixed)
-        self._powers = _powers(model)
-        self._first_squares = natural[self._sigmas]
+        self.fixed = put(np.flatnonzero(is_fixed))
+        powers = _powers(model)
+        self._powers = arrays.sparse(powers) if self.n_gaussians else None
+        self._first_squares = put(natural[self._sigmas])
 
         log_sigma = np.log(model.units.sigma[model.units.gaussians])
-        self.values = np.where(natural == -np.inf, 0, natural) * np.exp(self._powers @ log_sigma)
-        self._first_log_sigma = log_sigma
+        values = np.where(natural == -np.inf, 0, natural) * np.exp(powers @ log_sigma)
+        self._first_log_sigma = put(log_sigma)
         with np.errstate(divide="ignore"):
             log_deviations = np.log(deviations)
         takes_data = (deviations > 0) & (options.sigma == "data")
-        self.values[self._sigmas] = np.where(takes_data, log_deviations, log_sigma)
-        self.decay = np.full(len(natural), options.weight_decay, np.float32)
+        values[self._sigmas] = np.where(takes_data, log_deviations, log_sigma)
+        decay = np.full(len(natural), options.weight_decay, np.float32)
         if options.bias_decay is not None:
-            self.decay[self._sigmas] = options.bias_decay
-            for part, group in zip(split(model, self.decay)[0], model.factor_groups, strict=True):
+            decay[self._sigmas] = options.bias_decay
+            for part, group in zip(split(model, decay)[0], model.factor_groups, strict=True):
                 if group.order == 1:
                     part[:] = options.bias_decay
-        self.decay[self.fixed] = 0
+        decay[is_fixed] = 0
+        self.values, self.decay = put(values), put(decay)
 
         self._coupling_bound = options.coupling_bound
-        self._couplings, self._coupled = _couplings(model, is_fixed)
+        couplings, self._coupled = _couplings(model, is_fixed)
+        self._couplings = put(couplings)
 
         #: Whether `project` may move more than biases and sigmas.
         self.bounds_weights = bool(options.weight_bound or options.coupling_bound)
@@ -65,8 +75,8 @@ class Coordinates:
                 ) or np.inf
             lower = -upper
             lower[self._sigmas] = log_deviations + np.log(SIGMA_FLOOR)
-            lower[self.fixed], upper[self.fixed] = -np.inf, np.inf
-            self._bounds = lower, upper
+            lower[is_fixed], upper[is_fixed] = -np.inf, np.inf
+            self._bounds = put(lower), put(upper)
         self.project(self.values)
 
     @property
@@ -80,7 +90,8 @@ class Coordinates:
         if self._coupling_bound is not None and len(self._couplings):
             # Scaled by the sigmas, the precision is the identity less this matrix.
             matrix = np.zeros((self._coupled.max() + 1,) * 2)
-            matrix[self._coupled[:, 1], self._coupled[:, 0]] = values[self._couplings]
+            couplings = self.arrays.get(values[self._couplings])
+            matrix[self._coupled[:, 1], self._coupled[:, 0]] = couplings
             if np.isfinite(matrix).all():
                 largest = max(np.linalg.eigvalsh(matrix)[-1], self._coupling_bound)
                 values[self._couplings] *= self._coupling_bound / largest
@@ -100,6 +111,8 @@ class Coordinates:
 
     def scales(self, values: Array) -> Array:
         """What each value but a sigma is multiplied by to give its parameter."""
+        if self._powers is None:
+            return np.ones_like(values)
         return np.exp(-(self._powers @ values[self._sigmas]))
 
     def parameters(self, values: Array) -> Array:
@@ -116,7 +129,7 @@ class Coordinates:
     def gradient(self, values: Array, natural_gradient: Array) -> Array:
         """The chain rule through `parameters`. Its argument may be overwritten."""
         gradient = natural_gradient
-        if self.n_gaussians:
+        if self._powers is not None:
             log_sigma = values[self._sigmas]
             gradient = natural_gradient * self.scales(values)
             through_weights = self._powers.T @ (values * gradient)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from pgmbm.backends.arrays import Arrays
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
@@ -46,6 +47,8 @@ class Batch(NamedTuple):
 
 class Estimator(Protocol):
     backend: str
+    #: Where it takes parameters and gives gradients.
+    arrays: Arrays
 
     @property
     def momentum_step(self) -> MomentumStep: ...

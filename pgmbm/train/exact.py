@@ -4,6 +4,7 @@ from collections import deque
 
 import numpy as np
 
+from pgmbm.backends.arrays import HOST
 from pgmbm.backends.interface import momentum_step
 from pgmbm.infer.fractions import refuse_fractions_in_tables
 from pgmbm.ir.arguments import Array
@@ -33,7 +34,7 @@ class Exact:
             raise BudgetError(f'{error}. In fit, method="cd" is one that samples') from None
         self._last_gradients: deque[Array] = deque(maxlen=2)
         self._last_biases = np.full(len(job.model.factors(1)[0]), np.nan)
-        self.backend = self._free.engine.backend
+        self.backend, self.arrays = self._free.engine.backend, HOST
 
     def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
         """Where Gaussian units have no distribution, it is NaN at a log-likelihood of -inf."""

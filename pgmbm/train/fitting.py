@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm import backends
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
@@ -66,11 +67,14 @@ def train(
         saved = checkpoint.open(identity, model, resume=resume)
     job, back = _prepared(job, row_weights)
     finish = partial(_in_data_units, back)
-    with nullcontext() if saved is None else checkpoint.trusting():
+    arrays = backends.arrays_of(runtime.backend)
+    with nullcontext() if saved is None else checkpoint.trusting(), arrays.within_memory():
         if saved is not None:
             if _has_one_backend(options):
                 runtime = replace(runtime, backend=saved.header["backend"])
             job = replace(job, model=saved.models["current"], runtime=runtime)
+        if options.method != "exact":
+            job = replace(job, rows=arrays.resident(job.rows))
         loop = Loop(job, row_weights, validation, finish)
         if saved is not None:
             loop.restore(saved)
@@ -78,6 +82,7 @@ def train(
         nullcontext() if checkpoint is None else checkpoint.telling_of_itself(),
         progress_bar(loop.n_rows, progress) as report,
         runtime.blas_threads(),
+        arrays.within_memory(),
         np.errstate(over="ignore", invalid="ignore"),  # divergence has a message of its own
     ):
         while (ending := loop.ending) is None:

@@ -158,7 +158,7 @@ class Outside(MonteCarlo):
         assert callable(source)
         if len(job.model.units.inputs):
             raise InvalidValueError("an outside sampler cannot train a model with input units")
-        states, shares = source(with_parameters(job.model, parameters), job.rng)
+        states, shares = source(with_parameters(job.model, self.arrays.get(parameters)), job.rng)
         states, _ = full_states(job.model.units, states)
         negative = self.negative_chains(len(states))
         self.free.write(negative, np.arange(job.model.n_units), states, np.arange(len(states)))

@@ -18,7 +18,8 @@ class Guard:
         if coordinates.n_gaussians:
             assert model.notes.base_rates is not None
             mean, variance = np.nan_to_num(model.notes.base_rates.T)
-            scales = (10, np.abs(coordinates.values).max(), (abs(mean) + variance**0.5).max())
+            largest = float(np.abs(coordinates.values).max())
+            scales = (10, largest, (abs(mean) + variance**0.5).max())
             self._limit = 100 * max(scales)
             real = model.units.first_slot[model.units.kind == Kind.GAUSSIAN]
             # Hidden units have no rates, and NaN is past no bound.
@@ -26,16 +27,17 @@ class Guard:
 
     def check_size(self, epoch: int, step: int, rate: float) -> None:
         values = self._coordinates.values
-        largest = np.maximum(values.max(initial=0), -values.min(initial=0))
+        largest = float(np.maximum(values.max(), -values.min()))
         if not largest < self._limit:
             raise self._error(epoch, step, rate, f"a parameter reached {largest:.3g}")
-        if np.abs(values[self._model.n_parameters :]).max(initial=0) > 40:
+        if self._coordinates.n_gaussians and np.abs(values[self._model.n_parameters :]).max() > 40:
             raise self._error(epoch, step, rate, "a sigma left the range of float32")
 
     def check_model(self, epoch: int, step: int, rate: float) -> None:
         self.check_size(epoch, step, rate)
         if self._coordinates.n_gaussians:
-            parameters = self._coordinates.parameters(self._coordinates.values)
+            coordinates = self._coordinates
+            parameters = coordinates.arrays.get(coordinates.parameters(coordinates.values))
             try:
                 check_normalisable(with_parameters(self._model, parameters))
             except InvalidValueError:

@@ -7,7 +7,6 @@ from typing import TypeAlias
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.indexing import in_cache
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import with_parameters
 from pgmbm.train import free_phases
@@ -41,7 +40,8 @@ class Learner:
     def __init__(self, job: Job) -> None:
         self.job, options = job, job.options
         self.estimator = estimator_for(job)
-        self.coordinates = Coordinates(job.model, options, gaussian_deviations(job.model))
+        self._arrays, deviations = self.estimator.arrays, gaussian_deviations(job.model)
+        self.coordinates = Coordinates(job.model, options, deviations, self._arrays)
         self.guard = Guard(job.model, self.coordinates)
         self.means = SlotMeans(job.model)
         self._centring = Centring(job.model, self.coordinates) if options.center else None
@@ -109,21 +109,25 @@ class Learner:
     def steepest(self, slope: Slope) -> float:
         """The largest entry of the penalised gradient that no bound holds back."""
         coordinates, largest = self.coordinates, [0.0]
-        for some in in_cache(len(coordinates.values)):
+        for some in self._arrays.chunks(len(coordinates.values)):
             ascent = coordinates.ascent(slope.gradient, some)
             ascent = coordinates.within_bounds(coordinates.values[some], ascent, some)
-            largest.append(np.abs(ascent).max())
+            largest.append(float(np.abs(ascent).max()))
         return float(np.max(largest))
 
     def model(self, *, averaged: bool = True) -> Model:
         values = self._average if averaged and self._average is not None else None
         values = self.coordinates.values if values is None else values
-        return with_parameters(self.job.model, self.coordinates.parameters(values))
+        return with_parameters(
+            self.job.model, self._arrays.get(self.coordinates.parameters(values))
+        )
 
     def state(self) -> State:
-        own = {"values": self.coordinates.values, "counts": np.array(self._counts)}
+        """On the host."""
+        get = self._arrays.get
+        own = {"values": get(self.coordinates.values), "counts": np.array(self._counts)}
         return {
-            "learner": own if self._average is None else own | {"average": self._average},
+            "learner": own if self._average is None else own | {"average": get(self._average)},
             "means": {"values": self.means.values},
             "optimiser": self.optimiser.state(),
             "estimator": self.estimator.state(),
@@ -132,9 +136,10 @@ class Learner:
     def restore(self, state: State) -> None:
         """Go on from the parts of a `state` that are given."""
         if own := state.get("learner"):
-            self.coordinates.values[:], self._counts[:] = own["values"], own["counts"].tolist()
+            self.coordinates.values[:] = self._arrays.put(own["values"])
+            self._counts[:] = own["counts"].tolist()
             if self._average is not None:
-                self._average[:] = own["average"]
+                self._average[:] = self._arrays.put(own["average"])
         if state.get("optimiser"):
             self.optimiser.restore(state["optimiser"])
         self.estimator.restore(state.get("estimator", {}))

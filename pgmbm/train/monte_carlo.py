@@ -13,15 +13,16 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.memory import require_room
 from pgmbm.ir.parameters import parameters
-from pgmbm.ir.rows import Rows, count_missing, is_small
+from pgmbm.ir.rows import count_missing
 from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import Plan, lower, lower_for_holding
 from pgmbm.train.estimator import Batch, Job
 from pgmbm.train.optimisers import Slope
 
-# In units of `Plan.cost`: a few hundredths of a second, so that progress shows and Ctrl-C is heard.
-_REPEATED_WORK, _MOST_REPEATS = 1e9, 100
+_MOST_REPEATS = 100
+#: A step is about this many sweeps' work for each of its k.
+_SWEEPS_PER_K = 4
 
 
 class MonteCarlo(ABC):
@@ -35,7 +36,6 @@ class MonteCarlo(ABC):
         layout = lay_out(model, trainable=True)
         plan = lower(model, layout=layout)
         self._patchy = model.units.observed[count_missing(job.rows) > 0]
-        self._in_place = None if len(self._patchy) else _in_place(job.rows)
         each = self.sweeps_per_step() + job.options.clamped_sweeps * bool(len(self._patchy))
         self.free = job.runtime.kernels(plan, job.batch_size, each * job.n_steps)
         if len(self._patchy):
@@ -44,6 +44,9 @@ class MonteCarlo(ABC):
             plan = lower(model, model.units.observed, layout)
         self.clamped = self.free.for_fewer(plan)
         self.backend, self.momentum_step = self.free.name, self.free.momentum_step
+        self.arrays = self.free.arrays
+        self._observed = self.arrays.put(model.units.observed)
+        self._in_place = self.arrays.in_place(job.rows)
         self._require_room(job.batch_size, "lower batch_size")
         self.positive = self.clamped.chains(job.batch_size, job.rng)
         #: The chains whose random streams go on from step to step, by name.
@@ -54,7 +57,8 @@ class MonteCarlo(ABC):
         sweeps = 1 if self.clamped.plan.is_closed_form else job.options.clamped_sweeps
         # Starting warm lets hidden units forget the previous batch's rows.
         self.clamped_betas = np.minimum(1, np.arange(1, sweeps + 1) / ((sweeps + 1) // 2))
-        self._softened = [_gaussian_squares(k.plan) for k in (self.clamped, self.free)]
+        squares = (_gaussian_squares(kernels.plan) for kernels in (self.clamped, self.free))
+        self._softened = [self.arrays.put(positions) for positions in squares]
         self._has_variances = any(map(len, self._softened))
 
     def sweeps_per_step(self) -> float:
@@ -89,10 +93,10 @@ class MonteCarlo(ABC):
 
     def room_to_repeat(self, k: int) -> int:
         """How many steps like the last the kernels can take by themselves, in a moment."""
-        if self._in_place is None or not self.free.can_repeat:
+        if self._in_place is None or len(self._patchy) or not self.free.can_repeat:
             return 0
         chains = max(self.job.batch_size, self.job.options.chains or 0)
-        return min(_MOST_REPEATS, int(_REPEATED_WORK / (self.free.plan.cost * chains * k)))
+        return min(_MOST_REPEATS, int(self.free.sweeps_per_burst(chains) / (_SWEEPS_PER_K * k)))
 
     def clamp(self, parameters: Array, batch: Batch) -> Array:
         """Run the clamped phase, and give the weights that kernels take."""
@@ -137,11 +141,11 @@ class MonteCarlo(ABC):
 
     def _picked(self, chains: Any, pick: Array) -> Picked:
         """Complete rows are read where they lie. Others are fetched, and their given cells held."""
-        if self._in_place is not None:
+        if self._in_place is not None and not len(self._patchy):
             return Picked(self._in_place, pick)
-        fetched = self.job.rows[pick]
+        fetched = (self.job.rows if self._in_place is None else self._in_place)[pick]
         if len(self._patchy):
-            fetched = hold_given(self.clamped, chains, self.job.model.units.observed, fetched)
+            fetched = hold_given(self.clamped, chains, self._observed, self.arrays.put(fetched))
         return Picked(fetched, np.arange(len(pick)))
 
     def _require_room(self, count: int, remedy: str) -> None:
@@ -168,14 +172,6 @@ class MonteCarlo(ABC):
         if len(self._patchy):
             self.clamped.hold(chains, np.zeros((0, job.model.n_units), bool))
         return chains
-
-
-def _in_place(rows: Rows) -> Array | None:
-    """A small array is put, once, in the form that kernels read fastest."""
-    if not isinstance(rows, np.ndarray):
-        return None
-    dtype = np.uint8 if rows.dtype == np.uint8 else np.float32
-    return np.ascontiguousarray(rows, dtype) if is_small(rows) else rows
 
 
 def _gaussian_squares(plan: Plan) -> Array:

@@ -30,7 +30,7 @@ class Optimiser(Protocol):
         """Move the coordinates' values in place; return the slope from before the move."""
 
     def state(self) -> dict[str, Array]:
-        """Its memory. An array that is no scalar has an entry a parameter along its last axis."""
+        """Its memory, on the host. All but scalars have an entry a parameter on their last axis."""
 
     def restore(self, state: dict[str, Array]) -> None: ...
 
@@ -62,10 +62,11 @@ class Momentum:
         return slope
 
     def state(self) -> dict[str, Array]:
-        return {} if self._velocity is None else {"velocity": self._velocity}
+        velocity = self._velocity
+        return {} if velocity is None else {"velocity": self._coordinates.arrays.get(velocity)}
 
     def restore(self, state: dict[str, Array]) -> None:
-        self._velocity = state["velocity"].copy()
+        self._velocity = self._coordinates.arrays.put(state["velocity"].copy())
 
 
 class Adam:
@@ -77,7 +78,7 @@ class Adam:
     def __init__(self, coordinates: Coordinates, centring: Centring | None = None) -> None:
         self._coordinates, self._centring = coordinates, centring
         #: Running means of the gradient and its square, and the weight that each has gathered.
-        self._moments = np.zeros((2, len(coordinates.values)), np.float32)
+        self._moments = coordinates.arrays.put(np.zeros((2, len(coordinates.values)), np.float32))
         self._gathered = [0.0, 0.0]
 
     def step(self, objective: Objective, rate: float, momentum: float) -> Slope:
@@ -105,10 +106,11 @@ class Adam:
 
     def state(self) -> dict[str, Array]:
         first, second = map(np.array, self._gathered)
-        return {"moments": self._moments, "first": first, "second": second}
+        moments = self._coordinates.arrays.get(self._moments)
+        return {"moments": moments, "first": first, "second": second}
 
     def restore(self, state: dict[str, Array]) -> None:
-        self._moments[:] = state["moments"]
+        self._moments[:] = self._coordinates.arrays.put(state["moments"])
         self._gathered = [float(state["first"]), float(state["second"])]
 
 

@@ -102,11 +102,11 @@ def _centred_slopes(
     wider = assemble(model.units, products, model.table_groups, model.offset, model.notes)
     estimator = estimator_for(replace(learner.job, model=wider))
     estimator.restore(learner.estimator.state())
-    at = parameters(wider)
-    total = np.zeros(len(at))
+    at = estimator.arrays.put(parameters(wider))
+    total = np.zeros_like(at)
     for batch in batches:
         total += estimator.slope(at, batch, k).gradient
-    by_order = dict(zip(wider.products, split(wider, total)[0], strict=False))
+    by_order = dict(zip(wider.products, split(wider, estimator.arrays.get(total))[0], strict=False))
     of_slots = np.zeros(model.units.n_slots)
     of_slots[wider.factors(1)[0][:, 0]] = by_order.get(1, 0)
     return [

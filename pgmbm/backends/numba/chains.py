@@ -10,9 +10,9 @@ import numpy as np
 
 from pgmbm.backends.numba import lookup
 from pgmbm.backends.numba.lanes import aligned_zeros, packed
-from pgmbm.backends.numba.remembering import LastResult
 from pgmbm.backends.numba.threads import Stage
 from pgmbm.backends.numba.wiring import longest_run
+from pgmbm.backends.remembering import LastResult
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.layout import Layout

@@ -10,25 +10,26 @@ import numpy as np
 
 from pgmbm.backends import dense
 from pgmbm.backends.blas_threads import blas_threads
-from pgmbm.backends.interface import UNIT_BETA, Kernels, Phases, Picked, Start, Update
+from pgmbm.backends.interface import PACK, UNIT_BETA, Kernels, Phases, Picked, Start, Update
 from pgmbm.backends.numba import fixed_point
 from pgmbm.backends.numba.blas import is_staged, matmul
 from pgmbm.backends.numba.blocks import feeding
 from pgmbm.backends.numba.chains import Chains, pack_width, team_size
 from pgmbm.backends.numba.gradient import Contrast, Walk, walk
-from pgmbm.backends.numba.remembering import LastResult
 from pgmbm.backends.numba.rounding import round_off
 from pgmbm.backends.numba.stages import Stages
 from pgmbm.backends.numba.stepping import Step
 from pgmbm.backends.numba.tallying import should_tally
 from pgmbm.backends.numba.threads import Script, Stage
 from pgmbm.backends.numba.wiring import Wiring, wire
+from pgmbm.backends.remembering import LastResult
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.rows import is_small
 from pgmbm.lower.plan import Plan
 
 #: Takes stages, to run them at once or to keep them for later.
 _Run: TypeAlias = Callable[..., None]
+_PIECES_PER_SLOT = 4
 _NOTHING = nullcontext()
 _USUAL_TYPES = frozenset(map(np.dtype, (np.uint8, np.float32)))
 _LARGE_TYPES = frozenset(map(np.dtype, (np.int8, np.int32, np.int64, np.float64)))
@@ -36,13 +37,13 @@ _LARGE_TYPES = frozenset(map(np.dtype, (np.int8, np.int32, np.int64, np.float64)
 
 class NumbaKernels(Kernels[Chains]):
     name = "numba"
+    burst_work = 4e9
 
     def __init__(
         self, plan: Plan, threads: int | None = None, wiring: Wiring | None = None
     ) -> None:
         super().__init__(plan, threads)
         layout = self._layout = plan.layout
-        self.team_size = team_size(layout)
         self._stages = Stages(plan, wiring or wire(plan))
 
         self._step = Step(threads, layout.n_parameters)
@@ -58,6 +59,16 @@ class NumbaKernels(Kernels[Chains]):
 
     def for_fewer(self, plan: Plan) -> "NumbaKernels":
         return NumbaKernels(plan, self.threads, self._stages.wiring)
+
+    def piece_size(self, count: int, slots: int | None) -> float:
+        """Without dense blocks a pack is the same beside any others, so cuts suit the executor."""
+        if self._layout.blocks:
+            return super().piece_size(count, slots)
+        if slots is None:
+            return count
+        # A team's packs share work, so they are parted only to keep a worker busy.
+        least = min(team_size(self._layout) * PACK, count // slots)
+        return max(count / (_PIECES_PER_SLOT * slots), least)
 
     def chains(self, count: int, rng: np.random.Generator, like: Chains | None = None) -> Chains:
         return Chains(self._layout, count, pack_width(count) if like is None else like.width, rng)

@@ -8,9 +8,9 @@ from pgmbm.backends.interface import Phases, Start, Update
 from pgmbm.backends.numba import scores, setting, sweeps, tallying
 from pgmbm.backends.numba.chains import Chains
 from pgmbm.backends.numba.gradient import Contrast
-from pgmbm.backends.numba.remembering import LastResult
 from pgmbm.backends.numba.threads import Stage
 from pgmbm.backends.numba.wiring import Runs, TermList, Wiring, in_runs, list_terms, site_table
+from pgmbm.backends.remembering import LastResult
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.plan import Plan
 

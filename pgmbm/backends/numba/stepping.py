@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from pgmbm.backends.numba import parameters
-from pgmbm.backends.numba.remembering import LastResult
 from pgmbm.backends.numba.threads import Script, Stage, threaded
+from pgmbm.backends.remembering import LastResult
 from pgmbm.ir.arguments import Array
 
 

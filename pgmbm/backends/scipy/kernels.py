@@ -19,6 +19,8 @@ from pgmbm.lower.layout import Terms
 from pgmbm.lower.plan import Plan
 
 _WORD = 2**64
+#: In units of `Plan.cost`: the work on one colour beside which numpy's overhead is small.
+_WORK_PER_COLOUR = 2e6
 
 
 @cache
@@ -57,6 +59,10 @@ class ScipyKernels(Kernels[Chains]):
     @cached_property
     def _all_terms(self) -> tuple[Terms, tuple[Terms, ...]]:
         return self._biases_apart(self._layout.terms)
+
+    def piece_size(self, count: int, slots: int | None) -> float:
+        least = _WORK_PER_COLOUR * len(self.plan.colours) / self.plan.cost
+        return max(super().piece_size(count, slots), least)
 
     def chains(self, count: int, rng: np.random.Generator, like: Chains | None = None) -> Chains:
         values = np.zeros((self._layout.n_rows, count), np.float32)

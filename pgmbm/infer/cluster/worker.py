@@ -44,7 +44,7 @@ def release() -> str:
     from importlib.metadata import PackageNotFoundError, version
 
     package = Path(__file__).parents[2]
-    sources = sorted(package.rglob("*.py"), key=lambda path: path.parts)
+    sources = sorted([*package.rglob("*.py"), *package.rglob("*.cu*")], key=lambda path: path.parts)
     text = b"".join(path.read_bytes() for path in sources).replace(b"\r\n", b"\n")
     try:
         number = version("pgmbm")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmbm.backends import BACKENDS
 from pgmbm.backends.interface import Start
 from pgmbm.infer.importance.path import STEPS, Path
 from pgmbm.infer.importance.start import fitted_path
@@ -16,7 +17,7 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.rows import Rows, columns_of
 
 #: With no effort given, one sum grows toward this error while its work, in units of `Plan.cost`,
-#: stays under about a minute on the numba backend.
+#: stays under about a minute on two cores, if its backend is a compiled one.
 _DEFAULT_ERROR, _DEFAULT_WORK = 0.03, 5e11
 #: A requested error is given up at this many times the first run's work.
 _MAX_GROWTH = 1000
@@ -60,7 +61,7 @@ def forward(query: Query, clamped: Array, rows: Rows) -> Sums:
     sampler = Sampler(
         query, clamped, each * len(rows), limit / each if target else steps, rows=rows
     )
-    if effort == Effort() and is_single and sampler.kernels.name == "numba":
+    if effort == Effort() and is_single and BACKENDS[sampler.kernels.name].is_compiled:
         target, limit = _DEFAULT_ERROR, int(_DEFAULT_WORK / sampler.plan.cost)
     path = fitted_path(sampler, rows, steps)
     while True:

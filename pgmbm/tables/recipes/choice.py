@@ -20,4 +20,4 @@ def recipe_for(shape: Shape, backend: str, seconds: float | None) -> dict[str, A
         return sampled_recipe(shape, work, "scipy")
     if seconds is not None:
         work = max(work - _COMPILING_SECONDS, work / 4)
-    return sampled_recipe(shape, work, "numba")
+    return sampled_recipe(shape, work, "numba" if backend == "auto" else backend)

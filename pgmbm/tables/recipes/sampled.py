@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.backends import BACKENDS
 from pgmbm.ir.arguments import Array
 from pgmbm.tables.recipes.shape import Shape, typical_width
 
@@ -20,9 +21,6 @@ _ROWS_A_CELL = 100
 _EXACT_BITS = 14
 _STEPS, _ENOUGH_STEPS, _FEWEST_STEPS = 5000, 1500, 100
 _CHAINS, _CLAMPED_SWEEPS, _MOST_VALIDATIONS = 64, 6, 8
-
-#: Seconds on one recent core: for a multiplication of a sweep, and for each call of numpy in it.
-_RATES = {"numba": (1e-10, 0.0), "scipy": (1e-9, 1e-4)}
 
 
 @dataclass(frozen=True)
@@ -184,7 +182,7 @@ class _Work:
     k: int
 
     def sweep_seconds(self, chains: float) -> float:
-        each, call = _RATES[self.backend]
+        each, call = BACKENDS[self.backend].pace
         n_slots = self.shape.columns.n_slots + self.design.n_hidden
         cost = 8 * n_slots + 2 * self.design.n_weights
         return each * chains * cost + call * self.design.n_turns

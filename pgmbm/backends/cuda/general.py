@@ -1,0 +1,214 @@
+"""The host side of sweeps.cu and sums.cu, which serve every model."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pgmbm.backends import dense
+from pgmbm.backends.cuda.chains import Chains
+from pgmbm.backends.cuda.device import Device, Kernel
+from pgmbm.backends.cuda.links import Links, cut, field_links, term_links
+from pgmbm.backends.interface import Start, Update
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.unit_types import Kind
+from pgmbm.lower.plan import Plan
+
+#: A row with more links is summed in pieces, which costs its colour one more barrier.
+_LONGEST_ROW = 48
+_TERMS_PER_THREAD = 8
+
+
+class Structure:
+    """What all plans share that move some of the same units. Each part is made when first used."""
+
+    def __init__(self, device: Device, plan: Plan) -> None:
+        self.device, self._plan, self.layout = device, plan, plan.layout
+        self.products = dense.Products(plan.layout.blocks, arrays=device)
+        self._macros = {
+            "HAS_HIGHER": int(any(len(terms.rows) for terms in plan.layout.terms[1:])),
+            "HAS_OTHER_KINDS": int((plan.layout.units.kind > Kind.SPIN).any()),
+        }
+
+    def kernel(self, file: str, name: str, dtype: Any = np.float32) -> Kernel:
+        real = "double" if dtype == np.float64 else "float"
+        return self.device.kernel(file, name, Real=real, **self._macros)
+
+    @cached_property
+    def links(self) -> Links:
+        return field_links(self._plan)
+
+    @cached_property
+    def starts(self) -> Array:
+        return self.links.starts(self.layout.n_rows)
+
+    @cached_property
+    def sites(self) -> Array:
+        layout, units = self.layout, self.layout.units
+        kind_and_states = units.kind + 4 * units.n_states.astype(np.int64)
+        return self.device.records(units.first_slot, kind_and_states, layout.mirror, layout.square)
+
+    @cached_property
+    def fields(self) -> tuple[Array, ...]:
+        links, records = self.links, self.device.records
+        return records(self.starts), records(links.other, links.parameter), records(links.members)
+
+    @cached_property
+    def terms(self) -> tuple[Any, ...]:
+        return self.terms_of(term_links(self.layout.terms))
+
+    def terms_of(self, links: Links) -> tuple[Any, ...]:
+        """`Terms` of products.cuh."""
+        records = self.device.records
+        pairs = records(links.other, links.parameter)
+        return records(links.target), pairs, records(links.members), len(links.target)
+
+    def write(self, chains: Chains, units: Array, rows: Array, draw: bool) -> None:
+        """`units` are int32 and `rows` float32, both on the card."""
+        given = chains.struct(1), self.sites, units, len(units), rows, len(rows), bool(draw)
+        self.kernel("sweeps.cu", "write_rows").over(rows.size / 4, *given)
+
+    def score(self, chains: Chains, weights: Array) -> Array:
+        kernel = self.kernel("sums.cu", "score", weights.dtype)
+        blocks = kernel.blocks_for(chains.quads * self.terms[-1] / _TERMS_PER_THREAD)
+        shares = self.shares_of_teams(chains, blocks)
+        kernel.launch(blocks, chains.struct(), self.terms, weights, shares)
+        nothing = np.zeros(self.layout.n_rows, bool)
+        return shares.sum(axis=0) + self.products.score(weights, chains.values, nothing)
+
+    def shares_of_teams(self, chains: Chains, blocks: int) -> Array:
+        """Zeros for each chain and each team of `over_quads`."""
+        teams = max(1, blocks * self.device.threads // chains.quads)
+        return self.device.zeros((teams, 4 * chains.quads), np.float64)
+
+    def contrast(self, first: Chains, own: Array, second: Chains, shares: Array) -> Array:
+        device, sides = self.device, ((first, own), (second, shares))
+        gradient = device.zeros(self.layout.n_parameters, np.float32)
+        phases = [
+            (chains.struct(), device.constant(chains.padded(some), np.float32), -(-len(some) // 4))
+            for chains, some in sides
+        ]
+        quads = max(phase[-1] for phase in phases)
+        lanes = min(device.warp, 1 << (max(1, quads // 3).bit_length() - 1))
+        arguments = *phases, self.terms, lanes, gradient
+        self.kernel("sums.cu", "contrast").over(self.terms[-1] * lanes, *arguments)
+        if self.layout.blocks:
+            used = first.values[:, : len(own)], second.values[:, : len(shares)]
+            signed = device.constant(np.append(own, -shares), np.float32)
+            self.products.contrast(*used, signed, gradient)
+        return gradient
+
+
+class Sweeper:
+    """One plan's sweeps. Dense blocks go to cuBLAS, between launches for single colours."""
+
+    def __init__(self, structure: Structure, plan: Plan) -> None:
+        self._structure, self._plan, self._device = structure, plan, structure.device
+        layout, records = plan.layout, structure.device.records
+        self._feeds = [dense.feeds(layout, units) for units in plan.colours if layout.blocks]
+
+        colour = np.full(len(layout.units), -1)
+        sizes = [len(units) for units in plan.colours]
+        colour[plan.free] = np.arange(len(sizes)).repeat(sizes)
+        mirrored = np.flatnonzero(layout.mirror).repeat(2)
+        row_colour = np.concatenate([colour[layout.units.slot_unit], [-1], colour[mirrored]])
+        lengths = np.diff(structure.starts)
+        is_cut = lengths > _LONGEST_ROW
+        # A categorical unit reads each of its fields several times.
+        is_cut[: layout.ones] |= layout.units.kind[layout.units.slot_unit] == Kind.CATEGORICAL
+        rows = np.flatnonzero(is_cut & (row_colour >= 0))
+        rows = rows[np.argsort(row_colour[rows], kind="stable")]
+        counts = np.ceil(np.minimum(lengths[rows] / 16, np.sqrt(lengths[rows]))).astype(np.int64)
+        pieces = cut(structure.starts[rows], lengths[rows], counts)
+        piece_ends = np.searchsorted(row_colour[rows][pieces.run], np.arange(len(sizes) + 1))
+        parts = np.zeros((2, layout.n_rows), np.int64)
+        parts[:, rows] = np.cumsum(counts) - piece_ends[row_colour[rows]] - [counts, 0 * counts]
+        unit_ends = np.cumsum([0, *sizes])
+
+        self._most_pieces = int(np.diff(piece_ends).max(initial=0))
+        self._most_items = max(self._most_pieces, *sizes, 0)
+        self._wiring = (
+            structure.sites,
+            *structure.fields,
+            records(plan.free),
+            records(unit_ends[:-1], unit_ends[1:], piece_ends[:-1], piece_ends[1:]),
+            records(pieces.first, pieces.first + pieces.length),
+            records(*parts),
+            len(sizes),
+        )
+
+    @cached_property
+    def _unsummed(self) -> tuple[Any, ...]:
+        return self._structure.terms_of(term_links(self._plan.unsummed_terms))
+
+    def sweep(
+        self,
+        chains: Chains,
+        weights: Array,
+        betas: Array,
+        update: Update = Update.DRAW,
+        soften: bool = False,
+        ladder: Array | None = None,
+        start: Start | None = None,
+        only: int | None = None,
+    ) -> None:
+        kernel = self._structure.kernel("sweeps.cu", "sweep", weights.dtype)
+        blocks = kernel.blocks_for(self._most_items * chains.quads)
+        if ladder is not None:
+            ladder = self._device.put(np.resize(ladder, 4 * chains.quads).astype(np.float32))
+        outside, shared = self._prepare(chains, weights, ladder, start)
+        betas = self._device.constant(betas, np.float64)
+        colours = range(len(self._plan.colours)) if only is None else range(only, only + 1)
+
+        def launch(betas: Array, turns: tuple[int, int], soften: bool, ticks: int) -> None:
+            run = weights, betas, *shared, turns, len(betas), int(update), soften
+            kernel.launch(blocks, chains.struct(ticks), self._wiring, run)
+
+        if outside is None:
+            launch(betas, (colours.start, colours.stop), soften, len(betas))
+            return
+        for step in range(len(betas)):
+            for colour in colours:
+                self._feed(colour, chains, weights, outside)
+                is_last = colour == colours[-1]
+                ends = is_last and step == len(betas) - 1
+                launch(betas[step : step + 1], (colour, colour + 1), soften and ends, int(is_last))
+
+    def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
+        structure, n_colours = self._structure, len(self._plan.colours)
+        if not n_colours:
+            return float(betas[-1] - betas[0]) * structure.score(chains, weights)
+        kernel = structure.kernel("sweeps.cu", "importance", weights.dtype)
+        most = max(self._most_items, self._unsummed[-1] / _TERMS_PER_THREAD)
+        blocks = kernel.blocks_for(most * chains.quads)
+        shares = structure.shares_of_teams(chains, blocks)
+        outside, shared = self._prepare(chains, weights, None, start)
+        on_card = self._device.constant(betas, np.float64)
+
+        def launch(betas: Array, turns: tuple[int, int], ticks: int) -> None:
+            run = weights, betas, *shared, turns, len(betas) - 1, int(Update.DRAW), False
+            kernel.launch(blocks, chains.struct(ticks), self._wiring, run, (self._unsummed, shares))
+
+        if outside is None:
+            launch(on_card, (0, n_colours), len(betas) - 1)
+            return shares.sum(axis=0)
+        summed = structure.layout.rows_of(self._plan.summed)
+        for step, change in enumerate(np.diff(betas).tolist()):
+            shares[0] += change * structure.products.score(weights, chains.values, summed)
+            for turn in range(n_colours):
+                self._feed(turn - 1, chains, weights, outside)
+                launch(on_card[step : step + 2], (turn, turn + 1), int(turn == n_colours - 1))
+        return shares.sum(axis=0)
+
+    def _prepare(
+        self, chains: Chains, weights: Array, ladder: Array | None, start: Start | None
+    ) -> tuple[Array | None, tuple[Any, ...]]:
+        """The fields from dense blocks, and the middle of a `Run`."""
+        device = self._device
+        outside = device.zeros(chains.values.shape, weights.dtype) if any(self._feeds) else None
+        piece_sums = device.empty((self._most_pieces, 4 * chains.quads), weights.dtype)
+        parts = (None, None) if start is None else (device.constant(p, np.float32) for p in start)
+        return outside, (ladder, outside, piece_sums, tuple(parts))
+
+    def _feed(self, colour: int, chains: Chains, weights: Array, outside: Array) -> None:
+        self._structure.products.fill_fields(self._feeds[colour], weights, chains.values, outside)
