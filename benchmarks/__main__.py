@@ -1,7 +1,8 @@
 """Run the speed benchmarks, and rewrite the figures in the manual and the README.
 
 Each section runs in a process of its own, and is kept in runs/benchmarks as it ends. The pages are
-rewritten from those files whenever all are there.
+rewritten from those files whenever all are there. The section `gpu` needs a card, so it runs only
+when it is named alone, and rewrites only its own figures.
 """
 
 import argparse
@@ -61,15 +62,32 @@ def publish(records: dict[str, dict], root: Path) -> list:
     return targets
 
 
+def run_on_card(quick: bool, resume: bool, path: Path) -> None:
+    gpu = section("gpu")
+    if not (resume and path.exists()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(gpu.measure(quick)))
+    result = json.loads(path.read_text())
+    blocks = gpu.tables(result) | {"gpu-targets": page.target_table(gpu.targets(result))}
+    print("\n\n".join(blocks.values()))
+    if not quick:
+        page.rewrite([ROOT / "docs" / "gpu.md"], blocks)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
+    parser.add_argument(
+        "sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all. Or gpu"
+    )
     parser.add_argument("--resume", action="store_true", help="skip the sections already kept")
     parser.add_argument("--quick", action="store_true", help="reduced sizes; no page is rewritten")
     options = parser.parse_args()
+    folder = RESULTS / "quick" if options.quick else RESULTS
+    if options.sections == ["gpu"]:
+        run_on_card(options.quick, options.resume, folder / "gpu.json")
+        return
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is called {unknown.pop()}; there are {', '.join(SECTIONS)}")
-    folder = RESULTS / "quick" if options.quick else RESULTS
     paths = {name: folder / f"{name}.json" for name in SECTIONS}
     chosen, failed = options.sections or SECTIONS, []
     # Results of an earlier run must not pass for this one's, if it is cut short and resumed.

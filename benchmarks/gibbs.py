@@ -29,17 +29,16 @@ def ours(chains, sweeps):
     return lambda seed: program.trace(1, chains=chains, burn_in=sweeps - 1, rng=seed).states[0]
 
 
-def thrml(chains, sweeps):
+def thrml(biases, pairs, weights, colours, chains, sweeps):
     import jax
     import jax.numpy as jnp
     from thrml import Block, SamplingSchedule, SpinNode, sample_states
     from thrml.models import IsingEBM, IsingSamplingProgram, hinton_init
 
-    nodes = [SpinNode() for _ in range(SIDE**2)]
-    edges = [(nodes[i], nodes[j]) for i, j in BONDS]
-    model = IsingEBM(nodes, edges, jnp.zeros(len(nodes)), jnp.ones(len(edges)), jnp.array(BETA))
-    colour = (CELLS // SIDE + CELLS % SIDE).ravel() % 2
-    blocks = [Block([nodes[i] for i in np.flatnonzero(colour == c)]) for c in (0, 1)]
+    nodes = [SpinNode() for _ in biases]
+    edges = [(nodes[i], nodes[j]) for i, j in pairs]
+    model = IsingEBM(nodes, edges, jnp.array(biases), jnp.array(weights), jnp.array(1.0))
+    blocks = [Block([nodes[i] for i in colour]) for colour in colours]
     program = IsingSamplingProgram(model, blocks, clamped_blocks=[])
     schedule = SamplingSchedule(n_warmup=sweeps, n_samples=1, steps_per_sample=1)
 
@@ -64,7 +63,9 @@ def race(chains, sweeps, repeats):
         sample()
         return sample
 
-    runs = {"thrml": thrml(chains, sweeps), "pgmbm": ours(chains, sweeps)}
+    colours = [np.flatnonzero(c == (CELLS // SIDE + CELLS % SIDE) % 2) for c in (0, 1)]
+    grid = np.zeros(SIDE**2), BONDS, np.full(len(BONDS), BETA), colours
+    runs = {"thrml": thrml(*grid, chains, sweeps), "pgmbm": ours(chains, sweeps)}
     seconds = in_turn({name: timed(name, run) for name, run in runs.items()}, repeats)
     peer, own = (states[:, BONDS].prod(axis=2).mean() for states in latest.values())
     assert abs(peer - own) < 0.06 / chains**0.5, "the two samplers disagree"

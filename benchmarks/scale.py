@@ -54,7 +54,7 @@ def sparse_bits(n_rows: int, width: int, seed: int = 0) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(columns), bool), places), (n_rows, width)).astype(np.uint8)
 
 
-class _Times(dict[str, float]):
+class Times(dict[str, float]):
     """Seconds by name, and under "NAME own" those not spent in the operating system."""
 
     def __call__(self, name: str, work: Callable[[], Any]) -> Any:
@@ -81,7 +81,7 @@ def _pipeline(n_visible: int, n_hidden: int) -> dict[str, float]:
     def generate() -> pgmbm.Program:
         return pgmbm.compile(pgmbm.xbm(n_visible, n_hidden, data=rows, rng=0), backend="numba")
 
-    rows, timed = sparse_bits(N_ROWS, n_visible), _Times()
+    rows, timed = sparse_bits(N_ROWS, n_visible), Times()
     program = timed("xbm", generate)
     timed["edges"] = edges = program.model.n_weights
     _check_topology(program.model, rows)
@@ -95,13 +95,13 @@ def _pipeline(n_visible: int, n_hidden: int) -> dict[str, float]:
         timed("save", lambda: program.model.save(path))
         assert timed("load", lambda: pgmbm.load(path)) == program.model
 
-    before = _reconstruction_error(program.model, rows[:QUERY_ROWS])
+    before = reconstruction_error(program.model, rows[:QUERY_ROWS])
     options = {} if n_visible == n_hidden else {"epochs": LOPSIDED_EPOCHS}
     history = timed("fit", lambda: program.fit(rows, rng=0, **options))
     timed["step"] = statistics.median(epoch.seconds for epoch in history)
     timed["setup"] = timed["fit"] - sum(epoch.seconds for epoch in history)
     timed["all"] = sum(timed[stage] for stage in STAGES if stage != "all")
-    assert _reconstruction_error(program.model, rows[:QUERY_ROWS]) < 0.95 * before
+    assert reconstruction_error(program.model, rows[:QUERY_ROWS]) < 0.95 * before
     return timed
 
 
@@ -113,7 +113,7 @@ def queries(side: int) -> dict[str, Any]:
 def _queries(side: int) -> dict[str, float]:
     model = pgmbm.xbm(side, side, rng=0).with_factors(np.arange(2 * side)[:, None], BIAS)
     program, rows = pgmbm.compile(model, backend="numba"), sparse_bits(QUERY_ROWS, side)
-    hidden, timed = _up_and_down(model, rows)[0], _Times()
+    hidden, timed = _up_and_down(model, rows)[0], Times()
     assert np.abs(timed("transform", lambda: program.transform(rows)) - hidden).max() < 1e-9
     with warnings.catch_warnings(action="ignore", category=pgmbm.PgmbmWarning):
         drawn = timed("sample", lambda: program.sample(3, burn_in=10, thin=1, rng=0))
@@ -141,7 +141,7 @@ def _up_and_down(model: pgmbm.Model, rows: sparse.csr_array) -> tuple[np.ndarray
     return hidden, special.expit(hidden @ matrix.T + biases[:width])
 
 
-def _reconstruction_error(model: pgmbm.Model, rows: sparse.csr_array) -> float:
+def reconstruction_error(model: pgmbm.Model, rows: sparse.csr_array) -> float:
     return float(np.mean((_up_and_down(model, rows)[1] - rows.toarray()) ** 2))
 
 

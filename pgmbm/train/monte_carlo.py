@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.backends import snapshots
+from pgmbm.backends.arrays import HOST
 from pgmbm.backends.interface import Phases, Picked
 from pgmbm.infer.sampler import hold_given
 from pgmbm.ir.arguments import Array
@@ -149,8 +150,9 @@ class MonteCarlo(ABC):
         return Picked(fetched, np.arange(len(pick)))
 
     def _require_room(self, count: int, remedy: str) -> None:
-        """Both phases hold a float32 for each."""
-        require_room("training", (count, self.free.plan.layout.n_rows), 8, remedy)
+        """Both phases hold a float32 for each. A card refuses by itself what it cannot hold."""
+        if self.arrays is HOST:
+            require_room("training", (count, self.free.plan.layout.n_rows), 8, remedy)
 
     def negative_chains(self, count: int) -> Any:
         self._require_room(count, "use fewer chains")
