@@ -57,13 +57,12 @@ def _joined(orders: Iterable[Incidences]) -> Links:
             other = ~(n_members + (width + 1) * np.arange(len(others)))
         parts.append((target, other, parameter, members))
         n_members += len(members)
-    links = Links(*(np.concatenate(column) for column in zip(*parts, strict=True)))
-    if (size := max(len(links.target), n_members)) > _MOST_LINKS:
+    if (size := max(sum(len(part[0]) for part in parts), n_members)) > _MOST_LINKS:
         raise BudgetError(
             f"the model's fields have {size:,} entries, and the cuda backend indexes at most "
             f"{_MOST_LINKS:,}"
         )
-    return links
+    return Links(*(np.concatenate(column, dtype=np.int32) for column in zip(*parts, strict=True)))
 
 
 class Pieces(NamedTuple):
