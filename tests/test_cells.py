@@ -129,8 +129,8 @@ def test_a_title_may_be_as_wide_as_the_table(title, table, read):
 
 
 def test_of_two_rows_of_names_the_second_is_never_data_unannounced(read):
-    with pytest.warns(PgmbmWarning, match="line 2: .*looks like a header.*--skip-rows"):
-        assert read("Exported,today,by Ann\n" + TOYS[0]).names[0] == "Exported"
+    with pytest.raises(FileError, match=r"line 2: .*looks like a header.*--skip-rows"):
+        read("Exported,today,by Ann\n" + TOYS[0])
     for first in ("Exported,today,by Ann\n", "land,2019,2020\n", "1,2,3\n"):
         with pytest.raises(FileError, match=r"line 2.*--skip-rows"):
             read(first + TOYS[1])

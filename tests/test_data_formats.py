@@ -94,7 +94,7 @@ def test_arff_words_and_what_a_sparse_row_omits(tmp_path):
         ("t.arff", ARFF_HEAD + "@data\n{0 1, 2 1\n", "expected a sparse row"),
         ("t.arff", ARFF_HEAD + "@data\n1,0,1,{5}\n", "has a weight"),
         ("t.arff", "@relation r\n@attribute bag relational\n", "line 2: the type of 'bag'"),
-        ("t.mat", "MATLAB 7.3 MAT-file".ljust(124) + "\0\2IM", "save -v7"),
+        ("t.mat", "MATLAB 7.3 MAT-file".ljust(124) + "\0\2IM", "v7.3 file.*save -v7"),
         ("t.xls", "\xd0\xcf\x11\xe0\0", "save it as .xlsx"),
     ],
 )

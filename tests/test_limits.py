@@ -1,8 +1,10 @@
 """Files that lie about their size, inflate, nest without end, or are damaged at random."""
 
+import bz2
 import contextlib
 import gzip
 import io
+import lzma
 import random
 import re
 import struct
@@ -76,6 +78,8 @@ PAST_A_LIMIT = {
     "gzip.csv.gz": (lambda: gzip.compress(ZEROS), read_cells, "unpacks to more than"),
     "gzip.uai.gz": (lambda: gzip.compress(ZEROS), pgmbm.load, "unpacks to more than"),
     "gzip.yaml": (lambda: gzip.compress(ZEROS), parse, "unpacks to more than"),
+    "xz.csv.xz": (lambda: lzma.compress(ZEROS, preset=0), read_cells, "unpacks to more than"),
+    "bzip2.csv.bz2": (lambda: bz2.compress(ZEROS), read_cells, "unpacks to more than"),
     "zeros.npz": (lambda: zipped({"a.npy": npy((2**20,), ZEROS)}), read_cells, "unpacks"),
     "twice.npz.gz": (lambda: gzip.compress(zipped({"a.npy": ZEROS})), read_cells, "unpacks"),
     "bzip2.npz": (lambda: zipped({"a.npy": npy((1,))}, zipfile.ZIP_BZIP2), read_cells, "method"),

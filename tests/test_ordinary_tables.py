@@ -85,11 +85,11 @@ def test_a_dash_among_numbers_is_a_gap_even_with_no_number_beside_it():
         (["AA", "aa"], ("AA", "aa")),
         (["AA", "aa", "failed"], ("AA", "aa", "failed")),
         (["AA", "Aa", "aa", "--"], ("--", "AA", "Aa", "aa")),
-        (["AA", "Aa", "aa", "unknown", "unknown", "Unknown"], ("AA", "Aa", "aa", "unknown")),
+        (["AA", "Aa", "aa", *["unknown"] * 6, "Unknown"], ("AA", "Aa", "aa", "unknown")),
         (["A", "a", "0"], ("0", "A", "a")),
         (["0/0", "0/1", "1/1", "./."], ("0/0", "0/1", "1/1")),
-        (["I", "II", "II", "ii", "III"], ("I", "II", "III")),
-        (["F", "F", "f", "male"], ("F", "male")),
+        (["I", *["II"] * 6, "ii", "III"], ("I", "II", "III")),
+        ([*["F"] * 6, "f", "male"], ("F", "male")),
     ],
 )
 def test_genotypes_stay_apart_beside_other_words(cells, labels):

@@ -18,6 +18,7 @@ class Reading:
     encoding: Annotated[str | None, Option(help="The text's encoding, such as cp1250.")] = None
     header: Annotated[bool | None, Option(help="Whether the first row names the columns.")] = None
     skip_rows: Annotated[int | None, Option(help="Lines above the table.")] = None
+    skip_footer: Annotated[int | None, Option(help="Last rows that are no data.")] = None
     key: Annotated[str | None, Option(help="A workbook's sheet, or an archive's array.")] = None
     na: Annotated[
         list[str] | None, Option(metavar="TEXT", help="A spelling of missing. Repeatable.")

@@ -1,6 +1,7 @@
 """Commands that give rows of data: sample and impute."""
 
 import io
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -93,10 +94,12 @@ def impute(
 ) -> Answer:
     """Fill in missing values. Every other cell, and the order of the rows, stays as it is."""
     from pgmbm.io.overwriting import check_file
+    from pgmbm.io.text import plain_suffix
     from pgmbm.tables.encoding.files import read_for
     from pgmbm.tables.encoding.rows import matched
     from pgmbm.tables.encoding.table import names_of
-    from pgmbm.tables.files.table_writer import write_cells
+    from pgmbm.tables.files.table_writer import keeps_file, write_cells
+    from pgmbm.tables.frames import typed
     from pgmbm.tables.read_options import ReadOptions
 
     check_table_name(out)
@@ -108,7 +111,12 @@ def impute(
     options = ReadOptions(**options_for(model, reading))
     cells = read_for(model.encoding, data, options, keep_blank=True)
     if overwrite and out and out.is_file() and out.samefile(data):
-        _require_whole_file(data, cells)
+        named = replace(cells, names=names_of(cells)) if probabilities else cells
+        if not keeps_file(named, plain_suffix(out)):
+            raise InvalidValueError(
+                f"only this table would be written back, and the rest of {data} lost; "
+                f"name another file"
+            )
     cells, places = matched(model.units, model.encoding, cells)
     names = names_of(cells)
     _warn_of_empty_rows(cells)
@@ -122,7 +130,7 @@ def impute(
     summary = f"filled {content['n_filled']:,} cells in {len(cells):,} rows"
     if out is None:
         tell(summary)
-        rows = filled.to_frame().astype(object).to_numpy()
+        rows = zip(*(typed(filled, i).tolist() for i in range(filled.shape[1])), strict=True)
         content |= {"columns": names_of(filled), "rows": [list(map(_plain, row)) for row in rows]}
         return Answer(content, partial(_as_text, filled))
     write_cells(out, filled)
@@ -142,13 +150,6 @@ def _warn_of_empty_rows(cells: "Cells") -> None:
             f"rows with no value at all: {is_empty.sum():,}, the first on line "
             f"{cells.origin.lines[is_empty.argmax()]}. They are filled with the model's guesses "
             f"alone; delete them if they stand for nothing"
-        )
-
-
-def _require_whole_file(data: Path, cells: "Cells") -> None:
-    if data.suffix.lower() in (".xlsx", ".npz") and cells.dialect is None:
-        raise InvalidValueError(
-            f"only this table would be written back, and the rest of {data} lost; name another file"
         )
 
 

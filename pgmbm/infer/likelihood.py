@@ -65,12 +65,13 @@ def log_prob(query: Query, data: Any) -> Estimate[Array]:
     if query.method == "raise":
         return _reversed(query, rows)
     # The effort that was asked for is meant for log Z, which is one sum, not one a row.
+    # Rows with gaps only take it as a ceiling.
     brief = replace(query.preferring_exact(), effort=Effort(target_error=query.effort.target_error))
-    value, error, complaints = _row_sums(brief, rows, "the rows' weights")
+    value, error, complaints = _row_sums(brief, rows, "the rows' weights", query.effort)
     if len(units.inputs):
         is_input = units.role[units.observed] == Role.INPUT
         inputs = mapped(rows, lambda some: np.where(is_input, some, np.nan))
-        log_z, log_z_error, more = _row_sums(query, inputs, "the rows' log Z")
+        log_z, log_z_error, more = _row_sums(query, inputs, "the rows' log Z", Effort())
         error = np.hypot(error, log_z_error)
         method = "ais" if error.any() else "exact"
         return estimate(value - log_z, error, method, {}, complaints + more)
@@ -83,7 +84,9 @@ def log_prob(query: Query, data: Any) -> Estimate[Array]:
     return estimate(value, error, method, diagnostics, complaints, total.log_weights)
 
 
-def _row_sums(query: Query, rows: Rows, what: str) -> tuple[Array, Array, list[str | None]]:
+def _row_sums(
+    query: Query, rows: Rows, what: str, most: Effort
+) -> tuple[Array, Array, list[str | None]]:
     value, error = np.zeros((2, len(rows)))
     complaints = []
     for numbers, found in solved(
@@ -95,7 +98,10 @@ def _row_sums(query: Query, rows: Rows, what: str) -> tuple[Array, Array, list[s
         clamped, some = ever_given(query.model.units, take(rows, numbers))
         effort = query.effort
         if has_missing(some):
-            effort = replace(effort, sweeps=int(np.clip(50_000 // len(some), _GAP_SWEEPS, 2000)))
+            sweeps = int(np.clip(50_000 // len(some), _GAP_SWEEPS, 2000))
+            effort = replace(effort, sweeps=min(sweeps, max(most.sweeps or sweeps, _GAP_SWEEPS)))
+            if most.chains and most.chains < 512:
+                effort = replace(effort, chains=int(np.clip(2 * most.chains // len(some), 4, 128)))
         sums = importance.forward(replace(query, effort=effort), clamped, some)
         value[numbers], error[numbers] = sums.value, sums.stderr
         complaints.append(sums.complaint(what, effort.target_error))

@@ -3,14 +3,15 @@
 import csv
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pgmbm.io.spelling import is_value
 from pgmbm.ir.errors import FileError
 
-_QUOTED = re.compile(r'(?<![^\s,;|])"[^"]*(?:""[^"]*)*"')
+#: Commas that belong to a cell: in prose or a number, on a line that has another delimiter.
+_OTHERWISE_PARTED = re.compile(r"(?m)^(.*[;|\t].*|(?=.*\d +-?\d)[-+\d,. ]*)$")
+_INNER_COMMA = re.compile(r",(?= )|(?<=\d),(?=\d)")
+_PADDING = re.compile(r"(?m)(?<=[ ,;|]) +|(?<=[,;])\t| +(?=[,;|\t]|$)|^ +")
 _END = "\0"
 
 
@@ -21,39 +22,21 @@ class Record(NamedTuple):
     cells: list[str]
 
 
-def find_delimiter(lines: Iterable[str]) -> str | None:
-    """What splits most lines alike outside quotes. " " is any white space; None, one column."""
-    head = itertools.islice((line for line in lines if line.strip()), 200)
-    sample = _QUOTED.sub("x", "\n".join(head)).split("\n")
-    sample = [line for line in sample if not line.startswith("# ")] or sample
-    best, most = None, 0
-    for delimiter in ";\t|,":
-        # Beside another delimiter, a comma between digits is a decimal mark.
-        lines = [re.sub(r"\d,\d", "0", line) for line in sample] if best else sample
-        holding = [line for line in lines if delimiter in line]
-        if not holding or (2 * len(holding) <= len(sample) and delimiter not in sample[-1]):
-            continue
-        if delimiter == "\t" and all(map(_is_padded_with_tabs, holding)):
-            continue
-        alike = Counter(line.count(delimiter) for line in holding).most_common(1)[0][1]
-        if alike > most:
-            best, most = delimiter, alike
-    if best in (None, ",") and _are_spaced_numbers(sample[len(sample) // 2 :]):
-        return " "
-    return best
+def find_delimiter(lines: Iterable[str], candidates: str) -> str:
+    """The candidate that parts the lines most regularly, and the first of those that tie.
 
+    The score is CleverCSV's (van den Burg et al. 2019). " " stands for any white space.
+    """
+    from clevercsv.detect_pattern import pattern_score
+    from clevercsv.dialect import SimpleDialect
 
-def _is_padded_with_tabs(line: str) -> bool:
-    parts = re.split("[,;]", line)
-    return "\t" not in "".join(map(str.strip, parts)) and len(parts) > 1
-
-
-def _are_spaced_numbers(lines: list[str]) -> bool:
-    rows = [line.split(None, 50)[:50] for line in lines]
-    return all(
-        len(row) > 1 and all(is_value(cell) and cell[-1] != "," != cell[0] for cell in row)
-        for row in rows
-    )
+    head = (line for line in lines if line.strip() and not line.startswith("# "))
+    rows = list(itertools.islice(head, 200))
+    sample = "\n".join(rows[: 5 + 2**16 // max(map(len, rows), default=1)])
+    sample = _OTHERWISE_PARTED.sub(lambda line: _INNER_COMMA.sub("", line[0]), sample)
+    sample = _PADDING.sub("", sample)
+    # With this score for a row of one cell, a few stray marks do not split a single column.
+    return max(candidates, key=lambda c: pattern_score(sample, SimpleDialect(c, '"', ""), 0.03))
 
 
 def raw_records(

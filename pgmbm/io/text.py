@@ -1,13 +1,14 @@
-"""Files as bytes, and as text in any common encoding, gzipped or not."""
+"""Files as bytes and as text, however they are packed and encoded."""
 
-import codecs
-import gzip
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
+
+from xopen import xopen
 
 from pgmbm.io import limits
 from pgmbm.io.atomic import replacing
@@ -16,24 +17,36 @@ from pgmbm.ir.errors import FileError
 
 FilePath: TypeAlias = str | PathLike[str]
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+_LINE_END = re.compile(r"\r?\r?\n|\r")
+_PACKED = re.compile(r"(?i)\.(gz|bz2|xz|zst)$")
+#: A few accents cannot tell one code page from another, so only the Western ones may be chosen.
+_ENCODINGS = (
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "cp1252",
+    "latin1",
 )
+#: chardet takes a short file with one control character for binary.
+_NO_CONTROLS = bytes.maketrans(bytes([*range(1, 9), *range(14, 32)]), b" " * 26)
 
 
 class Text(NamedTuple):
-    """`content` has Unix line ends; `newline` is what the file had."""
+    """`content` has Unix line ends; `raw` has the file's own."""
 
     content: str
     encoding: str
-    newline: str
+    raw: str
+
+    def line_ends(self) -> Iterator[str]:
+        return (end[0] for end in _LINE_END.finditer(self.raw))
 
 
 def read_bytes(path: FilePath, count: int = -1) -> bytes:
-    """A file's first `count` bytes as they are, or all of them, unpacked if they are gzipped."""
+    """A file's first `count` bytes as they are, or all of them, unpacked."""
     try:
         if as_path(path).is_char_device() and not str(path).startswith(("/dev/std", "/dev/null")):
             raise FileError(f"{path} is a device, not a file")
@@ -41,58 +54,54 @@ def read_bytes(path: FilePath, count: int = -1) -> bytes:
             content = file.read(count)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
-    if count >= 0 or not content.startswith(b"\x1f\x8b"):
+    if count >= 0:
         return content
-    limit, parts, size = limits.inflation_limit(len(content)), [], 0
-    with limits.parsing(path, "gzipped"), gzip.GzipFile(fileobj=io.BytesIO(content)) as stream:
-        while part := stream.read(2**20):
-            parts.append(part)
-            size += len(part)
-            limits.check_inflation(path, size, limit)
-    return b"".join(parts)
+    limit, unpacked = limits.inflation_limit(len(content)), io.BytesIO()
+    with limits.parsing(path, "packed"), xopen(io.BytesIO(content), "rb", threads=0) as stream:
+        while unpacked.write(stream.read(2**20)):
+            limits.check_inflation(path, unpacked.tell(), limit)
+    return unpacked.getvalue()
 
 
 def read_text(path: FilePath, remedy: str = "is it the right file?") -> str:
-    """A file's text with Unix line ends, however it was encoded or gzipped."""
+    """A file's text with Unix line ends."""
     return decode(path, read_bytes(path), None, remedy).content
 
 
 def decode(path: object, content: bytes, encoding: str | None, remedy: str) -> Text:
-    for name in [encoding] if encoding else _encodings(content):
-        try:
-            text = content.decode(name)
-            break
-        except ValueError as error:
-            fault = f"it is truncated, damaged or not {name} ({error})"
-    else:
-        raise FileError(f"cannot read {path}: {fault}")
-    if "\0" in text:
-        raise FileError(f"{path} is not a text file; {remedy}")
-    end = re.search(r"\r\n?|\n", text)
+    import chardet
+
+    how: Any = {
+        "include_encodings": _ENCODINGS,
+        "max_bytes": len(content) + 1,
+        "compat_names": False,
+    }
+    name = encoding or chardet.detect(content.translate(_NO_CONTROLS), **how)["encoding"]
+    try:
+        if name is None or "\0" in (text := content.decode(name)):
+            raise FileError(f"{path} is not a text file; {remedy}")
+    except UnicodeError as error:
+        raise FileError(f"{path} is truncated, damaged or not {name} ({error})") from None
     text = text.lstrip("\ufeff").rstrip("\x1a")
-    if "\r" in text:
-        text = re.sub(r"\r\r?\n|\r", "\n", text)
-    return Text(text, name, end[0] if end else "\n")
+    return Text(_LINE_END.sub("\n", text) if "\r" in text else text, name, text)
 
 
-def _encodings(content: bytes) -> list[str]:
-    for mark, encoding in _MARKS:
-        if content.startswith(mark):
-            return [encoding]
-    for encoding, high_bytes in (("utf-16-le", content[1:64:2]), ("utf-16-be", content[0:64:2])):
-        if high_bytes.count(0) > 0.75 * len(high_bytes):
-            return [encoding]
-    # Latin-1 takes the five bytes that Windows-1252 leaves out, so each is written back as it was.
-    return ["utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8", "cp1252", "latin-1"]
+@contextmanager
+def writing(path: FilePath) -> Iterator[IO[bytes]]:
+    """A file that is replaced atomically, and packed as its name says."""
+    with replacing(path) as file:
+        if packed := _PACKED.search(str(path)):
+            with xopen(file, "wb", 6, threads=0, format=packed[1].lower()) as stream:
+                yield stream
+        else:
+            yield file
 
 
 def write_lines(path: FilePath, lines: Iterable[object]) -> None:
-    """Write a text file atomically, gzipped if its name says so."""
-    text = "".join(f"{line}\n" for line in lines).encode()
-    with replacing(path) as file:
-        file.write(gzip.compress(text, mtime=0) if str(path).lower().endswith(".gz") else text)
+    with writing(path) as file:
+        file.write("".join(f"{line}\n" for line in lines).encode())
 
 
 def plain_suffix(path: FilePath) -> str:
-    """The extension in lower case, looking through .gz."""
-    return Path(as_path(path).name.lower().removesuffix(".gz")).suffix
+    """The extension in lower case, looking through that of a packer."""
+    return Path(_PACKED.sub("", as_path(path).name.lower())).suffix

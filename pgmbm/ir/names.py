@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,19 +44,10 @@ def remembered(columns: Units) -> list[str] | None:
     return found or None
 
 
-def places_by_name(
-    columns: Units, header: Sequence[Any], *, has_names: bool, source: str = "the data"
-) -> list[int] | None:
-    """Each unit's place in the header, or None if one side has no names and order must tell.
-
-    `has_names` says whether the units' labels are names. A header of 0, 1, 2, ... need not be.
-    """
-    header, known = list(header), remembered(columns)
-    texts = list(map(str, header))
-    if texts == known:
-        return list(range(len(texts)))
+def finder(header: Sequence[Any], source: str = "the data") -> Callable[[Any], int | None]:
+    """Gives the place of a name, or else of the only one that differs in case or spaces alone."""
     exact, loose = defaultdict(list), defaultdict(list)
-    for place, text in enumerate(texts):
+    for place, text in enumerate(map(str, header)):
         exact[text].append(place)
         loose[folded(text)].append(place)
 
@@ -69,7 +60,21 @@ def places_by_name(
         alike = same or loose.get(folded(str(label)), [])
         return alike[0] if len(alike) == 1 else None
 
-    absent = None
+    return find
+
+
+def places_by_name(
+    columns: Units, header: Sequence[Any], *, has_names: bool, source: str = "the data"
+) -> list[int] | None:
+    """Each unit's place in the header, or None if one side has no names and order must tell.
+
+    `has_names` says whether the units' labels are names. A header of 0, 1, 2, ... need not be.
+    """
+    header, known = list(header), remembered(columns)
+    texts = list(map(str, header))
+    if texts == known:
+        return list(range(len(texts)))
+    find, absent = finder(header, source), None
     for wanted in filter(None, [known, columns.labels]):
         found = list(map(find, wanted))
         for i, at in enumerate(found):  # "a" must not stand for both "a" and "A"
@@ -77,7 +82,9 @@ def places_by_name(
                 found[i] = None
         if None not in found:
             return [place for place in found if place is not None]
-        are_names = has_names if wanted is not known else not _counts(known)
+        are_names = (
+            has_names if wanted is not known else set(known) != set(map(str, range(len(known))))
+        )
         if absent is None and (are_names or set(found) != {None}):
             absent = wanted[found.index(None)]
     if absent is None or header == list(range(len(header))):
@@ -86,7 +93,3 @@ def places_by_name(
         f"{source} has no column named {absent!r}; it has {header[:12]}. "
         f"If its values are all unknown, add it and leave it empty"
     )
-
-
-def _counts(names: Sequence[str]) -> bool:
-    return list(names) == list(map(str, range(len(names))))

@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.exact import Budget
@@ -19,7 +20,7 @@ from pgmbm.ir.units import Role
 from pgmbm.program import compile
 from pgmbm.report import images, tables
 from pgmbm.report.dependence import plot_moments
-from pgmbm.report.markup import Markup, document, figure, note, tag, warning
+from pgmbm.report.markup import figure, html
 from pgmbm.report.progress import plot_ais_weights, plot_learning_curve
 from pgmbm.report.rows import Drawn, quick_draws, some_rows
 from pgmbm.report.structure import plot_adjacency, plot_degrees, plot_hypergraph
@@ -56,7 +57,7 @@ def write_report(
     try:
         rows = None if data is None else some_rows(model, data, sample_weight)
     except InvalidValueError as error:
-        remarks.append(warning(f"The data is left out, as it does not suit the model: {error}."))
+        remarks.append(f"The data is left out, as it does not suit the model: {error}.")
     if shape is None:
         shape = images.guess_shape(model, rows)
     else:
@@ -66,7 +67,7 @@ def write_report(
         # The browser draws the text, so a glyph that matplotlib's font lacks is no loss.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
         warnings.simplefilter("ignore", PgmbmWarning)
-        page = document(title, [*remarks, *report.sections()])
+        page = html("page", title, remarks, list(report.sections()))
     with replacing(path) as file:
         file.write(page.encode())
 
@@ -80,7 +81,7 @@ class _Report:
     log_z: Estimate[Any] | None
     shape: tuple[int, int] | None
 
-    def sections(self) -> Iterator[Markup]:
+    def sections(self) -> Iterator[tuple[str, list[Markup]]]:
         """A section that cannot be made says why, and one that does not apply is left out."""
         for heading, section in (
             ("Summary", self._summary),
@@ -96,9 +97,9 @@ class _Report:
                 for part in section():
                     parts.append(part)
             except PgmbmError as error:
-                parts.append(note(f"Not shown: {error}."))
+                parts.append(html("note", f"Not shown: {error}."))
             if parts:
-                yield tag("section", tag("h2", heading), tag("div", *parts, css="grid"))
+                yield heading, parts
 
     def _summary(self) -> Iterator[Markup]:
         results = list(tables.metric_table(self.metrics))
@@ -139,9 +140,10 @@ class _Report:
         if self.rows is None or len(self.model.units.inputs):
             return
         drawn, plain = self._drawn, self.model.without_encoding()
-        yield note(
+        yield html(
+            "note",
             f"{len(self.rows):,} rows of the data against {drawn.method}. Both sides have "
-            "sampling noise."
+            "sampling noise.",
         )
         yield from self._doubts()
         for order, caption in (
@@ -181,7 +183,9 @@ class _Report:
 
     def _doubts(self) -> Iterator[Markup]:
         for complaint in self._drawn.complaints:
-            yield warning(f"The report's short run may not stand for the model: {complaint}.")
+            yield html(
+                "warning", f"The report's short run may not stand for the model: {complaint}."
+            )
 
     def _require_small(self, remedy: str) -> None:
         require_numeric(self.model)

@@ -1,19 +1,18 @@
 """The report's tables: metrics, the model's makeup, its columns and its interactions."""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 
-from pgmbm.infer.interactions import Interaction, Interactions
+from pgmbm.infer.interactions import Interactions
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import KINDS, ROLES
-from pgmbm.report.markup import Markup, note, table, tag, warning
+from pgmbm.report.markup import html
 from pgmbm.tables.encoding.table import Encoding
 
 _MOST_COLUMNS = 100
-_BAR_PIXELS = 60
 
 
 def metric_table(metrics: Mapping[str, Any]) -> Iterator[Markup]:
@@ -24,11 +23,10 @@ def metric_table(metrics: Mapping[str, Any]) -> Iterator[Markup]:
         if suffix == "warnings":
             doubts |= dict.fromkeys(value)
         elif suffix not in ("stderr", "exact") or stem.removesuffix("_row") not in metrics:
-            error = tag("span", _trust(metrics, name), css="note")
-            rows.append((name.replace("_", " "), tag("span", _number(value), " ", error)))
+            rows.append((name.replace("_", " "), _number(value), _trust(metrics, name)))
     if rows:
-        yield table(rows, caption="Results")
-    yield from map(warning, doubts)
+        yield html("values", "Results", rows)
+    yield from (html("warning", doubt) for doubt in doubts)
 
 
 def _trust(metrics: Mapping[str, Any], name: str) -> str:
@@ -61,7 +59,7 @@ def makeup_table(model: Model) -> Markup:
         rows.append(("tables", sum(map(len, model.table_groups))))
     if names := model.symbols:
         rows.append(("unbound symbols", ", ".join(names)))
-    return table(((name, _number(value)) for name, value in rows), caption="Model")
+    return html("values", "Model", [(name, _number(value), "") for name, value in rows])
 
 
 def column_table(encoding: Encoding) -> Iterator[Markup]:
@@ -69,30 +67,23 @@ def column_table(encoding: Encoding) -> Iterator[Markup]:
     rows = list(encoding.described())
     if len(rows) > _MOST_COLUMNS:
         rows.sort(key=lambda row: (row[0] in encoding, row[0] not in encoding.remarks))
-    shown = (
-        (name, kind if name in encoding else tag("b", kind), details)
-        for name, kind, details in islice(rows, _MOST_COLUMNS)
-    )
-    yield tag("div", table(shown, ("column", "type", "details")), css="wide")
+    yield html("columns", rows[:_MOST_COLUMNS])
     if len(rows) > _MOST_COLUMNS:
-        yield note(f"And {len(rows) - _MOST_COLUMNS:,} more; print(model.encoding) lists them all.")
+        yield html(
+            "note", f"And {len(rows) - _MOST_COLUMNS:,} more; print(model.encoding) lists them all."
+        )
 
 
 def interaction_tables(found: Interactions) -> Iterator[Markup]:
-    yield note(
+    yield html(
+        "note",
         "A coefficient is what making these changes together adds to the log-probability, beyond "
         "what their subsets add; for a pair it is the log odds ratio. It is exact for the model, "
         "with the other columns at the reference, which for a trained model is the commonest "
-        f"value or the mean of each: {found.reference_line()}."
+        f"value or the mean of each: {found.reference_line()}.",
     )
-    largest = max((abs(term.coefficient) for term in found), default=1)
+    largest = max((abs(term.coefficient) for term in found), default=0) or 1
     for order in found.complete:
-        rows = [_interaction_row(term, largest) for term in found.of_order(order)]
-        yield table(rows or [("none",)], caption=found.heading(order).capitalize())
-
-
-def _interaction_row(term: Interaction, largest: float) -> tuple[Markup, Markup]:
-    width = f"width:{_BAR_PIXELS * abs(term.coefficient) / largest:.0f}px"
-    bar = tag("span", css="bar" + " positive" * (term.coefficient > 0), style=width)
-    changes = (tag("span", change, css="change") for change in term.describe("→"))
-    return tag("span", *changes), tag("span", bar, f"{term.coefficient:+.3g}", css="size")
+        yield html(
+            "interactions", found.heading(order).capitalize(), found.of_order(order), largest
+        )

@@ -35,6 +35,7 @@ class Source(Section):
     encoding: str | None = _reading("encoding")
     header: bool | None = _reading("header")
     skip_rows: int | None = _reading("skip_rows")
+    skip_footer: int | None = _reading("skip_footer")
     key: str | None = _reading("key")
     na: list[str | int | float] | None = _reading("na")
     n_features: int | None = _reading("n_features")

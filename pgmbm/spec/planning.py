@@ -8,6 +8,7 @@ from warnings import catch_warnings, filterwarnings
 
 import numpy as np
 
+from pgmbm.infer.exact import Budget
 from pgmbm.ir.errors import PgmbmWarning
 from pgmbm.spec.data import load_data
 from pgmbm.spec.parse import Parsed, parse
@@ -17,6 +18,8 @@ from pgmbm.tables.recipes.choice import recipe_for
 from pgmbm.tables.recipes.shape import Shape
 
 _FEWEST_PIXELS = 14 * 14
+#: Of a time limit, what an exact score may take before it is estimated instead.
+_EXACT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ def plan(
     spec["model"]["units"] |= recipe["hidden"]
     spec |= {"passes": recipe["passes"], "train": recipe["train"]}
     spec["backend"] = recipe["backend"] if backend == "auto" else backend
+    if seconds is not None and recipe["train"]["method"] != "exact":
+        spec["budget"] = {"seconds": min(Budget().seconds, _EXACT_SHARE * seconds)}
     spec["evaluate"] = [
         entry
         for on in scored

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -13,8 +13,9 @@ import numpy as np
 
 from pgmbm.io import spelling
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.containers import as_frame
 from pgmbm.ir.errors import FileError, InvalidValueError
-from pgmbm.ir.names import folded
+from pgmbm.ir.names import finder
 from pgmbm.tables import mapped
 from pgmbm.tables.column import Column, Origin, missing_numbers, names_numbers
 from pgmbm.tables.read_options import ReadOptions
@@ -27,9 +28,21 @@ class Dialect:
     delimiter: str = ","
     encoding: str = "utf-8"
     newline: str = "\n"
-    titles: tuple[str, ...] = ()
-    #: The header as it was written, by the name that was read from it.
-    headings: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """Where a table stands in its file, so that cells can be put there and all else be kept."""
+
+    #: The reader of a text file or a workbook, which can write it again.
+    file: Any
+    header_line: int | None
+    #: Each column's place in a row of `width` cells, and its cells as they were read.
+    places: Sequence[int]
+    width: int
+    given: Sequence[Array]
+    #: The rows that are no data, each with the number of rows of data above it.
+    asides: Sequence[tuple[int, list[Any]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +63,11 @@ class Cells:
     is_text: bool = False
     #: The DataFrame that the cells came from.
     frame: Any = None
+    sheet: Sheet | None = None
+    #: The columns that a model takes as numbers, so that 1.10 is known to mean 1.1 there.
+    measured: frozenset[int] = frozenset()
+    #: The columns in which gaps have been filled.
+    changed: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, columns: Mapping[str, Any], like: Cells | None = None) -> Cells:
@@ -58,8 +76,9 @@ class Cells:
         if len({len(array) for array in arrays}) > 1:
             raise InvalidValueError("the columns of a table must be equally long")
         origin = Origin(decimal=like.origin.decimal if like else ".", na=("",))
-        dialect = replace(like.dialect, titles=()) if like and like.dialect else None
-        return cls([str(name) for name in columns], arrays, origin=origin, dialect=dialect)
+        return cls(
+            list(map(str, columns)), arrays, origin=origin, dialect=like.dialect if like else None
+        )
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -84,10 +103,19 @@ class Cells:
     def columns(self) -> Iterator[Column]:
         return map(self.column, range(self.shape[1]))
 
+    def with_row_names(self) -> Cells:
+        """With the names of its rows, if it has any, as a first column."""
+        if self.row_names is None:
+            return self
+        corner, first = self.row_names
+        measured = frozenset(position + 1 for position in self.measured)
+        names, arrays = [corner, *(self.names or ())], [first, *self.arrays]
+        same: Any = {name: getattr(self, name) for name in ("origin", "dialect", "is_text")}
+        return Cells(names, arrays, measured=measured, **same)
+
     def find(self, name: str) -> int | None:
         """The column of this name, or else the only one that differs in case or spaces alone."""
-        exact, loose = self._positions
-        return exact.get(name, loose.get(folded(name)))
+        return self._finder(name)
 
     def take(self, rows: slice | Array) -> Cells:
         lines, matrix = self.origin.lines, self.matrix
@@ -102,6 +130,7 @@ class Cells:
             origin=replace(self.origin, lines=None if lines is None else lines[rows]),
             row_names=self.row_names and (self.row_names[0], self.row_names[1][rows]),
             frame=None if self.frame is None else self.frame.iloc[rows],
+            sheet=None,
         )
 
     def expecting(self, labels: Mapping[int, Sequence[str]]) -> Cells:
@@ -116,7 +145,7 @@ class Cells:
         arrays = [column.cells for column in self.columns()]
         for position, fills in values.items():
             arrays[position] = _filled(self.column(position), self._fitting(fills))
-        return replace(self, arrays=arrays, matrix=None)
+        return replace(self, arrays=arrays, matrix=None, changed=self.changed.union(values))
 
     def extended(self, columns: Mapping[str, Any]) -> Cells:
         """With further columns. A table without a header stays without."""
@@ -125,6 +154,20 @@ class Cells:
         names = None if self.names is None else [*self.names, *columns]
         check_names(names, None)
         return replace(self, names=names, arrays=arrays, matrix=None)
+
+    def edits(self) -> dict[int, dict[int, Any]]:
+        """{line: {place: value}}: what has been filled in or added since the sheet was read."""
+        sheet, lines, found = self.sheet, self.origin.lines, defaultdict[int, dict[int, Any]](dict)
+        assert sheet is not None
+        assert lines is not None
+        for place, old, new in zip(sheet.places, sheet.given, self.arrays, strict=False):
+            for row in np.flatnonzero(old != new):
+                found[lines[row]][place] = new[row]
+        added = list(zip(self.names or (), self.arrays, strict=False))[len(sheet.places) :]
+        for place, (name, values) in enumerate(added, sheet.width):
+            for line, value in [(sheet.header_line or 0, name), *zip(lines, values, strict=True)]:
+                found[line][place] = value
+        return found
 
     def numbers(self) -> Any:
         """The matrix, or every column as float64."""
@@ -160,17 +203,14 @@ class Cells:
         return self.matrix.tocsc()
 
     @cached_property
-    def _positions(self) -> tuple[dict[str, int], dict[str, int | None]]:
-        loose: dict[str, int | None] = {}
-        for position, name in enumerate(map(folded, self.names or ())):
-            loose[name] = None if name in loose else position
-        return {name: i for i, name in enumerate(self.names or ())}, loose
+    def _finder(self) -> Callable[[str], int | None]:
+        return finder(self.names or ())
 
 
 def as_cells(data: Any, options: ReadOptions | None = None) -> Cells:
     """Data in memory as cells. A numeric array or a sparse matrix is not copied."""
     options = options or ReadOptions()
-    if isinstance(data, Cells):
+    if isinstance(data := as_frame(data), Cells):
         return data
     if isinstance(data, str | PathLike):
         raise InvalidValueError(f"data must be a table, not the name {str(data)!r}")
@@ -262,12 +302,12 @@ def _filled(column: Column, fills: Array) -> Array:
     if not pairs:
         return column.cells
     rows, values = np.array([row for row, _ in pairs]), [value for _, value in pairs]
-    if any(isinstance(value, str) for value in values):
-        # A label takes the type and the spelling that it has in the column's other rows.
-        known = column.spellings()
-        if any(isinstance(cell, bool | np.bool_) for cell in known.values()):
-            known = {"true": True, "false": False} | known
-        values = [known.get(value, value) if isinstance(value, str) else value for value in values]
+    # A label takes the type and the spelling that it has in the column's other rows.
+    known = column.spellings()
+    if any(isinstance(cell, bool | np.bool_) for cell in known.values()):
+        known = {"true": True, "false": False, "1": True, "0": False} | known
+        values = [known.get(spelling.as_text(value), value) for value in values]
+    values = [known.get(value, value) if isinstance(value, str) else value for value in values]
     cells = column.cells.copy()
     if cells.dtype != object:
         try:

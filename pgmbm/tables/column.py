@@ -14,6 +14,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError
 from pgmbm.tables.read_options import setting
 
+_REGIONS = frozenset(["EU", "EMEA", "APAC", "APJ", "LATAM", "MEA", "MENA", "OC", "OCE", "ROW"])
 _PLAIN_NUMBERS = re.compile(r"[0-9eE+\-.\n]*")
 
 
@@ -106,6 +107,11 @@ class Column:
             values[i] = truth
         return values[self._distinct.rows]
 
+    @property
+    def parsed(self) -> Array:
+        """Each cell as a number, or NaN if it is none."""
+        return self._parsed[self._distinct.rows]
+
     def place(self, row: int) -> str:
         """Where a cell is, for a message."""
         path, lines = self.origin.path, self.origin.lines
@@ -194,7 +200,19 @@ class Column:
         if holds_values and (na is None or any(named)):
             guessed = spelling.MISSING_NUMBER
         guessed = guessed.difference(others)
-        return absent | np.array([word in guessed for word in words], bool)
+        is_guessed = np.array([word in guessed for word in words], bool)
+        if not holds_values:
+            labels = [*(expected or ()), *self._distinct.texts]
+            # Sodium and a name; and North America or Namibia, where gaps are spelt otherwise.
+            is_code = not _REGIONS.isdisjoint(labels) or ("" in words and _are_initials(labels))
+            kept = {"Na", "Nan", *["NA"] * is_code}
+            is_guessed &= ~np.array([text in kept for text in self._distinct.texts])
+        return absent | is_guessed
+
+    @property
+    def may_be_called_na(self) -> bool:
+        """Whether NA was taken for a gap unasked, though the labels look just like it."""
+        return self.origin.na is None and "NA" in self.na_found and _are_initials(self.levels)
 
     @cached_property
     def _coding(self) -> tuple[list[str], Array]:
@@ -204,6 +222,13 @@ class Column:
             for text, absent in zip(self._distinct.texts, self._absent.tolist(), strict=True)
         ]
         return list(number), np.array(codes, np.int64)[self._distinct.rows]
+
+
+def _are_initials(labels: Sequence[str]) -> bool:
+    """As US and DE, but not as the genotypes AA and AG, or NO beside YES."""
+    labels = [label for label in labels if label.lower() not in spelling.MISSING]
+    pairs = [label for label in labels if re.fullmatch("(?![ACGT]{2}|AB|BB|NO)[A-Z]{2}", label)]
+    return 2 * len(pairs) >= len(labels) > 0
 
 
 def _na_numbers(na: Sequence[str] | None) -> list[float]:

@@ -9,7 +9,7 @@ from pgmbm.infer import imputation
 from pgmbm.infer.prediction import warn_if_sampled
 from pgmbm.infer.query import Query
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.containers import as_frame
+from pgmbm.ir.containers import as_frame, is_foreign_frame
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.tables.cells import Cells
@@ -18,14 +18,15 @@ from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.rows import Encoded, cells_of, matched, unit_rows, values_of
 from pgmbm.tables.encoding.scales import Scaled
 from pgmbm.tables.encoding.table import names_of
+from pgmbm.tables.frames import to_arrow
 
 _INTERVAL = {"low": 0.05, "high": 0.95}
 
 
 def impute(query: Query, data: Any, how: str, probabilities: bool) -> Any:
-    """The data with its gaps filled: a DataFrame for a DataFrame, and an array for an array."""
+    """The data with its gaps filled: a frame of the same library for a frame, and else an array."""
     one_of("way to fill", how, imputation.FILLS)
-    model, data = query.model, as_frame(data)
+    model, original, data = query.model, data, as_frame(data)
     is_table = isinstance(data, Cells) or hasattr(data, "iloc")
     if isinstance(data, Encoded) or not (model.encoding or is_table or probabilities):
         return imputation.fill(query, values_of(data), how)
@@ -33,6 +34,14 @@ def impute(query: Query, data: Any, how: str, probabilities: bool) -> Any:
     filled = _filled(query, cells, how, probabilities)
     if isinstance(data, Cells):
         return filled
+    if is_foreign_frame(original):
+        import narwhals.stable.v2 as nw
+
+        own = nw.from_native(original, pass_through=True)
+        library = own.implementation if isinstance(own, nw.DataFrame | nw.LazyFrame) else "pyarrow"
+        return nw.from_arrow(
+            to_arrow(filled).replace_schema_metadata(), backend=library
+        ).to_native()
     frame = filled.to_frame()
     return frame if is_table or probabilities else frame.to_numpy()
 
@@ -69,6 +78,8 @@ def _filled(query: Query, cells: Cells, how: str, probabilities: bool) -> Cells:
         if cells.find(name) is not None:
             raise InvalidValueError(f"the data has a column {name!r} already; rename or remove it")
     filled = cells.filled(fills).expecting(labels)  # a label filled in may look like a gap
+    measured = (p for p, c in zip(places, codecs, strict=True) if not getattr(c, "is_text", False))
+    filled = replace(filled, measured=frozenset(measured))
     return replace(filled, names=names).extended(extra) if extra else filled
 
 

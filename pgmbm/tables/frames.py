@@ -1,4 +1,4 @@
-"""Cells from a DataFrame, and back."""
+"""Cells from a data frame, and back."""
 
 import re
 from contextlib import suppress
@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io import spelling
+from pgmbm.io.spelling import as_text
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError, PgmbmError
 from pgmbm.tables.cells import Cells, from_arrays
-from pgmbm.tables.column import Column, Origin
+from pgmbm.tables.column import Origin
 from pgmbm.tables.read_options import ReadOptions
 
 #: Digits that a number would lose: a leading zero or plus, or more than a double holds.
@@ -22,75 +22,100 @@ def from_frame(frame: Any, options: ReadOptions, path: str | None = None) -> Cel
     frame = frame.to_frame() if frame.ndim == 1 else frame
     arrays, categories = [], {}
     for position, (label, series) in enumerate(frame.items()):
-        kind = series.dtype.kind if isinstance(series.dtype, np.dtype) else "O"
-        if kind == "c":
+        if (kind := series.dtype.kind) == "c":
             raise InvalidValueError(f"column {label!r} holds complex numbers")
-        if kind in "biuf":
-            arrays.append(series.to_numpy())
+        if kind == "f" or (kind in "biu" and not series.hasnans):
+            own = getattr(series.dtype, "numpy_dtype", None)
+            arrays.append(
+                series.to_numpy(own, na_value=np.nan) if kind == "f" else series.to_numpy(own)
+            )
         else:
             cells = series.astype(object).to_numpy(copy=True)
             cells[series.isna().to_numpy()] = None
             arrays.append(cells)
         if series.dtype.name == "category":
-            categories[position] = [spelling.as_text(level) for level in series.cat.categories]
+            categories[position] = list(map(as_text, series.cat.categories))
     labels = list(frame.columns)
-    names = None if labels == list(range(len(labels))) else list(map(spelling.as_text, labels))
+    names = None if labels == list(range(len(labels))) else list(map(as_text, labels))
     return from_arrays(names, arrays, options, Origin(path), categories=categories, frame=frame)
 
 
 def to_frame(cells: Cells) -> Any:
+    """A copy of the frame that the cells came from, if any, in which only filled columns differ."""
     import pandas as pd
 
-    source = cells.frame
-    labels: list[Any] = list(cells.names or range(cells.shape[1]))
-    index = pd.RangeIndex(len(cells)) if source is None else source.index
-    if cells.row_names is not None:
-        index = pd.Index(cells.row_names[1].tolist())
-    series = []
-    for column in cells.columns():
-        if source is not None and column.position < source.shape[1]:
-            labels[column.position] = source.columns[column.position]
-            series.append(_like(column.cells, source.dtypes.iloc[column.position]))
-        else:
-            values = typed(column, cells.is_text)
+    source = pd.DataFrame(index=range(len(cells))) if cells.frame is None else cells.frame
+    series = [own.reset_index(drop=True) for _, own in source.items()]
+    for position in range(cells.shape[1]):
+        if position >= source.shape[1]:
+            values = typed(cells, position)
             series.append(pd.Series(values if values.dtype != object else values.tolist()))
-    frame = pd.DataFrame(dict(enumerate(series)), index=pd.RangeIndex(len(cells)))
-    frame.index = index
-    frame.columns = (
-        source.columns if source is not None and len(labels) == source.shape[1] else labels
-    )
+        elif position in cells.changed:
+            series[position] = _like(cells.arrays[position], source.dtypes.iloc[position])
+    frame = pd.DataFrame(dict(enumerate(series)), index=range(len(cells)))
+    labels = [*source.columns, *(cells.names or range(len(series)))[source.shape[1] :]]
+    frame.columns = source.columns if len(labels) == source.shape[1] else labels
+    frame.index = source.index if cells.row_names is None else cells.row_names[1].tolist()
     return frame
 
 
 def _like(values: Array, dtype: Any) -> Any:
-    """The cells under the column's old dtype, if that changes none of them."""
+    """The cells under the column's old dtype if that changes none, or else one of its kind."""
     import pandas as pd
 
     series = pd.Series(values, dtype=values.dtype)
     if dtype.name == "category":
-        known = set(dtype.categories)
-        spelt = {spelling.as_text(level): level for level in known}
-        series = series.map(lambda value: spelt.get(value, value))
-        new = [value for value in series.dropna().unique() if value not in known]
-        dtype = pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered) if new else dtype
-    if not isinstance(dtype, np.dtype) or dtype.kind in "mM":
-        with suppress(TypeError, ValueError, OverflowError):
-            return series.astype(dtype)
-        if dtype.kind in "iu":  # a mean was filled in
-            return series.astype("Float64")
-    return series
+        spelt = {as_text(level): level for level in dtype.categories}
+        series = pd.Series([spelt.get(as_text(value), value) for value in values], dtype=object)
+        new = [value for value in series.dropna().unique() if as_text(value) not in spelt]
+        return series.astype(
+            pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered) if new else dtype
+        )
+    if isinstance(dtype, np.dtype) and dtype.kind not in "mM":
+        return series
+    with suppress(TypeError, ValueError, OverflowError, NotImplementedError):
+        cast = series.astype(dtype)  # which may round, or make a number of a code, unasked
+        pairs = zip(cast.dropna().tolist(), series.dropna().tolist(), strict=True)
+        if all(new == old or as_text(new) == as_text(old) for new, old in pairs):
+            return cast
+    is_arrow = isinstance(dtype, pd.ArrowDtype)
+    if all(isinstance(cell, int | float | np.number | np.bool_) for cell in series.dropna()):
+        return series.astype(float).astype("double[pyarrow]" if is_arrow else "Float64")
+    return series.convert_dtypes(dtype_backend="pyarrow" if is_arrow else "numpy_nullable")
 
 
-def typed(column: Column, is_text: bool) -> Array:
-    """The cells for a format that has types: numbers as numbers, and codes and words as text."""
-    cells = column.cells
-    if cells.dtype != object or not is_text:
-        return cells
+def to_arrow(cells: Cells) -> Any:
+    """A column that mixes words with other cells becomes text."""
+    import pyarrow
+
+    frame = to_frame(cells)
+    for position, dtype in enumerate(frame.dtypes):
+        if dtype.name in ("object", "category"):
+            try:
+                pyarrow.array(frame.iloc[:, position], from_pandas=True)
+            except (pyarrow.ArrowException, OverflowError):
+                frame.isetitem(position, _texts(cells.column(position).cells))
+    return pyarrow.Table.from_pandas(frame, nthreads=1)
+
+
+def typed(cells: Cells, position: int) -> Array:
+    """A column for a format that has types. Text becomes numbers only if that loses nothing."""
+    column = cells.column(position)
+    if column.cells.dtype != object or not cells.is_text:
+        return column.cells
+    texts = _texts(column.cells)
     with suppress(PgmbmError):
         if column.is_numeric and not any(map(_CODE.match, column.levels)):
-            values = column.numbers()
-            is_whole = (np.abs(values) < 2.0**53).all() and (values == np.rint(values)).all()
-            return values.astype(np.int64) if is_whole else values
-    texts = [cell if isinstance(cell, str) else spelling.as_text(cell) for cell in cells]
-    # NA among words may be Namibia, or a person's initials, in a column that nothing fills.
-    return np.array([text if text.strip() else None for text in texts], object)
+            values, mark = column.numbers(), cells.origin.decimal or "."
+            # 1.10, 12E4 and NA may be a version, a part's number and somebody's initials.
+            if position in cells.measured or all(
+                not isinstance(cell, str) or cell == as_text(value).replace(".", mark)
+                for cell, value in zip(column.cells, values.tolist(), strict=True)
+            ):
+                is_whole = (np.abs(values) < 2.0**53).all() and (values == np.rint(values)).all()
+                return values.astype(np.int64) if is_whole else values
+    return texts
+
+
+def _texts(cells: Array) -> Array:
+    return np.array([(c if isinstance(c, str) else as_text(c)) or None for c in cells], object)

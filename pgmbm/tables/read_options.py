@@ -29,6 +29,7 @@ class ReadOptions:
     encoding: str | None = _option("The text's encoding, such as cp1250 or shift_jis.")
     header: bool | None = _option("Whether the first row names the columns.")
     skip_rows: int | None = _option("How many lines stand above the table.")
+    skip_footer: int | None = _option("How many of the last rows are no data; 0 keeps every row.")
     key: str | None = _option("The sheet of a workbook, or the array of an .npz or .mat file.")
     na: Sequence[str] | None = _option("How a missing value is spelt; an empty cell always is one.")
     n_features: int | None = _option("The number of features in a LIBSVM file.")
@@ -47,10 +48,9 @@ class ReadOptions:
                 raise InvalidValueError(f"unknown encoding {self.encoding!r}") from None
         if self.header is not None and not isinstance(self.header, bool):
             raise InvalidValueError(f"header must be true or false, not {self.header!r}")
-        if self.skip_rows is not None:
-            whole("skip_rows", self.skip_rows, 0)
-        if self.n_features is not None:
-            whole("n_features", self.n_features)
+        for name, least in (("skip_rows", 0), ("skip_footer", 0), ("n_features", 1)):
+            if getattr(self, name) is not None:
+                whole(name, getattr(self, name), least)
         if self.na is not None:
             is_many = isinstance(self.na, list | tuple | set | frozenset)
             object.__setattr__(self, "na", tuple(map(str, self.na if is_many else [self.na])))

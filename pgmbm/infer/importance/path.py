@@ -28,6 +28,8 @@ class Path:
     #: Clamped values that are like those which the path will be run with.
     rows: Rows
     start: Start
+    #: Those of the run, which its pilot is not to outlast.
+    steps: int = STEPS
     # Not a `cached_property`, whose lock in Python 3.11 would hold up every other thread's pilot.
     _paced: list[Array] = dataclasses.field(default_factory=list, init=False)
 
@@ -93,7 +95,8 @@ class Path:
             return self._paced
         knots = np.geomspace(self.sampler.warmest_beta / 2, 0.05, _KNOTS - 21, endpoint=False)
         knots = np.concatenate([[0], knots, np.linspace(0.05, 1, 20)])
-        stretches = np.linspace(knots[:-1], knots[1:], _PILOT_STEPS + 1).T
+        each = int(np.clip(self.steps // _KNOTS, 2, _PILOT_STEPS))
+        stretches = np.linspace(knots[:-1], knots[1:], each + 1).T
         spread = [column.std() for column in self.pilot(_by_stretch, stretches).T]
         length = np.append(0, np.cumsum(np.add(spread, 1e-9)))
         classic = np.interp(knots, _CLASSIC_BETAS, _CLASSIC_STEPS) / STEPS

@@ -27,7 +27,7 @@ def fitted_path(sampler: Sampler, rows: Rows, steps: int) -> Path:
     rates, start = sampler.model.notes.base_rates, neutral_start(sampler.units)
     if rates is not None:
         start = _at_means(sampler, rates, _DATA_SMOOTHING)
-    path, pilot_steps = Path(sampler, rows, start), int(steps * _STEP_SHARE)
+    path, pilot_steps = Path(sampler, rows, start, steps), int(steps * _STEP_SHARE)
     if len(rows) > 1 or pilot_steps < _MIN_STEPS or sampler.plan.is_closed_form:
         return path
     slots = path.pilot(_cooled, pilot_steps)

@@ -22,7 +22,7 @@ def read_edges(path: FilePath, units: Units) -> tuple[Array, list[float | None]]
     """(n, 2) indices of units, and n weights, None where a line gives none."""
     content = spelling.composed(text.read_text(path, "save the edges as CSV"))
     lines = list(map(_with_plain_weight, content.split("\n")))
-    delimiter = find_delimiter(line for line in lines if line[:1] != "#") or " "
+    delimiter = find_delimiter((line for line in lines if line[:1] != "#"), "\t;,| ")
     index = {spelling.composed(str(label)): i for i, label in enumerate(units.labels)}
     # Of the labels 1 and "1", text names the string.
     index |= {label: i for i, label in enumerate(units.labels) if isinstance(label, str)}

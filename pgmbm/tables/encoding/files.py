@@ -5,11 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from pgmbm.io.spelling import as_text
 from pgmbm.io.text import FilePath
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import PgmbmError
-from pgmbm.ir.names import folded
 from pgmbm.tables.cells import Cells
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.rows import matched
@@ -33,12 +31,13 @@ def read_for(
     def read(header: bool | None) -> Cells:
         return read_cells(path, replace(options, header=header), keep_blank=keep_blank)
 
-    cells = read(options.header)
-    can_read_again = as_path(path).is_file()
-    if encoding is None or options.header is not None or not can_read_again:
+    if encoding is None or options.header is not None or not as_path(path).is_file():
+        return read(options.header)
+    with suppress(PgmbmError):
+        if encoding.has_header and _has_names(encoding, cells := read(True)):
+            return cells
+    if (cells := read(None)).names is None:
         return cells
-    if cells.names is None:
-        return read(True) if _starts_with_names(encoding, cells) else cells
     if all(cells.find(codec.name) is None for codec in encoding.codecs):
         with suppress(PgmbmError):
             if _starts_with_labels(encoding, whole := read(False)):
@@ -46,11 +45,8 @@ def read_for(
     return cells
 
 
-def _starts_with_names(encoding: Encoding, cells: Cells) -> bool:
-    if not encoding.has_header or cells.matrix is not None or len(cells) < 2:
-        return False
-    first = {folded(as_text(array[0])) for array in cells.arrays}
-    return all(folded(codec.name) in first for codec in encoding.codecs)
+def _has_names(encoding: Encoding, cells: Cells) -> bool:
+    return all(cells.find(codec.name) is not None for codec in encoding.codecs)
 
 
 def _starts_with_labels(encoding: Encoding, cells: Cells) -> bool:

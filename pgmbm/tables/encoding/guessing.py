@@ -59,7 +59,8 @@ def guess(name: str, column: Column, *, is_text: bool = True) -> Codec | str:
         return _guess_text(name, column)
     numbers = finite_numbers(column)[~column.missing]
     decimals, distinct = _decimals(numbers), np.unique(numbers)
-    if decimals == 0 and is_text and _holds_codes(name, column, len(distinct)):
+    is_named = decimals == 0 and len(distinct) > 2 and _CODE_NAME.search(name)
+    if (is_text and is_named) or _are_codes(column):
         return _too_many(name, column.levels, len(numbers)) or forced(name, "code", column)
     if reason := _identifies_rows(name, numbers, distinct, decimals):
         return reason
@@ -79,7 +80,7 @@ def forced(name: str, type: str, column: Column) -> Codec:
     if CODECS[type] is Labels:
         if column.categories is not None:
             return _labelled(name, type, _declared(column))
-        if column.is_numeric and not _has_leading_zeros(column):
+        if column.is_numeric and not _are_codes(column):
             numbers = finite_numbers(column)[~column.missing]
             return _labelled(name, type, _plain(np.unique(numbers)))
         return _labelled(name, type, [written[0] for written in spellings(column)])
@@ -135,8 +136,24 @@ def _has_leading_zeros(column: Column) -> bool:
     return any(re.fullmatch(r"0\d+", level) for level in column.levels)
 
 
-def _holds_codes(name: str, column: Column, count: int) -> bool:
-    return bool(count > 2 and _CODE_NAME.search(name)) or _has_leading_zeros(column)
+def _are_codes(column: Column) -> bool:
+    """Whether numbers would lose what tells cells apart: 007, a 17th digit, 250.1 and 250.10."""
+    if column.cells.dtype != object:
+        values = column.cells
+        return values.dtype.kind in "iu" and max(int(values.max()), -int(values.min())) > 2**53
+    if _has_leading_zeros(column) and not any(re.search("[.,]", v) for v in column.levels):
+        return True
+    if any(re.fullmatch(r"-?\d{16,19}", v) and abs(int(v)) > 2**53 for v in column.levels):
+        return True
+    if len(column.levels) > _MOST_GUESSED_LABELS:
+        return False
+    _, first, counts = np.unique(column.codes, return_index=True, return_counts=True)
+    # 1 and 1.0 are one number from two programs, and so are 1.5 and 1.50 if most have such a twin.
+    is_used = (counts > 1) & [
+        bool(re.search(r"\d[.,]\d|\d{20}", str(c))) for c in column.cells[first]
+    ]
+    _, twins = np.unique(column.parsed[first[is_used]], return_counts=True)
+    return 0 < (twins > 1).sum() <= max(3, len(twins) / 3)
 
 
 def _identifies_rows(name: str, numbers: Any, distinct: Any, decimals: int | None) -> str | None:
@@ -185,7 +202,7 @@ def _guess_text(name: str, column: Column) -> Codec | str:
         return "dates or times"
     _refuse_stray_words(name, column)
     if len(levels) > _FEW and all(map(_AMOUNT.fullmatch, sample)):
-        return f"amounts such as {levels[0]!r}; remove their units to use them"
+        return "amounts with units; remove the units to use them"
     labels = [written[0] for written in spellings(column)]
     return _too_many(name, labels, count) or _labelled(name, None, labels)
 
@@ -215,6 +232,17 @@ def _refuse_stray_words(name: str, column: Column) -> None:
         f"{column.place(row)}: found {words[0][:40]!r} among numbers; correct it, name it with "
         f"`na` (--na) if it means missing, or choose categorical or ignore in `types` (--type)"
     )
+
+
+def require_clear_gaps(columns: list[Column], modelled: list[Column]) -> None:
+    """Refuse NA among codes such as US and DE, unless other columns show it to be a gap."""
+    unclear = [column for column in modelled if column.may_be_called_na]
+    if unclear and not any("NA" in c.na_found and not c.may_be_called_na for c in columns):
+        place = unclear[0].place(int(unclear[0].missing.argmax()))
+        raise InvalidValueError(
+            f"{place}: among codes, 'NA' may be one of them or a missing value; give `na` as an "
+            f'empty text (--na "") to keep it as a label, or as NA (--na NA)'
+        )
 
 
 def remarks(codec: Codec, column: Column) -> list[str]:

@@ -24,6 +24,8 @@ _FAMILIES = (
     {"no", "yes", "n", "y"},
     {"false", "true", "f", "t"},
 )
+#: A second letter case is a slip while it is no commoner than this, beside the first.
+_STRAY_SHARE = 0.2
 _GENOTYPE = re.compile(r"(?i)(([a-z])[/|]?\2)+")
 
 
@@ -133,35 +135,52 @@ def _are_truths(texts: Sequence[str]) -> bool:
 def spellings(column: Column) -> list[list[str]]:
     """The ways in which each label is written, the commonest first. Labels are sorted."""
     levels = column.levels
-    key: Callable[[str], Any] = folded
-    if _are_truths(levels):
-        key = _truth
-    elif _case_matters(levels):
-        key = _allele
+    key: Callable[[str], Any] = _truth if _are_truths(levels) else folded
     groups: dict[Any, list[str]] = {}
     for _, level in _by_frequency(column):
         groups.setdefault(key(level), []).append(level)
+    counts = Counter[str]()
+    for count, level in _by_frequency(column):
+        counts[_spaced(level)] -= count
+    mixed = {name: {*map(_spaced, group)} for name, group in groups.items()}
+    mixed = {name: ways for name, ways in mixed.items() if len(ways) > 1 and key is folded}
+    # Several words in two styles each, such as Male, male, Female and female, are two sources.
+    is_styled = sum(not _are_symbols(ways) and len(name) > 2 for name, ways in mixed.items()) > 1
+    for name, ways in mixed.items():
+        most, second, *_ = sorted((counts[way] for way in ways), reverse=True)
+        if _are_symbols(ways) or _are_alleles(ways, levels):
+            are_apart = second > 1 or most < 10 or _are_alleles(ways, levels)
+        else:
+            are_apart = second > 2 and second > _STRAY_SHARE * most and not is_styled
+        if are_apart and name not in ("yes", "no"):
+            for level in groups.pop(name):
+                groups.setdefault(f"{name}\0{_spaced(level)}", []).append(level)
     return [groups[name] for name in sorted(groups)]
+
+
+def _spaced(level: str) -> str:
+    return " ".join(level.split())
+
+
+def _are_symbols(ways: set[str]) -> bool:
+    """As mW and MW, or Co and CO: no slip of the shift key makes one of the other."""
+    return any(re.search(r"(?<![^\W\d])[a-zµ][A-Z]", way) for way in ways) or (
+        all(len(way) == 2 and not way.islower() for way in ways)
+    )
+
+
+def _are_alleles(ways: set[str], levels: list[str]) -> bool:
+    """As A and a, or the genotypes AA, Aa and aa, perhaps beside a mark for a failed call."""
+    words = [level for level in levels if level not in ways and level.lower() != level.upper()]
+    if not all(map(_GENOTYPE.fullmatch, ways)):
+        return all(len(way) == 1 for way in ways) and not words
+    has_mixed = any(not (g.isupper() or g.islower()) for g in filter(_GENOTYPE.fullmatch, levels))
+    return has_mixed or (len(words) < 2 and not any(map(_GENOTYPE.fullmatch, words)))
 
 
 def _by_frequency(column: Column) -> list[tuple[int, str]]:
     counts = np.bincount(column.codes[~column.missing], minlength=len(column.levels))
     return sorted(zip((-counts).tolist(), column.levels, strict=True))
-
-
-def _case_matters(levels: list[str]) -> bool:
-    """As in the alleles A and a, or the genotypes AA, Aa and aa."""
-    genotypes = list(filter(_GENOTYPE.fullmatch, levels))
-    if any(not (level.isupper() or level.islower()) for level in genotypes):
-        return True
-    # One gene alone, as in inbred lines, perhaps beside a mark for a failed call.
-    alleles = genotypes or [level for level in levels if len(level) == 1 and level.isalpha()]
-    others = [level for level in levels if level not in alleles and level.lower() != level.upper()]
-    return len(set(map(folded, alleles))) == 1 and len(others) <= bool(genotypes)
-
-
-def _allele(level: str) -> str:
-    return level if len(level) == 1 or _GENOTYPE.fullmatch(level) else folded(level)
 
 
 def with_opposite(label: Any) -> list[Any]:

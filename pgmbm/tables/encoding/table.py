@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from pgmbm.ir.errors import InvalidValueError, one_of, unknown, warn
-from pgmbm.ir.names import folded
+from pgmbm.ir.names import finder
 from pgmbm.ir.notes import Opaque
 from pgmbm.ir.units import Group, Label, Units
 from pgmbm.tables.cells import Cells
 from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.codec import Codec
-from pgmbm.tables.encoding.guessing import CODECS, forced, guess, remarks
+from pgmbm.tables.encoding.guessing import CODECS, forced, guess, remarks, require_clear_gaps
 from pgmbm.tables.encoding.labels import Labels
 
 #: The reasons for leaving a column out that are no guesses.
@@ -128,15 +128,14 @@ def names_of(cells: Cells) -> list[str]:
 
 def position_of(name: object, cells: Cells) -> int:
     """Of a column that the user named."""
-    names = names_of(cells)
-    return names.index(_matching(str(name), names))
+    found = cells.find(str(name))
+    return names_of(cells).index(_matching(str(name), names_of(cells))) if found is None else found
 
 
 def _matching(name: str, names: Any) -> str:
-    alike = [name] if name in names else [other for other in names if folded(other) == folded(name)]
-    if len(alike) != 1:
+    if (place := finder(names)(name)) is None:
         raise InvalidValueError(unknown("column", name, names[:10_000]))
-    return alike[0]
+    return names[place]
 
 
 def infer_encoding(
@@ -178,6 +177,9 @@ def infer_encoding(
         if position not in chosen and _is_bit(codec) and not (column.numbers() == 0).any():
             always_one.append(len(codecs))
         codecs.append(codec)
+    if cells.matrix is None:
+        columns = list(cells.columns())
+        require_clear_gaps(columns, [c for c in columns if names[c.position] not in left_out])
     if not codecs:
         reasons = "; ".join(f"{name!r}: {why}" for name, why in list(left_out.items())[:5])
         raise InvalidValueError(f"no column is left to model ({reasons}); give `types` (--type)")

@@ -1,4 +1,8 @@
-"""Weka's ARFF files, with dense or sparse rows. scipy's reader takes neither strings nor those."""
+"""Weka's ARFF files, with dense or sparse rows.
+
+No library reads them whole. scipy's takes neither strings nor sparse rows. liac-arff takes neither
+dates, tabs nor a comment after a row, and it rounds long whole numbers.
+"""
 
 import re
 from collections import Counter

@@ -26,8 +26,6 @@ _SIGNATURES = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"MATLAB ": "mat", b"PK\
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password; save it as .xlsx or CSV",
     b"\x89HDF": "an HDF5 file; save the array as .npy",
-    b"BZh91AY": "packed by bzip2; unpack it first",
-    b"\xfd7zXZ": "packed by xz; unpack it first",
 }
 _TEXT_FORMATS = ("csv", "tsv", "text", "libsvm", "arff")
 

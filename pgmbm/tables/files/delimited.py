@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from pgmbm.tables.files import grid
 from pgmbm.tables.files.header import HEAD_ROWS, find_start
 from pgmbm.tables.read_options import ReadOptions, setting
 
+_MOST_RAGGED = 20
+_NUMBER = r"[-+.\deE]+|(?i:nan?|true|false|\?)"
 _BLOCK_CELLS = 2**18
 #: Rows of a wide table are judged until they hold this many cells.
 _HEAD_CELLS = 2**19
@@ -58,25 +60,49 @@ class Delimited:
 
     def cells(self, keep_blank: bool) -> Cells:
         rows = self._records(self.above)
-        header = next(rows).cells if self.start.is_header else None
-        blocks, lines = [], []
-        body = self._body(rows, header, keep_blank)
+        header = next(rows) if self.start.is_header else None
+        blocks, lines, ragged = [], [], list[Record]()
+        body = self._body(rows, header and header.cells, keep_blank, ragged)
         while block := list(itertools.islice(body, max(1, _BLOCK_CELLS // self.width))):
             lines += [row.line for row in block]
             blocks.append(self._shared([cell for row in block for cell in row.cells]))
         table = np.concatenate([np.empty(0, object), *blocks]).reshape(-1, self.width)
         if header is not None and self.start.lacks_corner:
-            header = ["", *header]
-        titles = tuple(self.lines[: self.above])
-        dialect = Dialect(self.delimiter, self.source.encoding, self.source.newline, titles)
-        return grid.to_cells(self.path, header, table, lines, self.options, keep_blank, dialect)
+            header = Record(header.line, ["", *header.cells])
+        dialect = Dialect(self.delimiter, self.source.encoding, next(self.source.line_ends(), "\n"))
+        cells = grid.to_cells(self, header, table, lines, keep_blank, dialect)
+        for row in ragged:  # a note below the table may be of any length
+            if row.line in np.asarray(cells.origin.lines):
+                raise self._misfit(row)
+        return cells
+
+    def with_edits(
+        self, edits: dict[int, dict[int, str]], joined: Callable[[list[str]], str]
+    ) -> list[str]:
+        """The file's lines, with new cells at {line: {place: text}} and any formula made text."""
+        lines = self.source.content.split("\n")
+        titles = (
+            [c.strip('"') for c in line.split(self.delimiter)] for line in lines[: self.above]
+        )
+        rows = itertools.starmap(Record, enumerate(titles, 1))
+        for line, cells in itertools.chain(rows, self._records(self.above)):
+            new = [cell if cell[:1] == "'" else spelling.protect_cell(cell) for cell in cells]
+            if changed := edits.get(line):
+                new[:0] = [""] * (self.start.lacks_corner and line == self.start.row.line)
+                new += [""] * (max(changed) + 1 - len(new))
+                new = [changed.get(place, cell) for place, cell in enumerate(new)]
+            if new != cells:
+                n_breaks = "".join(cells).count("\n")
+                lines[line - 1 - n_breaks : line] = joined(new).split("\n", n_breaks)
+        return lines
 
     def plain_numbers(self) -> tuple[Array, list[str] | None] | None:
         """The values and names by numpy's reader, if the table is nothing but plain numbers."""
         names = self.names
         if names and len(set(names) - set(grid.ROW_NAMES)) < self.width:
             return None
-        if self.options.na or self.options.decimal == "," or self.delimiter == ";":
+        options = self.options
+        if options.na or options.skip_footer or options.decimal == "," or self.delimiter == ";":
             return None
         lines = self.lines[self.start.row.line if names else self.above :]
         if not any(map(str.strip, lines)):
@@ -87,21 +113,22 @@ class Delimited:
             )
         except ValueError:
             return None
-        return (values, names) if values.shape[1] == self.width else None
+        has_totals = np.allclose(values[-1], np.nansum(values[:-1], axis=0), rtol=1e-3)
+        return None if values.shape[1] != self.width or has_totals else (values, names)
 
     def _find_delimiter(self, first: int) -> str:
         lines = list(itertools.islice(filter(str.strip, self.lines[first:]), HEAD_ROWS))
-        found = find_delimiter(lines)
-        if found == "," and self._is_one_column(lines):
-            return ";"
-        if found is None and self.options.format not in ("csv", "tsv"):
-            widths = [len(row.cells) for row in raw_records(self.path, lines, " ")]
-            return " " if len(set(widths[len(widths) // 2 :])) == 1 else ","
-        return found or ("\t" if self.options.format == "tsv" else ",")
+        # A space parts cells only where it does so in every row, and in a CSV only numbers.
+        cell = r"[-+]?\d+,\d+|" + (r"[^\s,;|]+" if self.options.format == "text" else _NUMBER)
+        rows = [re.split(" +", line.strip(), maxsplit=50)[:50] for line in lines[len(lines) // 2 :]]
+        is_spaced = all(len(row) > 1 and all(re.fullmatch(cell, c) for c in row) for row in rows)
+        candidates = "\t;|," if self.options.format == "tsv" else ",;\t|"
+        found = find_delimiter(lines, candidates + " " * is_spaced)
+        return ";" if found == "," and self._is_one_column(lines) else found
 
     def _is_one_column(self, lines: list[str]) -> bool:
         """Whether the commas are decimal marks, in a file with no cells to part."""
-        decimal, (first, *rest) = self.options.decimal, map(str.strip, lines)
+        decimal, (first, *rest) = self.options.decimal, map(str.strip, lines or [""])
         if not all(spelling.parse_value(line, ",") is not None for line in rest):
             return False
         is_heading = re.fullmatch(r"[^\W\d]\w*", first) is not None
@@ -134,9 +161,14 @@ class Delimited:
         return (row for row in rows if self.start.is_header or "".join(row.cells).strip())
 
     def _body(
-        self, rows: Iterator[Record], header: list[str] | None, keep_blank: bool
+        self,
+        rows: Iterator[Record],
+        header: list[str] | None,
+        keep_blank: bool,
+        ragged: list[Record],
     ) -> Iterator[Record]:
-        width = self.width
+        """Rows of the table's width. Those that had another are also noted in `ragged`."""
+        width, first = self.width, self.start.row.cells
         for row in rows:
             cells = row.cells
             if not cells[0].strip() and not "".join(cells).strip():
@@ -146,7 +178,15 @@ class Delimited:
                 if not self._is_aside(row, header):
                     yield row
             elif not cells[0].lstrip().startswith("#"):
-                yield Record(row.line, self._resized(row))
+                # A row may have or lack empty cells that no heading stands over.
+                may_lack = header is not None and len(first) == width
+                is_short = len(cells) < width and (not may_lack or any(first[len(cells) :]))
+                if is_short or "".join(cells[width:]).strip():
+                    ragged.append(row)
+                    cells = [self.delimiter.join(cells)] if not is_short else cells
+                if len(ragged) > _MOST_RAGGED:
+                    raise self._misfit(ragged[0])
+                yield Record(row.line, (cells + [""] * width)[:width])
 
     def _is_aside(self, row: Record, header: list[str] | None) -> bool:
         """Whether the row is a comment, or the header again where two files were joined."""
@@ -156,19 +196,12 @@ class Delimited:
             return False
         return not spelling.is_value(row.cells[-1]) and row.cells[0][:1] != "'"
 
-    def _resized(self, row: Record) -> list[str]:
-        """The row, if it only has or lacks empty cells that no heading stands over."""
-        cells, width = row.cells, self.width
-        first = self.start.row.cells
-        if len(cells) > width and not "".join(cells[width:]).strip():
-            return cells[:width]
-        is_headed = self.start.is_header and len(first) == width
-        if len(cells) < width and is_headed and not any(first[len(cells) :]):
-            return cells + [""] * (width - len(cells))
+    def _misfit(self, row: Record) -> FileError:
         source = "the header" if self.start.is_header else f"line {self.start.row.line}"
-        raise FileError(
-            f"{self.path}, line {row.line}: found {len(cells)} values, but {source} has {width}; "
-            f"correct the line, or {setting('delimiter')} if {self.delimiter!r} is the wrong one"
+        return FileError(
+            f"{self.path}, line {row.line}: found {len(row.cells)} values, but {source} has "
+            f"{self.width}; correct the line, or {setting('delimiter')} if {self.delimiter!r} is "
+            f"the wrong one, or {setting('skip_footer')} if the table has ended"
         )
 
     def _shared(self, cells: list[str]) -> Array:

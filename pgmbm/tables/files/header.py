@@ -43,6 +43,7 @@ def find_start(
         rows = [Record(n, ["NA" if c.lower() in na else c for c in cells]) for n, cells in head]
     at = 0
     if options.skip_rows is None:
+        at = _below_notes(rows, width)
         while at < min(len(rows) - 1, _MAX_TITLES) and (
             _is_title(rows[at:], width, spaced) or _is_wide_title(rows[at:], prose)
         ):
@@ -55,6 +56,23 @@ def find_start(
     is_header = _is_header(path, row, below)
     _check_single(path, row, below, _SURE if is_header else 2 * _SURE)
     return Start(head[at], is_header)
+
+
+def _below_notes(rows: list[Record], width: int) -> int:
+    """Where a header stands below a few rows of notes and a blank line, or else 0."""
+    for at in range(1, min(len(rows) - 2, _MAX_TITLES)):
+        row, below = rows[at], rows[at + 1 :]
+        is_apart = row.line > rows[at - 1].line + 1 and below[0].line == row.line + 1
+        is_full = len(row.cells) == width and sum(map(bool, row.cells)) > 1 and at < len(below)
+        if not (is_apart and is_full and _could_name(row, below) and _odds(row, below) > _SURE):
+            continue
+        # A row of data may be as unlike the rest, but it follows the header or rows like them.
+        known = {pair for other in rows[at:] for pair in enumerate(other.cells)}
+        above = (pair for other in rows[:at] for pair in enumerate(other.cells))
+        are_notes = not any(pair in known and not is_value(pair[1]) for pair in above)
+        if are_notes and (at > 1 or _odds(rows[0], below) < _SURE):
+            return at
+    return 0
 
 
 def _check_single(path: object, header: Record, below: list[Record], sure: float) -> None:
@@ -70,11 +88,13 @@ def _check_single(path: object, header: Record, below: list[Record], sure: float
             f"looks like a unit or a second header; remove the line, or {setting('skip_rows')} "
             f"if it is the real header, or {setting('header')} if it is data"
         )
-    # Among words it may be a row of rare labels.
-    if not words and odds > 2 * _SURE and _could_name(below[0], rest):
-        warn(
-            f"{path}, line {line}: read {', '.join(cells[:3])[:60]!r} as data, but it looks like "
-            f"a header; {setting('skip_rows')} if it is one, or else {setting('header')}"
+    # Among words it may be a row of rare labels, though hardly in every column at once.
+    each = [_odds(Record(line, [""] * i + [cell]), rest) for i, cell in enumerate(cells[:5])]
+    is_unlike = odds > 2 * _SURE or (len(each) > 1 and min(each) > 2)
+    if not words and is_unlike and _could_name(below[0], rest):
+        raise FileError(
+            f"{path}, line {line}: {', '.join(cells[:3])[:60]!r} looks like a header, under a "
+            f"title; {setting('skip_rows')} if it is one, or else {setting('header')}"
         )
 
 

@@ -28,6 +28,8 @@ Element = tuple[int, memoryview]
 def read_mat(path: object, content: bytes, key: str | None, limit: int) -> Any:
     """The matrix `key`, or the only one, in the type in which it is stored."""
     order = {b"\0\1IM": "<", b"\1\0MI": ">"}.get(content[124:128])
+    if content.startswith(b"MATLAB 7.3"):
+        raise FileError(f"{path} is a MATLAB v7.3 file, which is HDF5; write it with `save -v7`")
     if order is None:
         raise FileError(f"{path} is damaged, or not a MATLAB file as `save -v7` writes it")
     found: dict[str, tuple[int, tuple[int, ...], list[Element]]] = {}

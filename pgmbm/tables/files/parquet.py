@@ -1,15 +1,17 @@
 """Parquet files, through pyarrow."""
 
+import json
 import warnings
 from typing import IO, Any
 
 import pyarrow
 from pyarrow import parquet
 
-from pgmbm.io import limits, spelling
+from pgmbm.io import limits
+from pgmbm.ir.containers import as_frame
 from pgmbm.ir.errors import FileError
 from pgmbm.tables.cells import Cells
-from pgmbm.tables.frames import from_frame
+from pgmbm.tables.frames import from_frame, to_arrow
 from pgmbm.tables.read_options import ReadOptions
 
 
@@ -38,7 +40,7 @@ def read_parquet(path: object, content: bytes, options: ReadOptions, limit: int)
         file = parquet.ParquetFile(pyarrow.BufferReader(content), read_dictionary=texts)
         table = file.read(use_threads=False)
         table.validate(full=True)
-        frame = table.to_pandas(integer_object_nulls=True, use_threads=False)
+        frame = as_frame(table)
         if any(name is not None for name in frame.index.names):
             frame = frame.reset_index()
         for name in frame.select_dtypes("category").columns:
@@ -54,13 +56,11 @@ def _is_text(kind: Any) -> bool:
 
 
 def write_parquet(file: IO[bytes], cells: Cells) -> None:
-    frame = cells.to_frame()
-    for position, dtype in enumerate(frame.dtypes):
-        if dtype.name in ("object", "category"):
-            try:
-                pyarrow.array(frame.iloc[:, position], from_pandas=True)
-            except (pyarrow.ArrowException, OverflowError):  # numbers among words
-                texts = [spelling.as_text(cell) or None for cell in cells.column(position).cells]
-                frame.isetitem(position, texts)
     with warnings.catch_warnings(action="ignore"):
-        parquet.write_table(pyarrow.Table.from_pandas(frame, nthreads=1), file)
+        table = to_arrow(cells)
+    # Arrow's dtypes were only our means of keeping each type; pandas is to choose its own.
+    about = table.schema.pandas_metadata
+    for column in about["columns"]:
+        if column["numpy_type"].endswith("[pyarrow]"):
+            column["numpy_type"] = "object"
+    parquet.write_table(table.replace_schema_metadata({"pandas": json.dumps(about)}), file)

@@ -1,34 +1,32 @@
-"""Writing a table as text, a workbook, Parquet or an array. Users' text stays text."""
+"""Writing a table as text, a workbook, Parquet or an array. No given cell changes on the way."""
 
 import codecs
-import gzip
 import io
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
-from pathlib import Path
 from typing import IO, Any, TextIO
 
 import numpy as np
 
 from pgmbm.io import spelling
-from pgmbm.io.atomic import replacing
-from pgmbm.io.text import FilePath, Text, plain_suffix
+from pgmbm.io.text import FilePath, Text, plain_suffix, writing
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, warn
 from pgmbm.ir.rows import row_chunks
 from pgmbm.tables.cells import Cells, Dialect
 from pgmbm.tables.files.delimited import Delimited
+from pgmbm.tables.frames import typed
 from pgmbm.tables.read_options import ReadOptions
 
+_BINARY = (".xlsx", ".parquet", ".pq", ".npy", ".npz")
 #: Any other unknown suffix gets text; under one of these, no program could open it.
 _NOT_WRITTEN = {
     *(".mat", ".arff", ".libsvm", ".svm", ".idx", ".xls", ".xlsm", ".ods", ".json", ".jsonl"),
-    *(".feather", ".h5", ".pkl", ".rds", ".sav", ".dta", ".html", ".zip", ".bz2", ".xz"),
+    *(".feather", ".h5", ".pkl", ".rds", ".sav", ".dta", ".html", ".zip"),
 }
 
 
@@ -40,75 +38,96 @@ def check_suffix(path: FilePath) -> None:
         )
 
 
+def keeps_file(cells: Cells, suffix: str) -> bool:
+    """Whether all that the table's own file holds is written again, under this suffix."""
+    if (sheet := cells.sheet) is None:
+        return suffix in (".npy", ".parquet", ".pq")
+    if sheet.header_line is None and cells.names is not None:
+        return False
+    if cells.dialect is None:
+        return suffix == ".xlsx"
+    return suffix not in _BINARY and _dialect(cells, suffix) == cells.dialect
+
+
 def write_cells(target: FilePath | TextIO, cells: Cells) -> None:
     """Write CSV to a text stream, or a file as its name says, atomically."""
     if not isinstance(target, str | PathLike):
-        dialect = replace(cells.dialect or Dialect(), newline="\n")
-        target.writelines(_text_chunks(cells, dialect))
+        target.writelines(_text_chunks(cells, None, replace(_dialect(cells, ""), newline="\n")))
         return
     check_suffix(target)
     suffix = plain_suffix(target)
-    with replacing(target) as file:
-        is_packed = Path(target).suffix.lower() == ".gz"
-        packed: Any = gzip.GzipFile("", "wb", fileobj=file, mtime=0) if is_packed else None
-        with packed or nullcontext(file) as stream:
-            if suffix in _BINARY:
-                # These writers seek, which neither gzip nor a pipe allows.
-                is_direct = not is_packed and stream.seekable()
-                _BINARY[suffix](buffer := stream if is_direct else io.BytesIO(), cells)
-                if not is_direct:
-                    stream.write(buffer.getvalue())
-            else:
-                _write_text(stream, cells, _dialect(cells, suffix))
+    with writing(target) as file:
+        if suffix not in _BINARY:
+            _write_text(file, cells, suffix)
+            return
+        # These writers seek, which neither a packer nor a pipe allows.
+        is_direct = str(target).lower().endswith(suffix) and file.seekable()
+        _write_binary(file if is_direct else (buffer := io.BytesIO()), cells, suffix)
+        if not is_direct:
+            file.write(buffer.getvalue())
 
 
-def _write_npy(file: IO[bytes], cells: Cells) -> None:
-    values = cells.numbers()
-    np.save(file, values if isinstance(values, np.ndarray) else values.toarray())
+def _write_binary(file: IO[bytes], cells: Cells, suffix: str) -> None:
+    sheet = cells.sheet
+    if suffix == ".xlsx":
+        from pgmbm.tables.files.workbook_writer import write_rows
+
+        if sheet is not None and keeps_file(cells, suffix):
+            return sheet.file.write(file, cells.edits())
+        whole = cells.with_row_names()
+        columns = [typed(whole, position).tolist() for position in range(whole.shape[1])]
+        rows = _with_asides(cells, list(map(list, zip(*columns, strict=True))))
+        return write_rows(file, [whole.names, *rows] if whole.names else rows)
+    if sheet is not None and sheet.asides:
+        raise FileError(f"{suffix} has no place for rows that are no data; write .csv or .xlsx")
+    if suffix in (".parquet", ".pq"):
+        from pgmbm.tables.files.parquet import write_parquet
+
+        return write_parquet(file, cells)
+    values = _numbers(cells.with_row_names())
+    if suffix == ".npy":
+        return np.save(file, values if isinstance(values, np.ndarray) else values.toarray())
+    if isinstance(values, np.ndarray):
+        return np.savez(file, data=values)
+    from scipy import sparse
+
+    return sparse.save_npz(file, values.tocsr(), compressed=False)
 
 
-def _write_npz(file: IO[bytes], cells: Cells) -> None:
-    if isinstance(values := cells.numbers(), np.ndarray):
-        np.savez(file, data=values)
-    else:
-        from scipy import sparse
-
-        sparse.save_npz(file, values.tocsr(), compressed=False)
-
-
-def _write_xlsx(file: IO[bytes], cells: Cells) -> None:
-    from pgmbm.tables.files.workbook import write_xlsx
-
-    write_xlsx(file, cells)
+def _numbers(cells: Cells) -> Any:
+    for position in range(len(cells.arrays)):
+        for row, cell in enumerate(typed(cells, position).tolist()):
+            if cell is not None and not (isinstance(cell, float) or cell == _as_double(cell)):
+                raise FileError(
+                    f"{cells.column(position).place(row)}: an array cannot hold {str(cell)[:40]!r} "
+                    f"as it is; write .csv, .xlsx or .parquet"
+                )
+    return cells.numbers()
 
 
-def _write_parquet(file: IO[bytes], cells: Cells) -> None:
-    from pgmbm.tables.files.parquet import write_parquet
-
-    write_parquet(file, cells)
+def _as_double(cell: object) -> float | None:
+    return float(cell) if isinstance(cell, int | np.number) else None
 
 
-_BINARY: dict[str, Callable[[IO[bytes], Cells], None]] = {
-    ".npy": _write_npy,
-    ".npz": _write_npz,
-    ".xlsx": _write_xlsx,
-    ".parquet": _write_parquet,
-    ".pq": _write_parquet,
-}
+def _with_asides(cells: Cells, rows: list[list[Any]]) -> list[list[Any]]:
+    for position, row in reversed(cells.sheet.asides if cells.sheet else ()):
+        rows.insert(position, row + [None] * (len(rows[0]) - len(row)))
+    return rows
 
 
 def _dialect(cells: Cells, suffix: str) -> Dialect:
     """The table's own, unless the suffix asks for another delimiter than its source had."""
     dialect = cells.dialect or Dialect()
     if suffix != plain_suffix(cells.origin.path or ""):
-        if suffix == ".tsv" and dialect.delimiter != "\t":
-            return replace(dialect, delimiter="\t", titles=())
+        if suffix == ".tsv":
+            return replace(dialect, delimiter="\t")
         if suffix == ".csv" and dialect.delimiter in "\t ":
-            return replace(dialect, delimiter=",", titles=())
+            return replace(dialect, delimiter=",")
     return dialect
 
 
-def _write_text(file: IO[bytes], cells: Cells, dialect: Dialect) -> None:
+def _write_text(file: IO[bytes], cells: Cells, suffix: str) -> None:
+    dialect = _dialect(cells, suffix)
     letters, encoding = "".join(_words(cells)), dialect.encoding
     if cells.dialect is None and not letters.isascii():
         encoding = "utf-8-sig"  # or Excel takes UTF-8 for a local code page
@@ -119,19 +138,20 @@ def _write_text(file: IO[bytes], cells: Cells, dialect: Dialect) -> None:
             raise FileError(f"the table holds text that cannot be written: {error}") from None
         warn(f"wrote UTF-8, since {encoding} cannot spell every label")
         encoding = "utf-8-sig"
-    encoder = codecs.getincrementalencoder(encoding)()
-    file.writelines(map(encoder.encode, _text_chunks(cells, dialect)))
+    for chunk in codecs.iterencode(_text_chunks(cells, suffix, dialect), encoding):
+        file.write(chunk)
 
 
 def _words(cells: Cells) -> list[str]:
     """Each different text, among the names and the cells."""
-    arrays = [*cells.arrays, *(cells.row_names[1:] if cells.row_names else ())]
-    objects = (array.tolist() for array in arrays if array.dtype == object)
+    cells = cells.with_row_names()
+    objects = (array.tolist() for array in cells.arrays if array.dtype == object)
     every = itertools.chain(cells.names or (), *objects)
     return list(dict.fromkeys(cell for cell in every if isinstance(cell, str)))
 
 
-def _text_chunks(cells: Cells, dialect: Dialect) -> Iterator[str]:
+def _text_chunks(cells: Cells, suffix: str | None, dialect: Dialect) -> Iterator[str]:
+    """`suffix` is None for a stream, which has its own line ends."""
     if marked := next((word for word in _words(cells) if spelling.protect_cell(word) != word), ""):
         warn(
             f"text such as {marked[:40]!r} is written after an apostrophe, or a spreadsheet would "
@@ -140,79 +160,77 @@ def _text_chunks(cells: Cells, dialect: Dialect) -> Iterator[str]:
     # A new table also quotes the other delimiters, so that its own is found again.
     others = "" if cells.is_text or cells.dialect else ",;|\t#" + " " * (cells.shape[1] == 1)
     special = re.compile(f'["\r\n{re.escape(dialect.delimiter + others)}]')
+    mark, delimiter = cells.origin.decimal or ".", dialect.delimiter
 
-    def line(row: Sequence[str], is_numeric: bool = False) -> str:
-        if not is_numeric and special.search("".join(row)):
-            row = [_quoted(cell) if special.search(cell) else cell for cell in row]
-        return (dialect.delimiter.join(row) or '""') + dialect.newline
+    def joined(row: Sequence[str]) -> str:
+        if special.search("".join(row)):
+            row = ['"' + c.replace('"', '""') + '"' if special.search(c) else c for c in row]
+        return delimiter.join(row) or '""'
 
-    is_numeric = cells.matrix is not None
-    blocks = (cells.take(rows) for rows in row_chunks(len(cells), 16 * cells.shape[1]))
-    bodies = ("".join(line(row, is_numeric) for row in _text_rows(b, dialect)) for b in blocks)
+    def block(rows: Iterable[Sequence[str]]) -> str:
+        return "".join(joined(row) + dialect.newline for row in rows)
+
+    if cells.sheet is not None and keeps_file(cells, suffix or ""):
+        edits = {
+            line: {place: _spelt(value, mark, delimiter) for place, value in values.items()}
+            for line, values in cells.edits().items()
+        }
+        file = cells.sheet.file
+        ends = ("\n" if suffix is None else end for end in file.source.line_ends())
+        yield "".join(line + next(ends, "") for line in file.with_edits(edits, joined))
+        return
+    whole = cells.with_row_names()
+    parts = (whole.take(rows) for rows in row_chunks(len(cells), 16 * cells.shape[1]))
+    bodies = (block(_text_rows(part, mark, delimiter)) for part in parts)
+    if cells.sheet is not None and cells.sheet.asides:
+        rows = _with_asides(cells, list(map(list, zip(*whole.arrays, strict=True))))
+        bodies = (block([[_spelt(cell, mark, delimiter) for cell in row]]) for row in rows)
     first = next(bodies, "")
-    for title in dialect.titles:
-        parts = [part.strip('"') for part in title.split(dialect.delimiter)]
-        safe = list(map(spelling.protect_cell, parts))
-        yield title + dialect.newline if safe == parts else line(safe)
-    if cells.names is not None:
-        yield _header(cells, cells.names, dialect, line, first)
+    if (names := whole.names) is not None:
+        # The names as they are if they read back so, and else marked as text by apostrophes.
+        header = block(
+            [[name if name[:1] == "'" else spelling.protect_cell(name) for name in names]]
+        )
+        if cells.matrix is not None:
+            header = block([list(map(spelling.protect, names))])
+        elif not cells.is_text and _read_names(header + first) != names:
+            header = block([["'" * bool(name) + name for name in names]])
+        yield header
     yield first
     yield from bodies
-
-
-def _quoted(cell: str) -> str:
-    return '"' + cell.replace('"', '""') + '"'
-
-
-def _header(
-    cells: Cells, names: list[str], dialect: Dialect, line: Callable[[list[str]], str], body: str
-) -> str:
-    """The names as they are if they read back so, and else marked as text by apostrophes."""
-    corner = [cells.row_names[0]] if cells.row_names else []
-    if cells.matrix is not None:
-        return line(list(map(spelling.protect, names)))
-    headings = (dialect.headings.get(name, name) for name in names)
-    plain = line(corner + [h if h[:1] == "'" else spelling.protect_cell(h) for h in headings])
-    if cells.is_text or _read_names(plain + body) == corner + names:
-        return plain
-    return line(corner + ["'" + name for name in names])
 
 
 def _read_names(content: str) -> list[str] | None:
     try:
         with warnings.catch_warnings(action="ignore"):
-            source = Text(content.replace("\r\n", "\n"), "utf-8", "\n")
+            source = Text(content.replace("\r\n", "\n"), "utf-8", content)
             return Delimited("", source, ReadOptions(format="csv")).names
     except PgmbmError:
         return None
 
 
-def _text_rows(cells: Cells, dialect: Dialect) -> Iterable[Sequence[str]]:
-    mark = cells.origin.decimal or "."
+def _text_rows(cells: Cells, mark: str, delimiter: str) -> Iterable[Sequence[str]]:
     if cells.matrix is not None:
         values = cells.matrix if isinstance(cells.matrix, np.ndarray) else cells.matrix.toarray()
         values = values.view(np.uint8) if values.dtype == bool else values
         return (list(map(repr, row)) for row in values.tolist())
-    arrays = itertools.chain(cells.row_names[1:] if cells.row_names else (), cells.arrays)
-    return zip(*(_texts(array, mark, dialect.delimiter) for array in arrays), strict=True)
+    return zip(*(_texts(array, mark, delimiter) for array in cells.arrays), strict=True)
 
 
 def _texts(array: Array, mark: str, delimiter: str) -> list[str]:
-    gap = "NA" if delimiter == " " else ""
-    is_plain = mark == "." and delimiter != ";"
-
-    def spell(cell: object) -> str:
-        if isinstance(cell, str):
-            return spelling.protect_cell(cell) or gap
-        text = spelling.as_text(cell)
-        if spelling.parse_number(text, ".") is None:
-            return spelling.protect_cell(text) or gap
-        # A fourth decimal keeps 1,234 from being taken for a thousand.
-        is_either = not is_plain and spelling.parse_number(text, None) is None
-        return text.replace(".", mark) + "0" * is_either
-
     if array.dtype.kind in "iu":
         return list(map(str, array.tolist()))
-    if array.dtype.kind == "f" and is_plain:
-        return [spelling.as_text(cell) or gap for cell in array]
-    return list(map(spell, array))
+    return [_spelt(cell, mark, delimiter) for cell in array]
+
+
+def _spelt(cell: object, mark: str, delimiter: str) -> str:
+    text = cell if isinstance(cell, str) else spelling.as_text(cell)
+    if not text:
+        return "NA" if delimiter == " " else ""
+    if isinstance(cell, float) and mark == "." and delimiter != ";":
+        return text
+    if isinstance(cell, str) or spelling.parse_number(text, ".") is None:
+        return spelling.protect_cell(text)
+    # A fourth decimal keeps 1,234 from being taken for a thousand.
+    is_either = (mark == "," or delimiter == ";") and spelling.parse_number(text, None) is None
+    return text.replace(".", mark) + "0" * is_either

@@ -1,18 +1,14 @@
-"""Excel workbooks, through openpyxl."""
+"""Reading Excel workbooks, through openpyxl."""
 
-import datetime
 import io
 import itertools
-import math
 import re
 import warnings
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import openpyxl
-from openpyxl.cell import WriteOnlyCell
-from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
 from pgmbm.io import limits, spelling
 from pgmbm.io.archives import checked_zip
@@ -21,11 +17,10 @@ from pgmbm.ir.errors import FileError
 from pgmbm.tables.cells import Cells
 from pgmbm.tables.files import arrays, grid
 from pgmbm.tables.files.header import HEAD_ROWS, find_start
-from pgmbm.tables.frames import typed
+from pgmbm.tables.files.workbook_writer import MAX_COLUMNS, MAX_ROWS, Workbook
 from pgmbm.tables.read_options import ReadOptions
 
-#: Excel's own limits.
-_MAX_ROWS, _MAX_COLUMNS, _MAX_LETTERS = 2**20, 2**14, 2**15 - 1
+_CODE = re.compile(r"""(("[A-Za-z][^"]*"|\\[A-Za-z])("[^"]*"|\\.|-)*)?00+""")
 _BARE_FORMULA = re.compile(rb"</f>(<v ?/>|<v></v>)?</c>")
 
 Rows = dict[int, list[Any]]
@@ -53,7 +48,7 @@ def read_xlsx(
             raise FileError(f"{path}: sheet {name!r} is empty")
         if has_bare_formulas:
             _check_formulas(path, content, sheets[name])
-    return _table(path, rows, options, keep_blank)
+    return _table(Workbook(path, options, content, sheets[name]._worksheet_path), rows, keep_blank)
 
 
 def _rank(path: object, sheet: Any) -> int:
@@ -73,7 +68,7 @@ def _rows(path: object, sheet: Any, skip: int) -> Iterator[tuple[int, list[Any]]
     for number, stored in enumerate(sheet.iter_rows(), 1):
         row = [_value(cell) for cell in stored]
         n_empty += row.count(None)
-        if number > _MAX_ROWS or len(row) > _MAX_COLUMNS or n_empty > limits.MAX_UNMENTIONED:
+        if number > MAX_ROWS or len(row) > MAX_COLUMNS or n_empty > limits.MAX_UNMENTIONED:
             raise FileError(
                 f"{path}, line {number}: the sheet passes Excel's size, or the limit of "
                 f"{limits.MAX_UNMENTIONED:,} empty cells; save the table as CSV"
@@ -83,10 +78,15 @@ def _rows(path: object, sheet: Any, skip: int) -> Iterator[tuple[int, list[Any]]
 
 
 def _value(cell: Any) -> Any:
-    value = cell.value
-    if type(value) is int and re.fullmatch("00+", cell.number_format or ""):
-        return str(value).zfill(len(cell.number_format))  # a code, shown with leading zeros
-    return value
+    """A whole number that is shown as 00712 or SKU-0042 is that code."""
+    if (
+        type(cell.value) is not int
+        or cell.value < 0
+        or not _CODE.fullmatch(cell.number_format or "")
+    ):
+        return cell.value
+    prefix, digits = cell.number_format.rstrip("0"), len(cell.number_format)
+    return re.sub(r'["\\]', "", prefix) + str(cell.value).zfill(digits - len(prefix))
 
 
 def _check_formulas(path: object, content: bytes, results: Any) -> None:
@@ -103,8 +103,8 @@ def _check_formulas(path: object, content: bytes, results: Any) -> None:
                 )
 
 
-def _table(path: object, rows: Rows, options: ReadOptions, keep_blank: bool) -> Cells:
-    width = max(map(len, rows.values()))
+def _table(book: Workbook, rows: Rows, keep_blank: bool) -> Cells:
+    path, width = book.path, max(map(len, rows.values()))
     filled = [number for number, row in rows.items() if row]
     if len(rows) * width > sum(map(len, rows.values())) + limits.MAX_UNMENTIONED:
         raise FileError(
@@ -112,7 +112,7 @@ def _table(path: object, rows: Rows, options: ReadOptions, keep_blank: bool) -> 
         )
     rows = {number: row + [None] * (width - len(row)) for number, row in rows.items()}
     head = [Record(n, list(map(spelling.as_text, rows[n]))) for n in filled[:HEAD_ROWS]]
-    first, is_header, _ = find_start(path, head, options, spaced=False)
+    first, is_header, _ = find_start(path, head, book.options, spaced=False)
     lines = filled
     if (
         keep_blank
@@ -124,45 +124,5 @@ def _table(path: object, rows: Rows, options: ReadOptions, keep_blank: bool) -> 
     for i, number in enumerate(lines):
         table[i] = rows.get(number)
     # A leading apostrophe in a sheet is part of the name, and not the mark that CSV needs.
-    headings = ["'" * name.startswith("'") + name for name in first.cells] if is_header else None
-    return grid.to_cells(path, headings, table, lines, options, keep_blank)
-
-
-def write_xlsx(file: IO[bytes], cells: Cells) -> None:
-    columns = [typed(column, cells.is_text).tolist() for column in cells.columns()]
-    names = cells.names
-    if cells.row_names is not None:
-        columns.insert(0, cells.row_names[1].tolist())
-        names = [cells.row_names[0], *(names or ())]
-    if len(cells) >= _MAX_ROWS or len(columns) > _MAX_COLUMNS:
-        raise FileError(
-            f"a table of shape {cells.shape} does not fit a sheet; write .csv or .parquet"
-        )
-    rows = [*([names] if names else []), *zip(*columns, strict=True)]
-    for word in {cell for row in rows for cell in row if isinstance(cell, str)}:
-        if len(word) > _MAX_LETTERS or ILLEGAL_CHARACTERS_RE.search(word):
-            raise FileError(f"a sheet cannot hold the text {word[:40]!r}; write .csv or .parquet")
-    book = openpyxl.Workbook(write_only=True)
-    sheet = book.create_sheet("data")
-    for row in rows:
-        sheet.append([_cell(sheet, value) for value in row])
-    book.save(file)
-
-
-def _cell(sheet: Any, value: Any) -> Any:
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, float) and math.isfinite(value):
-        # openpyxl would round to 16 digits.
-        cell = WriteOnlyCell(sheet, repr(value))
-        cell.data_type = "n"
-        return cell
-    is_time = isinstance(value, datetime.date | datetime.time | datetime.timedelta)
-    if (isinstance(value, int) and abs(value) < 10**15) or (
-        is_time and not getattr(value, "tzinfo", None)
-    ):
-        return value
-    text = value if isinstance(value, str) else spelling.as_text(value)
-    cell = WriteOnlyCell(sheet, text or None)
-    if text:
-        cell.data_type = "s"  # also if it starts with =
-    return cell
+    header = Record(first.line, ["'" * name.startswith("'") + name for name in first.cells])
+    return grid.to_cells(book, header if is_header else None, table, lines, keep_blank)
