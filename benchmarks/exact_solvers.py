@@ -36,7 +36,7 @@ def dwave_solver(model, task):
     from dwave.samplers import TreeDecompositionSampler
     from dwave.samplers.tree.utilities import elimination_order_width, min_fill_heuristic
 
-    from pgmbm.infer.exact.backends import MACHINES
+    from pgmbm.backends.exact import FUSED
     from pgmbm.lower.elimination.search import find_order
 
     groups = model.table_groups
@@ -52,7 +52,7 @@ def dwave_solver(model, task):
         if len(scope) == 2:
             bqm.add_linear(scope[0], table[0, 0] - table[1, 0])
             bqm.add_quadratic(*scope, table[0, 1] + table[1, 0] - table[0, 0] - table[1, 1])
-    ours = find_order(primal_edges(model), np.ones(model.n_units), MACHINES["numba"], float, 0.2)
+    ours = find_order(primal_edges(model), np.ones(model.n_units), FUSED.machine, float, 0.2)
     orders = ours.units.tolist(), list(min_fill_heuristic(bqm)[1])
     order = min(orders, key=lambda order: elimination_order_width(bqm, order))
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from pgmbm.backends import exact_kernels
 from pgmbm.infer import exact
-from pgmbm.infer.exact.backends import MACHINES
 from pgmbm.ir import reference
 from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.parameters import parameters
@@ -22,7 +22,7 @@ def engine_for(model, clamped, method, backend):
     budget, clamped = exact.Budget(), np.array(clamped, np.int64)
     if method == "chosen":
         return exact.prepare(model, clamped, backend=backend)
-    problem, machine = plan.Problem(model, clamped, 1), MACHINES[backend]
+    problem, machine = plan.Problem(model, clamped, 1), exact_kernels(backend).machine
     if problem.is_gaussian[problem.edges].all(axis=1).any() or not problem.is_free.any():
         return None
     if method in ("elimination", "sliced"):

@@ -25,10 +25,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import pgmbm
 from pgmbm import Budget, PgmbmError, PgmbmWarning
-from pgmbm.backends import BACKENDS
+from pgmbm.backends import BACKENDS, exact_kernels
 from pgmbm.backends.blas_threads import blas_threads
 from pgmbm.infer.cluster import in_order, tasks
-from pgmbm.infer.exact.backends import MACHINES
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.parameters import with_parameters
 from pgmbm.lower.elimination import layers, pieces
@@ -162,7 +161,7 @@ def test_a_sum_is_not_sliced_where_that_would_repeat_its_work():
     engine = engine_for(pgmbm.Model.from_terms(strip), [], "chosen", "scipy")
     patient = dataclasses.replace(engine.plan, start_seconds=0)
     assert pieces.count_pieces(patient, patient.cost.seconds) >= 2
-    machine = MACHINES["scipy"]
+    machine = exact_kernels("scipy").machine
     assert pieces.sliced_to_share(engine.problem, patient, Budget(), machine, MOMENTS) is patient
 
 

@@ -4,6 +4,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from pgmbm.backends.arrays import HOST, Arrays
+from pgmbm.backends.exact import FUSED, PLAIN, ExactKernels
 from pgmbm.backends.interface import Kernels
 from pgmbm.ir.errors import one_of
 from pgmbm.lower.plan import Plan
@@ -14,10 +15,10 @@ class Backend(NamedTuple):
 
     #: "module:class"
     kernels: str
-    #: The backend of its exact sums.
-    exact: str
     #: Roughly the seconds that training takes for a unit of `Plan.cost`, and for a colour.
     pace: tuple[float, float]
+    #: Without these, its exact sums go to the backend that "auto" chooses.
+    exact: ExactKernels | None = None
     is_compiled: bool = True
     #: "module:function" that gives its `Arrays`, unless they are on the host.
     device: str | None = None
@@ -25,17 +26,17 @@ class Backend(NamedTuple):
 
 BACKENDS = {
     "scipy": Backend(
-        "pgmbm.backends.scipy.kernels:ScipyKernels", "scipy", (1e-9, 1e-4), is_compiled=False
+        "pgmbm.backends.scipy.kernels:ScipyKernels", (1e-9, 1e-4), PLAIN, is_compiled=False
     ),
-    "numba": Backend("pgmbm.backends.numba.kernels:NumbaKernels", "numba", (1e-10, 0.0)),
+    "numba": Backend("pgmbm.backends.numba.kernels:NumbaKernels", (1e-10, 0.0), FUSED),
     "cuda": Backend(
         "pgmbm.backends.cuda.kernels:CudaKernels",
-        "auto",
         (1e-12, 1e-4),
         device="pgmbm.backends.cuda.device:current",
     ),
 }
-CHOICES = ("auto", *BACKENDS)
+#: What "auto" chooses between: the one that starts at once, and the one that is then faster.
+REFERENCE, COMPILED = "scipy", "numba"
 
 # In units of `Plan.cost`: what scipy does in about a second, which is what loading numba takes,
 # and what its numpy calls cost, however few the chains, for each colour and each batch in one.
@@ -43,23 +44,33 @@ _WORTH_COMPILING = 1e9
 _CALL_OVERHEAD = 2.5e4
 
 
+def choices() -> tuple[str, ...]:
+    return "auto", *BACKENDS
+
+
 def choose(backend: str, plan: Plan, chains: int, sweeps: float) -> str:
     """Resolve "auto" by the size of the job alone, so that a seed gives the same result again.
 
     For that reason it never takes a card, which one machine has and the next lacks.
     """
-    if one_of("backend", backend, CHOICES) != "auto":
+    if one_of("backend", backend, choices()) != "auto":
         return backend
     work = sweeps * chains * plan.cost
     if sweeps and work <= _WORTH_COMPILING:
         # Categorical units make a batch for each number of states.
         calls = sum(1 + len(list(plan.layout.units.batches(units))) for units in plan.colours)
         work += sweeps * _CALL_OVERHEAD * calls
-    return "numba" if work > _WORTH_COMPILING else "scipy"
+    return COMPILED if work > _WORTH_COMPILING else REFERENCE
 
 
 def build(backend: str, plan: Plan, threads: int | None = None) -> Kernels[Any]:
     return resolve_name(BACKENDS[backend].kernels)(plan, threads)
+
+
+def exact_kernels(backend: str) -> ExactKernels:
+    found = BACKENDS[backend].exact
+    assert found is not None
+    return found
 
 
 def arrays_of(backend: str) -> Arrays:

@@ -83,7 +83,7 @@ def fit(
 ) -> Answer:
     """Learn a model of a table, with nothing to tune, and write it with its spec and a report."""
     began = time.perf_counter()
-    from pgmbm.backends import CHOICES
+    from pgmbm.backends import choices
     from pgmbm.io.overwriting import check_folder
     from pgmbm.ir.arguments import positive
     from pgmbm.spec.outputs import RunFolder
@@ -93,7 +93,7 @@ def fit(
     if seconds is not None:
         positive("--seconds", seconds)
     one_of("way to binarize", binarize, (None, "sample", "threshold", "never"))
-    one_of("backend", machine.backend, (None, *CHOICES))
+    one_of("backend", machine.backend, (None, *choices()))
     if tables.type and binarize in ("sample", "threshold"):
         raise InvalidValueError("--binarize makes every column a bit, so --type cannot go with it")
     folder = out or Path("runs") / _name_of(tables.data)

@@ -24,7 +24,7 @@ class Runtime:
     executor: "Executor | None" = None
 
     def __post_init__(self) -> None:
-        backends.arrays_of(one_of("backend", self.backend, backends.CHOICES))
+        backends.arrays_of(one_of("backend", self.backend, backends.choices()))
         if self.threads is not None:
             whole("threads", self.threads)
         if not isinstance(self.budget, Budget):
@@ -48,7 +48,7 @@ class Runtime:
                 model,
                 clamped,
                 budget=budget,
-                backend="auto" if self.backend == "auto" else backends.BACKENDS[self.backend].exact,
+                backend=self.backend,
                 threads=self.threads,
                 executor=self.executor,
                 n_rows=n_rows,

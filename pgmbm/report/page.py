@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
+from pgmbm.backends import REFERENCE
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.exact import Budget
 from pgmbm.io.atomic import replacing
@@ -127,7 +128,7 @@ class _Report:
         units = self.model.units
         if self.model.n_weights and len(units.observed) > 1 and (units.role == Role.VISIBLE).any():
             self._require_small("pgmbm interactions searches it")
-            program = compile(self.model, backend="scipy", budget=_INTERACTIONS_BUDGET)
+            program = compile(self.model, backend=REFERENCE, budget=_INTERACTIONS_BUDGET)
             try:
                 yield from tables.interaction_tables(program.interactions(8))
             except BudgetError:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmbm.backends import REFERENCE
 from pgmbm.infer import exact
 from pgmbm.infer.draws import draw, sampler_for
 from pgmbm.infer.query import Effort, Query, given
@@ -19,7 +20,7 @@ from pgmbm.train.preparation import weighted_rows
 
 _MOST_ROWS, _MOST_CELLS = 10_000, 2**22
 #: scipy needs no compiling, and these bounds keep it to about a second.
-_RUNTIME = Runtime("scipy", budget=exact.Budget(seconds=0.5, memory=3e8))
+_RUNTIME = Runtime(REFERENCE, budget=exact.Budget(seconds=0.5, memory=3e8))
 _SWEEP_WORK, _COLOUR_WORK, _BLAS_GAIN = 5e8, 5e4, 0.97
 _EXACT_DRAWS, _CHAINS, _DRAWS, _FEWEST_SWEEPS, _MOST_SWEEPS = 4000, 64, 20, 60, 1200
 

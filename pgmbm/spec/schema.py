@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeAlias, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, Field, create_model, model_validator
 
+from pgmbm.backends import choices
 from pgmbm.ir.errors import warn
 from pgmbm.ir.units import Unit
 from pgmbm.lower.elimination.cost import Budget
@@ -172,7 +173,7 @@ class Spec(Section):
 
     version: Literal[1, 2] = 2
     seed: Annotated[int, Field(ge=0)] = 0
-    backend: Literal["auto", "scipy", "numba", "cuda"] = "auto"
+    backend: Literal[choices()] = "auto"  # type: ignore[valid-type]
     threads: Count | None = None
     budget: Budget | None = Field(default=None, description="Bounds exact inference.")
     data: Data = Data()

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from pgmbm.backends import BACKENDS, COMPILED, REFERENCE, choices, exact_kernels
 from pgmbm.infer.cluster import Executor
-from pgmbm.infer.exact.backends import MACHINES, make_solver
 from pgmbm.infer.exact.runner import Runner
 from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.errors import InvalidValueError, one_of
@@ -16,7 +16,7 @@ from pgmbm.lower.elimination.pieces import sliced_to_share
 from pgmbm.lower.elimination.plan import CLOSED_FORM, Plan, Problem, plan
 
 #: About what it takes to import numba and load its cached kernels.
-_NUMBA_START_SECONDS = 0.6
+_COMPILED_START_SECONDS = 0.6
 #: Planning in plain Python takes longer than that on a larger graph.
 _MAX_INTERPRETED_EDGES = 50_000
 
@@ -42,7 +42,7 @@ class Engine:
 
         Unless it is `shared_out`, the sum is sliced only as far as memory demands.
         """
-        machine = MACHINES[self.backend]
+        machine = exact_kernels(self.backend).machine
         if task not in self._plans:
             has_room = self.plan.room.least(task) <= self.budget.memory
             self._plans[task] = (
@@ -70,7 +70,9 @@ class Engine:
         alike = next((each for each in self._runners.values() if each.plan is chosen), None)
         if alike is None:
             fold = chosen.fold or self.problem.fold(chosen.sliced)
-            solver = make_solver(fold.reduced, chosen.structure, self.backend, self.threads)
+            solver = exact_kernels(self.backend).solver(
+                fold.reduced, chosen.structure, self.threads
+            )
         else:
             fold, solver = alike.fold, alike.solver
         entries = sum(cut.entries[:, 0].size for cut in fold.cuts)
@@ -95,12 +97,12 @@ def prepare(
     are at stake: that sets the search effort and the backend, and must fit the budget. The plan
     serves any parameters that keep the model's hard zeros and add none.
     """
-    one_of("backend", backend, ["auto", *MACHINES])
+    one_of("backend", backend, choices())
     problem = Problem(model, _checked(model, clamped), max(1, whole("n_rows", n_rows, minimum=0)))
-    if backend == "auto":
+    if backend == "auto" or BACKENDS[backend].exact is None:
         backend, chosen = _cheaper_backend(problem, budget)
     else:
-        chosen = plan(problem, budget, MACHINES[backend])
+        chosen = plan(problem, budget, exact_kernels(backend).machine)
     _require(chosen, chosen.cost, budget)
     return Engine(problem, chosen, budget, backend, threads, executor)
 
@@ -121,12 +123,12 @@ def _checked(model: Model, clamped: Array) -> Array:
 
 def _cheaper_backend(problem: Problem, budget: Budget) -> tuple[str, Plan]:
     if len(problem.edges) <= _MAX_INTERPRETED_EDGES:
-        brief = replace(budget, seconds=min(budget.seconds, _NUMBA_START_SECONDS))
-        plain = plan(problem, brief, MACHINES["scipy"])
+        brief = replace(budget, seconds=min(budget.seconds, _COMPILED_START_SECONDS))
+        plain = plan(problem, brief, exact_kernels(REFERENCE).machine)
         if plain.cost.fits(brief) or plain.cost.is_partial or _is_linear(plain):
-            return "scipy", plain
-    fused = plan(problem, budget, MACHINES["numba"])
-    return "scipy" if fused.structure is None else "numba", fused
+            return REFERENCE, plain
+    fused = plan(problem, budget, exact_kernels(COMPILED).machine)
+    return REFERENCE if fused.structure is None else COMPILED, fused
 
 
 def _is_linear(chosen: Plan) -> bool:

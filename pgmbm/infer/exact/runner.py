@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.backends import exact_kernels
 from pgmbm.backends.scipy.exact.solver import Solver
-from pgmbm.infer.exact.backends import make_solver
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.elimination.fold import Fold
 from pgmbm.lower.elimination.pieces import count_pieces
@@ -70,5 +70,5 @@ class Runner:
 def _on_worker(
     problem: Problem, plan: Plan, fold: Fold, batch: int, backend: str, threads: int
 ) -> Runner:
-    solver = make_solver(fold.reduced, plan.structure, backend, threads)
+    solver = exact_kernels(backend).solver(fold.reduced, plan.structure, threads)
     return Runner(problem, plan, fold, batch, backend, threads, solver)

@@ -6,6 +6,7 @@ from typing import Any
 import dimod
 import numpy as np
 
+from pgmbm.backends import COMPILED
 from pgmbm.infer.annealing import anneal
 from pgmbm.infer.annealing.schedule import Schedule
 from pgmbm.infer.annealing.solve import SWEEPS
@@ -36,7 +37,7 @@ class AnnealingSampler(dimod.Sampler, dimod.PolySampler, dimod.Initialized):  # 
     Samplers are called over and over, so compiling pays and the default backend is numba.
     """
 
-    def __init__(self, backend: str = "numba", *, threads: int | None = None) -> None:
+    def __init__(self, backend: str = COMPILED, *, threads: int | None = None) -> None:
         self._runtime = Runtime(backend, threads)
 
     @property

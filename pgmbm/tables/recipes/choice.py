@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pgmbm.backends import BACKENDS, COMPILED, REFERENCE
 from pgmbm.tables.recipes.exact import exact_recipe
 from pgmbm.tables.recipes.sampled import sampled_recipe
 from pgmbm.tables.recipes.shape import Shape
@@ -16,8 +17,8 @@ def recipe_for(shape: Shape, backend: str, seconds: float | None) -> dict[str, A
     if recipe := exact_recipe(shape, work):
         return recipe
     is_hurried = seconds is not None and work < _COMPILING_SECONDS + 2
-    if backend == "scipy" or (backend == "auto" and is_hurried):
-        return sampled_recipe(shape, work, "scipy")
-    if seconds is not None:
+    if backend == "auto":
+        backend = REFERENCE if is_hurried else COMPILED
+    if seconds is not None and BACKENDS[backend].is_compiled:
         work = max(work - _COMPILING_SECONDS, work / 4)
-    return sampled_recipe(shape, work, "numba" if backend == "auto" else backend)
+    return sampled_recipe(shape, work, backend)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.backends import REFERENCE
 from pgmbm.tables.recipes.shape import Shape, typical_width
 
 _MOST_STATES_OF_A_COLUMN, _MOST_STATES = 32, 1000
@@ -33,7 +34,7 @@ def exact_recipe(shape: Shape, seconds: float) -> dict[str, Any] | None:
     hub = {"h": {"type": "categorical", "role": "hidden", "states": n_clusters}}
     crowding = n_clusters * columns.n_slots / shape.n_train
     return {
-        "backend": "scipy",
+        "backend": REFERENCE,
         "hidden": hub if n_clusters > 1 else {},
         "passes": [{"tractable": {"width": width}}],
         "train": {

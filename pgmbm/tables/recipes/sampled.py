@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.backends import BACKENDS
+from pgmbm.backends import BACKENDS, COMPILED
 from pgmbm.ir.arguments import Array
 from pgmbm.tables.recipes.shape import Shape, typical_width
 
@@ -74,7 +74,7 @@ def sampled_recipe(shape: Shape, seconds: float, backend: str) -> dict[str, Any]
     method = "auto" if is_small else "ais"
     return {
         # "auto" weighs each validation alone, and would leave them all to scipy.
-        "backend": "auto" if backend == "numba" and is_small else backend,
+        "backend": "auto" if backend == COMPILED and is_small else backend,
         "hidden": {"h": {"role": "hidden", "size": design.n_hidden}},
         "passes": design.passes,
         "train": train,
