@@ -1,4 +1,5 @@
 import json
+import time
 from pathlib import Path
 
 import numpy as np
@@ -232,3 +233,16 @@ def test_init_writes_the_digits_spec_and_overwrites_only_when_asked():
     assert call("init --overwrite").exit_code == 0
     assert read(Path("spec.yaml")).content == starter
     assert call("init spec.toml").exit_code == 2
+
+
+def test_scoring_rows_with_gaps_keeps_to_the_time_limit(tmp_path):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(300, 3)) @ rng.normal(size=(3, 1000)) + rng.normal(size=(300, 1000))
+    table = pd.DataFrame(values.round(2)).add_prefix("c")
+    labels = table.columns[::2]
+    table[labels] = np.where(table[labels] > 0, "yes", "no")
+    table.mask(rng.random(table.shape) < 0.05).to_csv(tmp_path / "wide.csv", index=False)
+    line = ["fit", str(tmp_path / "wide.csv"), "--out", str(tmp_path / "run"), "--threads", "1"]
+    began = time.process_time()
+    assert CliRunner().invoke(app, [*line, "--seconds", "10"]).exit_code == 0
+    assert time.process_time() - began < 25

@@ -205,6 +205,17 @@ def test_a_last_row_that_only_resembles_them_is_data(last):
     assert content(saved([*PAY, last], "csv")) == [*PAY, last]
 
 
+def test_a_row_with_gaps_after_an_empty_one_is_data():
+    rows = [["cut", "n", "x"], *[["fair", 1, 2]] * 6, ["", "", ""], ["very good", "", 5]]
+    assert len(read_cells(saved(rows, "csv"))) == 7
+
+
+def test_a_title_above_names_and_one_column_of_labels_is_refused():
+    people = [[f"{a}{b}", "Bern"] for a in "ABCDEF" for b in "aeiou"]
+    with pytest.raises(PgmbmError, match="'name, city' looks like a header"):
+        read_cells(saved([["Staff survey", "Confidential"], ["name", "city"], *people], "csv"))
+
+
 def test_the_user_says_where_the_data_ends():
     path = saved([*PAY, ["Total", 4950]], "csv")
     assert content(path, skip_footer=0) == [*PAY, ["Total", 4950]]

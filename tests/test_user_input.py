@@ -3,6 +3,8 @@
 import copy
 import gzip
 import pickle
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -253,3 +255,11 @@ def test_command_line_faults(line, evidence, message, folder):
     result = CliRunner().invoke(app, line.split())
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def test_typer_is_new_enough_to_notice_a_missing_argument():
+    """Before 0.18, typer passes None for it under today's click."""
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    bound = next(need for need in project["dependencies"] if need.startswith("typer>=0."))
+    assert int(bound.split(".")[1]) >= 18
+    assert "Missing argument" in CliRunner().invoke(app, ["fit"]).stderr

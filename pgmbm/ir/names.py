@@ -36,12 +36,14 @@ def remembering(units: Units, places: Sequence[int], header: Sequence[Any]) -> U
 
 def remembered(columns: Units) -> list[str] | None:
     """What the training data called these units, if their labels do not say."""
-    found = []
-    for group, position in zip(columns.group.tolist(), columns.position.tolist(), strict=True):
-        if (names := columns.groups[group].columns) is None or (name := names[position]) is None:
-            return None
-        found.append(name)
-    return found or None
+    if all(columns.groups[group].columns is None for group in np.unique(columns.group)):
+        return None
+    own = (columns.groups[group].columns for group in columns.group.tolist())
+    found = (names and names[at] for names, at in zip(own, columns.position.tolist(), strict=True))
+    return [
+        str(label if name is None else name)
+        for name, label in zip(found, columns.labels, strict=True)
+    ]
 
 
 def finder(header: Sequence[Any], source: str = "the data") -> Callable[[Any], int | None]:

@@ -10,6 +10,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
+from pgmbm.ir.names import is_named
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role
 from pgmbm.report.style import axes, require
@@ -81,8 +82,7 @@ def guess_shape(model: Model, rows: Array | None) -> tuple[int, int] | None:
     if side < _SMALLEST_GUESS or side**2 != len(pixels) or np.ptp(units.kind[pixels]):
         return None
     if rows is None:
-        has_names = any(units.groups[group].labels for group in np.unique(units.group[pixels]))
-        return None if has_names else (side, side)
+        return None if is_named(units.take(pixels)) else (side, side)
     values = np.ma.masked_invalid(rows[:1000, np.searchsorted(units.observed, pixels)])
     values = (values - values.mean(axis=0)).filled(0)
     below, aside = ((values[:, lag:] * values[:, :-lag]).mean() for lag in (side, side // 2))

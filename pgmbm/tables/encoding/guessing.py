@@ -141,17 +141,16 @@ def _are_codes(column: Column) -> bool:
     if column.cells.dtype != object:
         values = column.cells
         return values.dtype.kind in "iu" and max(int(values.max()), -int(values.min())) > 2**53
-    if _has_leading_zeros(column) and not any(re.search("[.,]", v) for v in column.levels):
+    texts = "\n".join(column.levels)
+    if not re.search("[.,]", texts) and _has_leading_zeros(column):
         return True
-    if any(re.fullmatch(r"-?\d{16,19}", v) and abs(int(v)) > 2**53 for v in column.levels):
+    if any(int(digits) > 2**53 for digits in re.findall(r"(?m)^-?(\d{16,99})$", texts)):
         return True
     if len(column.levels) > _MOST_GUESSED_LABELS:
         return False
     _, first, counts = np.unique(column.codes, return_index=True, return_counts=True)
     # 1 and 1.0 are one number from two programs, and so are 1.5 and 1.50 if most have such a twin.
-    is_used = (counts > 1) & [
-        bool(re.search(r"\d[.,]\d|\d{20}", str(c))) for c in column.cells[first]
-    ]
+    is_used = (counts > 1) & [bool(re.search(r"\d[.,]\d", str(c))) for c in column.cells[first]]
     _, twins = np.unique(column.parsed[first[is_used]], return_counts=True)
     return 0 < (twins > 1).sum() <= max(3, len(twins) / 3)
 

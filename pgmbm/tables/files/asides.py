@@ -93,6 +93,8 @@ def _kind(columns: list[Column], row: int, texts: list[str], above: Array) -> st
         return "notes"
     if first not in words or len(columns) == 1 or 2 * len(rest) >= len(columns):
         return None
+    if any(is_value(text) or c.cells[row] in c.cells[above] for c, text in given[1:]):
+        return None
     # A lone remark differs from the cells above it, or the table's only blank line precedes it.
     earlier = [as_text(cell) for cell in column.cells[above[:200]]]
     is_prose = len(first.split()) > 1 + max(len(text.split()) for text in earlier)

@@ -113,7 +113,8 @@ class Delimited:
             )
         except ValueError:
             return None
-        has_totals = np.allclose(values[-1], np.nansum(values[:-1], axis=0), rtol=1e-3)
+        sums = values[:-1].sum(axis=0)
+        has_totals = np.isclose(values[-1], sums, rtol=1e-3).all(where=~np.isnan(sums))
         return None if values.shape[1] != self.width or has_totals else (values, names)
 
     def _find_delimiter(self, first: int) -> str:

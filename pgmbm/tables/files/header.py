@@ -90,7 +90,8 @@ def _check_single(path: object, header: Record, below: list[Record], sure: float
         )
     # Among words it may be a row of rare labels, though hardly in every column at once.
     each = [_odds(Record(line, [""] * i + [cell]), rest) for i, cell in enumerate(cells[:5])]
-    is_unlike = odds > 2 * _SURE or (len(each) > 1 and min(each) > 2)
+    is_phrase = " " in header.cells[0] and " " not in "".join(cells) and len(cells) > 1
+    is_unlike = odds > 2 * _SURE - 2 * is_phrase or (len(each) > 1 and min(each) > 2)
     if not words and is_unlike and _could_name(below[0], rest):
         raise FileError(
             f"{path}, line {line}: {', '.join(cells[:3])[:60]!r} looks like a header, under a "

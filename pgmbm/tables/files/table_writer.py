@@ -14,7 +14,6 @@ import numpy as np
 
 from pgmbm.io import spelling
 from pgmbm.io.text import FilePath, Text, plain_suffix, writing
-from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, warn
 from pgmbm.ir.rows import row_chunks
 from pgmbm.tables.cells import Cells, Dialect
@@ -45,7 +44,7 @@ def keeps_file(cells: Cells, suffix: str) -> bool:
     if sheet.header_line is None and cells.names is not None:
         return False
     if cells.dialect is None:
-        return suffix == ".xlsx"
+        return suffix == ".xlsx" and plain_suffix(cells.origin.path or "") != ".xlsm"
     return suffix not in _BINARY and _dialect(cells, suffix) == cells.dialect
 
 
@@ -95,18 +94,15 @@ def _write_binary(file: IO[bytes], cells: Cells, suffix: str) -> None:
 
 
 def _numbers(cells: Cells) -> Any:
-    for position in range(len(cells.arrays)):
+    for position in (i for i, array in enumerate(cells.arrays) if array.dtype.kind != "f"):
         for row, cell in enumerate(typed(cells, position).tolist()):
-            if cell is not None and not (isinstance(cell, float) or cell == _as_double(cell)):
+            is_exact = isinstance(cell, int | np.number) and cell == float(cell)
+            if not (is_exact or cell is None or isinstance(cell, float)):
                 raise FileError(
                     f"{cells.column(position).place(row)}: an array cannot hold {str(cell)[:40]!r} "
                     f"as it is; write .csv, .xlsx or .parquet"
                 )
     return cells.numbers()
-
-
-def _as_double(cell: object) -> float | None:
-    return float(cell) if isinstance(cell, int | np.number) else None
 
 
 def _with_asides(cells: Cells, rows: list[list[Any]]) -> list[list[Any]]:
@@ -214,20 +210,15 @@ def _text_rows(cells: Cells, mark: str, delimiter: str) -> Iterable[Sequence[str
         values = cells.matrix if isinstance(cells.matrix, np.ndarray) else cells.matrix.toarray()
         values = values.view(np.uint8) if values.dtype == bool else values
         return (list(map(repr, row)) for row in values.tolist())
-    return zip(*(_texts(array, mark, delimiter) for array in cells.arrays), strict=True)
-
-
-def _texts(array: Array, mark: str, delimiter: str) -> list[str]:
-    if array.dtype.kind in "iu":
-        return list(map(str, array.tolist()))
-    return [_spelt(cell, mark, delimiter) for cell in array]
+    columns = ([_spelt(cell, mark, delimiter) for cell in array] for array in cells.arrays)
+    return zip(*columns, strict=True)
 
 
 def _spelt(cell: object, mark: str, delimiter: str) -> str:
     text = cell if isinstance(cell, str) else spelling.as_text(cell)
     if not text:
         return "NA" if delimiter == " " else ""
-    if isinstance(cell, float) and mark == "." and delimiter != ";":
+    if isinstance(cell, float | int | np.number) and mark == "." and delimiter != ";":
         return text
     if isinstance(cell, str) or spelling.parse_number(text, ".") is None:
         return spelling.protect_cell(text)
