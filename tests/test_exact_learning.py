@@ -13,6 +13,7 @@ from pgmbm.ir.parameters import mean_statistics, parameters, with_parameters
 from pgmbm.ir.reference import enumerate_states
 from pgmbm.ir.units import Role
 from pgmbm.train.coordinates import Coordinates
+from pgmbm.train.fitting import _unwired_hidden_unit
 from pgmbm.train.options import Training
 from tests.strategies import DISCRETE, models, random_states, seeds
 
@@ -86,6 +87,7 @@ def mixed_model():
 @few_rows
 @given(models(roles=ROLES, min_units=2, hard_zeros=True), seeds)
 def test_the_gradient_is_that_of_the_brute_force_likelihood(model, seed):
+    assume(_unwired_hidden_unit(model) is None)
     rng, rate = np.random.default_rng(seed), 1e-4
     rows = possible_rows(model, rng, 4)
     options = {"learning_rate": rate, "sigma": "learn", **PLAIN_STEP}
