@@ -9,7 +9,7 @@ import pytest
 
 import pgmbm
 from pgmbm import Budget, BudgetError, Model, Unit
-from pgmbm.backends.scipy.exact.leaves import Leaves
+from pgmbm.backends.scipy.exact.enumeration import Leaves
 from pgmbm.passes import Decimate
 from tests.test_exact_cases import bipartite, grid, on_edges, spins
 

@@ -23,7 +23,7 @@ def _interpreted(function: Any) -> Callable[..., Any]:
 
 
 def _compiled(function: Any) -> Any:
-    from pgmbm.backends.numba.exact.planning import compiled
+    from pgmbm.backends.numba.exact.orders import compiled
 
     return compiled(function)
 
@@ -45,11 +45,11 @@ class ExactKernels(NamedTuple):
         self, model: Model, structure: Layers | Buckets | None, threads: int | None
     ) -> "Solver":
         """For a folded model."""
-        from pgmbm.backends.scipy.exact import elimination, enumeration, independent, normal
+        from pgmbm.backends.scipy.exact import closed_form, elimination, enumeration
 
         if structure is None:
             is_coupled = 2 in model.products
-            return normal.Normal(model) if is_coupled else independent.Independent(model.units)
+            return closed_form.Normal(model) if is_coupled else closed_form.Independent(model.units)
         if isinstance(structure, Layers):
             leaves = partial(resolve_name(self.leaves), threads=threads)
             return enumeration.Enumeration(model.units, structure, leaves)
@@ -59,8 +59,8 @@ class ExactKernels(NamedTuple):
 
 PLAIN = ExactKernels(
     Machine(_interpreted, search=2e-7, step=8e-5, entry=2e-8, leaf=1.2e-8, scratch=32),
-    "pgmbm.backends.scipy.exact.leaves:Leaves",
-    "pgmbm.backends.scipy.exact.passes:Passes",
+    "pgmbm.backends.scipy.exact.enumeration:Leaves",
+    "pgmbm.backends.scipy.exact.elimination:Passes",
 )
 FUSED = ExactKernels(
     Machine(
@@ -72,6 +72,6 @@ FUSED = ExactKernels(
         scratch=0,
         small_graph=_bit_graph,
     ),
-    "pgmbm.backends.numba.exact.leaves:FusedLeaves",
-    "pgmbm.backends.numba.exact.passes:FusedPasses",
+    "pgmbm.backends.numba.exact.enumeration:FusedLeaves",
+    "pgmbm.backends.numba.exact.elimination:FusedPasses",
 )

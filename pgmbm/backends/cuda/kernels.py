@@ -10,8 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from pgmbm.backends.cuda import device
-from pgmbm.backends.cuda.chains import Chains
-from pgmbm.backends.cuda.general import Structure, Sweeper
+from pgmbm.backends.cuda.general import Chains, Structure, Sweeper
 from pgmbm.backends.cuda.packed import Bits, Packed, can_pack
 from pgmbm.backends.cuda.two_layers import Momentum, TwoLayers, are_two_layers
 from pgmbm.backends.interface import (

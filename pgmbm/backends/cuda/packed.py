@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmbm.backends.cuda.chains import Chains
 from pgmbm.backends.cuda.device import Device
-from pgmbm.backends.cuda.general import Structure
+from pgmbm.backends.cuda.general import Chains, Structure
 from pgmbm.backends.cuda.links import Links, cut, term_links
 from pgmbm.backends.interface import Start, Update
 from pgmbm.ir.arguments import Array

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmbm.backends.cuda.chains import Chains
-from pgmbm.backends.cuda.general import Structure
+from pgmbm.backends.cuda.general import Chains, Structure
 from pgmbm.backends.cuda.links import cut
 from pgmbm.backends.interface import Phases
 from pgmbm.ir.arguments import Array

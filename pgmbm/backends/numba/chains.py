@@ -1,6 +1,6 @@
 """Chains in memory: packs, one to a lane, each pack with its own random streams.
 
-A *team* is the packs that a thread takes together: one, or two that share a shadow (see `lookup`).
+A *team* is the packs that a thread takes together: one, or two that share packed bits.
 """
 
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmbm.backends.numba import lookup
+from pgmbm.backends.numba.fields import CAN_LOOK_UP
 from pgmbm.backends.numba.lanes import aligned_zeros, packed
 from pgmbm.backends.numba.threads import Stage
 from pgmbm.backends.numba.wiring import longest_run
@@ -19,9 +19,9 @@ from pgmbm.lower.layout import Layout
 
 # Up to here, one chain to a pack is quicker than a pack with idle lanes.
 _MAX_NARROW = 4
-# With fewer pairs than this to a row, keeping shadows costs more than it saves.
+# With fewer pairs than this to a row, packing bits costs more than it saves.
 _LOOKUP_DEGREE = 8
-# These spare rows keep one team's shadow out of the next one's cache lines.
+# These spare rows keep one team's packed bits out of the next one's cache lines.
 _LINE_OF_ROWS = 8
 _ROWS_IN_CACHE = 1024
 
@@ -37,8 +37,8 @@ class Memory(NamedTuple):
     holds: Array
     #: Room for the fields of a run, twice over.
     fields: Array
-    #: (teams, rows, 2): see `lookup`.
-    shadows: Array | None
+    #: (teams, rows, 2): see fields.py.
+    bits_by_team: Array | None
     team_size: int
 
 
@@ -50,7 +50,7 @@ def team_size(layout: Layout) -> int:
     """2 where fields are looked up."""
     is_zero_or_one = np.isin(layout.units.kind, [Kind.BINARY, Kind.CATEGORICAL]).all()
     is_busy = layout.terms[0].rows.size >= _LOOKUP_DEGREE * layout.n_rows
-    return 2 if lookup.IS_AVAILABLE and is_zero_or_one and is_busy and not layout.blocks else 1
+    return 2 if CAN_LOOK_UP and is_zero_or_one and is_busy and not layout.blocks else 1
 
 
 class Chains:
@@ -82,16 +82,16 @@ class Chains:
         self._fields: dict[Any, Array] = {}
         #: By the identity of a list of feeds. Binding them at every step would cost as much again.
         self.feeding = defaultdict[int, LastResult[list[Stage]]](LastResult)
-        shaded_rows = layout.n_rows * (self.team_size == 2)
-        self._shadows = aligned_zeros((self.n_teams, shaded_rows + _LINE_OF_ROWS, 2), np.uint32)
+        bit_rows = layout.n_rows * (self.team_size == 2)
+        self._bits_by_team = aligned_zeros((self.n_teams, bit_rows + _LINE_OF_ROWS, 2), np.uint32)
 
     def memory(self, dtype: np.dtype[Any]) -> Memory:
         """For fields that are summed in this precision."""
         if dtype not in self._fields:
             self._fields[dtype] = aligned_zeros(self._fields_shape, packed(dtype, self.width))
-        shadows = self._shadows if lookup.IS_AVAILABLE and self.width > 1 else None
+        bits_by_team = self._bits_by_team if CAN_LOOK_UP and self.width > 1 else None
         own = (self.values, self.streams, self.outside, self._holds, self._fields[dtype])
-        return Memory(*own, shadows if dtype == np.float32 else None, self.team_size)
+        return Memory(*own, bits_by_team if dtype == np.float32 else None, self.team_size)
 
     def _allocate(self, layout: Layout) -> tuple[Array, Array]:
         vector = packed(np.float32, self.width)

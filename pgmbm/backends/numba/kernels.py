@@ -11,15 +11,13 @@ import numpy as np
 from pgmbm.backends import dense
 from pgmbm.backends.blas_threads import blas_threads
 from pgmbm.backends.interface import PACK, UNIT_BETA, Kernels, Phases, Picked, Start, Update
-from pgmbm.backends.numba import fixed_point
-from pgmbm.backends.numba.blas import is_staged, matmul
-from pgmbm.backends.numba.blocks import feeding
+from pgmbm.backends.numba import annealing
+from pgmbm.backends.numba.annealing import round_off
 from pgmbm.backends.numba.chains import Chains, pack_width, team_size
-from pgmbm.backends.numba.gradient import Contrast, Walk, walk
-from pgmbm.backends.numba.rounding import round_off
+from pgmbm.backends.numba.dense import feeding, is_staged, matmul
+from pgmbm.backends.numba.gradient import Contrast, Walk, should_tally, walk
 from pgmbm.backends.numba.stages import Stages
 from pgmbm.backends.numba.stepping import Step
-from pgmbm.backends.numba.tallying import should_tally
 from pgmbm.backends.numba.threads import Script, Stage
 from pgmbm.backends.numba.wiring import Wiring, wire
 from pgmbm.backends.remembering import LastResult
@@ -198,7 +196,7 @@ class NumbaKernels(Kernels[Chains]):
         rounded = round_off(self.plan, self._stages.wiring, weights, hot, cold)
         if rounded is None:
             return super().cooler(weights, hot, cold)
-        return partial(fixed_point.cool, self.threads, rounded)
+        return partial(annealing.cool, self.threads, rounded)
 
     def narrowed(self, values: Array) -> Array:
         return self._step.narrow(values)

@@ -2,8 +2,13 @@
 
 from typing import Any
 
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
 from pgmbm.backends.numba.jit import kernel
-from pgmbm.backends.numba.lanes import filled, load, store, where
+from pgmbm.backends.numba.lanes import Lanes, convert, emit_prefetch, filled, load, store, where
 from pgmbm.backends.numba.maths import next_uniform, put_down, take_up
 from pgmbm.backends.numba.sites import (
     BINARY,
@@ -19,7 +24,89 @@ from pgmbm.backends.numba.sites import (
     site_at,
 )
 from pgmbm.backends.numba.threads import threaded
-from pgmbm.backends.numba.transposing import transpose
+
+_SIDE = 8
+
+
+@kernel(inline=True)
+def transpose(data: Any, pick: Any, sites: Any, cells: Any) -> None:
+    """cells[each site's first row, lane] = data[pick[lane], that site's column].
+
+    `pick` may go on past the last lane, with the rows that will be wanted next.
+    """
+    count, n_lanes = len(sites) // 3, min(len(pick), cells.shape[1])
+    if count < _SIDE or cells.shape[1] < _SIDE:
+        for column in range(count):
+            for lane in range(n_lanes):
+                cells[site_at(sites, column)[1], lane] = data[pick[lane], column]
+        return
+    for lane in range(0, n_lanes, _SIDE):
+        rows, later = _eight_of(pick, lane), _eight_of(pick, lane + _SIDE)
+        for column in range(0, count, _SIDE):
+            _square(data, sites, cells, rows, later, lane, min(column, count - _SIDE))
+
+
+@intrinsic
+def _eight_of(_: Any, pick: Any, first: Any) -> Any:
+    """Past its end, the last is repeated."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array, number = context.make_array(pick)(context, builder, values[0]), values[1].type
+        last, found = builder.sub(array.nitems, number(1)), []
+        for offset in range(_SIDE):
+            at = builder.add(values[1], number(offset))
+            at = builder.select(builder.icmp_signed("<", at, last), at, last)
+            place = cgutils.get_item_pointer(context, builder, pick, array, [at])
+            found.append(builder.load(place))
+        return context.make_tuple(builder, signature.return_type, found)
+
+    return types.UniTuple(pick.dtype, _SIDE)(pick, types.intp), emit
+
+
+@intrinsic
+def _square(
+    _: Any, data: Any, sites: Any, cells: Any, rows: Any, later: Any, lane: Any, column: Any
+) -> Any:
+    """Eight lanes of eight columns. Shuffled rows are far apart, so `later` ones are prefetched."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        kinds, (rows, later, lane, column) = signature.args[:3], values[3:]
+        arrays = [
+            context.make_array(k)(context, builder, v) for k, v in zip(kinds, values, strict=False)
+        ]
+        number = lane.type
+
+        def pointer(which: int, *index: Any) -> Any:
+            return cgutils.get_item_pointer(context, builder, kinds[which], arrays[which], index)
+
+        def as_vector(address: Any) -> Any:
+            return builder.bitcast(address, ir.VectorType(address.type.pointee, _SIDE).as_pointer())
+
+        for row in cgutils.unpack_tuple(builder, later):
+            emit_prefetch(builder, pointer(0, row, column))
+        vectors, floats = [], Lanes(types.float32, _SIDE)
+        for row in cgutils.unpack_tuple(builder, rows):
+            cells = builder.load(as_vector(pointer(0, row, column)), align=1)
+            vectors.append(convert(context, builder, cells, Lanes(data.dtype, _SIDE), floats))
+        for offset, vector in enumerate(_transposed(builder, vectors)):
+            record = builder.mul(builder.add(column, number(offset)), number(3))
+            row = builder.zext(builder.load(pointer(1, builder.add(record, number(1)))), number)
+            builder.store(vector, as_vector(pointer(2, row, lane)), align=4)
+
+    return types.void(data, sites, cells, rows, later, types.intp, types.intp), emit
+
+
+def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Each round swaps one bit of a vector's number with the same bit of a lane's."""
+    order = ir.VectorType(ir.IntType(32), _SIDE)
+    for bit in (1, 2, 4):
+        lower = [_SIDE + lane - bit if lane & bit else lane for lane in range(_SIDE)]
+        masks = order(lower), order([lane + bit for lane in lower])
+        vectors = [
+            builder.shuffle_vector(vectors[i & ~bit], vectors[i | bit], masks[bool(i & bit)])
+            for i in range(_SIDE)
+        ]
+    return vectors
 
 
 @threaded

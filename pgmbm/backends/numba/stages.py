@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from pgmbm.backends.interface import Phases, Start, Update
-from pgmbm.backends.numba import scores, setting, sweeps, tallying
+from pgmbm.backends.numba import gradient, setting, sweeps
 from pgmbm.backends.numba.chains import Chains
 from pgmbm.backends.numba.gradient import Contrast
 from pgmbm.backends.numba.threads import Stage
@@ -84,7 +84,7 @@ class Stages:
         def tally(chains: Chains, runs: Runs, side: int, keeps: bool, draws: bool) -> Stage:
             given = (chains.memory(weights.dtype), self.wiring, weights, runs)
             sums = (contrast.shares[side], (waiting, contrast.parts), side > 0)
-            return tallying.tally.stage(chains.n_teams, *given, *sums, keeps, drawn, draws)
+            return gradient.tally.stage(chains.n_teams, *given, *sums, keeps, drawn, draws)
 
         def sweep(runs: Runs, count: int) -> Stage:
             common = self._common(negative, weights, runs, None, np.ones(count))
@@ -92,7 +92,7 @@ class Stages:
             return sweeps.sweep.stage(negative.n_teams, *common, *rule)
 
         def trusting(runs: Runs) -> Runs:
-            """The shadows of all that they read, but the ones, were left by the stage before."""
+            """The stage before left the packed bits of all that they read, but the ones."""
             return runs._replace(read_first=np.array([self._layout.ones], np.uint32))
 
         stages = [tally(positive, hidden, 0, phases.keeps_means, not lasts)]
@@ -105,7 +105,7 @@ class Stages:
         return [*stages, tally(negative, trusting(hidden), 1, lasts, False)]
 
     def scoring(self, chains: Chains, weights: Array, out: Array) -> Stage:
-        return scores.score.stage(chains.n_packs, chains.values, self._terms, weights, out)
+        return sweeps.score.stage(chains.n_packs, chains.values, self._terms, weights, out)
 
     def _common(
         self, chains: Chains, weights: Array, runs: Runs, start: Start | None, betas: Array

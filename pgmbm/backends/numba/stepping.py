@@ -5,10 +5,47 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.backends.numba import parameters
+from pgmbm.backends.interface import FORBIDDEN
+from pgmbm.backends.numba.jit import kernel
+from pgmbm.backends.numba.sites import unsigned
 from pgmbm.backends.numba.threads import Script, Stage, threaded
 from pgmbm.backends.remembering import LastResult
 from pgmbm.ir.arguments import Array
+
+_PIECE = 2**15
+
+
+def pieces_of(size: int) -> int:
+    return -(-size // _PIECE)
+
+
+@kernel(inline=True)
+def span(piece: int, size: int) -> Any:
+    return unsigned(piece * _PIECE), unsigned(min(size, (piece + 1) * _PIECE))
+
+
+def narrowing(threads: int | None, parameters: Array, weights: Array) -> Script:
+    return Script(threads, _narrow.stage(pieces_of(len(weights)), parameters, weights))
+
+
+def stepping(threads: int | None, values: Array, *arguments: Any) -> Script:
+    return Script(threads, _momentum_step.stage(pieces_of(len(values)), values, *arguments))
+
+
+@threaded
+def _narrow(piece: int, parameters: Any, weights: Any) -> None:
+    for i in range(*span(piece, len(weights))):
+        weight = np.float32(parameters[i])
+        weights[i] = np.float32(-FORBIDDEN) if weight < np.float32(-FORBIDDEN) else weight
+
+
+@threaded
+def _momentum_step(
+    piece: int, values: Any, velocity: Any, gradient: Any, decay: Any, rate: float, momentum: float
+) -> None:
+    for i in range(*span(piece, len(values))):
+        velocity[i] = momentum * velocity[i] + rate * (gradient[i] - decay[i] * values[i])
+        values[i] += velocity[i]
 
 
 class Step:
@@ -18,7 +55,7 @@ class Step:
         self._narrowing, self._diverging, self._moving = (LastResult[Script]() for _ in range(3))
 
     def narrow(self, values: Array) -> Array:
-        self._narrowing.of(parameters.narrowing, self._threads, values, self._weights).run()
+        self._narrowing.of(narrowing, self._threads, values, self._weights).run()
         return self._weights
 
     def diverge(self, bind: Callable[..., list[Stage]], pick: Array, *arguments: Any) -> None:
@@ -33,7 +70,7 @@ class Step:
         self._diverging.of(script, self._pick, *arguments).run()
 
     def move(self, *arguments: Any) -> None:
-        self._moving.of(parameters.stepping, self._threads, *arguments).run()
+        self._moving.of(stepping, self._threads, *arguments).run()
 
     def repeat(self, picks: Array) -> None:
         """All three again as they last ran, for each row of `picks`."""

@@ -1,4 +1,4 @@
-"""Kernels that move chains: for each run of units, first its fields and then its new states.
+"""Kernels that score chains, and that move them: first a run's fields, then its new states.
 
 Apart, each half is a short loop whose turns the processor overlaps. A kernel works on one team
 of packs, whose rows stay in cache.
@@ -8,13 +8,43 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.backends.numba.fields import begin, fill_fields, reshade, run_at
+from pgmbm.backends.numba.fields import begin, fill_fields, repack_bits, run_at
 from pgmbm.backends.numba.jit import kernel
-from pgmbm.backends.numba.lanes import filled, load, store, where
-from pgmbm.backends.numba.scores import score_of
-from pgmbm.backends.numba.summing_out import sum_out
+from pgmbm.backends.numba.lanes import cast, filled, load, store, where
+from pgmbm.backends.numba.sites import ONE, THREE, TWO, product_at, unsigned
 from pgmbm.backends.numba.threads import threaded
-from pgmbm.backends.numba.updates import DRAW, MEAN, update
+from pgmbm.backends.numba.updates import DRAW, MEAN, sum_out, update
+
+_RUN = unsigned(3 * 256)
+
+
+@kernel(inline=True)
+def score_of(terms: Any, weights: Any, x: Any) -> Any:
+    """Short runs of terms are summed in the precision of the weights, and the runs in float64."""
+    pairs, higher = terms
+    found, zero = cast(filled(x, 0), np.float64), cast(filled(x, 0), weights.dtype)
+    at, end = unsigned(0), unsigned(len(pairs))
+    while at < end:
+        run, stop = zero, min(at + _RUN, end)
+        while at < stop:
+            product = load(x, pairs[at]) * load(x, pairs[at + ONE])
+            run += cast(product, weights.dtype) * weights[pairs[at + TWO]]
+            at += THREE
+        found += run
+    at, end = unsigned(0), unsigned(len(higher))
+    while at < end:
+        run, stop = zero, min(at + _RUN, end)
+        while at < stop:
+            weight = weights[higher[at]]
+            product, at = product_at(x, higher, at)
+            run += cast(product, weights.dtype) * weight
+        found += run
+    return found
+
+
+@threaded
+def score(pack: int, values: Any, terms: Any, weights: Any, scores: Any) -> None:
+    store(scores, pack, score_of(terms, weights, values[pack]))
 
 
 @threaded
@@ -35,18 +65,18 @@ def sweep(
 
     `records` is filled with states at even intervals.
     """
-    packs, shaded = begin(team, memory, runs)
+    packs, has_bits = begin(team, memory, runs)
     count, thin = len(runs.bounds) - 1, len(betas) // max(1, len(records))
     for step in range(len(betas)):
         for run in range(count):
             _, rows = run_at(runs, run)
             is_soft = step == len(betas) - 1 and run >= count - n_softened
-            fill_fields(rows, wiring, weights, memory, packs, shaded, True)
+            fill_fields(rows, wiring, weights, memory, packs, has_bits, True)
             for pack in range(*packs):
                 beta = load(ladder, pack) * betas[step]
                 _move(runs, run, MEAN if is_soft else how, beta, start, weights, memory, pack)
                 if not is_soft:
-                    shaded = reshade(rows, memory, pack, packs, shaded)
+                    has_bits = repack_bits(rows, memory, pack, packs, has_bits)
         if len(records) and (step + 1) % thin == 0:
             for pack in range(*packs):
                 record, x = records[step // thin, pack], memory.values[pack]
@@ -69,7 +99,7 @@ def importance(
     log_weights: Any,
 ) -> None:
     """Steps of AIS. The first `n_summed` runs are summed out and drawn; then the others move."""
-    packs, shaded = begin(team, memory, runs)
+    packs, has_bits = begin(team, memory, runs)
     for step in range(1, len(betas)):
         before, beta = betas[step - 1], betas[step]
         for pack in range(*packs):
@@ -79,7 +109,7 @@ def importance(
             store(log_weights, pack, load(log_weights, pack) + gain)
         for run in range(len(runs.bounds) - 1):
             sites, rows = run_at(runs, run)
-            fill_fields(rows, wiring, weights, memory, packs, shaded, True)
+            fill_fields(rows, wiring, weights, memory, packs, has_bits, True)
             for pack in range(*packs):
                 x, fields, stream = memory.values[pack], memory.fields[pack], memory.streams[pack]
                 if run < n_summed:
@@ -89,7 +119,7 @@ def importance(
                     store(log_weights, pack, load(log_weights, pack) + change)
                 else:
                     _move(runs, run, np.int64(DRAW), filled(x, beta), start, weights, memory, pack)
-                shaded = reshade(rows, memory, pack, packs, shaded)
+                has_bits = repack_bits(rows, memory, pack, packs, has_bits)
 
 
 @kernel(inline=True)

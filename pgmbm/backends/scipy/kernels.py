@@ -9,8 +9,7 @@ import numpy as np
 
 from pgmbm.backends import dense
 from pgmbm.backends.interface import UNIT_BETA, Kernels, Start, Update
-from pgmbm.backends.scipy.fields import Fields
-from pgmbm.backends.scipy.sites import Cohort, Selection, Site, cohorts
+from pgmbm.backends.scipy.sites import Cohort, Fields, Selection, Site, cohorts
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.energy import products_at
 from pgmbm.ir.rows import row_chunks

@@ -73,7 +73,7 @@ def default_schedule(costs: Array) -> Schedule:
 
 def move_costs(plan: Plan, weights: Array, slot_values: Array) -> Array:
     """The rise in energy from each change of one discrete unit, in (states, slots) values."""
-    from pgmbm.backends.scipy.fields import Fields
+    from pgmbm.backends.scipy.sites import Fields
 
     layout, units = plan.layout, plan.layout.units
     values = np.ones((layout.n_rows, len(slot_values)))

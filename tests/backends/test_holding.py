@@ -6,9 +6,9 @@ import pytest
 from pgmbm.backends.interface import Update
 from pgmbm.ir import reference
 from pgmbm.lower.plan import lower, lower_for_holding
+from tests.backends.test_kernels import layered, loaded, on_each_backend, weights_of
 from tests.machines import mixed
 from tests.strategies import random_states
-from tests.test_kernels import layered, loaded, on_each_backend, weights_of
 
 
 @on_each_backend

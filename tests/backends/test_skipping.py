@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from pgmbm.backends.interface import Start
-from pgmbm.backends.numba import skipping
+from pgmbm.backends.numba import dense
 from pgmbm.backends.numba.threads import Script
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import lower
-from tests.test_kernels import layered, loaded, weights_of
+from tests.backends.test_kernels import layered, loaded, weights_of
 
 
 def operands(shape, filled, order):
@@ -27,7 +27,7 @@ def test_the_product_is_numpy_s_on_any_number_of_threads(shape, order, adds):
     for threads in (1, 2):
         (left, right, out), skips = operands(shape, 0.1, order), np.zeros(1, bool)
         expected = left.astype(float) @ right + adds * out
-        Script(threads, *skipping.attempt(left, right, out, adds, skips)).run()
+        Script(threads, *dense.attempt(left, right, out, adds, skips)).run()
         assert skips[0]
         np.testing.assert_allclose(out, expected, atol=1e-4)
         found.append(out)
@@ -36,7 +36,7 @@ def test_the_product_is_numpy_s_on_any_number_of_threads(shape, order, adds):
 
 def test_the_choice_is_made_anew_on_every_run():
     (left, right, out), skips = operands((40, 64, 128), 0.1, "C"), np.zeros(1, bool)
-    script = Script(1, *skipping.attempt(left, right, out, False, skips))
+    script = Script(1, *dense.attempt(left, right, out, False, skips))
     script.run()
     before = out.copy()
     left += 1
@@ -53,7 +53,7 @@ def test_a_deep_machine_gives_the_same_answers_either_way(monkeypatch):
     start, choices = Start(np.full(model.n_units, -3.0), np.zeros(model.n_units)), []
 
     def answers(attempt):
-        monkeypatch.setattr(skipping, "attempt", attempt)
+        monkeypatch.setattr(dense, "attempt", attempt)
         kernels, chains = loaded("numba", plan, states.astype(np.float32))
         log_weights = kernels.importance(chains, weights, np.linspace(0, 0.1, 4), start)
         kernels.sweep(chains, weights, soften=True)
@@ -61,7 +61,7 @@ def test_a_deep_machine_gives_the_same_answers_either_way(monkeypatch):
         gradient = kernels.contrast(chains, shares, others, shares)
         return np.concatenate([log_weights, kernels.read(chains).ravel(), gradient])
 
-    def watched(*arguments, attempt=skipping.attempt):
+    def watched(*arguments, attempt=dense.attempt):
         choices.append(arguments[-1])
         return attempt(*arguments)
 
@@ -71,5 +71,5 @@ def test_a_deep_machine_gives_the_same_answers_either_way(monkeypatch):
 
 def test_one_compiled_version_serves_every_layout():
     for order in "CF":
-        skipping.attempt(*operands((40, 64, 128), 0.1, order), False, np.zeros(1, bool))
-    assert len(skipping._multiply._entry.signatures) == 1
+        dense.attempt(*operands((40, 64, 128), 0.1, order), False, np.zeros(1, bool))
+    assert len(dense._multiply._entry.signatures) == 1

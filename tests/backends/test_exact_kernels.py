@@ -6,11 +6,10 @@ import pytest
 from scipy.special import logsumexp
 
 from pgmbm import Model, Unit
-from pgmbm.backends.numba.exact.blocks import lay_out
-from pgmbm.backends.numba.exact.leaves import FusedLeaves
+from pgmbm.backends.numba.exact.blocks import CAN_PERMUTE, lay_out
+from pgmbm.backends.numba.exact.elimination import FusedPasses
+from pgmbm.backends.numba.exact.enumeration import FusedLeaves
 from pgmbm.backends.numba.exact.orders import BitGraph
-from pgmbm.backends.numba.exact.passes import FusedPasses
-from pgmbm.backends.numba.exact.windows import CAN_PERMUTE
 from pgmbm.infer import exact
 from pgmbm.ir.greedy_order import eliminate_greedily
 from pgmbm.ir.parameters import parameters

@@ -14,8 +14,14 @@ from pgmbm.backends.interface import Kernels, Phases, Picked, Start, Update
 from pgmbm.ir.parameters import parameters, with_parameters
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import lower
+from tests.backends.test_kernels import (
+    check_backends_agree,
+    check_contrast,
+    check_score,
+    loaded,
+    weights_of,
+)
 from tests.strategies import random_states
-from tests.test_kernels import check_backends_agree, check_contrast, check_score, loaded, weights_of
 
 H100 = {"WARP": 32, "THREADS": 256, "MOST_THREADS": 1024}
 OF_PRODUCTS = [

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 
 from pgmbm import Model, backends
 from pgmbm.backends.interface import kernel_weights
-from pgmbm.backends.numba.rounding import round_off
+from pgmbm.backends.numba.annealing import round_off
 from pgmbm.backends.numba.wiring import wire
 from pgmbm.ir import reference
 from pgmbm.ir.parameters import parameters

@@ -11,13 +11,13 @@ from hypothesis import given
 
 from pgmbm.backends.interface import Start, Update
 from pgmbm.backends.numba import chains as packing
-from pgmbm.backends.numba import lookup
+from pgmbm.backends.numba import fields
 from pgmbm.lower.plan import lower
+from tests.backends.test_kernels import check_backends_agree, check_contrast, loaded, weights_of
 from tests.machines import crowded
 from tests.strategies import models, random_states, seeds
-from tests.test_kernels import check_backends_agree, check_contrast, loaded, weights_of
 
-pytestmark = pytest.mark.skipif(not lookup.IS_AVAILABLE, reason="needs AVX2")
+pytestmark = pytest.mark.skipif(not fields.CAN_LOOK_UP, reason="needs AVX2")
 MODEL = crowded(np.random.default_rng(0))
 START = Start(*np.zeros((2, MODEL.units.n_slots)))
 
@@ -62,10 +62,10 @@ def test_any_model_agrees_with_the_reference_backend(model, seed):
         check_contrast("numba", model, np.random.default_rng(seed))
 
 
-@pytest.mark.skipif(lookup._GROUP == 3, reason="these are the tables that the other tests use")
+@pytest.mark.skipif(fields._GROUP == 3, reason="these are the tables that the other tests use")
 def test_the_smaller_tables_of_avx2_give_the_same_fields():
     features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
-    script = "from tests.test_lookup import *; assert lookup._GROUP == 3; check_fields()"
+    script = "from tests.backends.test_lookup import *; assert fields._GROUP == 3; check_fields()"
     subprocess.run([sys.executable, "-c", script], env=os.environ | features, check=True)
 
 
@@ -77,10 +77,10 @@ def check_fields():
     @numba.njit
     def fill(memory, rows, wiring, weights):
         for pack in range(2):
-            assert lookup.shade(
-                memory.values[pack], np.arange(len(memory.values[0])), memory.shadows, pack
+            assert fields.pack_bits(
+                memory.values[pack], np.arange(len(memory.values[0])), memory.bits_by_team, pack
             )
-        lookup.look_up(rows, wiring, weights, memory.shadows, memory, (0, 2), False)
+        fields.look_up(rows, wiring, weights, memory.bits_by_team, memory, (0, 2), False)
 
     plan, weights = lower(MODEL), weights_of(MODEL)
     kernels, chains = loaded("numba", plan, random_states(MODEL, np.random.default_rng(1), 64))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pgmbm
-from pgmbm.backends.numba import lookup, tallying
+from pgmbm.backends.numba import fields, gradient
 from pgmbm.backends.numba.kernels import NumbaKernels
 from pgmbm.train import monte_carlo
 from tests.machines import crowded
@@ -57,9 +57,9 @@ def test_steps_that_differ_or_need_python_are_not_repeated(options, monkeypatch)
 def test_a_wide_hidden_layer_learns_the_same_when_it_is_tallied(options, monkeypatch):
     model, found = pgmbm.xbm(200, 2100, rng=0), []
     rows = np.random.default_rng(0).random((150, 200)) < 0.3
-    for least in (tallying._LEAST_HIDDEN, 10**6):
-        monkeypatch.setattr(tallying, "_LEAST_HIDDEN", least)
+    for least in (gradient._LEAST_HIDDEN, 10**6):
+        monkeypatch.setattr(gradient, "_LEAST_HIDDEN", least)
         program = pgmbm.compile(model, backend="numba")
         program.fit(rows, epochs=1, batch_size=70, rng=0, **options)
         found.append(program.model.factors(2)[1])
-    assert 0 < np.abs(found[0] - found[1]).max() < 1e-6 or not lookup.IS_AVAILABLE
+    assert 0 < np.abs(found[0] - found[1]).max() < 1e-6 or not fields.CAN_LOOK_UP
