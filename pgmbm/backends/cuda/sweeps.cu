@@ -230,11 +230,13 @@ INLINE Quad<Real> gather(const Chains& chains, const Wiring& wiring, const Real*
     return total;
 }
 
+// A categorical unit's rows are all summed beforehand, so its code leaves out the gathering.
+template <bool MAY_GATHER>
 INLINE Quad<Real> field_of(const Chains& chains, const Wiring& wiring, const Run& run, int row,
                            int quad) {
     Span parts = wiring.parts[row], links = {wiring.starts[row], wiring.starts[row + 1]};
     Quad<Real> total = {};
-    if (parts.first == parts.last) total = gather(chains, wiring, run.weights, links, quad);
+    if (MAY_GATHER && parts.first == parts.last) total = gather(chains, wiring, run.weights, links, quad);
 #pragma unroll 4
     for (int piece = parts.first; piece < parts.last; ++piece) {
         Quad<Real> part = run.piece_sums[(i64)piece * chains.quads + quad];
@@ -263,7 +265,8 @@ INLINE Quad<double> move_units(const Chains& chains, const Wiring& wiring, const
                                Span units, int step, int update, int quad, int team, int teams) {
     Heat heat = {{}, run.betas[step], WEIGHS ? run.betas[step - 1] : 0};
     UNROLLED(c, 4) heat.beta[c] = run.ladder ? heat.now * run.ladder[quad][c] : heat.now;
-    auto field = [&](int row) { return field_of(chains, wiring, run, row, quad); };
+    auto field = [&](int row) { return field_of<true>(chains, wiring, run, row, quad); };
+    auto summed = [&](int row) { return field_of<false>(chains, wiring, run, row, quad); };
     Quad<double> gain = {};
     for (int place = units.first + team; place < units.last; place += teams) {
         int unit = wiring.units[place];
@@ -274,7 +277,7 @@ INLINE Quad<double> move_units(const Chains& chains, const Wiring& wiring, const
         else if (visit.site.kind() == GAUSSIAN)
             gaussian<WEIGHS>(visit, run, heat, update, field, gain);
         else
-            categorical<WEIGHS>(visit, run, heat, update, field, gain);
+            categorical<WEIGHS>(visit, run, heat, update, summed, gain);
     }
     return gain;
 }
