@@ -202,7 +202,7 @@ def test_a_decimated_model_warns_at_another_temperature():
         (lambda p: p.sample(-1), "number of samples"),
         (lambda p: p.sample(1, rng="x"), "seed"),
         (lambda p: p.anneal(read=1), "did you mean 'reads'"),
-        (lambda p: pgmbm.compile(p.model, backend="cuda"), "unknown backend"),
+        (lambda p: pgmbm.compile(p.model, backend="fortran"), "unknown backend"),
         (lambda p: spins({("a",): sympy.Symbol("J")}), "unbound symbols"),
     ],
 )

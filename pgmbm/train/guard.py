@@ -27,6 +27,8 @@ class Guard:
 
     def check_size(self, epoch: int, step: int, rate: float) -> None:
         values = self._coordinates.values
+        if not len(values):  # pruning may leave nothing
+            return
         largest = float(np.maximum(values.max(), -values.min()))
         if not largest < self._limit:
             raise self._error(epoch, step, rate, f"a parameter reached {largest:.3g}")

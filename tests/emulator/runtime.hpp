@@ -16,16 +16,30 @@
 #define shared (*block_memory)
 #define WHILE_WAITING emulator::yield()
 
-struct Index { int x; };
+struct Index {
+    int x;
+};
 static Index threadIdx, blockIdx, blockDim, gridDim;
 unsigned char (*block_memory)[];
 
 namespace emulator {
 
-struct Barrier { int waiting, round; };
-struct Warp { Barrier barrier; double offers[WARP]; };
-struct Block { Barrier barrier; std::vector<Warp> warps; std::vector<unsigned char> memory; };
-struct Fibre { jmp_buf place; bool is_busy; };
+struct Barrier {
+    int waiting, round;
+};
+struct Warp {
+    Barrier barrier;
+    double offers[WARP];
+};
+struct Block {
+    Barrier barrier;
+    std::vector<Warp> warps;
+    std::vector<unsigned char> memory;
+};
+struct Fibre {
+    jmp_buf place;
+    bool is_busy;
+};
 
 constexpr int STACK = 1 << 16, GUARD = 64;
 static std::vector<Block> blocks;
@@ -64,7 +78,7 @@ static void add_fibre() {
 static void resume(int number) {
     current = fibres[number];
     blockIdx.x = number / blockDim.x, threadIdx.x = number % blockDim.x;
-    block_memory = (unsigned char(*)[])blocks[blockIdx.x].memory.data();
+    block_memory = (unsigned char (*)[])blocks[blockIdx.x].memory.data();
     if (!_setjmp(scheduler)) _longjmp(current->place, 1);
 }
 
@@ -119,7 +133,8 @@ static int launch(void (*kernel)(Types...), int n_blocks, int n_threads, int n_b
 static void __syncthreads() { emulator::wait(emulator::blocks[blockIdx.x].barrier, blockDim.x); }
 static void __threadfence() {}
 
-template <class T> static T __shfl_xor_sync(unsigned, T value, int apart) {
+template <class T>
+static T __shfl_xor_sync(unsigned, T value, int apart) {
     emulator::Warp& warp = emulator::blocks[blockIdx.x].warps[threadIdx.x / WARP];
     warp.offers[threadIdx.x % WARP] = value;
     emulator::wait(warp.barrier, WARP);

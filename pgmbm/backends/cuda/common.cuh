@@ -26,7 +26,8 @@ enum Update { DRAW, MEAN, METROPOLIS, DESCEND };
 enum Kind { BINARY, SPIN, GAUSSIAN, CATEGORICAL };
 
 // One number for each of four neighbouring chains, which one instruction can load.
-template <class T> struct __align__(16) Quad {
+template <class T>
+struct __align__(16) Quad {
     T of[4];
     INLINE T& operator[](int chain) { return of[chain]; }
     INLINE const T& operator[](int chain) const { return of[chain]; }
@@ -79,7 +80,8 @@ INLINE float softplus_gain(float log_odds, float rise, float mean) {
     if (fabsf(rise) < 0.125f) {
         float variance = mean - mean * mean, skew = 1 - 2 * mean;
         float fourth = (6 * variance - 1) / 24 + rise * skew * (1 - 12 * variance) * (1.0f / 120);
-        return rise * (mean + rise * variance * (rise * (skew * (1.0f / 6) + rise * fourth) - 0.5f));
+        return rise *
+               (mean + rise * variance * (rise * (skew * (1.0f / 6) + rise * fourth) - 0.5f));
     }
     float before = log_odds - rise;
     return fmaxf(log_odds, 0) - fmaxf(before, 0) +

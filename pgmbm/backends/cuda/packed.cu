@@ -7,13 +7,22 @@
 constexpr int SWEEPS_PER_LOOK = 8, STEPS_PER_SUM = 16;
 
 // Two links, to rows' bytes. Those of WARP neighbouring tasks are interleaved.
-struct __align__(16) Pair { int first; float first_weight; int second; float second_weight; };
+struct __align__(16) Pair {
+    int first;
+    float first_weight;
+    int second;
+    float second_weight;
+};
 
 // Sums `n_pairs` pairs, and `n_parts` results of earlier tasks, for the field of `unit`.
-struct __align__(16) Task { int first_pair, n_pairs, unit, low, first_part, n_parts, bias, has_start; };
+struct __align__(16) Task {
+    int first_pair, n_pairs, unit, low, first_part, n_parts, bias, has_start;
+};
 
 // Tasks for the pieces of hubs' fields begin at `pieces`, and those that move units at `units`.
-struct Colour { int pieces, units, end; };
+struct Colour {
+    int pieces, units, end;
+};
 
 struct Wiring {
     const Task* tasks;
@@ -64,7 +73,9 @@ struct Block {
         __syncthreads();
     }
 
-    INLINE void store(u8* all) const { OVER_BLOCK(i, n_bytes) own(all)[i] = bits[i]; }
+    INLINE void store(u8* all) const {
+        OVER_BLOCK(i, n_bytes) own(all)[i] = bits[i];
+    }
 
     INLINE Eight field(int place, const Task& task) const {
         Eight total;
@@ -79,8 +90,10 @@ struct Block {
             Pair now = next;
             next = *(pair += WARP);
             u32 first = mine[now.first], second = mine[now.second];
-            UNROLLED(c, 8) if (first >> c & 1) total[c] += now.first_weight;
-            UNROLLED(c, 8) if (second >> c & 1) total[c] += now.second_weight;
+            UNROLLED(c, 8)
+                if (first >> c & 1) total[c] += now.first_weight;
+            UNROLLED(c, 8)
+                if (second >> c & 1) total[c] += now.second_weight;
         }
 #pragma unroll 2
         for (int piece = task.first_part; piece < task.first_part + task.n_parts; ++piece) {
@@ -92,10 +105,12 @@ struct Block {
 
     // With WEIGHS, `gain` takes the rise in the units' log normalisers since the last beta.
     template <int UPDATE, bool WEIGHS>
-    INLINE void move(const Chains& chains, const Run& run, int step, Colour colour, Eight& gain) const {
+    INLINE void move(const Chains& chains, const Run& run, int step, Colour colour,
+                     Eight& gain) const {
         if (colour.pieces < colour.units) {
             for (int place = colour.pieces + team; place < colour.units; place += teams)
-                parts[(place - colour.pieces) * wiring.lanes + lane] = field(place, wiring.tasks[place]);
+                parts[(place - colour.pieces) * wiring.lanes + lane] =
+                    field(place, wiring.tasks[place]);
             __syncthreads();
         }
         float beta = run.betas[step], change = WEIGHS ? run.betas[step] - run.betas[step - 1] : 0;
@@ -111,10 +126,12 @@ struct Block {
                 UNROLLED(i, 4) {
                     int c = 4 * half + i;
                     float log_odds = slope * own[c] + rest;
-                    if (goes_high(UPDATE, log_odds, old >> c & 1, uniform(random[i]))) high |= 1 << c;
+                    if (goes_high(UPDATE, log_odds, old >> c & 1, uniform(random[i])))
+                        high |= 1 << c;
                     if (WEIGHS) {
                         float rise = change * (own[c] - start);
-                        gain[c] += task.low * rise + softplus_gain(log_odds, span * rise, sigmoid(log_odds));
+                        gain[c] += task.low * rise +
+                                   softplus_gain(log_odds, span * rise, sigmoid(log_odds));
                     }
                 }
             }
@@ -143,18 +160,21 @@ struct Block {
     }
 
     // Calls take(chain in the block, the sum of all threads' shares), and empties the shares.
-    template <class Take> INLINE void sum_up(Eight& shares, Take take) const {
+    template <class Take>
+    INLINE void sum_up(Eight& shares, Take take) const {
         UNROLLED(c, 8) {
             double sum = shares[c];
             for (int apart = wiring.lanes; apart < WARP; apart *= 2)
                 sum += __shfl_xor_sync(WHOLE_WARP, sum, apart);
-            if (threadIdx.x % WARP == lane) warp_sums[threadIdx.x / WARP * n_chains + 8 * lane + c] = sum;
+            if (threadIdx.x % WARP == lane)
+                warp_sums[threadIdx.x / WARP * n_chains + 8 * lane + c] = sum;
             shares[c] = 0;
         }
         __syncthreads();
         OVER_BLOCK(chain, n_chains) {
             double sum = 0;
-            for (int warp = 0; warp < blockDim.x / WARP; ++warp) sum += warp_sums[warp * n_chains + chain];
+            for (int warp = 0; warp < blockDim.x / WARP; ++warp)
+                sum += warp_sums[warp * n_chains + chain];
             take(chain, sum);
         }
         __syncthreads();
@@ -206,7 +226,8 @@ KERNEL __launch_bounds__(MOST_THREADS)
             u32 better = 0;
             UNROLLED(c, 8) better |= block.marks[8 * block.lane + c] << c;
             u8* kept = block.own(best);
-            if (better) OVER_BLOCK(i, block.n_bytes) kept[i] = kept[i] & ~better | block.bits[i] & better;
+            if (better)
+                OVER_BLOCK(i, block.n_bytes) kept[i] = kept[i] & ~better | block.bits[i] & better;
             __syncthreads();
         }
         if (step < run.n_steps) block.sweep<METROPOLIS>(chains, run, step, wiring.n_colours);
@@ -245,14 +266,16 @@ INLINE i64 byte_place(int row, int byte, int n_rows, int lanes) {
 }
 
 // Sets `is_fractional` if some unit is in neither of its states.
-KERNEL pack(Chains chains, const signed char* lows, int n_rows, int lanes, u8* bits, int* is_fractional) {
+KERNEL pack(Chains chains, const signed char* lows, int n_rows, int lanes, u8* bits,
+            int* is_fractional) {
     int n_bytes = chains.quads / 2;
     OVER_GRID(item, (i64)n_rows * n_bytes) {
         int row = item / n_bytes, byte = item % n_bytes, high = 0;
         Eight value = {{chains.at(row, 2 * byte), chains.at(row, 2 * byte + 1)}};
         UNROLLED(c, 8) {
             high |= (value[c] == 1) << c;
-            if (value[c] != 1 && value[c] != lows[row] && 8 * byte + c < chains.count) *is_fractional = 1;
+            if (value[c] != 1 && value[c] != lows[row] && 8 * byte + c < chains.count)
+                *is_fractional = 1;
         }
         bits[byte_place(row, byte, n_rows, lanes)] = high;
     }

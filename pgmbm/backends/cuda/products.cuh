@@ -3,7 +3,9 @@
 #include "common.cuh"
 
 // A weight times row `other`. If that is negative, members[~other] counts rows that follow it.
-struct __align__(8) Link { int other, parameter; };
+struct __align__(8) Link {
+    int other, parameter;
+};
 
 // What a unit's rows are. `mirror` and `square` are as in lower/layout.py.
 struct __align__(16) Site {
@@ -14,7 +16,12 @@ struct __align__(16) Site {
 };
 
 // Products for scores and statistics: row `row` times a link.
-struct Terms { const int* rows; const Link* links; const int* members; int count; };
+struct Terms {
+    const int* rows;
+    const Link* links;
+    const int* members;
+    int count;
+};
 
 INLINE Quad<float> product(const Chains& chains, const int* members, int other, int quad) {
     if (!HAS_HIGHER || other >= 0) return chains.at(other, quad);
@@ -35,7 +42,8 @@ INLINE Quad<float> term_value(const Chains& chains, const Terms& terms, int term
 
 // Calls body(quad, team, teams). A team is a thread for each quad, and takes every `teams`-th
 // item of work. So a warp reads neighbouring chains, and a thread can keep sums for its own.
-template <class Body> INLINE void over_quads(const Chains& chains, Body body) {
+template <class Body>
+INLINE void over_quads(const Chains& chains, Body body) {
     int threads = gridDim.x * blockDim.x, teams = max(1, threads / chains.quads);
     for (int place = blockIdx.x * blockDim.x + threadIdx.x; place < teams * chains.quads;
          place += threads)

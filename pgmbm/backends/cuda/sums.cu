@@ -9,7 +9,11 @@ KERNEL score(Chains chains, Terms terms, const Real* weights, Quad<double>* shar
 }
 
 // Chains, and the share of each. Those that are ignored have 0, and may hold anything.
-struct Phase { Chains chains; const Quad<float>* shares; int quads; };
+struct Phase {
+    Chains chains;
+    const Quad<float>* shares;
+    int quads;
+};
 
 INLINE float statistic(const Phase& phase, const Terms& terms, int term, int lane, int lanes) {
     float total = 0;

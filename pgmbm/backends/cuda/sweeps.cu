@@ -2,25 +2,31 @@
 // A thread updates one unit in four chains, and the grid waits between colours.
 #include "products.cuh"
 
-struct __align__(8) Span { int first, last; };
+struct __align__(8) Span {
+    int first, last;
+};
 
 // Its units, and the pieces of their fields that are summed beforehand.
-struct Colour { Span units, pieces; };
+struct Colour {
+    Span units, pieces;
+};
 
 struct Wiring {
-    const Site* sites;     // [unit]
-    const int* starts;     // [row] -> its first link
+    const Site* sites;  // [unit]
+    const int* starts;  // [row] -> its first link
     const Link* links;
     const int* members;
-    const int* units;      // in the order of a sweep
+    const int* units;  // in the order of a sweep
     const Colour* colours;
-    const Span* pieces;    // -> links
-    const Span* parts;     // [row] -> its pieces, from the first of its colour; empty for most
+    const Span* pieces;  // -> links
+    const Span* parts;   // [row] -> its pieces, from the first of its colour; empty for most
     int n_colours;
 };
 
 // Independent units at beta = 0, by slot. Both are null if there are none.
-struct Start { const float *field, *precision; };
+struct Start {
+    const float *field, *precision;
+};
 
 struct Run {
     const Real* weights;
@@ -34,7 +40,10 @@ struct Run {
 };
 
 // For AIS: the terms without the last colour, and [team][quad] shares of the log weights.
-struct Weighing { Terms unsummed; Quad<double>* shares; };
+struct Weighing {
+    Terms unsummed;
+    Quad<double>* shares;
+};
 
 // ---- One-site mathematics. Each takes a unit's conditional in four chains, and moves the unit.
 
@@ -54,7 +63,8 @@ struct Visit {
     INLINE void put(int row, Quad<float> value) const {
         if (held) {
             Quad<float> old = chains.at(row, quad);
-            UNROLLED(c, 4) if (held >> 8 * c & 1) value[c] = old[c];
+            UNROLLED(c, 4)
+                if (held >> 8 * c & 1) value[c] = old[c];
         }
         chains.at(row, quad) = value;
     }
@@ -75,7 +85,8 @@ struct Visit {
 
     // chance(state) gives shares of `total`. Rounding can leave the threshold unreached, and then
     // the last state that is possible is taken.
-    template <class Chance> INLINE void draw_categorical(Quad<float> total, Chance chance) const {
+    template <class Chance>
+    INLINE void draw_categorical(Quad<float> total, Chance chance) const {
         Quad<float> left;
         Quad<int> chosen = {};
         UNROLLED(c, 4) left[c] = uniform(bits[c]) * total[c];
@@ -177,7 +188,8 @@ INLINE void categorical(const Visit& visit, const Run& run, const Heat& heat, in
     Quad<int> best = {};
     for (int state = 1; state < states; ++state) {
         Quad<Real> found = logits(state);
-        UNROLLED(c, 4) if (found[c] > top[c]) top[c] = found[c], best[c] = state;
+        UNROLLED(c, 4)
+            if (found[c] > top[c]) top[c] = found[c], best[c] = state;
     }
     if (update == DESCEND) return visit.put_state(best);
     auto chance = [&](int state) {
@@ -236,7 +248,8 @@ INLINE Quad<Real> field_of(const Chains& chains, const Wiring& wiring, const Run
                            int quad) {
     Span parts = wiring.parts[row], links = {wiring.starts[row], wiring.starts[row + 1]};
     Quad<Real> total = {};
-    if (MAY_GATHER && parts.first == parts.last) total = gather(chains, wiring, run.weights, links, quad);
+    if (MAY_GATHER && parts.first == parts.last)
+        total = gather(chains, wiring, run.weights, links, quad);
 #pragma unroll 4
     for (int piece = parts.first; piece < parts.last; ++piece) {
         Quad<Real> part = run.piece_sums[(i64)piece * chains.quads + quad];
@@ -271,13 +284,13 @@ INLINE Quad<double> move_units(const Chains& chains, const Wiring& wiring, const
     for (int place = units.first + team; place < units.last; place += teams) {
         int unit = wiring.units[place];
         u32 held = chains.held ? chains.held[(i64)unit * chains.quads + quad] : 0;
-        Visit visit = {chains, wiring.sites[unit], quad, random_bits(chains, step, unit, quad), held};
+        Visit visit = {chains, wiring.sites[unit], quad, random_bits(chains, step, unit, quad),
+                       held};
         if (!HAS_OTHER_KINDS || visit.site.kind() <= SPIN)
             two_state<WEIGHS>(visit, run, heat, update, field, gain);
         else if (visit.site.kind() == GAUSSIAN)
             gaussian<WEIGHS>(visit, run, heat, update, field, gain);
-        else
-            categorical<WEIGHS>(visit, run, heat, update, summed, gain);
+        else categorical<WEIGHS>(visit, run, heat, update, summed, gain);
     }
     return gain;
 }
@@ -290,22 +303,24 @@ KERNEL __launch_bounds__(THREADS, 2) sweep(Chains chains, Wiring wiring, Run run
             int update = is_last && run.soften ? MEAN : run.update;
             sum_pieces(chains, wiring, run, colour.pieces);
             over_quads(chains, [&](int quad, int team, int teams) {
-                move_units<false>(chains, wiring, run, colour.units, step, update, quad, team, teams);
+                move_units<false>(chains, wiring, run, colour.units, step, update, quad, team,
+                                  teams);
             });
             if (!is_last) grid_barrier(chains.arrivals);
         }
 }
 
 // The start's score over these units.
-INLINE Quad<double> start_share(const Chains& chains, const Wiring& wiring, Start start, int n_units,
-                                int quad, int team, int teams) {
+INLINE Quad<double> start_share(const Chains& chains, const Wiring& wiring, Start start,
+                                int n_units, int quad, int team, int teams) {
     Quad<double> total = {};
     for (int place = team; place < n_units; place += teams) {
         Site site = wiring.sites[wiring.units[place]];
         int n_slots = site.kind() == CATEGORICAL ? site.states() : 1;
         for (int slot = site.slot; slot < site.slot + n_slots; ++slot) {
             Quad<float> x = chains.at(slot, quad);
-            UNROLLED(c, 4) total[c] += x[c] * (start.field[slot] - 0.5 * start.precision[slot] * x[c]);
+            UNROLLED(c, 4)
+                total[c] += x[c] * (start.field[slot] - 0.5 * start.precision[slot] * x[c]);
         }
     }
     return total;
@@ -324,9 +339,12 @@ KERNEL __launch_bounds__(THREADS, 2)
                     move_units<false>(chains, wiring, run, units, step, DRAW, quad, team, teams);
                     return;
                 }
-                Quad<double> own = score_share(chains, weighing.unsummed, run.weights, quad, team, teams);
-                Quad<double> start = start_share(chains, wiring, run.start, units.first, quad, team, teams);
-                Quad<double> gain = move_units<true>(chains, wiring, run, units, step, DRAW, quad, team, teams);
+                Quad<double> own =
+                    score_share(chains, weighing.unsummed, run.weights, quad, team, teams);
+                Quad<double> start =
+                    start_share(chains, wiring, run.start, units.first, quad, team, teams);
+                Quad<double> gain =
+                    move_units<true>(chains, wiring, run, units, step, DRAW, quad, team, teams);
                 double change = run.betas[step] - run.betas[step - 1];
                 Quad<double>& share = weighing.shares[team * chains.quads + quad];
                 UNROLLED(c, 4) share[c] += gain[c] + change * (own[c] - start[c]);
@@ -338,7 +356,8 @@ KERNEL __launch_bounds__(THREADS, 2)
 // ---- Setting units
 
 // Draws units about the means that they hold.
-KERNEL harden(Chains chains, const Site* sites, const int* units, int n_units, const Real* weights) {
+KERNEL harden(Chains chains, const Site* sites, const int* units, int n_units,
+              const Real* weights) {
     over_quads(chains, [&](int quad, int team, int teams) {
         for (int place = team; place < n_units; place += teams) {
             int unit = units[place];
@@ -359,8 +378,8 @@ KERNEL harden(Chains chains, const Site* sites, const int* units, int n_units, c
 }
 
 // `rows` is [chain][place among the units], and may end before the chains do.
-KERNEL write_rows(Chains chains, const Site* sites, const int* units, int n_units, const float* rows,
-                  int n_rows, int draw) {
+KERNEL write_rows(Chains chains, const Site* sites, const int* units, int n_units,
+                  const float* rows, int n_rows, int draw) {
     OVER_GRID(item, (i64)n_units * ((n_rows + 3) / 4)) {
         int place = item % n_units, quad = item / n_units, unit = units[place];
         Site site = sites[unit];

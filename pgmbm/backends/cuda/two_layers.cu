@@ -10,18 +10,32 @@
 constexpr int QUADS = WIDTH / 4, PIECES = THREADS / 4;
 
 // `other` is a seat of the other layer. The seat after the last is all ones, for biases.
-struct __align__(8) Link { int other; float weight; };
+struct __align__(8) Link {
+    int other;
+    float weight;
+};
 
 // `home` is the first piece, in the tile, of the same unit.
-struct __align__(16) Piece { int first, count, home, unused; };
+struct __align__(16) Piece {
+    int first, count, home, unused;
+};
 
 // A layer's units, in the order of their pieces.
-struct __align__(16) Seat { int unit, home, n_pieces, first_tile; };
+struct __align__(16) Seat {
+    int unit, home, n_pieces, first_tile;
+};
 
 // If `n_sharing` > 1, so many tiles hold the pieces of one unit.
-struct __align__(16) Tile { int first_seat, n_seats, longest, n_sharing; };
+struct __align__(16) Tile {
+    int first_seat, n_seats, longest, n_sharing;
+};
 
-struct Layer { const Tile* tiles; const Piece* pieces; const Seat* seats; int n_tiles, n_seats; };
+struct Layer {
+    const Tile* tiles;
+    const Piece* pieces;
+    const Seat* seats;
+    int n_tiles, n_seats;
+};
 
 // Parameters are taken in the order of the hidden layer's links, and then the visible biases.
 struct Wiring {
@@ -43,9 +57,9 @@ struct Phase {
 };
 
 struct Workspace {
-    u32* hidden;           // [slice][seat][word]
+    u32* hidden;               // [slice][seat][word]
     Quad<float>* shared_sums;  // [slice][tile][quad][word], for units that fill several tiles
-    u32* arrivals;         // [slice][tile], for the same
+    u32* arrivals;             // [slice][tile], for the same
 };
 
 struct Steps {
@@ -53,7 +67,8 @@ struct Steps {
     int n_steps, k, draws_rows, is_persistent, keeps_means;
 };
 
-// One step at `weights`, or if that is null, steps of momentum on `values`. The last `gradient` is kept.
+// One step at `weights`, or if that is null, steps of momentum on `values`. The last `gradient` is
+// kept.
 struct Descent {
     const float* weights;
     float* gradient;
@@ -87,9 +102,11 @@ INLINE void sum_piece(const Link* links, Piece piece, const u32* source, float (
         u32 bits[4];
         UNROLLED(i, 4) link[i] = links[piece.first + min(done + i, piece.count - 1)];
         UNROLLED(i, 4) bits[i] = source[4 * link[i].other];
-        UNROLLED(i, 4) if (done + i < piece.count) {
-            UNROLLED(c, WIDTH) if (bits[i] >> c & 1) field[c] += link[i].weight;
-        }
+        UNROLLED(i, 4)
+            if (done + i < piece.count) {
+                UNROLLED(c, WIDTH)
+                    if (bits[i] >> c & 1) field[c] += link[i].weight;
+            }
     }
 }
 
@@ -102,14 +119,19 @@ INLINE void correlate(const Link* links, Piece piece, int longest, const u32* so
         float total[4] = {};
         UNROLLED(i, 4)
             bits[i] = done + i < piece.count ? source[4 * links[piece.first + done + i].other] : 0;
-        UNROLLED(i, 4) if (done + i < longest) {
-            UNROLLED(c, WIDTH) if (bits[i] >> c & 1) total[i] += mean[c];
-        }
+        UNROLLED(i, 4)
+            if (done + i < longest) {
+                UNROLLED(c, WIDTH)
+                    if (bits[i] >> c & 1) total[i] += mean[c];
+            }
         // The four threads trade halves, until each has the whole sum of one link.
         bool is_odd = word & 1, is_late = word & 2;
-        float early = (is_odd ? total[1] : total[0]) + __shfl_xor_sync(WHOLE_WARP, is_odd ? total[0] : total[1], 1);
-        float late = (is_odd ? total[3] : total[2]) + __shfl_xor_sync(WHOLE_WARP, is_odd ? total[2] : total[3], 1);
-        float sum = (is_late ? late : early) + __shfl_xor_sync(WHOLE_WARP, is_late ? early : late, 2);
+        float early = (is_odd ? total[1] : total[0]) +
+                      __shfl_xor_sync(WHOLE_WARP, is_odd ? total[0] : total[1], 1);
+        float late = (is_odd ? total[3] : total[2]) +
+                     __shfl_xor_sync(WHOLE_WARP, is_odd ? total[2] : total[3], 1);
+        float sum =
+            (is_late ? late : early) + __shfl_xor_sync(WHOLE_WARP, is_late ? early : late, 2);
         if (done + word < piece.count) sums[piece.first + done + word] = sum;
     }
 }
@@ -121,7 +143,8 @@ struct Board {
 };
 
 // Each tile of a hub leaves its sum, and the last to finish takes them all as its pieces.
-INLINE bool is_last_to_share(Board& board, const Workspace& space, i64 own, i64 first, int n_sharing) {
+INLINE bool is_last_to_share(Board& board, const Workspace& space, i64 own, i64 first,
+                             int n_sharing) {
     OVER_BLOCK(item, 4 * QUADS) {
         Quad<float> total = {};
         for (int piece = 0; piece < PIECES; ++piece) {
@@ -187,7 +210,8 @@ INLINE void run_pass(const Wiring& wiring, bool is_down, const Workspace& space,
         sum_piece(wiring.links, piece, source, field);
         __syncthreads();  // the last tile is done with the board
         UNROLLED(q, QUADS)
-            board.fields[q][threadIdx.x] = {field[4 * q], field[4 * q + 1], field[4 * q + 2], field[4 * q + 3]};
+            board.fields[q][threadIdx.x] = {field[4 * q], field[4 * q + 1], field[4 * q + 2],
+                                            field[4 * q + 3]};
         __syncthreads();
         if (tile.n_sharing > 1) {
             i64 first = (i64)slice * layer.n_tiles, own = first + number;
@@ -237,7 +261,8 @@ KERNEL prepare(Wiring wiring, Phase positive, Phase negative, Workspace space, S
                Descent descent) {
     OVER_GRID(place, wiring.n_parameters) {
         int parameter = wiring.order[place];
-        set_weight(wiring, place, descent.weights ? descent.weights[parameter] : descent.values[parameter]);
+        set_weight(wiring, place,
+                   descent.weights ? descent.weights[parameter] : descent.values[parameter]);
         if (descent.weights) continue;
         descent.own_values[place] = descent.values[parameter];
         descent.own_velocity[place] = descent.velocity[parameter];
@@ -274,7 +299,8 @@ INLINE float statistic(const Wiring& wiring, const Phase& phase, const u32* visi
     } else {
         int seat = wiring.bias_seats[place - wiring.n_hidden_links];
         for (int slice = 0; slice < phase.n_slices; ++slice) {
-            Quad<u32> bits = *(const Quad<u32>*)(visible + word_place(wiring.visible, slice, seat, 0));
+            Quad<u32> bits =
+                *(const Quad<u32>*)(visible + word_place(wiring.visible, slice, seat, 0));
             UNROLLED(word, 4) total += __popc(bits[word]);
         }
     }
@@ -283,19 +309,26 @@ INLINE float statistic(const Wiring& wiring, const Phase& phase, const u32* visi
 
 // Draws use the ticks that the general kernels would: in each step, the negative chains take one
 // to draw the hidden units about their means, and one for each sweep.
-KERNEL __launch_bounds__(THREADS, 4)
-    diverge(Wiring wiring, Phase positive, Phase negative, Workspace space, Steps steps, Descent descent) {
+KERNEL __launch_bounds__(THREADS, 4) diverge(Wiring wiring, Phase positive, Phase negative,
+                                             Workspace space, Steps steps, Descent descent) {
     for (int step = 0; step < steps.n_steps; ++step) {
-        const u32* batch = positive.visible + word_place(wiring.visible, step * positive.n_slices, 0, 0);
+        const u32* batch =
+            positive.visible + word_place(wiring.visible, step * positive.n_slices, 0, 0);
         bool is_last = step == steps.n_steps - 1, persists = steps.is_persistent;
         u64 tick = (u64)step * (steps.k + 1);
         for (int turn = 0; turn <= 2 * steps.k; ++turn) {
             bool is_down = turn % 2, is_final = turn >= 2 * steps.k - 1;
-            Pass pass = {is_down ? space.hidden : negative.visible, is_down ? negative.visible : space.hidden,
-                         nullptr, tick + (turn + 1) / 2, negative.count, negative.n_slices};
+            Pass pass = {is_down ? space.hidden : negative.visible,
+                         is_down ? negative.visible : space.hidden,
+                         nullptr,
+                         tick + (turn + 1) / 2,
+                         negative.count,
+                         negative.n_slices};
             if (turn == 0) {
-                pass = {batch, persists ? nullptr : space.hidden, positive.sums, tick,
-                        positive.count, positive.n_slices, false, is_last && steps.keeps_means};
+                pass = {batch,          persists ? nullptr : space.hidden,
+                        positive.sums,  tick,
+                        positive.count, positive.n_slices,
+                        false,          is_last && steps.keeps_means};
             } else if (is_final && is_down) {
                 pass.keeps_draws = is_last && persists;
             } else if (is_final) {
@@ -304,7 +337,8 @@ KERNEL __launch_bounds__(THREADS, 4)
                 pass.tick += 1, pass.drawn = persists ? space.hidden : nullptr;
             }
             Chains chains = negative.chains;
-            if (turn == 0) chains.values = positive.chains.values, chains.quads = positive.chains.quads;
+            if (turn == 0)
+                chains.values = positive.chains.values, chains.quads = positive.chains.quads;
             run_pass(wiring, is_down, space, chains, pass);
             if (turn || !persists) grid_barrier(negative.chains.arrivals);
         }
@@ -315,11 +349,13 @@ KERNEL __launch_bounds__(THREADS, 4)
             if (descent.weights) continue;
             double value = descent.own_values[place];
             float velocity = descent.own_velocity[place];
-            momentum_step(value, velocity, gradient, descent.own_decay[place], descent.rate, descent.momentum);
+            momentum_step(value, velocity, gradient, descent.own_decay[place], descent.rate,
+                          descent.momentum);
             descent.own_values[place] = value, descent.own_velocity[place] = velocity;
             set_weight(wiring, place, value);
             if (is_last)
-                descent.values[wiring.order[place]] = value, descent.velocity[wiring.order[place]] = velocity;
+                descent.values[wiring.order[place]] = value,
+                descent.velocity[wiring.order[place]] = velocity;
         }
         if (!is_last) grid_barrier(negative.chains.arrivals);
     }

@@ -3,7 +3,8 @@
 
 KERNEL move(double* values, float* velocity, const float* gradient, const float* decay, int count,
             double rate, double momentum) {
-    OVER_GRID(i, count) momentum_step(values[i], velocity[i], gradient[i], decay[i], rate, momentum);
+    OVER_GRID(i, count)
+        momentum_step(values[i], velocity[i], gradient[i], decay[i], rate, momentum);
 }
 
 // One level of a sparse product: a sum for each run of entries. Unlike cuSPARSE's, its order is
