@@ -21,7 +21,7 @@ import pgmbm
 from pgmbm import Model, Unit, passes
 from pgmbm.io.atomic import replacing
 from pgmbm.ir.arguments import Array
-from pgmbm.tables.datasets.letters import CODE_BITS, LETTERS, SIDE
+from pgmbm.tables.datasets import CODE_BITS, LETTERS, SIDE
 
 PIXELS = SIDE**2
 ETA, ALPHA, TOLERANCE = 0.2, 0.1, 0.05

@@ -19,10 +19,9 @@ if TYPE_CHECKING:
     from pgmbm.program import Program, compile
     from pgmbm.spec.run import run
     from pgmbm.spec.sweeps.run import sweep
-    from pgmbm.tables.datasets.loading import load_dataset
-    from pgmbm.tables.encoding.models import from_columns
-    from pgmbm.tables.files.evidence import load_evidence
-    from pgmbm.tables.files.models import load
+    from pgmbm.tables.datasets import load_dataset
+    from pgmbm.tables.evidence import load_evidence
+    from pgmbm.tables.models import from_columns, load
 
 __all__ = [
     "Budget",
@@ -63,10 +62,9 @@ _HOMES = {
     "program": ("Program", "compile"),
     "spec.run": ("run",),
     "spec.sweeps.run": ("sweep",),
-    "tables.datasets.loading": ("load_dataset",),
-    "tables.encoding.models": ("from_columns",),
-    "tables.files.evidence": ("load_evidence",),
-    "tables.files.models": ("load",),
+    "tables.datasets": ("load_dataset",),
+    "tables.models": ("from_columns", "load"),
+    "tables.evidence": ("load_evidence",),
 }
 
 

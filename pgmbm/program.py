@@ -18,9 +18,10 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model, require_numeric
 from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label
-from pgmbm.tables import filling, queries, training
-from pgmbm.tables.encoding.evidence import encode_evidence
-from pgmbm.tables.encoding.rows import unit_rows, values_of
+from pgmbm.tables import filling, queries
+from pgmbm.tables.encoding.rows import unit_rows
+from pgmbm.tables.evidence import encode_evidence
+from pgmbm.tables.matrices import values_of
 from pgmbm.train.history import History
 from pgmbm.train.options import Training
 
@@ -51,7 +52,7 @@ def compile(
     if not isinstance(model, Model):
         raise InvalidValueError(f"compile takes a Model, not {type(model).__name__}")
     runtime = Runtime(backend, threads, Budget() if budget is None else budget, executor)
-    model = training.after_passes(model, passes, data, rng)
+    model = queries.after_passes(model, passes, data, rng)
     require_numeric(model)
     return Program(model, runtime)
 
@@ -90,7 +91,7 @@ class Program:
         """Train from the current weights, in place. See docs/training.md for the options."""
         for name in options:
             one_of("option", name, [field.name for field in fields(Training)])
-        self._model, history = training.fit(
+        self._model, history = queries.fit(
             self._model,
             X,
             Training(**options),

@@ -27,8 +27,7 @@ from pgmbm.spec.run import Result
 from pgmbm.spec.schema import _spec_type
 from pgmbm.spec.sweep_schema import WeightsOf
 from pgmbm.spec.sweeps.run import SweepResult
-from pgmbm.tables.datasets.catalogue import DATASETS
-from pgmbm.tables.datasets.letters import noisy_letters
+from pgmbm.tables.datasets import DATASETS, noisy_letters
 from pgmbm.tables.encoding.table import Encoding
 from pgmbm.tables.read_options import DATA_FORMATS
 from pgmbm.train.history import Epoch, History, MomentCheck

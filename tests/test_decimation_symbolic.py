@@ -13,7 +13,7 @@ from pgmbm.ir import expressions
 from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.reference import enumerate_states
 from pgmbm.passes import Decimate, format_terms
-from pgmbm.tables.files.models import load
+from pgmbm.tables.models import load
 from tests.strategies import DISCRETE, models
 
 A, B, C, T = sympy.symbols("A B C T")

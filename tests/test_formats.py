@@ -12,7 +12,7 @@ import pgmbm
 from pgmbm import Model
 from pgmbm.io.models.formats import FORMATS, write
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError
-from pgmbm.tables.files.models import load
+from pgmbm.tables.models import load
 from tests.strategies import random_states
 
 SAMPLES = {

@@ -6,7 +6,7 @@ import pytest
 
 import pgmbm
 from pgmbm import PgmbmError, load_dataset
-from pgmbm.tables.datasets.catalogue import DATASETS
+from pgmbm.tables.datasets import DATASETS
 
 ROOT = Path(__file__).parents[1]
 

@@ -20,10 +20,10 @@ from pgmbm.ir.notes import Notes
 from pgmbm.ir.units import Group, Units
 from pgmbm.machines import rbm
 from pgmbm.tables.encoding.bins import Bins
+from pgmbm.tables.encoding.codec import Scaled
 from pgmbm.tables.encoding.labels import Labels
-from pgmbm.tables.encoding.scales import Scaled
 from pgmbm.tables.encoding.table import Encoding
-from pgmbm.tables.files.models import load as load_any
+from pgmbm.tables.models import load as load_any
 from tests.strategies import models
 
 load = partial(load_any, format="npz")

@@ -10,7 +10,7 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import assemble
 from pgmbm.ir.units import Group, Units
 from pgmbm.passes.dependence import Dependence
-from pgmbm.tables.files.data_file import Table
+from pgmbm.tables.matrices import Table
 
 
 def unjoined(n_visible, n_hidden, unit_type="binary"):

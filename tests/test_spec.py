@@ -12,7 +12,7 @@ from pgmbm.passes.registry import PASSES
 from pgmbm.spec.document import read
 from pgmbm.spec.parse import anchored, parse
 from pgmbm.spec.schema import json_schema
-from pgmbm.tables.datasets.catalogue import DATASETS
+from pgmbm.tables.datasets import DATASETS
 from tests.machines import prototypes
 
 SPECS = sorted((Path(__file__).parents[1] / "specs").rglob("*.yaml"))

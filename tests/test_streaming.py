@@ -18,7 +18,7 @@ from pgmbm.passes.features import features_of
 from pgmbm.spec.agreement import Agreement
 from pgmbm.spec.data import load_data
 from pgmbm.spec.parse import parse
-from pgmbm.tables.files.data_file import Table
+from pgmbm.tables.matrices import Table
 from tests.machines import mixed
 
 ROWS = np.array([[1, 0, 2, 0], [-1, 1, 0, -1.5], [1, 0, np.nan, 0], [1, np.nan, 0, 0]])
@@ -120,7 +120,7 @@ def short_chunks(monkeypatch):
     monkeypatch.setattr("pgmbm.ir.rows._CHUNK_ENTRIES", 2**10)
     monkeypatch.setattr("pgmbm.ir.rows._SMALL", 2**10)
     monkeypatch.setattr("pgmbm.passes.features._HELD_ENTRIES", 2**10)
-    monkeypatch.setattr("pgmbm.tables.mapped._LARGE_BYTES", 2**10)
+    monkeypatch.setattr("pgmbm.tables.matrices._LARGE_BYTES", 2**10)
     monkeypatch.setattr("pgmbm.spec.measures._PART_CELLS", 2**12)
 
 

@@ -65,7 +65,7 @@ class Loaded(Machine):
 
     def load(self) -> "Model":
         from pgmbm.io.models.formats import FORMATS
-        from pgmbm.tables.files.models import load
+        from pgmbm.tables.models import load
 
         values = symbol_values(self.param)
         if self.format:
@@ -159,7 +159,7 @@ class Given:
     ] = None
 
     def values(self, model: "Model") -> dict["Label", Any]:
-        from pgmbm.tables.files.evidence import label_for, load_evidence
+        from pgmbm.tables.evidence import label_for, load_evidence
 
         found = {} if self.evidence is None else load_evidence(self.evidence, model)
         for text in self.given or ():
@@ -213,7 +213,7 @@ def number(flag: str, text: str) -> float:
 def labels_for(units: "Units", text: str) -> list[Any]:
     """A JSON list, or names between commas."""
     from pgmbm.io.strict_json import from_json
-    from pgmbm.tables.files.evidence import label_for
+    from pgmbm.tables.evidence import label_for
 
     if not text.lstrip().startswith("["):
         return [label_for(units, part.strip()) for part in text.split(",") if part.strip()]

@@ -95,8 +95,7 @@ def impute(
     """Fill in missing values. Every other cell, and the order of the rows, stays as it is."""
     from pgmbm.io.overwriting import check_file
     from pgmbm.io.text import plain_suffix
-    from pgmbm.tables.encoding.files import read_for
-    from pgmbm.tables.encoding.rows import matched
+    from pgmbm.tables.encoding.rows import matched, read_for
     from pgmbm.tables.encoding.table import names_of
     from pgmbm.tables.files.table_writer import keeps_file, write_cells
     from pgmbm.tables.frames import typed

@@ -72,9 +72,10 @@ def score(
     from pgmbm.infer.cluster import connected
     from pgmbm.infer.likelihood import mean_of
     from pgmbm.ir.data import streamed_rows
-    from pgmbm.tables.datasets.loading import dataset_files
-    from pgmbm.tables.encoding.rows import Encoded, unit_rows, values_of
+    from pgmbm.tables.datasets import dataset_files
+    from pgmbm.tables.encoding.rows import unit_rows
     from pgmbm.tables.files.table_writer import write_cells
+    from pgmbm.tables.matrices import Encoded, values_of
 
     check_table_name(out)
     loaded.check_out(out, scored.data, *dataset_files(scored.data))

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def source_of(name: str, reading: Reading) -> dict[str, Any]:
     """DATA as a spec's source: the data set of that name, unless there is such a file."""
-    from pgmbm.tables.datasets.catalogue import DATASETS
+    from pgmbm.tables.datasets import DATASETS
 
     if name not in DATASETS or Path(name).is_file():
         return {"path": name, **reading.given()}

@@ -15,7 +15,8 @@ from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.lower.plan import lower
-from pgmbm.tables.encoding.rows import unit_rows, values_of
+from pgmbm.tables.encoding.rows import unit_rows
+from pgmbm.tables.matrices import values_of
 from pgmbm.train.preparation import weighted_rows
 
 _MOST_ROWS, _MOST_CELLS = 10_000, 2**22

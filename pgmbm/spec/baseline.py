@@ -9,8 +9,7 @@ from pgmbm.ir.rows import count_missing
 from pgmbm.ir.unit_types import Gaussian
 from pgmbm.ir.units import Role, Units
 from pgmbm.spec.sources import Rows
-from pgmbm.tables.encoding.rows import log_factor_of
-from pgmbm.tables.files.data_file import Table
+from pgmbm.tables.matrices import Table, log_factor_of
 from pgmbm.train.preparation import weighted_rows
 
 

@@ -15,11 +15,10 @@ from pgmbm.passes.registry import run_passes
 from pgmbm.spec.parse import Parsed
 from pgmbm.spec.schema import ModelSection, StateOf, chosen
 from pgmbm.spec.sources import Rows
-from pgmbm.tables.encoding.models import require_distinct
 from pgmbm.tables.encoding.rows import named_after
 from pgmbm.tables.encoding.table import Encoding
-from pgmbm.tables.files.data_file import Table
-from pgmbm.tables.files.models import load
+from pgmbm.tables.matrices import Table
+from pgmbm.tables.models import load, require_distinct
 
 
 def build_model(parsed: Parsed, data: Mapping[str, Rows], rng: np.random.Generator) -> Model:

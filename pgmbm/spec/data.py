@@ -13,7 +13,7 @@ from pgmbm.spec.parse import Parsed
 from pgmbm.spec.sources import SPLITS, Rows, converted, load_cells, load_source
 from pgmbm.spec.splitting import in_fold, in_share
 from pgmbm.tables.cells import Cells
-from pgmbm.tables.encoding.rows import encode, holds_bits, take_rows
+from pgmbm.tables.encoding.rows import encode, holds_bits
 from pgmbm.tables.encoding.table import (
     GROUPS,
     WEIGHTS,
@@ -22,8 +22,8 @@ from pgmbm.tables.encoding.table import (
     position_of,
     warn_of_guesses,
 )
-from pgmbm.tables.files.data_file import Table
-from pgmbm.tables.files.models import load
+from pgmbm.tables.matrices import Table, take_rows
+from pgmbm.tables.models import load
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,7 @@ from pgmbm.spec.baseline import independent_log_likelihood
 from pgmbm.spec.measures import MEASURES, Metrics, check_measure
 from pgmbm.spec.parse import Parsed
 from pgmbm.spec.sources import Rows
-from pgmbm.tables.encoding.rows import stacked_rows, take_rows
-from pgmbm.tables.files.data_file import Table
+from pgmbm.tables.matrices import Table, stacked_rows, take_rows
 
 
 def check_evaluations(parsed: Parsed, model: Model) -> None:

@@ -15,7 +15,7 @@ from pgmbm.ir.units import Role, Units, as_label
 from pgmbm.program import Program
 from pgmbm.spec import schema
 from pgmbm.spec.agreement import Agreement, Scores
-from pgmbm.tables.files.data_file import Table
+from pgmbm.tables.matrices import Table
 
 Metrics: TypeAlias = dict[str, Any]
 

@@ -11,7 +11,7 @@ from pgmbm.io.strict_json import from_json, to_json
 from pgmbm.ir.errors import FileError
 from pgmbm.spec.schema import Spec, chosen
 from pgmbm.spec.sources import SPLITS
-from pgmbm.tables.datasets.loading import dataset_files
+from pgmbm.tables.datasets import dataset_files
 
 
 def resolved(spec: Spec) -> dict[str, Any]:

@@ -14,8 +14,7 @@ from pgmbm.spec.data import load_data
 from pgmbm.spec.parse import Parsed, parse
 from pgmbm.spec.sources import SPLITS, Rows, load_cells
 from pgmbm.tables.encoding.table import Encoding
-from pgmbm.tables.recipes.choice import recipe_for
-from pgmbm.tables.recipes.shape import Shape
+from pgmbm.tables.recipes import Shape, recipe_for
 
 _FEWEST_PIXELS = 14 * 14
 #: Of a time limit, what an exact score may take before it is estimated instead.

@@ -25,7 +25,7 @@ from pgmbm.spec.outputs import CHECKPOINT, RunFolder
 from pgmbm.spec.parse import Parsed, SpecSource, parse
 from pgmbm.spec.schema import chosen
 from pgmbm.spec.sources import Rows
-from pgmbm.tables.files.data_file import Table
+from pgmbm.tables.matrices import Table
 from pgmbm.train.checkpoints import Checkpoint
 from pgmbm.train.history import History
 

@@ -11,16 +11,15 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.memory import require_room
 from pgmbm.ir.rows import chunks
 from pgmbm.spec.data_schema import Source
-from pgmbm.tables import mapped
+from pgmbm.tables import matrices
 from pgmbm.tables.cells import Cells, as_cells
-from pgmbm.tables.datasets.catalogue import DATASETS
-from pgmbm.tables.datasets.loading import load_dataset
-from pgmbm.tables.encoding.files import read_for
-from pgmbm.tables.encoding.rows import take_rows
+from pgmbm.tables.datasets import DATASETS, load_dataset
+from pgmbm.tables.encoding.rows import read_for
 from pgmbm.tables.encoding.table import (
     Encoding,
 )
-from pgmbm.tables.files.data_file import Table, read_table
+from pgmbm.tables.files.data_file import read_table
+from pgmbm.tables.matrices import Table, take_rows
 
 SPLITS = ("train", "valid", "test")
 
@@ -120,7 +119,7 @@ def _stored(matrix: Any) -> Array:
 
 
 def _with_values(matrix: Any, function: Callable[[Array], Array]) -> Any:
-    values = mapped.converted(_stored(matrix), function)
+    values = matrices.converted(_stored(matrix), function)
     if isinstance(matrix, np.ndarray):
         return values
     return type(matrix)((values.ravel(), matrix.indices, matrix.indptr), shape=matrix.shape)

@@ -16,7 +16,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.containers import as_frame
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.names import finder
-from pgmbm.tables import mapped
+from pgmbm.tables import matrices
 from pgmbm.tables.column import Column, Origin, missing_numbers, names_numbers
 from pgmbm.tables.read_options import ReadOptions
 
@@ -120,7 +120,7 @@ class Cells:
     def take(self, rows: slice | Array) -> Cells:
         lines, matrix = self.origin.lines, self.matrix
         if matrix is not None:
-            matrix = mapped.taken(
+            matrix = matrices.taken(
                 matrix if isinstance(matrix, np.ndarray) else matrix.tocsr(), rows
             )
         return replace(

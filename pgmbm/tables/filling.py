@@ -13,12 +13,12 @@ from pgmbm.ir.containers import as_frame, is_foreign_frame
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.tables.cells import Cells
-from pgmbm.tables.encoding.codec import Codec
+from pgmbm.tables.encoding.codec import Codec, Scaled
 from pgmbm.tables.encoding.labels import Labels
-from pgmbm.tables.encoding.rows import Encoded, cells_of, matched, unit_rows, values_of
-from pgmbm.tables.encoding.scales import Scaled
+from pgmbm.tables.encoding.rows import cells_of, matched, unit_rows
 from pgmbm.tables.encoding.table import names_of
 from pgmbm.tables.frames import to_arrow
+from pgmbm.tables.matrices import Encoded, values_of
 
 _INTERVAL = {"low": 0.05, "high": 0.95}
 

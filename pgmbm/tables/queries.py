@@ -1,5 +1,10 @@
-"""Queries in a table's own terms. For a model with no encoding, each is the plain query."""
+"""Queries, passes and training in a table's own terms.
 
+Each call encodes what it is given, runs on the values of units, and decodes the answer. For a
+model with no encoding it is the plain call.
+"""
+
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +14,20 @@ from pgmbm.infer import expectations, likelihood, prediction, states
 from pgmbm.infer import interactions as strongest
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.query import Query
-from pgmbm.ir.arguments import Array
+from pgmbm.infer.runtime import Runtime
+from pgmbm.ir.arguments import Array, Seed
+from pgmbm.ir.containers import as_frame
 from pgmbm.ir.model import Model
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Label
-from pgmbm.tables.encoding.evidence import Given, encode_evidence
+from pgmbm.passes.registry import run_passes
 from pgmbm.tables.encoding.labels import Labels
-from pgmbm.tables.encoding.rows import log_factor_of, unit_rows, values_of
+from pgmbm.tables.encoding.rows import named_after, unit_rows
+from pgmbm.tables.evidence import Given, encode_evidence
+from pgmbm.tables.matrices import Encoded, log_factor_of, values_of
+from pgmbm.train.fitting import train
+from pgmbm.train.history import History
+from pgmbm.train.options import Training
 
 
 def log_partition(query: Query, evidence: Any) -> Estimate[float]:
@@ -129,3 +141,40 @@ def _table(model: Model, columns: dict[Label, Array]) -> Any:
         if [str(label).lower() for label in codec.headings()] == ["false", "true"]:
             frame[codec.name] = frame[codec.name] == codec.headings()[1]
     return frame if model.encoding.has_header else frame.to_numpy()
+
+
+def after_passes(model: Model, passes: Iterable[Any], data: Any, rng: Seed) -> Model:
+    data = as_frame(data)
+    model = named_after(model, data)
+    return run_passes(model, passes, data=values_of(unit_rows(model, data)), rng=rng)
+
+
+def fit(
+    model: Model,
+    data: Any,
+    options: Training,
+    runtime: Runtime,
+    rng: np.random.Generator,
+    *,
+    valid: Any,
+    **keywords: Any,
+) -> tuple[Model, History]:
+    """As `train`, with likelihoods in the table's own scale."""
+    data = as_frame(data)
+    model = named_after(model, data)
+    rows, held = unit_rows(model, data), unit_rows(model, valid)
+    trained, history = train(
+        model,
+        values_of(rows),
+        options,
+        runtime,
+        rng,
+        valid=values_of(held),
+        log_factors=rows.log_factor if isinstance(rows, Encoded) else None,
+        valid_log_factors=held.log_factor if isinstance(held, Encoded) else None,
+        **keywords,
+    )
+    # A model out of a checkpoint has its encoding only as stored data, and may lack the names.
+    notes = replace(trained.notes, encoding=model.encoding)
+    units = replace(trained.units, groups=model.units.groups)
+    return replace(trained, units=units, notes=notes), history

@@ -16,7 +16,7 @@ from pgmbm.ir.model import Model
 from pgmbm.spec.sweep_schema import Figure, Sweep
 from pgmbm.spec.sweeps.cells import describe, wanted
 from pgmbm.spec.sweeps.table import Row, is_number, metric_names
-from pgmbm.tables.files.models import load
+from pgmbm.tables.models import load
 
 _PANEL_INCHES, _PANELS_ACROSS, _MAX_PANELS = (4.2, 3.2), 3, 24
 _MARKERS = "os^vDP<>"

@@ -19,7 +19,7 @@ from pgmbm.spec.parse import parse
 from pgmbm.spec.schema import Spec
 from pgmbm.spec.sources import SPLITS
 from pgmbm.spec.sweeps.cells import Cell, Finished, text
-from pgmbm.tables.datasets.loading import load_dataset
+from pgmbm.tables.datasets import load_dataset
 from pgmbm.train.options import with_ignored_reset
 
 _RECORD = "cell.json"

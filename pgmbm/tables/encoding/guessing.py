@@ -10,9 +10,8 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.names import folded
 from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.bins import Bins, piled_values
-from pgmbm.tables.encoding.codec import Codec, finite_numbers
+from pgmbm.tables.encoding.codec import Codec, Scaled, finite_numbers
 from pgmbm.tables.encoding.labels import Labels, spellings, with_opposite
-from pgmbm.tables.encoding.scales import Scaled
 
 #: The types of column, and "ignore".
 CODECS: dict[str, type[Codec]] = {

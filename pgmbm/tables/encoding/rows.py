@@ -2,51 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pgmbm.ir.arguments import Array
+from pgmbm.io.text import FilePath
+from pgmbm.ir.arguments import Array, as_path
 from pgmbm.ir.containers import as_frame
-from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.ir.errors import InvalidValueError, PgmbmError, warn
 from pgmbm.ir.model import Model
 from pgmbm.ir.names import is_named, places_by_name, remembered, remembering
 from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
-from pgmbm.tables import mapped
 from pgmbm.tables.cells import Cells, as_cells
 from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.table import Encoding
-from pgmbm.tables.files.data_file import Table
+from pgmbm.tables.files.data_file import read_cells
+from pgmbm.tables.matrices import Encoded
 from pgmbm.tables.read_options import ReadOptions
-
-
-@dataclass(frozen=True, eq=False)
-class Encoded(Table):
-    """Rows that are in the units' own values already, and are not to be encoded again."""
-
-    #: What each row's log-probability gains in the user's own scale.
-    log_factor: Array = field(kw_only=True)
-    #: How many of each row's cells held a value that the model has no state for.
-    n_unseen: Array = field(kw_only=True)
-
-
-def take_rows(table: Table, rows: Any) -> Table:
-    """A slice, a mask or indices. Sparse rows stay sparse."""
-    taken = replace(table, values=mapped.taken(table.values, rows))
-    if isinstance(taken, Encoded):
-        return replace(taken, log_factor=taken.log_factor[rows], n_unseen=taken.n_unseen[rows])
-    return taken
-
-
-def stacked_rows(tables: Sequence[Table]) -> Table:
-    """Of dense tables with the same columns."""
-    parts = ["values", *["log_factor", "n_unseen"] * isinstance(tables[0], Encoded)]
-    joined: dict[str, Any] = {p: mapped.stacked([getattr(t, p) for t in tables]) for p in parts}
-    return replace(tables[0], **joined)
 
 
 def cells_of(model: Model, data: Any) -> Cells:
@@ -169,14 +146,6 @@ def unit_rows(model: Model, data: Any) -> Any:
     return plain_rows(model.units, data) if isinstance(data, Cells) else data
 
 
-def log_factor_of(rows: Any) -> Array:
-    return rows.log_factor if isinstance(rows, Encoded) else np.zeros(1)
-
-
-def values_of(rows: Any) -> Any:
-    return rows.values if isinstance(rows, Encoded) else rows
-
-
 def holds_bits(matrix: Any) -> bool:
     """Whether this is an array or a sparse matrix of nothing but 0, 1 and NaN."""
     if matrix is None:
@@ -205,3 +174,47 @@ def _joined(columns: list[Any], n_rows: int) -> Any:
     from scipy import sparse
 
     return sparse.hstack(columns).tocsr()
+
+
+def read_for(
+    encoding: Encoding | None,
+    path: FilePath,
+    options: ReadOptions,
+    *,
+    keep_blank: bool = False,
+) -> Cells:
+    """As `read_cells`, but the known names and labels tell a header from a first row.
+
+    A file alone may not: wavelengths above readings, or two rows of words, could be either.
+    """
+
+    def read(header: bool | None) -> Cells:
+        return read_cells(path, replace(options, header=header), keep_blank=keep_blank)
+
+    if encoding is None or options.header is not None or not as_path(path).is_file():
+        return read(options.header)
+    with suppress(PgmbmError):
+        if encoding.has_header and _has_names(encoding, cells := read(True)):
+            return cells
+    if (cells := read(None)).names is None:
+        return cells
+    if all(cells.find(codec.name) is None for codec in encoding.codecs):
+        with suppress(PgmbmError):
+            if _starts_with_labels(encoding, whole := read(False)):
+                return whole
+    return cells
+
+
+def _has_names(encoding: Encoding, cells: Cells) -> bool:
+    return all(cells.find(codec.name) is not None for codec in encoding.codecs)
+
+
+def _starts_with_labels(encoding: Encoding, cells: Cells) -> bool:
+    """A word above a column of numbers raises an error."""
+    first, places = matched(encoding.units(), encoding, cells.take(slice(1)))
+    with np.errstate(invalid="ignore", over="ignore"):
+        values = [
+            (codec, codec.encode(first.column(place))[0][0])
+            for codec, place in zip(encoding.codecs, places, strict=True)
+        ]
+    return any(isinstance(c, Labels) and c.is_text and not np.isnan(value) for c, value in values)

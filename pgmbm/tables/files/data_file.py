@@ -3,19 +3,19 @@
 import io
 import re
 import zipfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from pgmbm.io import limits, text
 from pgmbm.io.archives import read_npy
 from pgmbm.io.text import FilePath, plain_suffix
-from pgmbm.ir.arguments import Array, as_path
+from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError
 from pgmbm.tables.cells import Cells, from_matrix
 from pgmbm.tables.files import arrays
 from pgmbm.tables.files.delimited import Delimited
+from pgmbm.tables.frames import read_parquet
+from pgmbm.tables.matrices import Table
 from pgmbm.tables.read_options import ReadOptions, setting
 
 _SUFFIXES = {
@@ -28,26 +28,6 @@ _OTHER_FORMATS = {
     b"\x89HDF": "an HDF5 file; save the array as .npy",
 }
 _TEXT_FORMATS = ("csv", "tsv", "text", "libsvm", "arff")
-
-
-@dataclass(frozen=True, eq=False)
-class Table:
-    """(rows, columns) values and their header, if any. It serves wherever a DataFrame does."""
-
-    #: A CSR array if the file is sparse.
-    values: Array
-    columns: list[str] | None = None
-
-    def __len__(self) -> int:
-        return self.values.shape[0]
-
-    def __getitem__(self, key: Any) -> Array:
-        return self.values[key]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if hasattr(self.values, "toarray"):
-            return np.asarray(self.values.toarray(), dtype)
-        return np.array(self.values, dtype, copy=copy)
 
 
 def read_cells(
@@ -86,24 +66,18 @@ def _read(path: FilePath, options: ReadOptions, keep_blank: bool) -> Cells | Del
     if name == "idx":
         return _matrix(path, arrays.read_idx(path, content), options)
     if name == "mat":
-        from pgmbm.tables.files.matlab import read_mat
-
-        return _matrix(path, read_mat(path, content, options.key, limit), options)
+        return _matrix(path, arrays.read_mat(path, content, options.key, limit), options)
     if name == "xlsx":
         from pgmbm.tables.files.workbook import read_xlsx
 
         return read_xlsx(path, content, options, keep_blank, limit)
     if name == "parquet":
-        from pgmbm.tables.files.parquet import read_parquet
-
         return read_parquet(path, content, options, limit)
     remedy = f"save the table as CSV, or {setting('format')} or {setting('encoding')}"
     source = text.decode(path, content, options.encoding, remedy)
     name = name or _text_format(path, source.content)
     if name == "libsvm":
-        from pgmbm.tables.files.libsvm import read_libsvm
-
-        return _matrix(path, read_libsvm(path, source.content, options.n_features), options)
+        return _matrix(path, arrays.read_libsvm(path, source.content, options.n_features), options)
     if name == "arff":
         from pgmbm.tables.files.arff import read_arff
 

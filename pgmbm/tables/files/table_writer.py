@@ -18,7 +18,7 @@ from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, warn
 from pgmbm.ir.rows import row_chunks
 from pgmbm.tables.cells import Cells, Dialect
 from pgmbm.tables.files.delimited import Delimited
-from pgmbm.tables.frames import typed
+from pgmbm.tables.frames import typed, write_parquet
 from pgmbm.tables.read_options import ReadOptions
 
 _BINARY = (".xlsx", ".parquet", ".pq", ".npy", ".npz")
@@ -69,7 +69,7 @@ def write_cells(target: FilePath | TextIO, cells: Cells) -> None:
 def _write_binary(file: IO[bytes], cells: Cells, suffix: str) -> None:
     sheet = cells.sheet
     if suffix == ".xlsx":
-        from pgmbm.tables.files.workbook_writer import write_rows
+        from pgmbm.tables.files.workbook import write_rows
 
         if sheet is not None and keeps_file(cells, suffix):
             return sheet.file.write(file, cells.edits())
@@ -80,8 +80,6 @@ def _write_binary(file: IO[bytes], cells: Cells, suffix: str) -> None:
     if sheet is not None and sheet.asides:
         raise FileError(f"{suffix} has no place for rows that are no data; write .csv or .xlsx")
     if suffix in (".parquet", ".pq"):
-        from pgmbm.tables.files.parquet import write_parquet
-
         return write_parquet(file, cells)
     values = _numbers(cells.with_row_names())
     if suffix == ".npy":

@@ -14,8 +14,9 @@ from pgmbm.ir.units import Units
 from pgmbm.machines import rbm
 from pgmbm.tables.cells import Cells
 from pgmbm.tables.files import delimited
-from pgmbm.tables.files.data_file import Table, read_table
+from pgmbm.tables.files.data_file import read_table
 from pgmbm.tables.files.table_writer import write_cells
+from pgmbm.tables.matrices import Table
 from pgmbm.tables.read_options import ReadOptions
 
 PLAIN = "a,é,c\n1,0.5,-2\n0,1234.25,nan\n"

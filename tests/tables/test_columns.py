@@ -17,7 +17,7 @@ from pgmbm.cli import app
 from pgmbm.spec.data import load_data
 from pgmbm.spec.document import parse_yaml
 from pgmbm.spec.parse import parse
-from tests.tables import LEFT_OUT, survey
+from tests.surveys import LEFT_OUT, survey
 from tests.test_docs import ROOT, blocks
 
 TABLE = survey()

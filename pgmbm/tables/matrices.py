@@ -1,7 +1,8 @@
-"""Arrays made from a large memory map go to a temporary file, so that they stay out of memory."""
+"""Tables of numbers, which stay out of memory if they come from a large memory map."""
 
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,59 @@ from pgmbm.ir.errors import FileError
 from pgmbm.ir.rows import chunks, row_chunks
 
 _LARGE_BYTES = 2**26
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """(rows, columns) values and their header, if any. It serves wherever a DataFrame does."""
+
+    #: A CSR array if the file is sparse.
+    values: Array
+    columns: list[str] | None = None
+
+    def __len__(self) -> int:
+        return self.values.shape[0]
+
+    def __getitem__(self, key: Any) -> Array:
+        return self.values[key]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if hasattr(self.values, "toarray"):
+            return np.asarray(self.values.toarray(), dtype)
+        return np.array(self.values, dtype, copy=copy)
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded(Table):
+    """Rows that are in the units' own values already, and are not to be encoded again."""
+
+    #: What each row's log-probability gains in the user's own scale.
+    log_factor: Array = field(kw_only=True)
+    #: How many of each row's cells held a value that the model has no state for.
+    n_unseen: Array = field(kw_only=True)
+
+
+def take_rows(table: Table, rows: Any) -> Table:
+    """A slice, a mask or indices. Sparse rows stay sparse."""
+    part = replace(table, values=taken(table.values, rows))
+    if isinstance(part, Encoded):
+        return replace(part, log_factor=part.log_factor[rows], n_unseen=part.n_unseen[rows])
+    return part
+
+
+def stacked_rows(tables: Sequence[Table]) -> Table:
+    """Of dense tables with the same columns."""
+    parts = ["values", *["log_factor", "n_unseen"] * isinstance(tables[0], Encoded)]
+    joined: dict[str, Any] = {p: stacked([getattr(t, p) for t in tables]) for p in parts}
+    return replace(tables[0], **joined)
+
+
+def log_factor_of(rows: Any) -> Array:
+    return rows.log_factor if isinstance(rows, Encoded) else np.zeros(1)
+
+
+def values_of(rows: Any) -> Any:
+    return rows.values if isinstance(rows, Encoded) else rows
 
 
 def taken(values: Any, rows: slice | Array) -> Any:

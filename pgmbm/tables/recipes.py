@@ -1,15 +1,28 @@
-"""The recipe for any table: hidden bits and links between columns, trained with chains."""
+"""From the shape of a table to a way of learning it, with nothing to tune. See docs/fit.md."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from pgmbm.backends import BACKENDS, COMPILED
+from pgmbm.backends import BACKENDS, COMPILED, REFERENCE
 from pgmbm.ir.arguments import Array
-from pgmbm.tables.recipes.shape import Shape, typical_width
+from pgmbm.ir.rows import chunks
+from pgmbm.ir.units import Group, Unit, Units
+from pgmbm.tables.encoding.table import Encoding
+
+#: Estimated seconds of one core: the work that is planned with no limit, and what a limit must
+#: allow besides for starting and for the report, and for compiling kernels.
+_USUAL_WORK, _FIXED_SECONDS, _COMPILING_SECONDS = 20.0, 4.0, 18.0
+
+_MOST_STATES_OF_A_COLUMN, _MOST_STATES = 32, 1000
+#: The graph is learnt as if missing cells were noise.
+_GAPPY_SHARE = 0.1
+_MOST_CLUSTERS, _ROWS_A_CLUSTER = 8, 100
+_EPOCHS, _FEWEST_EPOCHS, _WIDTHS = 60, 20, (9, 8, 7)
 
 _MOST_WEIGHTS, _MOST_HIDDEN, _SMALLEST_DEGREE = 30_000, 400, 20
 #: Their couplings' eigenvalues are found at every step.
@@ -21,6 +34,124 @@ _ROWS_A_CELL = 100
 _EXACT_BITS = 14
 _STEPS, _ENOUGH_STEPS, _FEWEST_STEPS = 5000, 1500, 100
 _CHAINS, _CLAMPED_SWEEPS, _MOST_VALIDATIONS = 64, 6, 8
+
+#: More than the ranges of any column of numbers.
+_MANY_LABELS = 24
+_MOST_ROWS, _MOST_COLUMNS, _MOST_PAIR_WEIGHTS = 20_000, 60, 50_000
+_LEAST_GAIN, _PRIOR_ROWS = 0.2, 5.0
+
+
+@dataclass(frozen=True)
+class Shape:
+    columns: Units
+    #: By split: the rows, and those of them that lack a cell.
+    n_rows: Mapping[str, int]
+    n_gappy: Mapping[str, int]
+    #: The share of the training cells that are stored; 1 unless they are sparse.
+    density: float = 1.0
+    strong_pairs: Sequence[tuple[int, int]] = ()
+
+    @classmethod
+    def of(cls, data: Mapping[str, Any], encoding: Encoding | None) -> "Shape":
+        """`data` holds each split's values of units. Without an encoding, those are bits."""
+        values = data["train"]
+        n_rows, width = values.shape
+        bits = Units.uniform(Group("v"), Unit(), width)
+        columns = encoding.units() if encoding else bits
+        return cls(
+            columns,
+            {split: rows.shape[0] for split, rows in data.items()},
+            {split: _count_gappy(rows) for split, rows in data.items()},
+            getattr(values, "nnz", n_rows * width) / (n_rows * width),
+            strong_pairs(columns, values),
+        )
+
+    @property
+    def n_train(self) -> int:
+        return self.n_rows["train"]
+
+    @property
+    def discrete(self) -> Array:
+        return np.flatnonzero(self.columns.n_states > 0)
+
+    def named(self, chosen: Array) -> str | list[str]:
+        """These columns, as a pass selects them."""
+        if len(chosen) == len(self.columns):
+            return "v"
+        return [str(self.columns.label(index)) for index in chosen]
+
+
+def typical_width(width: Array) -> float:
+    """The slots of a column, where columns of many states are chosen more often."""
+    return float((width**2).sum() / width.sum())
+
+
+def _count_gappy(values: Any) -> int:
+    if values.dtype.kind != "f":
+        return 0
+    if hasattr(values, "tocoo"):
+        entries = values.tocoo()
+        return len(np.unique(entries.row[np.isnan(entries.data)]))
+    return sum(int(np.isnan(chunk).any(axis=1).sum()) for chunk in chunks(values))
+
+
+def recipe_for(shape: Shape, backend: str, seconds: float | None) -> dict[str, Any]:
+    work = _USUAL_WORK if seconds is None else max(0.2 * seconds, 0.8 * seconds - _FIXED_SECONDS)
+    if recipe := exact_recipe(shape, work):
+        return recipe
+    is_hurried = seconds is not None and work < _COMPILING_SECONDS + 2
+    if backend == "auto":
+        backend = REFERENCE if is_hurried else COMPILED
+    if seconds is not None and BACKENDS[backend].is_compiled:
+        work = max(work - _COMPILING_SECONDS, work / 4)
+    return sampled_recipe(shape, work, backend)
+
+
+def exact_recipe(shape: Shape, seconds: float) -> dict[str, Any] | None:
+    """The sections of a spec, or None if the data does not suit it or would take longer."""
+    columns, n_states = shape.columns, shape.columns.n_states
+    if len(columns.gaussians) or n_states.max() > _MOST_STATES_OF_A_COLUMN:
+        return None
+    if n_states.sum() > _MOST_STATES or shape.n_gappy["train"] > _GAPPY_SHARE * shape.n_train:
+        return None
+    # Each cluster has tables of its own, which for labels take many rows to fill.
+    if shape.n_train < _ROWS_A_CLUSTER * (typical_width(columns.width) ** 2 - 1):
+        return None
+    n_clusters = int(np.clip(shape.n_train // _ROWS_A_CLUSTER, 1, _MOST_CLUSTERS))
+    for width in _WIDTHS:
+        epochs = int((seconds - _pass_seconds(shape)) / _epoch_seconds(shape, width))
+        if epochs >= _FEWEST_EPOCHS:
+            break
+    else:
+        return None
+    hub = {"h": {"type": "categorical", "role": "hidden", "states": n_clusters}}
+    crowding = n_clusters * columns.n_slots / shape.n_train
+    return {
+        "backend": REFERENCE,
+        "hidden": hub if n_clusters > 1 else {},
+        "passes": [{"tractable": {"width": width}}],
+        "train": {
+            "method": "exact",
+            "optimizer": "lbfgs",
+            "epochs": min(epochs, _EPOCHS),
+            "weight_decay": max(0.5, crowding) / shape.n_train,
+            "bias_decay": 0.05 / shape.n_train,
+            "validate_every": 5,
+            "patience": 4,
+        },
+        "effort": {},
+    }
+
+
+def _pass_seconds(shape: Shape) -> float:
+    return 1e-5 * shape.columns.n_states.sum() ** 2
+
+
+def _epoch_seconds(shape: Shape, width: int) -> float:
+    """Each row with a gap costs as much as log Z. The rates are those of one recent core."""
+    columns = shape.columns
+    sums = 1 + shape.n_gappy["train"] + shape.n_gappy["valid"] / 10
+    return len(columns) * (3e-4 + 2e-7 * 2**width * sums) + 1e-7 * shape.n_train * columns.n_slots
 
 
 @dataclass(frozen=True)
@@ -202,3 +333,37 @@ class _Work:
             sweeps = np.clip(50_000 // n_gappy, 100, 2000)
             seconds += sweeps * self.sweep_seconds(max(1024, 4 * n_gappy))
         return float(seconds)
+
+
+def strong_pairs(columns: Units, values: Array) -> list[tuple[int, int]]:
+    """A forest of them, the best first."""
+    n_states = columns.n_states
+    chosen = np.argsort(-n_states, kind="stable")[:_MOST_COLUMNS]
+    chosen = chosen[n_states[chosen] > 1]
+    if not isinstance(values, np.ndarray) or n_states.max() < _MANY_LABELS:
+        return []
+    rows = np.maximum(values[:: 1 + len(values) // _MOST_ROWS], 0)
+    gains = {
+        (a, b): _gain(rows[:, a], rows[:, b], int(n_states[a]), int(n_states[b]))
+        for a, b in combinations(chosen.tolist(), 2)
+        if n_states[a] >= _MANY_LABELS and n_states[a] * n_states[b] <= _MOST_PAIR_WEIGHTS
+    }
+    tree, room, pairs = np.arange(len(columns)), _MOST_PAIR_WEIGHTS, []
+    for a, b in sorted(gains, key=lambda pair: -gains[pair]):
+        size = columns.width[a] * columns.width[b]
+        if gains[a, b] > _LEAST_GAIN and tree[a] != tree[b] and size <= room:
+            tree[tree == tree[b]] = tree[a]
+            room -= size
+            pairs.append((a, b))
+    return pairs
+
+
+def _gain(first: Array, second: Array, height: int, width: int) -> float:
+    """The nats a row that `first` tells about `second`, each row predicted from all the others."""
+    cells = first.astype(float) * width + second
+    cells = cells[~np.isnan(cells)].astype(np.int64)
+    counts = np.bincount(cells, minlength=height * width).reshape(height, width)
+    alone = counts.sum(axis=0)[cells % width] / max(1, len(cells))
+    others = counts.sum(axis=1)[cells // width] - 1
+    given = (counts.ravel()[cells] - 1 + _PRIOR_ROWS * alone) / (others + _PRIOR_ROWS)
+    return float(np.log(given / alone).sum() / len(first))

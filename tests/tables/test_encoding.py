@@ -17,7 +17,7 @@ from pgmbm.tables.encoding.guessing import CODECS
 from pgmbm.tables.encoding.rows import encode
 from pgmbm.tables.encoding.table import Encoding, infer_encoding
 from pgmbm.tables.files.data_file import read_cells
-from tests.tables import LEFT_OUT, survey
+from tests.surveys import LEFT_OUT, survey
 
 RNG = np.random.default_rng(0)
 

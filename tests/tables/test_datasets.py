@@ -10,8 +10,7 @@ import pytest
 import scipy.io
 
 from pgmbm.ir.errors import FileError, InvalidValueError
-from pgmbm.tables.datasets.catalogue import DATASETS, Dataset, Download, Split
-from pgmbm.tables.datasets.loading import load_dataset
+from pgmbm.tables.datasets import DATASETS, Dataset, Download, Split, load_dataset
 
 ROWS = np.random.default_rng(0).integers(2, size=(5, 4), dtype=np.uint8)
 

@@ -14,11 +14,11 @@ from pgmbm.ir.units import Group, Unit, Units
 from pgmbm.spec import planning
 from pgmbm.spec.document import read
 from pgmbm.spec.parse import parse
-from pgmbm.tables.recipes import choice, sampled
-from pgmbm.tables.recipes.shape import Shape
-from tests.tables import LEFT_OUT, survey
+from pgmbm.tables import recipes
+from pgmbm.tables.recipes import Shape
+from tests.surveys import LEFT_OUT, survey
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 BASELINE = [{"independent_log_likelihood": {"on": "test"}}]
 
 
@@ -26,10 +26,10 @@ BASELINE = [{"independent_log_likelihood": {"on": "test"}}]
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("pgmbm.spec.run.write_report", lambda *a, **k: None)
-    monkeypatch.setattr(sampled, "_STEPS", 100)
-    monkeypatch.setattr(sampled, "_CLAMPED_SWEEPS", 2)
-    monkeypatch.setattr(sampled, "_ENOUGH_STEPS", 100)
-    monkeypatch.setattr(choice, "_USUAL_WORK", 1.0)
+    monkeypatch.setattr(recipes, "_STEPS", 100)
+    monkeypatch.setattr(recipes, "_CLAMPED_SWEEPS", 2)
+    monkeypatch.setattr(recipes, "_ENOUGH_STEPS", 100)
+    monkeypatch.setattr(recipes, "_USUAL_WORK", 1.0)
     return tmp_path
 
 
@@ -53,7 +53,7 @@ def noisy_copies(n_rows, seed=0):
 
 
 def test_a_survey_with_gaps_is_described_learnt_and_run_again_from_its_spec(folder, monkeypatch):
-    monkeypatch.setattr(choice, "_USUAL_WORK", 2.5)
+    monkeypatch.setattr(recipes, "_USUAL_WORK", 2.5)
     table = survey(200)
     table.mask(np.random.default_rng(0).random(table.shape) < 0.2).to_csv("s.csv", index=False)
     metrics, told = fit("s.csv --type agree=gaussian")
@@ -89,8 +89,8 @@ def test_bits_are_learnt_exactly_and_come_near_the_truth(monkeypatch):
 
 
 def test_strongly_correlated_measurements_stay_normalisable(monkeypatch):
-    monkeypatch.setattr(sampled, "_FEWEST_STEPS", 300)
-    monkeypatch.setattr(sampled, "_STEPS", 300)
+    monkeypatch.setattr(recipes, "_FEWEST_STEPS", 300)
+    monkeypatch.setattr(recipes, "_STEPS", 300)
     rng = np.random.default_rng(0)
     np.save("real.npy", 50 + 10 * (rng.normal(size=(400, 1)) + 0.1 * rng.normal(size=(400, 4))))
     assert gain(fit("real.npy")[0]) > 3
@@ -178,7 +178,7 @@ def test_a_mistake_is_named_and_writes_nothing(options, message):
 def test_every_shape_gets_a_valid_recipe(groups, n_rows):
     parts = [Units.uniform(Group(f"g{i}"), *group) for i, group in enumerate(groups)]
     counts = {"train": n_rows, "valid": min(2000, n_rows // 10)}
-    recipe = sampled.sampled_recipe(Shape(Units.concatenate(parts), counts, counts), 20, "numba")
+    recipe = recipes.sampled_recipe(Shape(Units.concatenate(parts), counts, counts), 20, "numba")
     sections = {key: recipe[key] for key in ("passes", "train")}
     spec = parse({"model": {"units": recipe["hidden"]}, **sections}).spec
     assert 2 <= spec.model.units["h"].size <= 400

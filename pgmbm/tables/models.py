@@ -1,20 +1,23 @@
-"""A model of a table's columns."""
+"""Making and loading a model together with the encoding of its table."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from pgmbm.io.models import formats
+from pgmbm.io.text import FilePath
 from pgmbm.ir.arguments import mapping, whole
 from pgmbm.ir.containers import as_frame
-from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.notes import Notes
 from pgmbm.ir.units import Group, Unit, Units
 from pgmbm.tables.cells import as_cells
 from pgmbm.tables.encoding.rows import named_after
-from pgmbm.tables.encoding.table import infer_encoding, warn_of_guesses
+from pgmbm.tables.encoding.table import Encoding, infer_encoding, warn_of_guesses
 from pgmbm.tables.read_options import ReadOptions
 
 
@@ -45,3 +48,16 @@ def require_distinct(units: Units) -> None:
     columns = set(units.take(units.observed).labels)
     for label in columns.intersection(units.take(units.hidden).labels):
         raise InvalidValueError(f"{label!r} is both a column and a hidden unit; rename the column")
+
+
+def load(path: FilePath, format: str | None = None) -> Model:
+    """Read a model. Without `format`, the extension decides, or else the content."""
+    model = formats.read(path, format)
+    if (stored := model.notes.encoding) is None:
+        return model
+    try:
+        encoding = Encoding.from_data(stored.to_data())
+        encoding.verify(model.units)
+    except (ValueError, TypeError, LookupError, OverflowError) as error:
+        raise FileError(f"{path} is damaged: {error}") from None
+    return replace(model, notes=replace(model.notes, encoding=encoding))
