@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pgmbm.backends.arrays import HOST, Arrays
 from pgmbm.backends.exact import FUSED, PLAIN, ExactKernels
 from pgmbm.backends.interface import Kernels
-from pgmbm.ir.errors import one_of
+from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.lower.plan import Plan
 
 
@@ -22,17 +22,30 @@ class Backend(NamedTuple):
     is_compiled: bool = True
     #: "module:function" that gives its `Arrays`, unless they are on the host.
     device: str | None = None
+    #: The types that it has one-site kernels for. None if it calls the types' own methods.
+    unit_types: tuple[str, ...] | None = None
+
+    def lacks(self, plan: Plan) -> list[str]:
+        """The names of the plan's unit types that it cannot sample."""
+        names = [each.name for each in plan.layout.units.types]
+        return [] if self.unit_types is None else [n for n in names if n not in self.unit_types]
 
 
 BACKENDS = {
     "scipy": Backend(
         "pgmbm.backends.scipy.kernels:ScipyKernels", (1e-9, 1e-4), PLAIN, is_compiled=False
     ),
-    "numba": Backend("pgmbm.backends.numba.kernels:NumbaKernels", (1e-10, 0.0), FUSED),
+    "numba": Backend(
+        "pgmbm.backends.numba.kernels:NumbaKernels",
+        (1e-10, 0.0),
+        FUSED,
+        unit_types=("binary", "spin", "gaussian", "categorical"),
+    ),
     "cuda": Backend(
         "pgmbm.backends.cuda.kernels:CudaKernels",
         (1e-12, 1e-4),
         device="pgmbm.backends.cuda.device:current",
+        unit_types=("binary", "spin", "gaussian", "categorical"),
     ),
 }
 #: What "auto" chooses between: the one that starts at once, and the one that is then faster.
@@ -60,10 +73,14 @@ def choose(backend: str, plan: Plan, chains: int, sweeps: float) -> str:
         # Categorical units make a batch for each number of states.
         calls = sum(1 + len(list(plan.layout.units.batches(units))) for units in plan.colours)
         work += sweeps * _CALL_OVERHEAD * calls
-    return COMPILED if work > _WORTH_COMPILING else REFERENCE
+    return COMPILED if work > _WORTH_COMPILING and not BACKENDS[COMPILED].lacks(plan) else REFERENCE
 
 
 def build(backend: str, plan: Plan, threads: int | None = None) -> Kernels[Any]:
+    if lacking := BACKENDS[backend].lacks(plan):
+        raise InvalidValueError(
+            f"the {backend} backend has no kernel for {lacking[0]} units; use backend={REFERENCE!r}"
+        )
     return resolve_name(BACKENDS[backend].kernels)(plan, threads)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from pgmbm.backends.interface import Kernels
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.unit_types import Kind
 
 
 def snapshot(kernels: Kernels[Any], chains: Any, *, with_values: bool) -> dict[str, Array]:
@@ -23,7 +22,7 @@ def restore(kernels: Kernels[Any], chains: Any, saved: Mapping[str, Array]) -> N
     if rows is not None and not np.array_equal(saved["mirror"], layout.mirror):
         mirrored = np.flatnonzero(layout.mirror)
         high = rows[:, layout.units.first_slot[mirrored]]
-        high = np.where(layout.units.kind[mirrored] == Kind.SPIN, (high + 1) / 2, high)
+        high = np.where(layout.units.is_spin[mirrored], (high + 1) / 2, high)
         indicators = np.stack([1 - high, high], axis=2).reshape(len(rows), -1)
         rows = np.hstack([rows[:, : layout.ones + 1], indicators])
     kernels.load(chains, rows, saved.get(f"{kernels.name}_streams"))

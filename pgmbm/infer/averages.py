@@ -12,7 +12,6 @@ from pgmbm.infer.query import Query
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.rows import Rows
-from pgmbm.ir.unit_types import Kind
 
 _GROUPS, _MAX_SWEEPS = 32, 2**20
 # What one run may record; a longer run is thinned.
@@ -94,7 +93,7 @@ def _run(
 
 def _as_given(sampler: Sampler, slots: Array, rows: Array) -> Array:
     """With clamped Gaussians at their values in float64, which chains do not hold."""
-    is_gaussian = sampler.units.kind[sampler.clamped] == Kind.GAUSSIAN
+    is_gaussian = sampler.units.is_real[sampler.clamped]
     if is_gaussian.any():
         slots = slots.astype(float)
         places, given = sampler.units.first_slot[sampler.clamped[is_gaussian]], rows[:, is_gaussian]

@@ -17,7 +17,6 @@ from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.memory import require_room
 from pgmbm.ir.rows import Rows
-from pgmbm.ir.unit_types import Kind
 
 BURN_IN = 1000
 _FIRST_RUNGS = 16
@@ -111,7 +110,7 @@ def draw(
     series: Array = np.concatenate(record.series).reshape(count, len(rows), each, len(watched))
     del record
     series = series.swapaxes(1, 2).reshape(count, each, -1)
-    is_discrete = np.tile(units.kind[units.slot_unit[watched]] != Kind.GAUSSIAN, len(rows))
+    is_discrete = np.tile(~units.is_real[units.slot_unit[watched]], len(rows))
     r_hat, ess, complaint = mixing(series, is_discrete)
     complaints = []
     if complaint:

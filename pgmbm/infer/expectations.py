@@ -23,7 +23,6 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import mean_statistics, split
 from pgmbm.ir.rows import Rows, take
 from pgmbm.ir.terms import Scope, product_scopes
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Label, State, Units
 
 
@@ -46,13 +45,13 @@ def marginals(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[dict
 def _by_unit(units: Units, vector: Array, whole: int) -> dict[Label, Array]:
     """State probabilities, or a Gaussian's (mean, variance). With `whole` 0, their errors."""
     first = vector[units.first_slot]
-    high = np.where(units.kind == Kind.SPIN, (whole + first) / 2, first).clip(0, 1)
+    high = np.where(units.is_spin, (whole + first) / 2, first).clip(0, 1)
     pairs = np.column_stack([1 - high if whole else high, high])
-    is_gaussian = units.kind == Kind.GAUSSIAN
+    is_gaussian = units.is_real
     pairs[is_gaussian] = first[is_gaussian, None] * [1, 0]
     pairs[units.gaussians, 1] = vector[units.n_slots :]
     found = dict(zip(units.labels, pairs, strict=True))
-    for index in np.flatnonzero(units.kind == Kind.CATEGORICAL).tolist():
+    for index in np.flatnonzero(units.is_one_hot).tolist():
         found[units.label(index)] = vector[units.slots(np.array([index]))]
     return found
 

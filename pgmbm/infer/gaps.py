@@ -18,7 +18,6 @@ from pgmbm.ir.factors import Factors, canonical
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, split, with_parameters
 from pgmbm.ir.rows import Rows, count_missing
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Group, Unit, Units
 
 _MAX_PRODUCTS = 2**22
@@ -44,7 +43,7 @@ class Gaps:
         self._is_gated, self._is_pinned = is_patchy & ~in_table, is_patchy & in_table
         self._gated, self._pinned = units.observed[self._is_gated], units.observed[self._is_pinned]
         self._gated_units, self._pinned_units = units.take(self._gated), units.take(self._pinned)
-        is_real = self._gated_units.kind == Kind.GAUSSIAN
+        is_real = self._gated_units.is_real
         self._real_columns = np.flatnonzero(self._is_gated)[is_real]
         self._real_places = np.searchsorted(units.gaussians, self._gated[is_real])
         self._sources: Array | None = None

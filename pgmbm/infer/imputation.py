@@ -19,7 +19,6 @@ from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import one_of, warn
 from pgmbm.ir.memory import FEWER_ROWS, require_room
 from pgmbm.ir.rows import Rows, count_missing, row_chunks
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
 FILLS = ("mode", "mean", "draw")
@@ -39,8 +38,8 @@ class Imputation:
 
     def posterior(self, column: int) -> Array:
         """(rows, states) probabilities, or a Gaussian's (rows, 2) mean and variance."""
-        cells, kind = self.given[:, column], self.columns.kind[column]
-        if kind == Kind.GAUSSIAN:
+        cells, kind = self.given[:, column], self.columns.type_of(column)
+        if kind.is_real:
             found = np.column_stack([cells, np.zeros(len(cells))])
         else:
             found = self.columns.take(np.array([column])).slot_values(cells[:, None])
@@ -48,13 +47,13 @@ class Imputation:
             is_patchy, own = self._patchy
             unit = np.count_nonzero(is_patchy[:column])
             places = own.slots(np.array([unit]))
-            if kind == Kind.GAUSSIAN:
+            if kind.is_real:
                 places = np.append(places, own.n_slots + np.searchsorted(own.gaussians, unit))
             found[is_missing] = self.means.value[np.ix_(is_missing, places)]
-        if kind in (Kind.BINARY, Kind.SPIN):
-            high = (found + 1) / 2 if kind == Kind.SPIN else found
+        if kind.is_two_state:
+            high = (found - kind.low) / (1 - kind.low)
             found = np.hstack([1 - high, high])
-        return found if kind == Kind.GAUSSIAN else found.clip(0, 1)
+        return found if kind.is_real else found.clip(0, 1)
 
     @cached_property
     def _patchy(self) -> tuple[Array, Units]:
@@ -96,7 +95,7 @@ def _filled(units: Units, rows: Rows, is_patchy: Array, means: Estimate[Array], 
         given, found = filled[some, is_patchy], means.value[some]
         fills = modes(own, found)
         if how == "mean":
-            fills = np.where(own.kind == Kind.CATEGORICAL, fills, found[:, own.first_slot])
+            fills = np.where(own.is_one_hot, fills, found[:, own.first_slot])
         filled[some, is_patchy] = np.where(np.isnan(given), fills, given)
     return filled
 

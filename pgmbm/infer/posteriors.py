@@ -15,7 +15,6 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.memory import FEWER_ROWS, require_room
 from pgmbm.ir.rows import Rows, has_missing, take
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
 _THIN, _MAX_SWEEPS = 4, 2**15
@@ -77,7 +76,7 @@ def sampled_means(query: Query, clamped: Array, rows: Rows, wanted: Array) -> Es
 
 def jumps(units: Units, clamped: Array) -> Array:
     """How far each unit's slots move when it changes state: 0 if Gaussian or unable to."""
-    sizes = (units.n_states > 1) * np.where(units.kind == Kind.SPIN, 2.0, 1.0)
+    sizes = (units.n_states > 1) * np.where(units.is_spin, 2.0, 1.0)
     sizes[clamped] = 0
     return sizes
 
@@ -142,7 +141,7 @@ def _run(
         is_met = stderr.max(initial=0) <= (effort.target_error or np.inf)
         if is_met or n_draws * thin >= _MAX_SWEEPS:
             break
-    variance = 1e-3 + np.where(own.kind[own.slot_unit] == Kind.SPIN, 1, mean) - mean**2
+    variance = 1e-3 + np.where(own.is_spin[own.slot_unit], 1, mean) - mean**2
     variance[:, real] = value[:, own.n_slots :]
     is_stuck = between[:, : own.n_slots] > _STUCK_VARIANCE * variance
     value[:, own.n_slots :] *= is_free[:, own.n_slots :]

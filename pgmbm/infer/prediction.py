@@ -16,7 +16,6 @@ from pgmbm.ir.data import check_values, streamed_rows, user_states
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.memory import FEWER_ROWS, require_room
 from pgmbm.ir.rows import Rows, mapped
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 
 
@@ -33,7 +32,7 @@ def reconstruct(query: Query, data: Any) -> Array:
     Visible units that share factors are updated colour by colour, from the row's own values.
     """
     units = query.model.units
-    if (units.kind[units.hidden] == Kind.CATEGORICAL).any():
+    if units.is_one_hot[units.hidden].any():
         raise InvalidValueError("reconstruct cannot hold a categorical hidden unit at its mean")
     rows = streamed_rows(units, data, fractions=True)
     require_room("reconstruct", (len(rows), len(units)), 8, FEWER_ROWS)
@@ -50,16 +49,16 @@ def reconstruct(query: Query, data: Any) -> Array:
         sampler.kernels.sweep(chains, sampler.weights, update=Update.MEAN)
         means = sampler.kernels.read(chains)[:, units.slots(units.observed)]
         found[group] = np.where(
-            columns.kind == Kind.CATEGORICAL, modes(columns, means), means[:, columns.first_slot]
+            columns.is_one_hot, modes(columns, means), means[:, columns.first_slot]
         )
     return found
 
 
 def predict_proba(query: Query, inputs: Any) -> Array:
     outputs, means = _output_means(query, inputs)
-    if (outputs.kind == Kind.GAUSSIAN).any():
+    if outputs.is_real.any():
         raise InvalidValueError("Gaussian outputs have no probabilities; predict gives their means")
-    is_spin = outputs.kind[outputs.slot_unit] == Kind.SPIN
+    is_spin = outputs.is_spin[outputs.slot_unit]
     return np.where(is_spin, (1 + means) / 2, means).clip(0, 1)
 
 
@@ -92,11 +91,11 @@ def modes(units: Units, means: Array) -> Array:
     """Each unit's likeliest value, given (rows, slots) means."""
     first = means[:, units.first_slot]
     found = np.select(
-        [units.kind == Kind.BINARY, units.kind == Kind.SPIN],
+        [units.is_bit, units.is_spin],
         [first > 0.5, np.where(first > 0, 1, -1)],
         first,
     )
-    for batch in units.batches(np.flatnonzero(units.kind == Kind.CATEGORICAL)):
+    for batch in units.batches(np.flatnonzero(units.is_one_hot)):
         found[:, batch.units] = means[:, batch.slots].argmax(axis=2)
     return found
 

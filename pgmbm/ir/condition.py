@@ -11,7 +11,6 @@ from pgmbm.ir.factors import Factors, equal_rows
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.notes import Notes
 from pgmbm.ir.terms import table_scopes
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
 
@@ -81,7 +80,7 @@ def at_temperature(model: Model, temperature: float) -> Model:
     if temperature == 1:
         return model
     units = model.units
-    sigma = np.where(units.kind == Kind.GAUSSIAN, units.sigma * temperature**0.5, units.sigma)
+    sigma = np.where(units.is_real, units.sigma * temperature**0.5, units.sigma)
     return Model(
         units.with_columns(sigma=sigma),
         model.offset / temperature,

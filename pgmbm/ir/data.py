@@ -11,7 +11,6 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.containers import as_streamed, is_series
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.rows import Rows, SparseRows, cached_chunks
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 
 
@@ -73,7 +72,7 @@ def check_values(
     is_quick = isinstance(rows, SparseRows) and not allowed.is_spin.any()
     for row, column in allowed.faulty_entries(rows) if is_quick else allowed.faulty_cells(rows):
         place = f"row {row}, " if len(rows) > 1 else ""
-        reason = _complaint(columns, column, rows[row : row + 1][0, column].item())
+        reason = _refusal(columns, column, rows[row : row + 1][0, column].item())
         raise InvalidValueError(f"{place}column {columns.label(column)!r}: {reason}")
 
 
@@ -81,10 +80,10 @@ class _Allowed:
     """The values that each column may hold, and the (row, column) of cells that hold others."""
 
     def __init__(self, columns: Units, fractions: bool, missing: bool) -> None:
-        is_gaussian, self.is_spin = columns.kind == Kind.GAUSSIAN, columns.kind == Kind.SPIN
-        self.low = np.where(is_gaussian, -np.finfo(float).max, -1.0 * self.is_spin)
+        is_gaussian, self.is_spin = columns.is_real, columns.is_spin
+        self.low = np.where(is_gaussian, -np.finfo(float).max, columns.low)
         self.high = np.where(is_gaussian, np.finfo(float).max, columns.n_states - 1.0)
-        self.is_real = is_gaussian | (fractions & (columns.kind != Kind.CATEGORICAL))
+        self.is_real = is_gaussian | (fractions & columns.is_two_state)
         self.may_be_missing = missing & (columns.role != Role.INPUT)
 
     def faulty_cells(self, rows: Rows) -> Iterator[tuple[Any, Any]]:
@@ -110,23 +109,14 @@ class _Allowed:
         return valid
 
 
-def _complaint(columns: Units, column: int, value: float) -> str:
-    kind = columns.kind[column]
+def _refusal(columns: Units, column: int, value: float) -> str:
     if np.isnan(value):
         whose = "an input must always be given" if columns.role[column] == Role.INPUT else None
         return f"the value is missing (NaN), and {whose or 'a complete row is needed here'}"
-    if kind == Kind.BINARY:
-        remedy = "; scale grey levels to [0, 1] and binarize them" if value > 1 else ""
-        remedy = "; binarize fractions before scoring" if 0 < value < 1 else remedy
-        return f"found {value:g}, but a binary unit is 0 or 1{remedy}"
-    if kind == Kind.SPIN:
-        remedy = "; convert 0/1 data with 2 * x - 1" if value == 0 else ""
-        return f"found {value:g}, but a spin is -1 or +1{remedy}"
-    if kind == Kind.CATEGORICAL:
-        return f"found {value:g}, but its states are 0 to {columns.n_states[column] - 1}"
-    return f"found {value:g}, but a Gaussian unit takes finite values"
+    reason = columns.type_of(column).refusal(value, int(columns.n_states[column]))
+    return f"found {value:g}, but {reason}"
 
 
 def user_states(units: Units, states: Array) -> Array:
     """States as users get them. Narrower integers would overflow in their sums and products."""
-    return states.astype(np.float64 if (units.kind == Kind.GAUSSIAN).any() else np.int32)
+    return states.astype(np.float64 if units.is_real.any() else np.int32)

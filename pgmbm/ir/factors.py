@@ -13,7 +13,6 @@ from pgmbm.ir.arguments import Array, read_only
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.indexing import are_among, ascends, in_cache, rows_ascend
 from pgmbm.ir.symbols import as_weights
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
 
@@ -166,7 +165,7 @@ def _simplify_products(units: Units, group: Factors) -> Iterator[Factors]:
         return
     same_unit = owner[:, 1:] == owner[:, :-1]
     repeated = owner[:, 1:][same_unit]
-    if len(squared := repeated[units.kind[repeated] == Kind.GAUSSIAN]):
+    if len(squared := repeated[units.is_real[repeated]]):
         raise InvalidValueError(
             f"the Gaussian unit {units.label(squared[0])!r} appears twice in one factor; "
             f"set its sigma instead"
@@ -174,7 +173,7 @@ def _simplify_products(units: Units, group: Factors) -> Iterator[Factors]:
     keep = np.ones(index.shape, bool)
     for column in range(1, group.order):
         repeats = same_unit[:, column - 1]
-        is_spin = units.kind[owner[:, column]] == Kind.SPIN
+        is_spin = units.is_spin[owner[:, column]]
         keep[:, column] = ~(repeats & is_spin & keep[:, column - 1])
         keep[repeats, column - 1] = False
     # Two states of one categorical unit never hold together, so their product is no factor.

@@ -8,7 +8,6 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.containers import as_streamed
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.rows import LazyRows, Rows, SparseRows, cached_chunks, row_chunks
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
 
@@ -22,20 +21,19 @@ class Moments(NamedTuple):
 
 def slot_rates(columns: Units, rows: Rows, row_weights: Array) -> Array:
     """(slots, 2) means and variances. A fraction stands for a state that is drawn from it."""
-    kind = columns.kind[columns.slot_unit]
+    is_real = columns.is_real[columns.slot_unit]
 
     def slots(some: slice | Array) -> Array:
         values = rows[some]
         return np.where(np.isnan(values)[:, columns.slot_unit], np.nan, columns.slot_values(values))
 
-    values = LazyRows(len(rows), slots) if (kind == Kind.CATEGORICAL).any() else rows
-    if (kind == Kind.GAUSSIAN).any() or isinstance(values, SparseRows):
+    values = LazyRows(len(rows), slots) if columns.is_one_hot.any() else rows
+    if is_real.any() or isinstance(values, SparseRows):
         _, mean, variance = _moments(values, row_weights)
     else:
-        mean, variance = _means(values, row_weights), np.zeros(len(kind))
-    mean = np.where(kind == Kind.GAUSSIAN, mean, mean.clip(-1, 1))  # rounding may overshoot
-    of_states = np.where(kind == Kind.SPIN, 1, mean) - mean**2
-    return np.column_stack([mean, np.where(kind == Kind.GAUSSIAN, variance, of_states)])
+        mean, variance = _means(values, row_weights), np.zeros(len(is_real))
+    mean = np.where(is_real, mean, mean.clip(-1, 1))  # rounding may overshoot
+    return np.column_stack([mean, np.where(is_real, variance, columns.slot_variances(mean))])
 
 
 def column_deviations(columns: Units, data: Any) -> Array:

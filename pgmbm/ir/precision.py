@@ -14,7 +14,6 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.indexing import count_in_rows
 from pgmbm.ir.terms import product_scopes
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def check_normalisable(model: Model) -> None:
     is_gated = np.concatenate([np.full(len(gated), gated.order > 0) for _, gated in couplings])
     gate_slots = np.concatenate([gated.index[gated.weights != 0].ravel() for _, gated in couplings])
     gates = np.unique(units.slot_unit[gate_slots])
-    if len(unbounded := gates[units.kind[gates] == Kind.GAUSSIAN]):
+    if len(unbounded := gates[units.is_real[gates]]):
         raise InvalidValueError(
             f"Z is not finite: the unbounded input {units.label(unbounded[0])!r} scales the "
             f"coupling of two Gaussian units"

@@ -80,7 +80,7 @@ def _format_member(member: Any, model: Model | None) -> str:
     if model and model.notes.encoding and (headings := model.notes.encoding.state_names(label)):
         if state is not None:
             state = headings[state]
-        elif model.units[label].type == "binary" and headings != [0, 1]:
+        elif model.units.is_bit[model.units.index(label)] and headings != [0, 1]:
             state = headings[1]
     return str(label) if state is None else f"{label}={state}"
 
@@ -97,7 +97,7 @@ def _unit_lines(units: Units, limit: int) -> Iterator[str]:
     for first in np.sort(np.unique(keys, return_index=True)[1]):
         members = np.flatnonzero(keys == keys[first])
         unit = units.describe(first)
-        kind = f"categorical({unit.states})" if unit.states else unit.type
+        kind = f"{unit.type}({unit.states})" if unit.states else unit.type
         shown = [str(units.label(index)) for index in members[:limit]]
         if len(members) > limit:
             shown = [shown[0], "...", str(units.label(members[-1]))]

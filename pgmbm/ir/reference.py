@@ -16,13 +16,14 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.model import Model
 from pgmbm.ir.terms import Scope
+from pgmbm.ir.unit_types import type_named
 from pgmbm.ir.units import Label, State, Unit
 
 MAX_STATES = 2**22
 
 
 def values_of(unit: Unit) -> list[int]:
-    return [-1, 1] if unit.type == "spin" else list(range(unit.n_states))
+    return [type_named(unit.type).low, *range(1, unit.n_states)][: unit.n_states]
 
 
 def energy(model: Model, states: Any) -> Array:
@@ -35,7 +36,7 @@ def energy(model: Model, states: Any) -> Array:
     for scope, table in model.tables.items():
         score += table[_entries(scope, column)]
     for label, unit in model.units.items():
-        if unit.type == "gaussian" and unit.role != "input":
+        if not unit.n_states and unit.role != "input":
             score -= column[label] ** 2 / (2 * unit.sigma**2)
     return -score
 
@@ -75,7 +76,7 @@ class Enumeration:
         """State probabilities, or a Gaussian's (mean, variance)."""
         found = {}
         for (label, unit), values in zip(self.model.units.items(), self.states.T, strict=True):
-            if unit.type == "gaussian":
+            if not unit.n_states:
                 mean = self._expect((label,))
                 found[label] = np.array([mean, self._expect((label, label)) - mean**2])
             else:
@@ -118,9 +119,7 @@ def enumerate_states(
         raise BudgetError(f"brute force is limited to {MAX_STATES:,} states, not {count:,}")
     states = np.array(list(itertools.product(*choices)), float).reshape(count, len(choices))
     gaussians = [
-        label
-        for label, unit in model.units.items()
-        if unit.type == "gaussian" and label not in evidence
+        label for label, unit in model.units.items() if not unit.n_states and label not in evidence
     ]
 
     # With the free Gaussians y at zero in `states`, -E = score + field . y - y . precision y / 2.

@@ -10,7 +10,6 @@ from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.symbols import as_weights
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Label, State, Unit, Units, as_label
 
 Scope: TypeAlias = tuple[Label | State, ...]
@@ -40,7 +39,7 @@ def collect_units(scopes: Iterable[Scope], given: Mapping[Label, Unit], default:
 
 def slot_of(units: Units, member: Label | State) -> int:
     index = units.index(member.unit if isinstance(member, State) else member)
-    is_categorical = units.kind[index] == Kind.CATEGORICAL
+    is_categorical = units.is_one_hot[index]
     if not isinstance(member, State):
         if is_categorical:
             raise InvalidValueError(
@@ -60,7 +59,7 @@ def slot_of(units: Units, member: Label | State) -> int:
 def member_at(units: Units, slot: int) -> Label | State:
     """The inverse of `slot_of`."""
     index = units.slot_unit[slot]
-    if units.kind[index] == Kind.CATEGORICAL:
+    if units.is_one_hot[index]:
         return State(units.label(index), int(slot - units.first_slot[index]))
     return units.label(index)
 

@@ -1,4 +1,4 @@
-"""The one-site mathematics of each type of unit.
+"""The types of unit: each one's support, one-site mathematics, code in files and messages.
 
 A unit enters factors through its *slots*: one holding its value, or one indicator per state for
 a categorical unit. Given the other units, it follows p(x) ~ exp(field . slots(x) - precision
@@ -6,22 +6,27 @@ x^2 / 2), where only Gaussian units have a precision.
 
 Shapes: `field` and slot values are (units, slots, rows); `precision` broadcasts against them;
 values and log normalisers are (units, rows).
+
+The rest of the package asks a type the questions of `UnitType`, mostly through the arrays of
+`Units`. It knows three supports: two states in one slot, one slot for each state, and the
+real line.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from enum import IntEnum
+from typing import ClassVar
 
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import one_of
 
 # Fewer draws would not repay the extra calls of `_bits`.
 _MANY = 2**14
 
 
 class Kind(IntEnum):
-    """Codes of the unit types. Model files and kernels rely on these numbers."""
+    """Codes of the built-in types, for the kernels that branch on them."""
 
     BINARY = 0
     SPIN = 1
@@ -30,6 +35,38 @@ class Kind(IntEnum):
 
 
 class UnitType(ABC):
+    """To add a type, subclass this or one of its subclasses, and list it in `UNIT_TYPES`."""
+
+    #: As in `Unit(type=...)`.
+    name: ClassVar[str]
+    #: Its number in `Units.kind` and in model files, below 256. It can never change.
+    code: ClassVar[int]
+    #: 0 if it is continuous; None if each unit gives its own `states`, and has a slot for each.
+    n_states: ClassVar[int | None]
+    #: The value in its first state; 0 if it is continuous.
+    low: ClassVar[int] = 0
+    #: The arguments of `Unit` that it takes, besides type and role.
+    parameters: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def is_real(self) -> bool:
+        """Whether it takes any real value, and so has a precision and cannot enter a table."""
+        return self.n_states == 0
+
+    @property
+    def is_one_hot(self) -> bool:
+        """Whether it has a slot for each state, of which one is 1 and the others 0."""
+        return self.n_states is None
+
+    @property
+    def is_two_state(self) -> bool:
+        """Whether its one slot is `low` or 1."""
+        return self.n_states == 2
+
+    @abstractmethod
+    def refusal(self, value: float, n_states: int) -> str:
+        """Why a unit cannot take `value`, and any remedy. It follows "found <value>, but"."""
+
     @abstractmethod
     def log_normaliser(self, field: Array, precision: Array) -> Array: ...
 
@@ -51,11 +88,10 @@ class UnitType(ABC):
         return self.draw_about(self.mean(field, precision), precision, rng)
 
 
-@dataclass(frozen=True)
 class TwoState(UnitType):
-    """A unit that is `low` or 1. Most sampling time is spent here, so arrays are reused."""
+    """Either 1 or `low`, which is 0 or -1. Sampling is mostly here, so it works in place."""
 
-    low: int
+    n_states = 2
 
     @property
     def span(self) -> int:
@@ -88,12 +124,29 @@ class TwoState(UnitType):
     def field_for(self, mean: Array, precision: Array) -> Array:
         return np.log((mean - self.low) / (1 - mean)) / self.span
 
-    def _stretched(self, shares: Array) -> Array:
+    def _stretched(self, fractions: Array) -> Array:
         """In place, from between 0 and 1 to between the two values."""
         if self.low:
-            shares *= self.span
-            shares += self.low
-        return shares
+            fractions *= self.span
+            fractions += self.low
+        return fractions
+
+
+class Binary(TwoState):
+    name, code = "binary", Kind.BINARY
+
+    def refusal(self, value: float, n_states: int) -> str:
+        remedy = "; scale grey levels to [0, 1] and binarize them" if value > 1 else ""
+        remedy = "; binarize fractions before scoring" if 0 < value < 1 else remedy
+        return f"a binary unit is 0 or 1{remedy}"
+
+
+class Spin(TwoState):
+    name, code = "spin", Kind.SPIN
+    low = -1
+
+    def refusal(self, value: float, n_states: int) -> str:
+        return "a spin is -1 or +1" + ("; convert 0/1 data with 2 * x - 1" if value == 0 else "")
 
 
 def _bits(chances: Array, rng: np.random.Generator) -> Array:
@@ -112,6 +165,12 @@ def _bits(chances: Array, rng: np.random.Generator) -> Array:
 
 
 class Gaussian(UnitType):
+    name, code = "gaussian", Kind.GAUSSIAN
+    n_states, parameters = 0, ("sigma",)
+
+    def refusal(self, value: float, n_states: int) -> str:
+        return "a Gaussian unit takes finite values"
+
     def log_normaliser(self, field: Array, precision: Array) -> Array:
         return ((field**2 / precision + np.log(2 * np.pi / precision)) / 2)[:, 0]
 
@@ -129,6 +188,12 @@ class Gaussian(UnitType):
 
 
 class Categorical(UnitType):
+    name, code = "categorical", Kind.CATEGORICAL
+    n_states, parameters = None, ("states",)
+
+    def refusal(self, value: float, n_states: int) -> str:
+        return f"its states are 0 to {n_states - 1}"
+
     def log_normaliser(self, field: Array, precision: Array) -> Array:
         top = field.max(axis=1)
         return top + np.log(np.exp(field - top[:, None]).sum(axis=1))
@@ -153,9 +218,21 @@ def _one_hot(states: Array, like: Array) -> Array:
     return (states[:, None] == np.arange(like.shape[1])[:, None]).astype(like.dtype)
 
 
-UNIT_TYPES: dict[Kind, UnitType] = {
-    Kind.BINARY: TwoState(low=0),
-    Kind.SPIN: TwoState(low=-1),
-    Kind.GAUSSIAN: Gaussian(),
-    Kind.CATEGORICAL: Categorical(),
+UNIT_TYPES: dict[int, UnitType] = {
+    Binary.code: Binary(),
+    Spin.code: Spin(),
+    Gaussian.code: Gaussian(),
+    Categorical.code: Categorical(),
 }
+
+
+def types_by_name() -> dict[str, UnitType]:
+    return {each.name: each for each in UNIT_TYPES.values()}
+
+
+def type_named(name: str) -> UnitType:
+    for each in UNIT_TYPES.values():
+        if each.name == name:
+            return each
+    known = types_by_name()
+    return known[one_of("unit type", name, known)]

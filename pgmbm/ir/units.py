@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from functools import cached_property
@@ -14,7 +14,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array, positive, read_only, whole
 from pgmbm.ir.errors import InvalidValueError, one_of, unknown
 from pgmbm.ir.indexing import runs
-from pgmbm.ir.unit_types import UNIT_TYPES, Kind, UnitType
+from pgmbm.ir.unit_types import UNIT_TYPES, UnitType, type_named
 
 Label: TypeAlias = str | int | tuple[Any, ...]
 #: A label, a group's name, a role, or a list of those.
@@ -27,7 +27,6 @@ class Role(IntEnum):
     INPUT = 2
 
 
-KINDS = {kind.name.lower(): kind for kind in Kind}
 ROLES = {role.name.lower(): role for role in Role}
 
 
@@ -41,19 +40,20 @@ class Unit:
     sigma: float = 1.0
 
     def __post_init__(self) -> None:
-        one_of("unit type", self.type, KINDS)
+        parameters = type_named(self.type).parameters
         one_of("role", self.role, ROLES)
-        if self.type == "categorical":
-            whole("a categorical unit's number of states", self.states)
-        elif self.states is not None:
-            raise InvalidValueError(f"only categorical units take states, not {self.type} ones")
-        if positive("sigma", self.sigma) != 1 and self.type != "gaussian":
-            raise InvalidValueError(f"only gaussian units take sigma, not {self.type} ones")
+        if "states" in parameters:
+            whole(f"a {self.type} unit's number of states", self.states)
+        is_given = {"states": self.states is not None, "sigma": positive("sigma", self.sigma) != 1}
+        for name in is_given:
+            if is_given[name] and name not in parameters:
+                takers = " and ".join(t.name for t in UNIT_TYPES.values() if name in t.parameters)
+                raise InvalidValueError(f"only {takers} units take {name}, not {self.type} ones")
 
     @property
     def n_states(self) -> int:
         """0 for a Gaussian unit."""
-        return self.states or (0 if self.type == "gaussian" else 2)
+        return self.states or type_named(self.type).n_states or 0
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def as_label(label: object) -> Label:
 class Units(Mapping[Label, Unit]):
     """All units of a model, in order: a mapping from label to `Unit`, stored by column."""
 
-    kind: Array
+    kind: Array  # the `code` of each one's type
     role: Array
     n_states: Array
     sigma: Array
@@ -115,7 +115,7 @@ class Units(Mapping[Label, Unit]):
     def uniform(cls, group: Group, unit: Unit, size: int) -> Units:
         """`size` units that are all like `unit`."""
         return cls(
-            np.full(size, KINDS[unit.type], np.uint8),
+            np.full(size, type_named(unit.type).code, np.uint8),
             np.full(size, ROLES[unit.role], np.uint8),
             np.full(size, unit.n_states, np.int64),
             np.full(size, unit.sigma, np.float64),
@@ -133,7 +133,7 @@ class Units(Mapping[Label, Unit]):
                 raise InvalidValueError(f"unit {label!r} must be described by a Unit, not {unit!r}")
         described = list(units.values())
         return cls(
-            np.array([KINDS[unit.type] for unit in described], np.uint8),
+            np.array([type_named(unit.type).code for unit in described], np.uint8),
             np.array([ROLES[unit.role] for unit in described], np.uint8),
             np.array([unit.n_states for unit in described], np.int64),
             np.array([unit.sigma for unit in described], np.float64),
@@ -189,11 +189,56 @@ class Units(Mapping[Label, Unit]):
     def __repr__(self) -> str:
         return repr(dict(self)) if len(self) <= 10 else f"<{len(self):,} units>"
 
+    def type_of(self, index: int) -> UnitType:
+        return UNIT_TYPES[self.kind[index]]
+
     def describe(self, index: int) -> Unit:
-        kind = Kind(self.kind[index])
-        states = int(self.n_states[index]) if kind == Kind.CATEGORICAL else None
+        own = self.type_of(index)
+        states = int(self.n_states[index]) if own.is_one_hot else None
         role = Role(self.role[index]).name.lower()
-        return Unit(kind.name.lower(), role, states, float(self.sigma[index]))
+        return Unit(own.name, role, states, float(self.sigma[index]))
+
+    @cached_property
+    def types(self) -> tuple[UnitType, ...]:
+        """The types that occur, each once."""
+        return tuple(each for code, each in UNIT_TYPES.items() if (self.kind == int(code)).any())
+
+    def _where(self, holds: Callable[[UnitType], bool]) -> Array:
+        """The mask of the units whose type answers yes."""
+        mask = np.zeros(len(self), bool)
+        for each in filter(holds, UNIT_TYPES.values()):
+            mask |= self.kind == int(each.code)
+        read_only(mask)
+        return mask
+
+    @cached_property
+    def is_real(self) -> Array:
+        return self._where(lambda each: each.is_real)
+
+    @cached_property
+    def is_one_hot(self) -> Array:
+        return self._where(lambda each: each.is_one_hot)
+
+    @cached_property
+    def is_two_state(self) -> Array:
+        return self._where(lambda each: each.is_two_state)
+
+    @cached_property
+    def is_bit(self) -> Array:
+        """0 or 1 in one slot, so that x x = x."""
+        return self._where(lambda each: each.is_two_state and each.low == 0)
+
+    @cached_property
+    def is_spin(self) -> Array:
+        """-1 or 1, so that s s = 1."""
+        return self._where(lambda each: each.is_two_state and each.low == -1)
+
+    @cached_property
+    def low(self) -> Array:
+        """Each unit's value in its first state; 0 if it is continuous."""
+        low = -self.is_spin.astype(np.int64)
+        read_only(low)
+        return low
 
     def label(self, index: int) -> Label:
         name, labels, _ = self.groups[self.group[index]]
@@ -264,12 +309,12 @@ class Units(Mapping[Label, Unit]):
     @cached_property
     def gaussians(self) -> Array:
         """Modelled Gaussians: those with a quadratic term in the energy, so not the inputs."""
-        return np.flatnonzero((self.kind == Kind.GAUSSIAN) & (self.role != Role.INPUT))
+        return np.flatnonzero(self.is_real & (self.role != Role.INPUT))
 
     @cached_property
     def width(self) -> Array:
         """Slots of each unit. Without categorical units, slot and unit indices coincide."""
-        return np.where(self.kind == Kind.CATEGORICAL, self.n_states, 1)
+        return np.where(self.is_one_hot, self.n_states, 1)
 
     @cached_property
     def first_slot(self) -> Array:
@@ -293,33 +338,37 @@ class Units(Mapping[Label, Unit]):
 
     def batches(self, units: Array) -> Iterator[Batch]:
         """Split units into batches that one call of a `UnitType` method can serve."""
-        key = self.width[units] * len(Kind) + self.kind[units]
+        key = self.width[units] * 256 + self.kind[units]
         for value in np.unique(key).tolist():
-            width, kind = divmod(value, len(Kind))
+            width, kind = divmod(value, 256)
             members = units[key == value]
             slots = self.first_slot[members, None] + np.arange(width)
-            yield Batch(UNIT_TYPES[Kind(kind)], members, slots)
+            yield Batch(UNIT_TYPES[kind], members, slots)
 
     def slot_values(self, states: Array) -> Array:
         """(rows, units) values -> (rows, slots) float64."""
         values = np.asarray(states, np.float64)[:, self.slot_unit]
-        indicators = np.flatnonzero(self.kind[self.slot_unit] == Kind.CATEGORICAL)
+        indicators = np.flatnonzero(self.is_one_hot[self.slot_unit])
         state = indicators - self.first_slot[self.slot_unit[indicators]]
         values[:, indicators] = values[:, indicators] == state
         return values
 
+    def slot_variances(self, means: Array) -> Array:
+        """(slots,) variances that these means imply. Those of real units' slots mean nothing."""
+        return np.where(self.is_spin[self.slot_unit], 1, means) - means**2
+
     def values_from_slots(self, slot_values: Array) -> Array:
         """The inverse of `slot_values`."""
-        if not (self.kind == Kind.CATEGORICAL).any():
+        if not self.is_one_hot.any():
             return slot_values
         state = np.arange(self.n_slots) - self.first_slot[self.slot_unit]
-        scale = np.where(self.kind[self.slot_unit] == Kind.CATEGORICAL, state, 1)
+        scale = np.where(self.is_one_hot[self.slot_unit], state, 1)
         return np.add.reduceat(slot_values * scale, self.first_slot, axis=1)
 
     def state_numbers(self, states: Array) -> Array:
         """(..., units) values -> positions along a table's axes. Spin -1 is 0, as are Gaussians."""
-        return np.where(self.kind == Kind.GAUSSIAN, 0, np.maximum(states, 0)).astype(np.int64)
+        return np.where(self.is_real, 0, np.maximum(states, 0)).astype(np.int64)
 
     def values_from_numbers(self, numbers: Array) -> Array:
         """The inverse of `state_numbers`, for discrete units."""
-        return np.where(self.kind == Kind.SPIN, 2 * numbers.astype(np.int64) - 1, numbers)
+        return np.where(self.is_spin, 2 * numbers.astype(np.int64) - 1, numbers)

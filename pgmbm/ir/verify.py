@@ -11,7 +11,7 @@ from pgmbm.ir.factors import Factors, is_ordered
 from pgmbm.ir.indexing import rows_ascend
 from pgmbm.ir.precision import check_normalisable
 from pgmbm.ir.terms import product_scopes, table_scopes
-from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.unit_types import UNIT_TYPES
 from pgmbm.ir.units import Role, Units
 
 if TYPE_CHECKING:
@@ -42,12 +42,10 @@ def verify(model: Model) -> None:
 
 
 def _verify_units(units: Units) -> None:
-    if (units.kind >= len(Kind)).any() or (units.role >= len(Role)).any():
+    if not np.isin(units.kind, list(UNIT_TYPES)).all() or (units.role >= len(Role)).any():
         raise InvalidValueError("a unit has an unknown type or role")
-    expected = np.where(units.kind == Kind.GAUSSIAN, 0, 2)
-    if not np.where(
-        units.kind == Kind.CATEGORICAL, units.n_states >= 1, units.n_states == expected
-    ).all():
+    expected = 2 * units.is_two_state
+    if not np.where(units.is_one_hot, units.n_states >= 1, units.n_states == expected).all():
         raise InvalidValueError("a unit's number of states does not fit its type")
     if len(bad := np.flatnonzero(~(np.isfinite(units.sigma) & (units.sigma > 0)))):
         raise InvalidValueError(f"the sigma of {units.label(bad[0])!r} is {units.sigma[bad[0]]}")

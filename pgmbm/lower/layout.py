@@ -17,7 +17,6 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import split
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.lower.blocks import Block, find_blocks
 
@@ -71,7 +70,7 @@ def lay_out(model: Model, *, trainable: bool) -> Layout:
     in_table = np.zeros(len(units), bool)
     for group in model.table_groups:
         in_table[group.index] = True
-    is_mirrored = in_table & (units.kind != Kind.CATEGORICAL)
+    is_mirrored = in_table & ~units.is_one_hot
     mirror = np.where(is_mirrored, ones - 1 + 2 * np.cumsum(is_mirrored), 0)
     square = np.zeros(len(units), np.int64)
     square[units.gaussians] = square_positions

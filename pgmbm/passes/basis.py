@@ -13,7 +13,7 @@ from pgmbm.ir.factors import Factors, rows_in
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.notes import Notes
 from pgmbm.ir.terms import table_scopes
-from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.unit_types import Binary, Spin, UnitType
 from pgmbm.ir.units import Selection
 from pgmbm.passes.base import Pass, Preserves
 from pgmbm.passes.budget import check_budget
@@ -28,7 +28,7 @@ class ToSpin(Pass):
     preserves: ClassVar[Preserves] = Preserves.DISTRIBUTION
 
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
-        return _recode(model, self.units, Kind.SPIN)
+        return _recode(model, self.units, Spin())
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ToBinary(Pass):
     preserves: ClassVar[Preserves] = Preserves.DISTRIBUTION
 
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
-        return _recode(model, self.units, Kind.BINARY)
+        return _recode(model, self.units, Binary())
 
 
 @dataclass(frozen=True)
@@ -96,19 +96,19 @@ def _sum_of_powers(exponents: Array) -> int:
     return round(float(np.exp2(exponents - shift).sum())) << shift
 
 
-def _recode(model: Model, selection: Selection | None, target: Kind) -> Model:
+def _recode(model: Model, selection: Selection | None, target: UnitType) -> Model:
     units = model.units
-    is_changed = units.kind == (Kind.BINARY if target == Kind.SPIN else Kind.SPIN)
+    is_changed = units.is_two_state & (units.low != target.low)
     if selection is not None:
         chosen = units.select(selection)
-        if not np.isin(units.kind[chosen], [Kind.BINARY, Kind.SPIN]).any():
+        if not units.is_two_state[chosen].any():
             raise InvalidValueError(f"{selection!r} selects no binary or spin unit")
         is_changed &= np.bincount(chosen, minlength=len(units)) > 0
     slots = is_changed[units.slot_unit]
     groups = model.products.values()
     count = sum(_sum_of_powers(slots[group.index].sum(axis=1)) for group in groups)
     check_budget(
-        f"to_{target.name.lower()}",
+        f"to_{target.name}",
         count,
         max(model.products, default=0),
         "a product of m converted units becomes 2^m, so convert fewer",
@@ -117,19 +117,21 @@ def _recode(model: Model, selection: Selection | None, target: Kind) -> Model:
     for group in groups:
         for part in _expand(group, slots[group.index], target):
             (own if part.order == group.order else spilled).append(part)
-    recoded = units.with_columns(kind=np.where(is_changed, target, units.kind).astype(np.uint8))
+    recoded = units.with_columns(
+        kind=np.where(is_changed, target.code, units.kind).astype(np.uint8)
+    )
     notes = _recode_rates(model.notes, slots, target)
     return _with_products(replace(model, units=recoded, notes=notes), own, spilled)
 
 
-def _expand(group: Factors, is_changed: Array, target: Kind) -> Iterator[Factors]:
+def _expand(group: Factors, is_changed: Array, target: UnitType) -> Iterator[Factors]:
     """Multiply out (s + 1) / 2 or 2 x - 1 for each entry under the (n, order) mask."""
     source, weights = np.arange(len(group)), group.weights.copy()
     keep = np.ones(group.index.shape, bool)
     for column in range(group.order):
         rows = np.flatnonzero(is_changed[source, column])
         old = weights[rows]
-        weights[rows], constant = (old / 2, old / 2) if target == Kind.SPIN else (old * 2, -old)
+        weights[rows], constant = (old / 2, old / 2) if target.low else (old * 2, -old)
         without = keep[rows]
         without[:, column] = False
         source = np.concatenate([source, source[rows]])
@@ -138,10 +140,10 @@ def _expand(group: Factors, is_changed: Array, target: Kind) -> Iterator[Factors
     return group.take(source).with_weights(weights).keeping(keep)
 
 
-def _recode_rates(notes: Notes, slots: Array, target: Kind) -> Notes:
+def _recode_rates(notes: Notes, slots: Array, target: UnitType) -> Notes:
     if notes.base_rates is None:
         return notes
-    scale, shift = (2.0, -1.0) if target == Kind.SPIN else (0.5, 0.5)
+    scale, shift = (2.0, -1.0) if target.low else (0.5, 0.5)
     rates = notes.base_rates.copy()
     rates[slots] = rates[slots] * (scale, scale**2) + (shift, 0)
     return replace(notes, base_rates=rates)

@@ -11,7 +11,6 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.indexing import runs
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.passes.features import features_of
 
@@ -26,7 +25,7 @@ class Dependence:
         #: False for a column that is constant or always missing. It depends on nothing.
         self.varies = self._features.varies
         # A Gaussian has one "state", which is its standardised value.
-        self._kind, self._n_states = units.kind[chosen], np.maximum(units.n_states[chosen], 1)
+        self._units, self._n_states = units.take(chosen), np.maximum(units.n_states[chosen], 1)
         self._first_state = np.cumsum(self._n_states) - self._n_states
 
     @cached_property
@@ -34,7 +33,7 @@ class Dependence:
         """A bit's standard deviation, and its like for other types; 0.5 for any Gaussian."""
         _, owner, _, variance = self._states
         spread = np.sqrt(np.bincount(owner, variance) / 2)
-        return np.where(self._kind == Kind.GAUSSIAN, 0.5, spread) * self.varies
+        return np.where(self._units.is_real, 0.5, spread) * self.varies
 
     def blocks(self, units: Array) -> Iterator[Array]:
         """These units, so few at a time that their dependence on all others takes little room."""
@@ -49,7 +48,7 @@ class Dependence:
         """
         if measure == "mutual_information":
             return np.sqrt(-np.expm1(-2 * self.information(block)))
-        if not (self._kind == Kind.CATEGORICAL).any():
+        if not self._units.is_one_hot.any():
             return np.minimum(np.abs(self._features.correlations(block)), 1)
         return np.sqrt(self._squared_correlation(block, self._state_covariances(block)))
 
@@ -65,7 +64,7 @@ class Dependence:
         independent = np.outer(probability[self._states_of(block)], probability)
         joint = np.maximum(independent + covariances, 0) * (independent > 0)
         information = np.maximum(self._by_unit(block, rel_entr(joint, independent)), 0)
-        if (is_gaussian := self._kind == Kind.GAUSSIAN).any():
+        if (is_gaussian := self._units.is_real).any():
             squared = np.minimum(self._squared_correlation(block, covariances), 1 - 1e-12)
             has_gaussian = is_gaussian[block, None] | is_gaussian
             information = np.where(has_gaussian, -np.log1p(-squared) / 2, information)
@@ -74,7 +73,7 @@ class Dependence:
     def _squared_correlation(self, block: Array, covariances: Array) -> Array:
         """The mean of the squared canonical correlations of each pair."""
         _, owner, probability, variance = self._states
-        is_categorical = self._kind == Kind.CATEGORICAL
+        is_categorical = self._units.is_one_hot
         divisor = np.where(is_categorical[owner], probability, variance * self._n_states[owner])
         weight = (divisor > 0) / np.where(divisor > 0, divisor, 1)
         squares = covariances**2 * weight[self._states_of(block), None] * weight
@@ -90,21 +89,25 @@ class Dependence:
         from scipy.sparse import coo_array
 
         unit, mean, deviation = self._features.owner, self._features.mean, self._features.deviation
-        owner = np.repeat(np.arange(len(self._kind)), self._n_states)
-        features, kind, first = np.arange(len(unit)), self._kind[unit], self._first_state[unit]
+        owner = np.repeat(np.arange(len(self._units)), self._n_states)
+        features, own_units, first = (
+            np.arange(len(unit)),
+            self._units.take(unit),
+            self._first_state[unit],
+        )
         has_others = self._n_states[unit] > 1
         own = first + (features - self._features.first[unit] + 1) * has_others
-        size = np.where(kind == Kind.SPIN, 0.5, 1.0) * deviation
-        size = np.where(kind == Kind.GAUSSIAN, deviation > 0, size)
+        size = np.where(own_units.is_spin, 0.5, 1.0) * deviation
+        size = np.where(own_units.is_real, deviation > 0, size)
         ends = np.concatenate([own, first]), np.tile(features, 2)
         shape = len(owner), len(features)
         matrix = coo_array((np.concatenate([size, -size * has_others]), ends), shape=shape).tocsr()
         probability = np.zeros(len(owner))
-        probability[own] = np.where(kind == Kind.SPIN, (mean + 1) / 2, mean)
+        probability[own] = np.where(own_units.is_spin, (mean + 1) / 2, mean)
         probability[own[~has_others]] = 0
         probability[first] = np.maximum(1 - np.bincount(owner, probability), 0)[unit]
         variance = probability * (1 - probability)
-        is_single = kind != Kind.CATEGORICAL
+        is_single = ~own_units.is_one_hot
         variance[own[is_single]] = variance[first[is_single]] = size[is_single] ** 2
         return matrix, owner, probability, variance
 

@@ -5,7 +5,6 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.factors import Factors, equal_rows
 from pgmbm.ir.slots import slot_profiles
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
 
@@ -15,15 +14,14 @@ def table_products(units: Units, group: Factors) -> list[Factors]:
     Each entry of a table becomes one product, zero or not, with the table's frozen flag. The
     products of a categorical unit leave out its state 0.
     """
-    kinds = units.kind[group.index]
-    coefficients = _coefficients(group.weights, kinds == Kind.SPIN)
+    coefficients = _coefficients(group.weights, units.is_spin[group.index])
     shape = group.weights.shape[1:]
     n_entries = int(np.prod(shape))
     coefficients = coefficients.reshape(len(group), n_entries)
     entries = np.indices(shape, np.min_scalar_type(max(shape, default=1)))
     entries = entries.reshape(group.order, n_entries).T
     orders = np.count_nonzero(entries, axis=1)
-    first_slots, is_categorical = units.first_slot[group.index], kinds == Kind.CATEGORICAL
+    first_slots, is_categorical = units.first_slot[group.index], units.is_one_hot[group.index]
     products = []
     for order in np.unique(orders).tolist():
         chosen = np.flatnonzero(orders == order)

@@ -17,7 +17,6 @@ from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.indexing import runs
 from pgmbm.ir.moments import column_deviations
 from pgmbm.ir.rows import Rows, SparseRows, chunks, row_chunks
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
 #: Below this share of cells that are not zero, sparse products are far cheaper.
@@ -42,7 +41,7 @@ class Features(ABC):
         self._rows, self._columns = rows, np.searchsorted(units.observed, chosen)
         #: For each unit. False if its column is constant or always missing.
         self.varies: Array = column_deviations(units.take(units.observed), rows)[self._columns] > 0
-        self._is_code = units.kind[chosen] == Kind.CATEGORICAL
+        self._is_code = units.is_one_hot[chosen]
         self._width = np.where(self._is_code, np.maximum(units.n_states[chosen] - 1, 1), 1)
         #: Each unit's first feature, and each feature's unit.
         self.first = np.cumsum(self._width) - self._width

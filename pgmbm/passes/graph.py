@@ -14,7 +14,6 @@ from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.factors import Factors, rows_in
 from pgmbm.ir.graphs.libraries import is_library_graph, unpack
 from pgmbm.ir.model import Model
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 from pgmbm.passes.topology import Topology, add_products
 
@@ -86,7 +85,7 @@ def _checked_edges(edges: Any) -> list[Any]:
 
 
 def _weighted(units: Units, pairs: Array, weights: list[Any]) -> Factors:
-    if len(categorical := pairs[units.kind[pairs] == Kind.CATEGORICAL]):
+    if len(categorical := pairs[units.is_one_hot[pairs]]):
         raise InvalidValueError(
             f"{units.label(categorical[0])!r} is categorical, so its edges have a weight for each "
             f"state; leave the weight out, or give those weights as terms"

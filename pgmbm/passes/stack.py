@@ -13,7 +13,6 @@ from pgmbm.ir.arguments import Array, Seed, share
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
-from pgmbm.ir.unit_types import Gaussian, Kind
 from pgmbm.ir.units import Group, Role, Selection, Units
 from pgmbm.passes.base import Pass
 
@@ -108,7 +107,7 @@ class Stack(Pass):
         name = next(f"h{depth}" for depth in itertools.count(2) if f"h{depth}" not in taken)
         layer = above.take(above.hidden)
         # A Gaussian's quadratic term takes its share too.
-        sigma = np.where(layer.kind == Kind.GAUSSIAN, layer.sigma / np.sqrt(self.share), 1.0)
+        sigma = np.where(layer.is_real, layer.sigma / np.sqrt(self.share), 1.0)
         position = np.arange(len(layer))
         return replace(
             layer, sigma=sigma, group=0 * position, position=position, groups=(Group(name),)
@@ -130,7 +129,7 @@ def _without_base_rates(upper: Model) -> list[Factors]:
         precision = units.sigma[batch.units, None, None] ** -2.0
         neutral = batch.type.mean(np.zeros((*batch.slots.shape, 1)), precision)
         lean = np.nan_to_num(rates[batch.slots, :1] - neutral)
-        lean *= 1 if isinstance(batch.type, Gaussian) else 1 - _SMOOTHING
+        lean *= 1 if batch.type.is_real else 1 - _SMOOTHING
         field = batch.type.field_for(neutral + lean, precision)
         biases.append(Factors.of(batch.slots.reshape(-1, 1), -field.ravel()))
     return biases

@@ -10,7 +10,6 @@ from pgmbm.infer.interactions import Interactions
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.report.rows import some_rows
 from pgmbm.report.style import BLUE, GREY, ORANGE, axes, printable, require
@@ -64,9 +63,9 @@ def _means(values: Array) -> Array:
 
 def _variances(columns: Units, values: Array) -> Array:
     """A grey level stands for a bit that is drawn from it, whose variance follows from its mean."""
-    means, kind = _means(values), columns.kind[columns.slot_unit]
-    of_states = np.where(kind == Kind.SPIN, 1, means) - means**2
-    return np.where(kind == Kind.GAUSSIAN, _means((values - means) ** 2), of_states)
+    means, is_real = _means(values), columns.is_real[columns.slot_unit]
+    of_states = columns.slot_variances(means)
+    return np.where(is_real, _means((values - means) ** 2), of_states)
 
 
 def _correlations(columns: Units, values: Array, chosen: Array) -> Array:

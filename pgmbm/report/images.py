@@ -11,7 +11,6 @@ from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.names import is_named
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role
 from pgmbm.report.style import axes, require
 
@@ -64,7 +63,7 @@ def plot_samples(
 def pixel_units(model: Model) -> Array:
     """The observed units that have one value each, and so not a class label."""
     units = model.units
-    return units.observed[units.kind[units.observed] != Kind.CATEGORICAL]
+    return units.observed[~units.is_one_hot[units.observed]]
 
 
 def checked_shape(shape: Any, n_pixels: int) -> tuple[int, int]:

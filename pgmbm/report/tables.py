@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from pgmbm.infer.interactions import Interactions
 from pgmbm.ir.model import Model
-from pgmbm.ir.units import KINDS, ROLES
+from pgmbm.ir.units import ROLES
 from pgmbm.report.markup import html
 from pgmbm.tables.encoding.table import Encoding
 
@@ -50,9 +50,9 @@ def _number(value: Any) -> str:
 def makeup_table(model: Model) -> Markup:
     units, rows = model.units, list[tuple[str, Any]]()
     for role_name, role in ROLES.items():
-        for kind_name, kind in KINDS.items():
-            if count := np.count_nonzero((units.role == role) & (units.kind == kind)):
-                rows.append((f"{role_name} {kind_name} units", count))
+        for each in units.types:
+            if count := np.count_nonzero((units.role == role) & (units.kind == each.code)):
+                rows.append((f"{role_name} {each.name} units", count))
     for order, group in model.products.items():
         rows.append(({1: "biases", 2: "pairs"}.get(order, f"products of {order}"), len(group)))
     if model.table_groups:

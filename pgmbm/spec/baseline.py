@@ -6,7 +6,6 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.rows import count_missing
-from pgmbm.ir.unit_types import Gaussian
 from pgmbm.ir.units import Role, Units
 from pgmbm.spec.sources import Rows
 from pgmbm.tables.matrices import Table, log_factor_of
@@ -22,7 +21,7 @@ def independent_log_likelihood(units: Units, train: Rows, scored: Table) -> floa
     for kind, members, slots in columns.batches(np.flatnonzero(columns.role == Role.VISIBLE)):
         mean, variance = np.split(rates[slots], 2, axis=2)
         precision = np.zeros_like(mean)
-        if isinstance(kind, Gaussian):
+        if kind.is_real:
             precision = 1 / np.where(variance > 0, variance, 1)
         else:
             # One more row, spread over all states, leaves room for a state that was not seen.

@@ -10,7 +10,6 @@ from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.topology import topology_statistics
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units, as_label
 from pgmbm.program import Program
 from pgmbm.spec import schema
@@ -64,7 +63,7 @@ def _numeric_columns(units: Units, chosen: Array) -> Array:
     """The data's columns for these units, which must be visible and have an order."""
     for unit in chosen[units.role[chosen] != Role.VISIBLE][:1]:
         raise InvalidValueError(f"{units.label(unit)!r} is not a visible unit")
-    for unit in chosen[units.kind[chosen] == Kind.CATEGORICAL][:1]:
+    for unit in chosen[units.is_one_hot[chosen]][:1]:
         raise InvalidValueError(
             f"{units.label(unit)!r} is categorical, and its states have no distance between them"
         )

@@ -14,7 +14,6 @@ from pgmbm.ir.arguments import mapping
 from pgmbm.ir.data import evidence_arrays
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, unknown
 from pgmbm.ir.model import Model
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Label, Units, as_label
 from pgmbm.tables.cells import as_cells
 from pgmbm.tables.column import Column
@@ -49,7 +48,7 @@ def encode_evidence(model: Model, evidence: Any) -> Given:
             continue
         codec = encoding[label]
         column, state, log_share = _encode_one(codec, value)
-        if units.kind[units.index(codec.name)] == Kind.SPIN:
+        if units.is_spin[units.index(codec.name)]:
             state = 2 * state - 1
         if codec.name in values:
             raise InvalidValueError(f"the evidence names {codec.name!r} twice")

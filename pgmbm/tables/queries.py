@@ -18,7 +18,6 @@ from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array, Seed
 from pgmbm.ir.containers import as_frame
 from pgmbm.ir.model import Model
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Label
 from pgmbm.passes.registry import run_passes
 from pgmbm.tables.encoding.labels import Labels
@@ -72,8 +71,8 @@ def reconstruct(query: Query, data: Any) -> Any:
     if model.encoding is None:
         return means
     columns = model.units.take(model.units.observed)
-    found = np.where(columns.kind == Kind.BINARY, means > 0.5, means)
-    found = np.where(columns.kind == Kind.SPIN, np.where(means > 0, 1, -1), found)
+    found = np.where(columns.is_bit, means > 0.5, means)
+    found = np.where(columns.is_spin, np.where(means > 0, 1, -1), found)
     table = _table(model, decoded(model, model.units.observed, found))
     are_frames = all(hasattr(each, "iloc") and each.ndim == 2 for each in (table, data))
     return table.set_axis(data.index) if are_frames else table
@@ -90,7 +89,7 @@ def interactions(
 
     def own(label: Label, value: float) -> Any:
         codec = model.encoding[label]
-        if model.units[label].type == "gaussian":
+        if not model.units[label].n_states:
             return float(codec.mean(np.array([[value, 0.0]]))[0])
         return codec.headings()[max(0, int(value))]
 
@@ -112,19 +111,19 @@ def decoded(
     """{label: cells} for rows of the units `shown`. A range gives a draw, or else its median."""
     assert model.encoding is not None
     units, found = model.units.take(shown), {}
-    for label, kind, values in zip(units.labels, units.kind, rows.T, strict=True):
+    for label, is_real, values in zip(units.labels, units.is_real, rows.T, strict=True):
         if label not in model.encoding:
-            found[label] = values if kind == Kind.GAUSSIAN else values.astype(np.int64)
+            found[label] = values if is_real else values.astype(np.int64)
             continue
         codec = model.encoding[label]
-        values = values if kind == Kind.GAUSSIAN else np.maximum(values, 0).astype(np.int64)
+        values = values if is_real else np.maximum(values, 0).astype(np.int64)
         if isinstance(codec, Labels):
             found[label] = codec.draw(values)
         elif given is not None and label in given.cells:
             number = given.cells[codec.name].numbers()[0]
             is_whole = getattr(codec, "decimals", None) == 0 and number.is_integer()
             found[label] = np.full(len(values), int(number) if is_whole else number)
-        elif rng is not None or kind == Kind.GAUSSIAN:
+        elif rng is not None or is_real:
             found[label] = codec.draw(values, rng or np.random.default_rng(0))
         else:
             found[label] = codec.typical(np.eye(codec.unit().n_states)[values])

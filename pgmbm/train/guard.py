@@ -6,7 +6,6 @@ from pgmbm.ir.errors import DivergenceError, InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import with_parameters
 from pgmbm.ir.precision import check_normalisable
-from pgmbm.ir.unit_types import Kind
 from pgmbm.train.coordinates import Coordinates
 
 
@@ -21,7 +20,7 @@ class Guard:
             largest = float(np.abs(coordinates.values).max())
             scales = (10, largest, (abs(mean) + variance**0.5).max())
             self._limit = 100 * max(scales)
-            real = model.units.first_slot[model.units.kind == Kind.GAUSSIAN]
+            real = model.units.first_slot[model.units.is_real]
             # Hidden units have no rates, and NaN is past no bound.
             self._is_scaled = not (abs(model.notes.base_rates[real] - (0, 1)) > 0.5).any()
 

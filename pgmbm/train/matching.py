@@ -12,7 +12,6 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import split
 from pgmbm.ir.printer import format_scope
 from pgmbm.ir.terms import Scope, product_scopes
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, State
 from pgmbm.train.history import MomentCheck
 
@@ -55,10 +54,10 @@ def _gaps_in_errors(model: Model, clamped: Array, free: Array, n_rows: float) ->
     units = model.units
     assert model.notes.base_rates is not None
     mean, variance = model.notes.base_rates.T
-    kind = units.kind[units.slot_unit]
+    may_be_negative = (units.is_spin | units.is_real)[units.slot_unit]
     real_square = mean**2 + variance
     real_square[units.first_slot[units.gaussians]] = split(model, clamped)[1]
-    slot_square = np.where(kind == Kind.GAUSSIAN, real_square, 1)
+    slot_square = np.where(units.is_real[units.slot_unit], real_square, 1)
 
     middle = (clamped + free) / 2
     mean_square = middle.copy()  # an indicator is its own square
@@ -66,7 +65,7 @@ def _gaps_in_errors(model: Model, clamped: Array, free: Array, n_rows: float) ->
     scale = np.ones(len(middle))  # of one row's statistic
     scales, square_scales = split(model, scale)
     for group, part, size in zip(model.products.values(), parts, scales, strict=False):
-        is_signed = np.isin(kind[group.index], (Kind.SPIN, Kind.GAUSSIAN)).any(axis=1)
+        is_signed = may_be_negative[group.index].any(axis=1)
         part[is_signed] = size[is_signed] = slot_square[group.index[is_signed]].prod(axis=1)
     gaussian_mean = np.nan_to_num(mean[units.first_slot[units.gaussians]])
     square_scales[:] = squares**2
@@ -81,14 +80,14 @@ def _unbounded(model: Model, moments: Array) -> Array:
     `moments` is NaN for a parameter that was not trained.
     """
     units = model.units
-    is_plain = (units.role == Role.VISIBLE) & (units.kind != Kind.GAUSSIAN)
+    is_plain = (units.role == Role.VISIBLE) & ~units.is_real
     found = np.zeros(len(moments), bool)
     masks, parts = split(model, found)[0], split(model, moments)[0]
     by_order = dict(zip(model.products, parts, strict=False))
     for group, mask in zip(model.products.values(), masks, strict=False):
         rows = np.flatnonzero(is_plain[units.slot_unit[group.index]].all(axis=1))
         index, moment = group.index[rows], by_order[group.order][rows]
-        is_spin = units.kind[units.slot_unit[index]] == Kind.SPIN
+        is_spin = units.is_spin[units.slot_unit[index]]
         mask[rows] = (moment > 1 - _ROUNDING) | (moment < _ROUNDING - is_spin.any(axis=1))
         if len(rows) and group.order <= _MAX_TABULATED_ORDER:
             shares = _joint_shares(model, by_order, index, is_spin)

@@ -15,7 +15,6 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.memory import require_room
 from pgmbm.ir.parameters import parameters
 from pgmbm.ir.rows import count_missing
-from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import Plan, lower, lower_for_holding
 from pgmbm.train.estimator import Batch, Job
@@ -177,5 +176,5 @@ class MonteCarlo(ABC):
 
 
 def _gaussian_squares(plan: Plan) -> Array:
-    is_gaussian = plan.layout.units.kind[plan.summed] == Kind.GAUSSIAN
+    is_gaussian = plan.layout.units.is_real[plan.summed]
     return plan.layout.square[plan.summed[is_gaussian]]

@@ -12,7 +12,6 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.parameters import parameters, split, with_parameters
 from pgmbm.ir.rows import Rows, row_chunks, take
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role
 
 
@@ -45,7 +44,7 @@ def require_allowed(model: Model, rows: Rows) -> None:
     for group in model.table_groups:
         is_hard = (group.weights == -np.inf).reshape(len(group), -1).any(axis=1)
         hard = group.take(is_hard & (column[group.index] >= 0).all(axis=1))
-        lowest = np.where(units.kind[hard.index] == Kind.SPIN, -1, 0)
+        lowest = units.low[hard.index]
         for chunk in row_chunks(len(rows), hard.index.size + len(units)) if len(hard) else ():
             values = rows[chunk][:, column[hard.index]].astype(float)
             is_whole = ((values == lowest) | ((values > 0) & (values % 1 == 0))).all(axis=2)
@@ -73,7 +72,7 @@ def with_data_biases(model: Model, n_rows: int) -> Model:
     assert model.notes.base_rates is not None
     units, rates = model.units, model.notes.base_rates[:, :1]
     fields = np.full(units.n_slots, np.nan)
-    chosen = np.flatnonzero((units.role == Role.VISIBLE) & (units.kind != Kind.GAUSSIAN))
+    chosen = np.flatnonzero((units.role == Role.VISIBLE) & ~units.is_real)
     for kind, _, slots in units.batches(chosen):
         none = np.zeros((*slots.shape, 1))
         # One more row, spread over all states, keeps the bias of an unseen state finite.

@@ -14,7 +14,6 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.factors import Factors, row_keys, rows_in
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.parameters import parameters, split
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.train.centring import partner_means
 from pgmbm.train.estimator import Batch
@@ -50,11 +49,12 @@ def rewired(learner: Learner, fraction: float, batches: Iterable[Batch], k: int)
 
 def _deviations(model: Model, means: Array) -> Array:
     units = model.units
-    kind = units.kind[units.slot_unit]
     assert model.notes.base_rates is not None
     real = np.fmax(model.notes.base_rates[:, 1], units.sigma[units.slot_unit] ** 2)
-    discrete = np.where(kind == Kind.SPIN, 1, means) - means**2
-    return np.sqrt(np.where(kind == Kind.GAUSSIAN, real, discrete.clip(min=0) + _LEAST_VARIANCE))
+    discrete = units.slot_variances(means)
+    return np.sqrt(
+        np.where(units.is_real[units.slot_unit], real, discrete.clip(min=0) + _LEAST_VARIANCE)
+    )
 
 
 def _candidates(units: Units, group: Factors, rng: np.random.Generator) -> Factors:
@@ -74,7 +74,7 @@ def _candidates(units: Units, group: Factors, rng: np.random.Generator) -> Facto
     index.sort(axis=1)
     is_new = (np.diff(units.slot_unit[index], axis=1) > 0).all(axis=1)
     # A product of two Gaussians could leave Z without bound.
-    is_new &= (units.kind[units.slot_unit[index]] == Kind.GAUSSIAN).sum(axis=1) < 2
+    is_new &= units.is_real[units.slot_unit[index]].sum(axis=1) < 2
     index = index[is_new & ~rows_in(index, group.index)]
     return Factors.of(index[np.unique(row_keys(index)[0], return_index=True)[1]], 0.0)
 

@@ -11,7 +11,6 @@ from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.rows import Rows, chunks, columns_of, mapped
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 
 
@@ -33,7 +32,7 @@ def standardised(model: Model, rows: Rows) -> tuple[Model, Rows, Scaling]:
     if any(group.frozen.any() for group in model.products.values()):
         raise InvalidValueError("standardize would change frozen weights; scale the data yourself")
     units, observed = model.units, model.units.observed
-    is_real = units.kind[observed] == Kind.GAUSSIAN
+    is_real = units.is_real[observed]
     rates = slot_rates(units.take(observed[is_real]), columns_of(rows, is_real), np.ones(len(rows)))
     mean, deviation = np.nan_to_num(rates[:, 0]), np.sqrt(rates[:, 1])
     back = Scaling(np.zeros(len(units)), np.ones(len(units)))

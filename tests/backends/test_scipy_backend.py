@@ -7,7 +7,7 @@ import pgmbm
 from pgmbm import Model, Unit, backends
 from pgmbm.backends.interface import Start
 from pgmbm.backends.scipy.sites import Site, cohorts
-from pgmbm.ir.unit_types import TwoState
+from pgmbm.ir.unit_types import Binary, Spin
 from pgmbm.lower.plan import lower
 
 
@@ -16,7 +16,7 @@ from pgmbm.lower.plan import lower
 def test_bulk_draws_have_their_chances_even_within_one_byte(low, dtype):
     chances, count = np.array([0, 1e-4, 1 / 256, 0.006, 0.3, 0.5, 0.999, 1]), 1_000_001
     means = np.tile(low + (1 - low) * chances, (count, 1)).astype(dtype).T
-    drawn = TwoState(low).draw_about(means, means, np.random.default_rng(0))
+    drawn = (Spin() if low else Binary()).draw_about(means, means, np.random.default_rng(0))
     assert drawn.dtype == dtype
     assert np.isin(drawn, [low, 1]).all()
     errors = np.abs((drawn == 1).mean(axis=1) - chances)

@@ -13,7 +13,7 @@ from pgmbm.backends.scipy.sites import Cohort, Fields, Selection, Site, cohorts
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.energy import products_at
 from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.unit_types import Categorical, Gaussian, TwoState
+from pgmbm.ir.unit_types import TwoState
 from pgmbm.lower.layout import Terms
 from pgmbm.lower.plan import Plan
 
@@ -79,7 +79,7 @@ class ScipyKernels(Kernels[Chains]):
             given = np.ascontiguousarray(
                 Selection(columns[cohort.units, None]).of(rows), np.float32
             )
-            if isinstance(cohort.type, Categorical):
+            if cohort.type.is_one_hot:
                 given = given == np.arange(cohort.slots.shape[1])[:, None]
             elif draw and isinstance(cohort.type, TwoState):
                 given = cohort.type.draw_about(given, given, chains.rng)
@@ -217,7 +217,7 @@ class ScipyKernels(Kernels[Chains]):
             yield Site(cohort, field, self._precision(cohort, weights), constant)
 
     def _precision(self, cohort: Cohort, weights: Array) -> Any:
-        if isinstance(cohort.type, Gaussian):
+        if cohort.type.is_real:
             return -2 * weights[self._layout.square[cohort.units], None, None]
         return 0.0
 

@@ -10,7 +10,7 @@ from pgmbm.backends.interface import Start
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.energy import products_at
 from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.unit_types import Gaussian, TwoState, UnitType
+from pgmbm.ir.unit_types import Binary, TwoState, UnitType
 from pgmbm.lower.layout import Layout
 from pgmbm.lower.plan import Incidences, Plan
 
@@ -52,9 +52,6 @@ class Fields:
             self._dense.fill_fields(self._feeds, weights, values, from_blocks)
             fields += from_blocks[self.rows]
         return fields
-
-
-_BINARY = TwoState(low=0)
 
 
 class Selection:
@@ -113,13 +110,13 @@ class Site(NamedTuple):
         if start is not None:
             if (own := self._own(start.field)).any():
                 field += (1 - beta) * own
-            if isinstance(self.cohort.type, Gaussian):
+            if self.cohort.type.is_real:
                 precision = precision + (1 - beta) * self._own(start.precision)
         return Site(self.cohort, field, precision, beta * self.constant)
 
     def log_normalisers(self) -> Array:
         # A Gaussian's grows as the square of its mean, which float32 cannot take differences of.
-        field = self.field.astype(float) if isinstance(self.cohort.type, Gaussian) else self.field
+        field = self.field.astype(float) if self.cohort.type.is_real else self.field
         return self.cohort.type.log_normaliser(field, self.precision) + self.constant
 
     def gain(self, before: float, beta: float, start: Start, means: Array) -> Array:
@@ -128,7 +125,7 @@ class Site(NamedTuple):
         A binary unit whose field rises by d gains -log(1 + mean (exp(-d) - 1)). That is half the
         work of two normalisers, but loses digits unless d is small.
         """
-        if self.cohort.type == _BINARY and self.cohort.mirror is None:
+        if isinstance(self.cohort.type, Binary) and self.cohort.mirror is None:
             own = self._own(start.field)
             falls = (before - beta) * (self.field - own if own.any() else self.field)
             if max(falls.max(), -falls.min()) < 1:

@@ -13,7 +13,6 @@ from pgmbm.ir.data import user_states
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, with_parameters
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.lower.rewriting import with_cheapest_factors
 from pgmbm.passes.decimation import Rewrite, maximise_low_degree
@@ -85,7 +84,7 @@ def _lowest_conceivable(model: Model) -> float:
     units = model.units
     if len(units.gaussians):
         return -math.inf
-    is_spin = units.kind[units.slot_unit] == Kind.SPIN
+    is_spin = units.is_spin[units.slot_unit]
     score = model.offset
     for group in model.products.values():
         least = -1 * is_spin[group.index].any(axis=1)

@@ -7,7 +7,6 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.plan import Plan
 
 # Kernels hold inverse temperatures in float32.
@@ -86,13 +85,12 @@ def move_costs(plan: Plan, weights: Array, slot_values: Array) -> Array:
     everywhere = Fields(plan, plan.free)
     fields[everywhere.rows] = everywhere(weights, values)
 
-    kind = units.kind[units.slot_unit]
     own, field = values[: layout.ones], fields[: layout.ones]
-    gap = field * np.where(kind == Kind.SPIN, 2, 1)[:, None]
+    gap = field * (1 - units.low)[units.slot_unit, None]
     gap[units.first_slot[mirrored]] += fields[high] - fields[low]
-    flips = np.where(own > 0, gap, -gap)[(kind == Kind.SPIN) | (kind == Kind.BINARY)]
+    flips = np.where(own > 0, gap, -gap)[units.is_two_state[units.slot_unit]]
     present = np.add.reduceat(own * field, units.first_slot)[units.slot_unit]
     # Of a category's moves only the cheapest counts, so that every unit has one vote.
     others = np.minimum.reduceat(np.where(own > 0, np.inf, present - field), units.first_slot)
-    changes = others[(units.kind == Kind.CATEGORICAL) & (units.n_states > 1)]
+    changes = others[units.is_one_hot & (units.n_states > 1)]
     return np.append(flips, changes)

@@ -11,7 +11,6 @@ from pgmbm.ir.energy import energies, products_at
 from pgmbm.ir.errors import warn
 from pgmbm.ir.model import Model
 from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.unit_types import Kind
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +67,7 @@ def judge(
 
 def quick_energies(model: Model, states: Array) -> Array:
     """`energies`, with products of bits and spins in bytes: else it can outlast the annealing."""
-    if model.table_groups or not np.isin(model.units.kind, [Kind.BINARY, Kind.SPIN]).all():
+    if model.table_groups or not model.units.is_two_state.all():
         return energies(model, states)
     values = np.ascontiguousarray(states.astype(np.int8).T)
     score = np.full(len(states), float(model.offset))

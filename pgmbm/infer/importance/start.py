@@ -9,7 +9,6 @@ from pgmbm.infer.importance.path import Path
 from pgmbm.infer.sampler import Piece, Sampler, neutral_start
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.rows import Rows
-from pgmbm.ir.unit_types import Gaussian
 
 _MIN_STEPS, _STEP_SHARE = 30, 1 / 16
 # Means are mixed with uniform ones, so that no state is out of the start's reach.
@@ -60,7 +59,7 @@ def _at_means(sampler: Sampler, rates: Array, smoothing: float) -> Start:
         own = precision[batch.slots, None]
         neutral = batch.type.mean(np.zeros_like(mean), own)
         lean = np.nan_to_num(mean - neutral)
-        if isinstance(batch.type, Gaussian):
+        if batch.type.is_real:
             own = 1 / np.fmax(variance, 1 / own)
         else:
             lean *= 1 - smoothing

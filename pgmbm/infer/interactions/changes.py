@@ -14,7 +14,6 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import evidence_arrays
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role
 
 #: In place of a change, or of a hidden slot.
@@ -65,13 +64,13 @@ def changes_about(model: Model, given: Mapping[Any, Any] | None) -> Changes:
             f"{units.label(hidden[0])!r} is hidden and is summed out, so it has no reference value"
         )
     reference[chosen] = values
-    counts = np.where(units.kind == Kind.GAUSSIAN, 1, units.n_states - 1)
+    counts = np.where(units.is_real, 1, units.n_states - 1)
     counts[units.hidden] = 0
     unit = np.repeat(np.arange(len(units)), counts)
     rank = np.arange(len(unit)) - (np.cumsum(counts) - counts)[unit]
-    kind, old = units.kind[unit], reference[unit]
+    old = reference[unit]
     value = np.select(
-        [kind == Kind.GAUSSIAN, kind == Kind.SPIN], [old + step[unit], -old], rank + (rank >= old)
+        [units.is_real[unit], units.is_spin[unit]], [old + step[unit], -old], rank + (rank >= old)
     )
     return Changes(reference, unit, value)
 
@@ -79,17 +78,17 @@ def changes_about(model: Model, given: Mapping[Any, Any] | None) -> Changes:
 def _usual_state(model: Model) -> tuple[Array, Array]:
     """The training data's modes, means and standard deviations; else first states, 0 and sigma."""
     units, rates = model.units, model.notes.base_rates
-    state, step = -1.0 * (units.kind == Kind.SPIN), units.sigma.copy()
+    state, step = units.low.astype(float), units.sigma.copy()
     if rates is not None:
         mean, variance = rates.T
         known = units.observed[~np.isnan(mean[units.first_slot[units.observed]])]
         for batch in units.batches(known):
-            means, kind = mean[batch.slots], units.kind[batch.units[0]]
-            if kind == Kind.GAUSSIAN:
+            means = mean[batch.slots]
+            if batch.type.is_real:
                 deviation = np.sqrt(variance[batch.slots[:, 0]])
                 state[batch.units] = means[:, 0]
                 step[batch.units] = np.where(deviation > 0, deviation, step[batch.units])
-            elif kind == Kind.CATEGORICAL:
+            elif batch.type.is_one_hot:
                 state[batch.units] = means.argmax(axis=1)
             else:
                 low = state[batch.units]
@@ -129,7 +128,7 @@ def _slots_in_changes(model: Model, changes: Changes) -> csr_array:
     base = units.slot_values(changes.reference[None])[0]
     base[units.slots(units.hidden)] = 1
     first, old, column = units.first_slot[unit], changes.reference[unit], np.arange(len(unit)) + 1
-    has_states = units.kind[unit] == Kind.CATEGORICAL
+    has_states = units.is_one_hot[unit]
     entered = (first + has_states * changes.value).astype(np.int64)
     left = (first + old)[has_states].astype(np.int64)
     values = [base, np.where(has_states, 1, changes.value - old), np.full(len(left), -1)]

@@ -11,7 +11,6 @@ from pgmbm.infer.query import Query
 from pgmbm.ir.arguments import whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Label
 from pgmbm.passes import ToProducts
 
@@ -109,7 +108,7 @@ def interactions(
 
 
 def _value(model: Model, unit: int, value: float) -> Any:
-    return float(value) if model.units.kind[unit] == Kind.GAUSSIAN else int(value)
+    return float(value) if model.units.is_real[unit] else int(value)
 
 
 def _shown(value: Any) -> str:

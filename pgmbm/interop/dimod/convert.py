@@ -12,7 +12,6 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble, require_numeric
 from pgmbm.ir.terms import product_scopes
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Group, Unit, Units, as_label
 from pgmbm.passes.basis import ToProducts
 
@@ -95,7 +94,7 @@ def to_polynomial(model: Model) -> Any:
 
 
 def require_two_states(model: Model) -> None:
-    if len(others := np.flatnonzero(~np.isin(model.units.kind, [Kind.BINARY, Kind.SPIN]))):
+    if len(others := np.flatnonzero(~model.units.is_two_state)):
         raise InvalidValueError(
             f"dimod has only bits and spins, but {model.units.label(others[0])!r} is "
             f"{model.units.describe(others[0]).type}"
@@ -105,7 +104,7 @@ def require_two_states(model: Model) -> None:
 def _as_products(model: Model) -> tuple[Model, str]:
     require_numeric(model)
     require_two_states(model)
-    is_spin = model.units.kind == Kind.SPIN
+    is_spin = model.units.is_spin
     if is_spin.any() and not is_spin.all():
         raise InvalidValueError(
             "a dimod model has one type of variable, but this one has both bits and spins; "

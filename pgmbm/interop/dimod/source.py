@@ -12,7 +12,6 @@ from pgmbm.ir.condition import at_temperature
 from pgmbm.ir.energy import products_at
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model
-from pgmbm.ir.unit_types import Kind
 from pgmbm.passes.basis import ToProducts, ToSpin
 
 # The share of its evidence that the estimate of beta keeps from one step to the next.
@@ -61,7 +60,7 @@ class SamplerSource:
                 f"sampler's h_range or j_range, so it was scaled down and its samples are too hot; "
                 f"give fit a smaller weight_bound and bias_bound",
             )
-        is_bit = model.units.kind == Kind.BINARY
+        is_bit = model.units.is_bit
         return np.where(is_bit, states > 0, states), counts / counts.sum()
 
     @property
@@ -149,7 +148,7 @@ def _as_spins(model: Model) -> Model:
             f"given; train models with inputs by another method"
         )
     model = ToProducts().apply(model) if model.table_groups else model
-    return ToSpin().apply(model) if (model.units.kind == Kind.BINARY).any() else model
+    return ToSpin().apply(model) if model.units.is_bit.any() else model
 
 
 def _flip_costs(spins: Model, states: Array) -> Array:

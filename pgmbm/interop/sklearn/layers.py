@@ -13,7 +13,7 @@ from pgmbm.interop.sklearn.base import dense
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.unit_types import UNIT_TYPES, Kind
+from pgmbm.ir.unit_types import Binary, UnitType
 
 #: A row's pseudo-likelihood is summed over this many columns at most.
 SCORED_COLUMNS = 64
@@ -25,7 +25,7 @@ class Layers(NamedTuple):
     hidden_biases: Array
     visible_biases: Array
     sigma: Array
-    kind: Kind
+    visible: UnitType
 
     @classmethod
     def of(cls, model: Model) -> "Layers":
@@ -37,19 +37,19 @@ class Layers(NamedTuple):
         weights[index[:, 1] - n_visible, index[:, 0]] = values
         visible_biases, hidden_biases = np.split(biases, [n_visible])
         sigma = units.sigma[:n_visible].copy()
-        return cls(weights, hidden_biases, visible_biases, sigma, Kind(units.kind[0]))
+        return cls(weights, hidden_biases, visible_biases, sigma, units.type_of(0))
 
     def hidden_fields(self, X: Any) -> Array:
         return X @ self.weights.T + self.hidden_biases
 
     def draw_hidden(self, X: Any, rng: np.random.Generator) -> Array:
-        return _draw(Kind.BINARY, self.hidden_fields(X), np.ones(1), rng)
+        return _draw(Binary(), self.hidden_fields(X), np.ones(1), rng)
 
     def draw_visible(self, hidden: Array, rng: np.random.Generator) -> Array:
-        return _draw(self.kind, hidden @ self.weights + self.visible_biases, self.sigma, rng)
+        return _draw(self.visible, hidden @ self.weights + self.visible_biases, self.sigma, rng)
 
     def scores(self, X: Any) -> Array:
-        score = self._log_weights if self.kind == Kind.GAUSSIAN else self._pseudo_likelihoods
+        score = self._log_weights if self.visible.is_real else self._pseudo_likelihoods
         width = max(X.shape[1], SCORED_COLUMNS * len(self.weights))
         return np.concatenate([score(dense(X[rows])) for rows in row_chunks(X.shape[0], width)])
 
@@ -65,7 +65,7 @@ class Layers(NamedTuple):
         # The row itself picks its columns, so its score does not depend on the rows beside it.
         first = (rows > 0.5) @ np.random.default_rng(0).integers(width, size=width)
         columns = (first[:, None] + np.arange(count) * width // count) % width
-        flips = (self.kind == Kind.BINARY) - 2 * np.take_along_axis(rows, columns, axis=1)
+        flips = 1 + self.visible.low - 2 * np.take_along_axis(rows, columns, axis=1)
         fields = self.hidden_fields(rows)[:, None]
         gains = _log_sum(fields + flips[..., None] * self.weights.T[columns]) - _log_sum(fields)
         return width * log_expit(-gains - flips * self.visible_biases[columns]).mean(axis=1)
@@ -73,9 +73,9 @@ class Layers(NamedTuple):
 
 def _log_sum(fields: Array) -> Array:
     """Over the states of the hidden units, whose fields are along the last axis."""
-    logs = UNIT_TYPES[Kind.BINARY].log_normaliser(fields[:, None], np.ones(1))
+    logs = Binary().log_normaliser(fields[:, None], np.ones(1))
     return logs.sum(axis=-1)
 
 
-def _draw(kind: Kind, fields: Array, sigma: Array, rng: np.random.Generator) -> Array:
-    return UNIT_TYPES[kind].draw(fields.T[:, None], sigma[:, None, None] ** -2, rng)[:, 0].T
+def _draw(unit_type: UnitType, fields: Array, sigma: Array, rng: np.random.Generator) -> Array:
+    return unit_type.draw(fields.T[:, None], sigma[:, None, None] ** -2, rng)[:, 0].T

@@ -22,7 +22,8 @@ from pgmbm.interop.sklearn.layers import Layers
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import one_of
 from pgmbm.ir.model import Model
-from pgmbm.ir.units import KINDS, Unit
+from pgmbm.ir.unit_types import type_named
+from pgmbm.ir.units import Unit
 
 #: Each type's share of `learning_rate`. Spins move twice as far as bits, and Gaussians' steps
 #: feed back on themselves.
@@ -147,7 +148,7 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
     @property
     def _layers(self) -> Layers:
         biases = self.intercept_hidden_, self.intercept_visible_
-        return Layers(self.components_, *biases, self.sigma_, KINDS[self.visible_])
+        return Layers(self.components_, *biases, self.sigma_, type_named(self.visible_))
 
     def _start(self, X: Any, rng: np.random.Generator) -> tuple[Model, Any]:
         self._check_parameters()

@@ -16,8 +16,7 @@ from pgmbm.io.text import FilePath, write_lines
 from pgmbm.ir.errors import FileError
 from pgmbm.ir.model import Model
 from pgmbm.ir.notes import Notes
-from pgmbm.ir.unit_types import Kind
-from pgmbm.ir.units import KINDS, Group, Unit, Units
+from pgmbm.ir.units import Group, Unit, Units
 
 VARTYPE = re.compile(rb"(?m)^[^#\n]*+#[^\n]*?vartype[ \t]*[=:][ \t]*(\w*)", re.IGNORECASE)
 
@@ -57,15 +56,15 @@ def _unit_type(tokens: Tokens, settled: str | None) -> str:
 
 def write_model(model: Model, path: FilePath, unit_type: str | None = None) -> None:
     """Labels are kept if all are whole numbers from 0 up; else units are numbered in order."""
-    kinds = (KINDS[unit_type],) if unit_type else (Kind.SPIN, Kind.BINARY)
-    require_quadratic(model, "COO", kinds)
+    types = (unit_type,) if unit_type else ("spin", "binary")
+    require_quadratic(model, "COO", types)
     is_numbered = all(isinstance(label, int) and 0 <= label < 2**53 for label in model.labels)
     numbers = np.array(model.labels, np.int64) if is_numbered else np.arange(model.n_units)
     (biased, biases), (pairs, weights) = model.factors(1), model.factors(2)
     # A unit in no factor needs a line too, or it would be lost.
     lone = np.setdiff1d(np.arange(model.n_units), np.union1d(biased, pairs))
     linear = np.append(biased, lone)[:, None][:, [0, 0]]
-    kind = Kind(model.units.kind[0]) if model.n_units else kinds[0]
+    vartype = model.units.type_of(0).name if model.n_units else types[0]
     lines = lines_of(numbers[linear], np.append(biases, np.zeros(len(lone))))
-    comments = [f"# vartype={kind.name}", *offset_lines(model, "#")]
+    comments = [f"# vartype={vartype.upper()}", *offset_lines(model, "#")]
     write_lines(path, [*comments, *lines, *lines_of(numbers[pairs], weights)])

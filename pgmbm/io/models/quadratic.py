@@ -9,7 +9,6 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, require_numeric
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role
 
 _OFFSET = re.compile(rb"(?im)^[ \t]*[c#][ \t]+energy[ \t]+offset[ \t]*=(.*)|^.+")
@@ -41,13 +40,14 @@ def lines_of(pairs: Array, weights: Array) -> list[str]:
     return [f"{i} {j} {bias}" for (i, j), bias in zip(pairs.tolist(), biases, strict=True)]
 
 
-def require_quadratic(model: Model, name: str, kinds: tuple[Kind, ...]) -> None:
-    """Refuse a model that the format `name`, whose units are all of one of `kinds`, would alter."""
+def require_quadratic(model: Model, name: str, allowed: tuple[str, ...]) -> None:
+    """Refuse a model that the format `name` would alter. It holds one of the `allowed` types."""
     require_numeric(model)
     units = model.units
-    types = " or ".join(f"all {kind.name.lower()}" for kind in kinds)
+    types = " or ".join(f"all {each}" for each in allowed)
+    found = {each.name for each in units.types}
     for is_faulty, fault in (
-        (not any((units.kind == kind).all() for kind in kinds), f"units that are not {types}"),
+        (not any(found <= {each} for each in allowed), f"units that are not {types}"),
         ((units.role == Role.INPUT).any(), "input units"),
         (model.table_groups, "tables"),
         (max(model.products, default=0) > 2, "factors above order 2"),

@@ -11,7 +11,6 @@ from pgmbm.io.models.tokens import read_tokens
 from pgmbm.io.text import FilePath, write_lines
 from pgmbm.ir.model import Model
 from pgmbm.ir.notes import Notes
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Group, Unit, Units
 
 _HEADER = "p qubo 0 maxNodes nNodes nCouplers"
@@ -37,7 +36,7 @@ def read_model(path: FilePath) -> Model:
 
 def write_model(model: Model, path: FilePath) -> None:
     """Units are numbered from 0, in order."""
-    require_quadratic(model, "QUBO", (Kind.BINARY,))
+    require_quadratic(model, "QUBO", ("binary",))
     (nodes, biases), (couplers, weights) = model.factors(1), model.factors(2)
     header = f"p qubo 0 {model.n_units} {len(nodes)} {len(couplers)}"
     terms = [*lines_of(nodes[:, [0, 0]], biases), *lines_of(couplers, weights)]

@@ -21,7 +21,7 @@ from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.factors import Factors, row_keys
 from pgmbm.ir.model import Model, require_numeric
 from pgmbm.ir.slots import slot_profiles
-from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.unit_types import Binary, Categorical
 from pgmbm.ir.units import Group, Label, Role, Unit, Units
 
 _MAX_SCOPE = 32
@@ -57,7 +57,7 @@ def read_model(path: FilePath) -> Model:
             entries = _log_entries(tokens, positions).reshape(-1, *shape)
             tables.append(Factors.of(index[alike], entries))
 
-    kind = np.where(n_states == 2, Kind.BINARY, Kind.CATEGORICAL).astype(np.uint8)
+    kind = np.where(n_states == 2, Binary.code, Categorical.code).astype(np.uint8)
     units = Units.uniform(Group("x", range(n_units)), Unit(), n_units)
     return tokens.model(units.with_columns(kind=kind, n_states=n_states), tables=tables)
 
@@ -199,7 +199,7 @@ def _require_writable(model: Model) -> None:
     require_numeric(model)
     units = model.units
     for unfit, what in (
-        (units.kind == Kind.GAUSSIAN, "Gaussian"),
+        (units.is_real, "Gaussian"),
         (units.role == Role.INPUT, "an input"),
     ):
         if unfit.any():
@@ -268,7 +268,7 @@ def format_marginals(marginals: Sequence[Array]) -> str:
 
 def format_state(model: Model, state: Any) -> str:
     """A MAP result, from the values of all units."""
-    if (model.units.kind == Kind.GAUSSIAN).any():
+    if model.units.is_real.any():
         raise InvalidValueError("a UAI result cannot hold the value of a Gaussian unit")
     rows, _ = full_states(model.units, state)
     return f"MAP\n{_line([model.n_units, *model.units.state_numbers(rows[0]).tolist()])}\n"

@@ -18,7 +18,6 @@ from pgmbm.ir.factors import Factors
 from pgmbm.ir.graphs.libraries import PlainGraph
 from pgmbm.ir.symbols import as_weights
 from pgmbm.ir.terms import slot_of
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import State, Units
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ def draw(model: Model) -> PlainGraph:
         nodes["table"] += group.weights.tolist() if is_table else nothing
         links["axis"] += list(range(group.order)) * len(group) if is_table else [None] * scopes.size
         states = (group.index - units.first_slot[scopes]).astype(object)
-        states[is_table | (units.kind[scopes] != Kind.CATEGORICAL)] = None
+        states[is_table | ~units.is_one_hot[scopes]] = None
         links["state"] += states.ravel().tolist()
     nodes["bipartite"] = [int(kind != "unit") for kind in nodes["kind"]]
     stem = "factor"

@@ -15,7 +15,6 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors, row_keys
 from pgmbm.ir.graphs.libraries import PlainGraph
 from pgmbm.ir.slots import slot_choices
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ def _weights_of(model: Model, scopes: Array) -> list[Any]:
     units = model.units
     index, weights = model.factors(scopes.shape[1])
     owners = units.slot_unit[index]
-    is_plain = (units.kind[owners] != Kind.CATEGORICAL).all(axis=1)
+    is_plain = (~units.is_one_hot[owners]).all(axis=1)
     keys, wanted = row_keys(scopes, owners[is_plain])
     found = np.full(len(scopes), None, object)
     found[np.searchsorted(keys, wanted)] = weights[is_plain]
@@ -56,7 +55,7 @@ def read(graph: PlainGraph, units: Units) -> list[Factors]:
 
 
 def _over_slots(units: Units, group: Factors) -> Factors:
-    is_ambiguous = (units.kind[group.index] == Kind.CATEGORICAL) & (group.weights != 0)[:, None]
+    is_ambiguous = units.is_one_hot[group.index] & (group.weights != 0)[:, None]
     if is_ambiguous.any():
         raise InvalidValueError(
             f"{units.label(group.index[is_ambiguous][0])!r} is categorical and has a weight for "

@@ -12,7 +12,8 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.graphs import factor, primal
 from pgmbm.ir.graphs.libraries import PlainGraph, as_igraph, as_networkx, unpack
-from pgmbm.ir.units import KINDS, ROLES, Group, Label, Role, Unit, Units, as_label
+from pgmbm.ir.unit_types import type_named, types_by_name
+from pgmbm.ir.units import ROLES, Group, Label, Role, Unit, Units, as_label
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
@@ -27,9 +28,7 @@ def read(
     plain = unpack(graph)
     view = plain.attributes.get("pgmbm")
     is_unit = factor.unit_mask(plain) if view == "factor" else np.ones(len(plain.labels), bool)
-    units = _read_units(
-        plain, np.flatnonzero(is_unit).tolist(), one_of("unit type", unit_type, KINDS)
-    )
+    units = _read_units(plain, np.flatnonzero(is_unit).tolist(), type_named(unit_type).name)
     role = units.role.copy()
     role[units.select(hidden)] = Role.HIDDEN  # type: ignore[arg-type]
     units = units.with_columns(role=role)
@@ -55,7 +54,7 @@ def _draw(model: Model, view: str) -> PlainGraph:
         "type": [unit.type for unit in described],
         "role": [unit.role for unit in described],
         "states": [unit.states for unit in described],
-        "sigma": [unit.sigma if unit.type == "gaussian" else None for unit in described],
+        "sigma": [unit.sigma if not unit.n_states else None for unit in described],
         "group": [units.groups[number].name or None for number in units.group.tolist()],
     }
     padding = [None] * (len(graph.labels) - len(units))
@@ -70,14 +69,16 @@ def _read_units(graph: PlainGraph, nodes: list[int], unit_type: str) -> Units:
     types, roles, states = map(graph.node_values, ("type", "role", "states"))
     sigmas = graph.node_values("sigma", 1.0)
     described: dict[Label, Unit] = {}
+    known = types_by_name()
     for node in nodes:
         # Other graphs use these attribute names for other things, such as igraph's bipartite type.
-        kind = types[node] if str(types[node]) in KINDS else unit_type
+        kind = types[node] if str(types[node]) in known else unit_type
         role = roles[node] if str(roles[node]) in ROLES else "visible"
         if (label := as_label(graph.labels[node])) in described:
             raise InvalidValueError(f"two nodes of the graph are named {label!r}")
-        n_states = states[node] if kind == "categorical" else None
-        described[label] = Unit(kind, role, n_states, sigmas[node] if kind == "gaussian" else 1.0)
+        taken = known[kind].parameters
+        n_states = states[node] if "states" in taken else None
+        described[label] = Unit(kind, role, n_states, sigmas[node] if "sigma" in taken else 1.0)
     units = Units.listed(described)
     if "pgmbm" not in graph.attributes or not nodes:
         return units

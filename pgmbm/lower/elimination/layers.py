@@ -13,7 +13,6 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.lower.elimination.fold import distinct_rows
 
@@ -94,21 +93,20 @@ def split_layers(model: Model, in_core: Array) -> Layers | None:
         if len(torn) == 0:
             halves = _half(units, in_core & ~is_low, high), _half(units, is_low, low)
             return _layers(units, literals, in_core, leaf, *halves)
-        if (units.kind[torn] == Kind.GAUSSIAN).any():
+        if units.is_real[torn].any():
             break
         in_core[torn] = True
     return None
 
 
 def _literals(units: Units) -> Literals:
-    kind = units.kind[units.slot_unit]
     within = np.arange(units.n_slots) - units.first_slot[units.slot_unit]
     owner = np.repeat(np.arange(len(units)), units.n_states)
     state = np.arange(len(owner)) - (np.cumsum(units.n_states) - units.n_states)[owner]
     return Literals(
         np.concatenate([[-1], units.slot_unit, owner]),
-        np.concatenate([[0], np.where(kind == Kind.CATEGORICAL, within, 1), state]),
-        np.concatenate([[1.0], -1.0 * (kind == Kind.SPIN), np.zeros(len(owner))]),
+        np.concatenate([[0], np.where(units.is_one_hot[units.slot_unit], within, 1), state]),
+        np.concatenate([[1.0], units.low[units.slot_unit], np.zeros(len(owner))]),
     )
 
 

@@ -15,7 +15,6 @@ import numpy as np
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
-from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.elimination.cost import (
     BLAS_SECONDS,
     ELEMENT_SECONDS,
@@ -90,7 +89,7 @@ class Problem:
 
     @cached_property
     def is_gaussian(self) -> Array:
-        return self.model.units.kind == Kind.GAUSSIAN
+        return self.model.units.is_real
 
     @cached_property
     def bits(self) -> Array:

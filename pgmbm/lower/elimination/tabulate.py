@@ -10,7 +10,6 @@ import numpy as np
 from pgmbm.ir.adjacency import primal_edges, unit_scopes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
-from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.elimination.fold import distinct_rows
 
 
@@ -51,7 +50,7 @@ class Tables:
 
 def tabulate(model: Model) -> Tables:
     units = model.units
-    is_gaussian, gaussians = units.kind == Kind.GAUSSIAN, units.gaussians
+    is_gaussian, gaussians = units.is_real, units.gaussians
     lengths, scopes = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
     if len(gaussians):
         edges = primal_edges(model)
@@ -101,12 +100,11 @@ def _columns(tables: Tables) -> Iterator[tuple[Array, Array, Array]]:
         value = np.ones(len(product))
         for slot in group.index.T:
             unit = units.slot_unit[slot]
-            kind = units.kind[unit]
             stride = strides[np.searchsorted(keys, home * len(units) + unit)]
             # A Gaussian counts as a unit of one state, in which its slot is 1.
             state = entry // stride[product] % np.maximum(units.n_states[unit], 1)[product]
-            on = np.where(kind <= Kind.SPIN, 1, slot - units.first_slot[unit])
-            value *= np.where(state == on[product], 1, (-1 * (kind == Kind.SPIN))[product])
+            on = np.where(units.is_two_state[unit], 1, slot - units.first_slot[unit])
+            value *= np.where(state == on[product], 1, units.low[unit][product])
         used = value != 0
         counts = np.bincount(product[used], minlength=len(group))
         yield counts, (firsts[home][product] + entry)[used], value[used]

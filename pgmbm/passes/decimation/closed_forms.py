@@ -14,7 +14,6 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.symbols import exact
-from pgmbm.ir.unit_types import Kind
 from pgmbm.passes.decimation.discrete import require_allowed
 from pgmbm.passes.decimation.reduction import Reduction
 from pgmbm.passes.decimation.stars import star_tables
@@ -47,7 +46,7 @@ def _remove_star(
     reduction: Reduction, star: Array, scores: Array, temperature: Any, table_order: float
 ) -> None:
     units, logs = reduction.units, _Logarithms(temperature)
-    is_spin = units.kind[star[0, 0]] == Kind.SPIN
+    is_spin = units.is_spin[star[0, 0]]
     columns = scores.reshape(len(scores), -1).T
     reduced = np.array([logs.sum_over(column, is_spin) for column in columns], object)
     is_allowed = np.array([not entry.is_Number or entry.is_finite for entry in reduced])

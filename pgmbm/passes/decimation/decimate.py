@@ -13,7 +13,6 @@ from pgmbm.ir.errors import BudgetError, InvalidValueError, warn
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, require_model
 from pgmbm.ir.symbols import exact
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Selection
 from pgmbm.passes.base import Pass, Preserves
 from pgmbm.passes.decimation import closed_forms, discrete
@@ -64,7 +63,7 @@ class Decimate(Pass):
         temperature = 0.0 if self.maximize else _as_temperature(self.temperature)
         _warn_of_other_temperature(model, temperature)
         is_symbolic = not isinstance(temperature, float) or _touches_symbols(reduction, pending)
-        is_gaussian = model.units.kind == Kind.GAUSSIAN
+        is_gaussian = model.units.is_real
         self._remove_gaussians(reduction, pending & is_gaussian, temperature, is_symbolic)
         self._remove_discrete(reduction, pending & ~is_gaussian, temperature, is_symbolic)
         notes = {} if self.maximize else {"decimated_at": temperature, "objective": None}
@@ -120,7 +119,7 @@ def is_decimatable(model: Model, units: Selection | None = None) -> bool:
     That is, whether serial, parallel and star-triangle associations are found that remove them.
     """
     require_model("is_decimatable", model)
-    roles, is_gaussian = model.units.role, model.units.kind == Kind.GAUSSIAN
+    roles, is_gaussian = model.units.role, model.units.is_real
     chosen = np.flatnonzero(roles != Role.INPUT) if units is None else model.units.select(units)
     reduction = Reduction(model)
     try:

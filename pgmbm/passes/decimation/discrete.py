@@ -12,7 +12,6 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.passes.decimation.reduction import Reduction
 from pgmbm.passes.decimation.stars import star_tables
@@ -90,7 +89,7 @@ def joint_states(units: Units, scopes: Array, values: Array) -> Array:
 
 
 def _store(units: Units, centres: Array, numbers: Array, values: Array) -> None:
-    is_spin = (units.kind[centres, None] == Kind.SPIN).astype(values.dtype)
+    is_spin = units.is_spin[centres, None].astype(values.dtype)
     values[centres] = numbers.astype(values.dtype) * (1 + is_spin) - is_spin
 
 

@@ -14,7 +14,6 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.energy import products_at
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.passes.decimation.discrete import as_products, joint_states
 from pgmbm.passes.decimation.links import Links
@@ -47,7 +46,7 @@ def remove_gated_clusters(
 
 def _clusters(reduction: Reduction, pending: Array) -> Iterator[tuple[Array, Array]]:
     """Connected Gaussians that are all pending and have a switch, and their discrete neighbours."""
-    is_gaussian = reduction.units.kind == Kind.GAUSSIAN
+    is_gaussian = reduction.units.is_real
     is_gated = np.zeros_like(pending)
     for scopes in reduction.scopes():
         if scopes.shape[1] > 2:

@@ -15,7 +15,6 @@ from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.symbols import as_weights, exact, symbol_names
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 from pgmbm.passes.decimation.closed_forms import ENTRIES_PER_PART
 from pgmbm.passes.decimation.links import Links, pairs_within
@@ -78,14 +77,14 @@ def _check_budget(units: Units, fields: Fields, budget: int) -> None:
 def _widen_neighbours(reduction: Reduction, fields: Fields) -> Array:
     """Move squares of Gaussian neighbours into their sigmas. Returns which terms held one."""
     units = reduction.units
-    kinds = np.where(fields.slots < 0, Kind.SPIN, units.kind[units.slot_unit[fields.slots]])
-    rows, columns = np.nonzero(kinds == Kind.GAUSSIAN)
+    is_member, owners = fields.slots >= 0, units.slot_unit[fields.slots]
+    rows, columns = np.nonzero(is_member & units.is_real[owners])
     unit, neighbour = fields.unit[rows], units.slot_unit[fields.slots[rows, columns]]
     _, pair, count = np.unique(
         unit * len(units) + neighbour, return_inverse=True, return_counts=True
     )
     # Spins square to 1, so they alone may gate a coupling, and only one way.
-    is_gated = ((kinds[rows] != Kind.SPIN).sum(axis=1) > 1) | (count[pair] > 1)
+    is_gated = ((is_member & ~units.is_spin[owners])[rows].sum(axis=1) > 1) | (count[pair] > 1)
     weights = fields.weights[rows]
     is_symbolic = np.zeros(len(rows), bool)
     if weights.dtype == object:

@@ -12,7 +12,6 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.factors import equal_rows
 from pgmbm.ir.indexing import are_among, distinct, runs
-from pgmbm.ir.unit_types import Kind
 from pgmbm.passes.decimation.reduction import Reduction
 
 
@@ -94,7 +93,7 @@ def pairs_within(owners: Array) -> tuple[Array, Array]:
 def even_units(reduction: Reduction) -> Array:
     """The spins whose factors stay the same when all spins flip, and so leave no odd terms."""
     units = reduction.units
-    is_spin = units.kind == Kind.SPIN
+    is_spin = units.is_spin
     is_even = is_spin.copy()
     if not is_spin.any():
         return is_even

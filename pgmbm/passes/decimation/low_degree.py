@@ -5,7 +5,6 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, require_numeric
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role
 from pgmbm.passes.decimation.discrete import as_products, remove_round
 from pgmbm.passes.decimation.links import Links, even_units, order_left
@@ -39,7 +38,7 @@ def _remove_some(reduction: Reduction) -> bool:
     entries, order, in_table = _present_cost(reduction)
     new_order = order_left(links.degree, is_even)
     pays = (_entries_left(reduction, links, is_even, in_table) <= entries) & (new_order <= order)
-    is_discrete_star = links.total(units.kind == Kind.GAUSSIAN) == 0
+    is_discrete_star = links.total(units.is_real) == 0
     chosen = links.independent(candidates & pays & is_discrete_star, links.degree)
     if not len(chosen):
         return False
@@ -65,7 +64,7 @@ def _in_few_factors(reduction: Reduction, is_even: Array) -> Array:
             count += np.bincount(scopes.ravel(), minlength=len(units))
             highest = max(highest, scopes.shape[1])
     limit = (2 + (is_even | (highest > 2))) * units.width * units.width.max(initial=1)
-    is_free = reduction.is_kept & (units.kind != Kind.GAUSSIAN) & (units.role != Role.INPUT)
+    is_free = reduction.is_kept & ~units.is_real & (units.role != Role.INPUT)
     return is_free & (count <= limit)
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.passes.decimation.links import Links, even_units, order_left, pairs_within
 from pgmbm.passes.decimation.reduction import NotDecimatableError, Reduction
@@ -107,7 +106,7 @@ def _links_among_neighbours(links: Links, mask: Array) -> Array:
 
 
 def _refuse_gaussian_neighbours(units: Units, links: Links) -> None:
-    if len(faulty := np.flatnonzero(units.kind[links.target] == Kind.GAUSSIAN)):
+    if len(faulty := np.flatnonzero(units.is_real[links.target])):
         unit, other = units.label(links.source[faulty[0]]), units.label(links.target[faulty[0]])
         raise NotDecimatableError(
             f"cannot remove {unit!r}: that leaves a function of the Gaussian unit {other!r} that "

@@ -14,7 +14,6 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors, canonical
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.symbols import as_weights
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
 #: Fills in some removed units of (units, rows) values, from the units that outlasted them.
@@ -56,7 +55,7 @@ class Rewrite:
 
 
 def _narrowest_type(units: Units) -> type:
-    if (units.kind == Kind.GAUSSIAN).any():
+    if units.is_real.any():
         return np.float64
     return np.int8 if units.n_states.max(initial=0) < 128 else np.int32
 

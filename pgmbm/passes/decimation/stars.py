@@ -6,7 +6,6 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.factors import Factors, equal_rows
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.passes.expansion import products_table
 
@@ -27,7 +26,7 @@ def star_tables(
     for group in products:
         own, rows, axes = _locate(group, units.slot_unit[group.index], stars, row_of)
         owners = units.slot_unit[own.index]
-        is_categorical = units.kind[owners] == Kind.CATEGORICAL
+        is_categorical = units.is_one_hot[owners]
         entries = np.where(is_categorical, own.index - units.first_slot[owners], 1)
         # Entry 0 of an axis stands for "not this unit", so state 0 must go in as a table.
         fits = entries.T.min(axis=0) > 0
@@ -36,7 +35,7 @@ def star_tables(
         if not fits.all():
             tables += products_table(units, own.take(~fits))
     if products:
-        _evaluate(found, units.kind[stars] == Kind.SPIN)
+        _evaluate(found, units.is_spin[stars])
     for group in tables:
         for rows, spread in _aligned(*_locate(group, group.index, stars, row_of), shape):
             if (np.diff(rows) > 0).all():

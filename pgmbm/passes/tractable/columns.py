@@ -7,7 +7,6 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.rows import Rows
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 
 #: More rows than this are sampled from.
@@ -29,12 +28,12 @@ class Columns:
         """A fraction is rounded at random, and a missing value is drawn from its column."""
         rows = data[np.sort(rng.choice(len(data), min(len(data), _MAX_ROWS), replace=False))]
         states = np.empty(rows.shape[::-1], np.min_scalar_type(units.n_states.max()))
-        for column, kind in enumerate(units.kind):
+        for column, is_spin in enumerate(units.is_spin):
             values = rows[:, column].astype(np.float64)
             is_missing = np.isnan(values)
             known = values[~is_missing] if not is_missing.all() else np.zeros(1)
             values[is_missing] = rng.choice(known, is_missing.sum())
-            values = (values + 1) / 2 if kind == Kind.SPIN else values
+            values = (values + 1) / 2 if is_spin else values
             states[column] = np.floor(values) + (rng.random(len(values)) < values % 1)
         return cls(states, units.n_states, np.zeros(len(rows), np.int64))
 

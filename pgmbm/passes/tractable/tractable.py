@@ -13,7 +13,6 @@ from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.factors import Factors, rows_in
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.rows import Rows, columns_of
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Role, Units
 from pgmbm.passes.budget import check_budget
 from pgmbm.passes.topology import Topology, add_products
@@ -96,9 +95,7 @@ class Tractable(Topology):
         values[visible], values[hub] = columns.states, columns.clusters
         owners = units.slot_unit
         state = np.arange(units.n_slots) - units.first_slot[owners]
-        is_on = (
-            values[owners] == np.where(units.kind[owners] == Kind.CATEGORICAL, state, 1)[:, None]
-        )
+        is_on = values[owners] == np.where(units.is_one_hot[owners], state, 1)[:, None]
         found = [(np.empty((0, 3), np.int64), np.empty(0))]
         for column, unit in enumerate(visible if self.triples else ()):
             others = units.slots(np.concatenate([visible[bags.later(column)], hub]))
@@ -122,7 +119,7 @@ def _parts(model: Model) -> tuple[Array, Array, Array]:
     visible = np.flatnonzero(units.role == Role.VISIBLE)
     if not len(visible):
         raise InvalidValueError("tractable needs visible units")
-    is_hub = units.kind[units.hidden] == Kind.CATEGORICAL
+    is_hub = units.is_one_hot[units.hidden]
     if (count := max(units.n_states[visible].sum(), units.n_states.max())) > _MAX_STATES:
         raise BudgetError(
             f"tractable counts pairs of states, and {count:,} states are over its limit of "

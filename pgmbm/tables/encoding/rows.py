@@ -15,7 +15,6 @@ from pgmbm.ir.errors import InvalidValueError, PgmbmError, warn
 from pgmbm.ir.model import Model
 from pgmbm.ir.names import is_named, places_by_name, remembered, remembering
 from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Units
 from pgmbm.tables.cells import Cells, as_cells
 from pgmbm.tables.column import Column
@@ -105,7 +104,7 @@ def encode(encoding: Encoding, units: Units, cells: Cells) -> Encoded:
     A cell that no state stands for is summed out, and charged as a value seen once in the rows
     that the encoding was made from. That raises a warning.
     """
-    codecs, is_spin = encoding.codecs_of(units), units.kind[units.observed] == Kind.SPIN
+    codecs, is_spin = encoding.codecs_of(units), units.is_spin[units.observed]
     cells, places = matched(units, encoding, cells)
     log_factor, n_unseen = np.zeros(len(cells)), np.zeros(len(cells), np.int64)
     is_plain = places == list(range(cells.shape[1])) and not is_spin.any()

@@ -8,7 +8,6 @@ from pgmbm.backends.scipy.exact.solver import Spread
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
-from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import Batch, Units
 
 
@@ -52,14 +51,14 @@ class Independent:
         log_z, expected = self.moments(theta)
         variance = np.zeros(theta.shape[1])
         for batch, field, _ in self._sites(theta):
-            kind, mean = self.units.kind[batch.units[0]], expected[batch.slots]
-            if kind == Kind.GAUSSIAN:
+            mean = expected[batch.slots]
+            if batch.type.is_real:
                 variance += len(field) / 2
-            elif kind == Kind.CATEGORICAL:
+            elif batch.type.is_one_hot:
                 centred = field - (mean * field).sum(axis=1, keepdims=True)
                 variance += (mean * centred**2).sum(axis=(0, 1))
             else:
-                gap = field * (2 if kind == Kind.SPIN else 1)
+                gap = field * (1 - batch.type.low)
                 variance += two_state_variance(gap).sum(axis=(0, 1))
         return Spread(log_z, (theta * expected).sum(axis=0), variance)
 

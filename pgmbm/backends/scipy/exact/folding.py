@@ -8,7 +8,6 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.energy import products_at
 from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.elimination.fold import Cut, Fold
 
 # BLAS is about this many times faster for each entry than a sparse product, and than a gather.
@@ -110,10 +109,10 @@ def _matrix(fold: Fold, weights: Array) -> Any:
 
 def _sources(fold: Fold, values: Array) -> Array:
     units = fold.fixed_units
-    if (units.kind == Kind.CATEGORICAL).any():
+    if units.is_one_hot.any():
         # Indicators are made in the rows' own type, which is often much narrower.
         values = values.take(units.slot_unit, axis=1)
-        indicators = np.flatnonzero(units.kind[units.slot_unit] == Kind.CATEGORICAL)
+        indicators = np.flatnonzero(units.is_one_hot[units.slot_unit])
         states = indicators - units.first_slot[units.slot_unit[indicators]]
         values[:, indicators] = values[:, indicators] == states
     if not fold.monomials:
