@@ -35,6 +35,7 @@ from pgmbm.train.options import Training
 
 LISTING = Path(__file__).parents[1] / "docs/api.txt"
 
+MODULES = pgmbm, passes, report, sklearn, dimod
 #: Users are given these, and never import or construct them.
 RESULTS = (
     *(History, Epoch, MomentCheck, annealing.Solutions, states.Trace, states.Minimum, exact.Cost),
@@ -88,7 +89,7 @@ def listing():
 
 def _exports():
     yield "pgmbm.__version__"
-    for module in (pgmbm, passes, report, sklearn, dimod):
+    for module in MODULES:
         for name in sorted(module.__all__):
             value, name = getattr(module, name), f"{module.__name__}.{name}"
             if not inspect.isclass(value):
@@ -109,12 +110,17 @@ def _signature(function):
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in own]))
 
 
-def _members(name, kind, listed=()):
+def members(kind):
     own = [base for base in kind.__mro__ if base.__module__.startswith("pgmbm.")]
-    members = {member for base in own for member in [*vars(base), *inspect.get_annotations(base)]}
+    found = {member for base in own for member in [*vars(base), *inspect.get_annotations(base)]}
     private = " ".join(names for base, names in PRIVATE.items() if issubclass(kind, base)).split()
-    for member in sorted(members.difference(listed, private)):
-        if not re.fullmatch(r"_.*|set_\w+_request", member):  # scikit-learn adds the latter
+    is_hidden = re.compile(r"_.*|set_\w+_request").fullmatch  # scikit-learn adds the latter
+    return [member for member in sorted(found.difference(private)) if not is_hidden(member)]
+
+
+def _members(name, kind, listed=()):
+    for member in members(kind):
+        if member not in listed:
             yield f"{name}.{member}{_signature(getattr(kind, member, None))}"
 
 

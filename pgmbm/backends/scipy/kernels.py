@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,15 +22,6 @@ _WORD = 2**64
 _WORK_PER_COLOUR = 2e6
 
 
-@cache
-def _keep_temporaries() -> None:
-    """Once it has freed a block this large, glibc reuses a step's arrays for the next step.
-
-    Until then it returns them to the system, and fresh pages take up to a third of the time.
-    """
-    np.empty(2**24, np.uint8)
-
-
 @dataclass
 class Chains:
     values: Array  # (rows, chains), float32
@@ -43,7 +34,6 @@ class ScipyKernels(Kernels[Chains]):
 
     def __init__(self, plan: Plan, threads: int | None = None) -> None:
         super().__init__(plan, threads)
-        _keep_temporaries()
         self._layout, self._dense = plan.layout, dense.Products(plan.layout.blocks)
         self._fields = [Fields(plan, units) for units in plan.colours]
         self._cohorts = [cohorts(plan.layout, units) for units in plan.colours]

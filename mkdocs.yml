@@ -1,0 +1,41 @@
+# `python -m mkdocs serve` shows the manual and the API reference; `build` writes them to site/.
+site_name: pgmbm
+strict: true
+theme: readthedocs
+hooks: [docs/site.py]
+exclude_docs: |
+  site.py
+  __pycache__
+validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            heading_level: 2
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            show_if_no_docstring: true
+            inherited_members: true
+            merge_init_into_class: true
+nav:
+  - index.md
+  - Tutorials: [fit.md, tutorial-images.md, tutorial-decimation.md, tutorial-annealing.md]
+  - Models: [models.md, passes.md, decimation.md, tractable.md]
+  - Learning: [training.md, exact-learning.md, columns.md, sklearn.md, report.md]
+  - Queries: [inference.md, exact.md, annealing.md]
+  - Scale: [scale.md, gpu.md, cluster.md]
+  - Files and commands: [specs.md, sweeps.md, cli.md, data.md, formats.md, limits.md]
+  - API reference:
+      - reference/pgmbm.md
+      - reference/pgmbm.passes.md
+      - reference/pgmbm.report.md
+      - reference/pgmbm.interop.sklearn.md
+      - reference/pgmbm.interop.dimod.md
+      - reference/results.md
+  - Figures: [results.md, reproduction.md, performance.md]
+  - The project: [api.md, changelog.md, architecture.md]
