@@ -37,7 +37,7 @@ def dwave_solver(model, task):
     from dwave.samplers.tree.utilities import elimination_order_width, min_fill_heuristic
 
     from pgmbm.backends.exact import FUSED
-    from pgmbm.lower.elimination.search import find_order
+    from pgmbm.lower.elimination.order import find_order
 
     groups = model.table_groups
     if any(

@@ -19,7 +19,7 @@ import numpy as np
 
 import pgmbm
 from pgmbm import Model, Unit, passes
-from pgmbm.io.atomic import replacing
+from pgmbm.io.files import replacing
 from pgmbm.ir.arguments import Array
 from pgmbm.tables.datasets import CODE_BITS, LETTERS, SIDE
 

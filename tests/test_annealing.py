@@ -11,7 +11,7 @@ from pgmbm.infer.annealing.problem import pose
 from pgmbm.infer.annealing.schedule import Schedule, move_costs
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir import reference
-from pgmbm.ir.notes import Notes
+from pgmbm.ir.model import Notes
 from pgmbm.ir.parameters import parameters
 from pgmbm.lower.plan import lower
 from tests.strategies import DISCRETE, models, random_states

@@ -16,7 +16,7 @@ import pytest
 import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning, backends, passes
 from pgmbm.interop.dimod import AnnealingSampler, SamplerSource
-from pgmbm.io.changes import digest
+from pgmbm.io.documents import digest
 from pgmbm.lower.plan import lower
 from pgmbm.train.checkpoints import Checkpoint
 from tests.machines import mixed, prototypes

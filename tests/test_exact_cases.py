@@ -19,7 +19,7 @@ from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import assemble
 from pgmbm.ir.parameters import mean_statistics, parameters
 from pgmbm.ir.units import Group, Units
-from pgmbm.lower.elimination import search
+from pgmbm.lower.elimination import order
 from tests.test_exact import BACKENDS, METHODS, check_queries, close, engine_for
 
 NO_ROW = np.empty((1, 0))
@@ -216,10 +216,10 @@ def test_hopeless_models_are_refused_with_the_cost(model, width):
 
 def test_a_large_tangled_graph_is_refused_by_contraction():
     edges = np.random.default_rng(0).integers(100_000, size=(300_000, 2))
-    found = search._dense_minor(edges[edges[:, 0] != edges[:, 1]], np.ones(100_000))
-    assert found.width > search.HOPELESS_BITS
+    found = order._dense_minor(edges[edges[:, 0] != edges[:, 1]], np.ones(100_000))
+    assert found.width > order.HOPELESS_BITS
     chain = np.arange(200_000)[:, None] + np.arange(2)
-    assert search._dense_minor(chain, np.ones(200_001)) is None
+    assert order._dense_minor(chain, np.ones(200_001)) is None
 
 
 def test_a_costlier_query_respects_the_budget_too():

@@ -30,7 +30,8 @@ from pgmbm.backends.blas_threads import blas_threads
 from pgmbm.infer.cluster import in_order, tasks
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.parameters import with_parameters
-from pgmbm.lower.elimination import layers, pieces
+from pgmbm.lower.elimination import layers
+from pgmbm.lower.elimination import plan as pieces
 from pgmbm.lower.elimination.cost import MOMENTS
 from tests.machines import clique, crowded, mixed, prototypes, torus
 from tests.strategies import models, random_states, seeds

@@ -13,7 +13,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.indexing import in_cache
 from pgmbm.ir.rows import Rows, is_small
-from pgmbm.lower.blocks import Block
+from pgmbm.lower.layout import Block
 
 
 class Arrays:

@@ -8,8 +8,7 @@ import numpy as np
 
 from pgmbm.backends.arrays import HOST, Arrays
 from pgmbm.ir.arguments import Array
-from pgmbm.lower.blocks import Block
-from pgmbm.lower.layout import Layout
+from pgmbm.lower.layout import Block, Layout
 
 
 class Feed(NamedTuple):

@@ -111,7 +111,7 @@ def tell(message: str) -> None:
 
 
 def _text(answer: Answer, as_json: bool) -> str:
-    from pgmbm.io.strict_json import to_json
+    from pgmbm.io.documents import to_json
 
     if as_json:
         return to_json(answer.content)

@@ -84,7 +84,7 @@ def fit(
     """Learn a model of a table, with nothing to tune, and write it with its spec and a report."""
     began = time.perf_counter()
     from pgmbm.backends import choices
-    from pgmbm.io.overwriting import check_folder
+    from pgmbm.io.files import check_folder
     from pgmbm.ir.arguments import positive
     from pgmbm.spec.outputs import RunFolder
     from pgmbm.spec.planning import plan

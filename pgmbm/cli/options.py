@@ -54,7 +54,7 @@ class Loaded(Machine):
         """Before the work: `out` can be written, and is none of the files that are read."""
         if out is None:
             return
-        from pgmbm.io.overwriting import check_file
+        from pgmbm.io.files import check_file
 
         check_file(out, [self.model, *inputs])
         if self._is_spec:
@@ -212,7 +212,7 @@ def number(flag: str, text: str) -> float:
 
 def labels_for(units: "Units", text: str) -> list[Any]:
     """A JSON list, or names between commas."""
-    from pgmbm.io.strict_json import from_json
+    from pgmbm.io.documents import from_json
     from pgmbm.tables.evidence import label_for
 
     if not text.lstrip().startswith("["):

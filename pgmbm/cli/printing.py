@@ -49,7 +49,7 @@ def table(rows: Iterable[Sequence[Any]]) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    from pgmbm.io.atomic import replacing
+    from pgmbm.io.files import replacing
 
     with replacing(path) as file:
         file.write(text.encode())

@@ -93,8 +93,7 @@ def impute(
     overwrite: Annotated[bool, Option("--overwrite", help="Let --out be DATA itself.")] = False,
 ) -> Answer:
     """Fill in missing values. Every other cell, and the order of the rows, stays as it is."""
-    from pgmbm.io.overwriting import check_file
-    from pgmbm.io.text import plain_suffix
+    from pgmbm.io.files import check_file, plain_suffix
     from pgmbm.tables.encoding.rows import matched, read_for
     from pgmbm.tables.encoding.table import names_of
     from pgmbm.tables.files.table_writer import keeps_file, write_cells

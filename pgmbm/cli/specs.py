@@ -48,7 +48,7 @@ def run(
 @command("schema")
 def schema() -> Answer:
     """Print the JSON Schema of specs."""
-    from pgmbm.io.strict_json import to_json
+    from pgmbm.io.documents import to_json
     from pgmbm.spec.schema import json_schema
 
     found = json_schema()

@@ -15,8 +15,7 @@ from pgmbm.infer.tempering import Tempering, first_betas
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.memory import require_room
-from pgmbm.ir.rows import Rows
+from pgmbm.ir.rows import Rows, require_room
 
 BURN_IN = 1000
 _FIRST_RUNGS = 16

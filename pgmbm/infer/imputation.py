@@ -17,8 +17,7 @@ from pgmbm.infer.query import Query
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import one_of, warn
-from pgmbm.ir.memory import FEWER_ROWS, require_room
-from pgmbm.ir.rows import Rows, count_missing, row_chunks
+from pgmbm.ir.rows import FEWER_ROWS, Rows, count_missing, require_room, row_chunks
 from pgmbm.ir.units import Units
 
 FILLS = ("mode", "mean", "draw")

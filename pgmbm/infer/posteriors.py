@@ -13,8 +13,7 @@ from pgmbm.infer.query import Query
 from pgmbm.infer.sampler import Sampler, always_given
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.memory import FEWER_ROWS, require_room
-from pgmbm.ir.rows import Rows, has_missing, take
+from pgmbm.ir.rows import FEWER_ROWS, Rows, has_missing, require_room, take
 from pgmbm.ir.units import Units
 
 _THIN, _MAX_SWEEPS = 4, 2**15

@@ -11,11 +11,9 @@ from pgmbm.infer.posteriors import posterior_means
 from pgmbm.infer.query import Query
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.containers import as_streamed
-from pgmbm.ir.data import check_values, streamed_rows, user_states
+from pgmbm.ir.data import as_streamed, check_values, streamed_rows, user_states
 from pgmbm.ir.errors import InvalidValueError, warn
-from pgmbm.ir.memory import FEWER_ROWS, require_room
-from pgmbm.ir.rows import Rows, mapped
+from pgmbm.ir.rows import FEWER_ROWS, Rows, mapped, require_room
 from pgmbm.ir.units import Role, Units
 
 

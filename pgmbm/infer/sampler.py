@@ -14,12 +14,12 @@ from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.tempering import GAUSSIAN_BETA
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
-from pgmbm.ir.notes import Notes
+from pgmbm.ir.model import Notes
 from pgmbm.ir.rows import Rows, count_missing
 from pgmbm.ir.units import Units
 from pgmbm.lower.layout import Layout
 from pgmbm.lower.plan import lower, lower_for_holding
-from pgmbm.lower.rewriting import with_cheapest_factors
+from pgmbm.passes.basis import with_cheapest_factors
 
 
 class Piece(NamedTuple):

@@ -12,7 +12,7 @@ from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.data import full_states, user_states
 from pgmbm.ir.errors import warn
-from pgmbm.ir.memory import require_room
+from pgmbm.ir.rows import require_room
 
 # Fewer draws from a chain would tell too little about its mixing.
 _DIAGNOSTIC_DRAWS = 20

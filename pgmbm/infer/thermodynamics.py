@@ -12,8 +12,8 @@ from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.likelihood import log_partition
 from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array, positive
-from pgmbm.ir.energy import energies
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.parameters import energies
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from pgmbm.io import limits
-from pgmbm.io.text import FilePath
+from pgmbm.io.files import FilePath
 from pgmbm.ir.arguments import Array, as_path
 from pgmbm.ir.errors import FileError
 

@@ -8,8 +8,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors, equal_rows
-from pgmbm.ir.model import Model, assemble
-from pgmbm.ir.notes import Notes
+from pgmbm.ir.model import Model, Notes, assemble
 from pgmbm.ir.terms import table_scopes
 from pgmbm.ir.units import Units
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array, read_only
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.expressions import as_weights
 from pgmbm.ir.indexing import are_among, ascends, in_cache, rows_ascend
-from pgmbm.ir.symbols import as_weights
 from pgmbm.ir.units import Units
 
 

@@ -9,17 +9,54 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.ir import printer, symbols, terms
+from pgmbm.ir import expressions, graphs, printer, terms
 from pgmbm.ir.arguments import Array, mapping, positive, whole
 from pgmbm.ir.data import full_states
-from pgmbm.ir.energy import energies
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.factors import Factors, canonical, rows_in
-from pgmbm.ir.graphs import views
-from pgmbm.ir.notes import Notes
+from pgmbm.ir.parameters import energies
 from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label, Unit, Units
 from pgmbm.ir.verify import verify
+
+
+class Opaque:
+    """A note that belongs to a layer above. The IR carries it, and files store it."""
+
+    def to_data(self) -> Mapping[str, Any]:
+        """Its content, as JSON data."""
+        raise NotImplementedError
+
+    def verify(self, units: Units) -> None:
+        """Raise an `InvalidValueError` if it cannot describe these units."""
+
+    def state_names(self, label: Label) -> list[Any] | None:
+        """What it calls a unit's states, for printing."""
+        return None
+
+
+@dataclass(frozen=True)
+class Stored(Opaque):
+    """A note as a file held it, which its owner has yet to read."""
+
+    data: Mapping[str, Any]
+
+    def to_data(self) -> Mapping[str, Any]:
+        return self.data
+
+
+@dataclass(frozen=True)
+class Notes:
+    """Saved with a model, but not compared."""
+
+    #: The one temperature at which a decimated model stands for its original.
+    decimated_at: Any = None
+    #: Mean and variance of each slot in the training data, NaN if hidden: where AIS starts.
+    base_rates: Array | None = None
+    #: For a model read from a problem file: (name, scale, shift) of scale * energy + shift.
+    objective: tuple[str, float, float] | None = None
+    #: For a model of a table's own columns: how their labels and scales become units' values.
+    encoding: Opaque | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +95,7 @@ class Model:
         cls, graph: Any, *, unit_type: str = "binary", hidden: Iterable[Label] = ()
     ) -> Model:
         """Build a model from a networkx or igraph graph: a primal graph or a factor graph."""
-        return assemble(*views.read(graph, unit_type, hidden))
+        return assemble(*graphs.read(graph, unit_type, hidden))
 
     @property
     def labels(self) -> tuple[Label, ...]:
@@ -105,7 +142,7 @@ class Model:
     def symbols(self) -> list[str]:
         """The names of the symbols that `substitute` has yet to bind."""
         weights = [group.weights for group in self.factor_groups]
-        return symbols.symbol_names([np.asarray(self.offset), *weights])
+        return expressions.symbol_names([np.asarray(self.offset), *weights])
 
     @property
     def tables(self) -> dict[Scope, Array]:
@@ -161,12 +198,12 @@ class Model:
         named = {one_of("symbol", str(name), known): value for name, value in values.items()}
 
         def bind(groups: Iterable[Factors]) -> list[Factors]:
-            return [g.with_weights(symbols.substitute(g.weights, named)) for g in groups]
+            return [g.with_weights(expressions.substitute(g.weights, named)) for g in groups]
 
-        offset = symbols.substitute(np.asarray(self.offset), named).item()
+        offset = expressions.substitute(np.asarray(self.offset), named).item()
         notes = self.notes
         if notes.decimated_at is not None:
-            temperature = symbols.substitute(np.asarray(notes.decimated_at), named).item()
+            temperature = expressions.substitute(np.asarray(notes.decimated_at), named).item()
             if isinstance(temperature, float):
                 positive("the temperature of the decimation", temperature)
             notes = replace(notes, decimated_at=temperature)
@@ -182,11 +219,11 @@ class Model:
 
     def to_networkx(self, view: str = "factor") -> Any:
         """A `factor` graph, which `from_graph` reads back whole, or the `primal` graph."""
-        return views.to_networkx(self, view)
+        return graphs.to_networkx(self, view)
 
     def to_igraph(self, view: str = "factor") -> Any:
         """As `to_networkx`, for igraph."""
-        return views.to_igraph(self, view)
+        return graphs.to_igraph(self, view)
 
     def save(self, path: str | PathLike[str], format: str | None = None) -> None:
         """Write atomically, in `format`, or in the one that the extension names, or as npz."""
@@ -227,7 +264,7 @@ def assemble(
 ) -> Model:
     """Make a verified model from factor groups in any order and with any repeats."""
     constant, merged_products, merged_tables = canonical(units, products, tables)
-    offset = symbols.as_weights(offset + constant).item()
+    offset = expressions.as_weights(offset + constant).item()
     model = Model(units, offset, merged_products, merged_tables, notes or Notes())
     verify(model)
     return model

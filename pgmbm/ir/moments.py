@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.containers import as_streamed
+from pgmbm.ir.data import as_streamed
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.rows import LazyRows, Rows, SparseRows, cached_chunks, row_chunks
 from pgmbm.ir.units import Units

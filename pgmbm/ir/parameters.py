@@ -4,12 +4,18 @@ Both vectors have one layout: products by rising order, every entry of every tab
 x^2 for each modelled Gaussian, whose parameter is -1 / (2 sigma^2).
 """
 
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import products_at
-from pgmbm.ir.model import Model
 from pgmbm.ir.rows import row_chunks
+
+if TYPE_CHECKING:
+    from pgmbm.ir.model import Model
 
 
 def parameters(model: Model) -> Array:
@@ -36,7 +42,9 @@ def with_parameters(model: Model, vector: Array) -> Model:
         sigma[gaussians[changed]] = np.sqrt(-0.5 / squares[changed])
         units = units.with_columns(sigma=sigma)
     products = dict(zip(model.products, groups, strict=False))
-    return Model(units, model.offset, products, tuple(groups[len(products) :]), model.notes)
+    return replace(
+        model, units=units, products=products, table_groups=tuple(groups[len(products) :])
+    )
 
 
 def mean_statistics(model: Model, states: Array, weights: Array | None = None) -> Array:
@@ -57,3 +65,32 @@ def mean_statistics(model: Model, states: Array, weights: Array | None = None) -
             np.add.at(part, (np.arange(len(group))[:, None], *numbers[group.index.T]), weight)
         squares += weight @ chunk[:, units.gaussians] ** 2
     return total
+
+
+def products_at(slot_values: Array, index: Array) -> Array:
+    """(slots, rows) values and an (n, order) index -> each product's value, (n, rows)."""
+    if index.shape[1] == 0:
+        return np.ones((len(index), slot_values.shape[1]), slot_values.dtype)
+    product = slot_values[index[:, 0]]
+    for column in index.T[1:]:
+        product *= slot_values[column]
+    return product
+
+
+def energies(model: Model, states: Array) -> Array:
+    """E of each of the (rows, units) states, which are taken to be valid."""
+    units = model.units
+    found = np.empty(len(states))
+    widest = max([units.n_slots, *(group.index.size for group in model.factor_groups)])
+    for rows in row_chunks(len(states), widest):
+        chunk = np.asarray(states[rows], np.float64)
+        slot_values = np.ascontiguousarray(units.slot_values(chunk).T)
+        score = model.offset - ((chunk / units.sigma)[:, units.gaussians] ** 2).sum(axis=1) / 2
+        for group in model.products.values():
+            score += group.weights @ products_at(slot_values, group.index)
+        numbers = units.state_numbers(chunk).T
+        for group in model.table_groups:
+            entries = (np.arange(len(group))[:, None], *numbers[group.index.T])
+            score += group.weights[entries].sum(axis=0)
+        found[rows] = 0.0 - score
+    return found

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pgmbm.ir.expressions import exact
 from pgmbm.ir.factors import Factors, row_keys
-from pgmbm.ir.symbols import exact
 from pgmbm.ir.terms import Scope, product_scopes, table_scopes
 from pgmbm.ir.units import State, Units
 

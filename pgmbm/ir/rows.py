@@ -1,14 +1,41 @@
 """Data that is made dense only a few rows at a time, so memory does not grow with its length."""
 
+import math
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.memory import FEWER_ROWS, require_room
+from pgmbm.ir.errors import BudgetError
+
+FEWER_ROWS = "give it a slice of the rows at a time"
+
+
+@cache
+def total_bytes() -> float:
+    """The machine's memory, or a container's share of it. Infinite if the system does not say."""
+    found = [math.inf]
+    with suppress(AttributeError, ValueError, OSError):
+        found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(ValueError, OSError):
+        found.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(size for size in found if size > 0)
+
+
+def require_room(what: str, shape: tuple[int, ...], bytes_each: int, remedy: str) -> None:
+    """`bytes_each` counts the working copies of a value too."""
+    if (needed := math.prod(shape) * bytes_each) > total_bytes():
+        raise BudgetError(
+            f"{what} needs {needed / 1e9:,.1f} GB for {' x '.join(f'{n:,}' for n in shape)} "
+            f"values, and this machine has {total_bytes() / 1e9:,.1f} GB; {remedy}"
+        )
+
 
 #: A part of an array is copied outright if the whole has at most this many cells.
 _SMALL = 2**21

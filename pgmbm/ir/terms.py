@@ -8,8 +8,8 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.expressions import as_weights
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.symbols import as_weights
 from pgmbm.ir.units import Label, State, Unit, Units, as_label
 
 Scope: TypeAlias = tuple[Label | State, ...]

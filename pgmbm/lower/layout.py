@@ -6,6 +6,8 @@ of indicators, and a Gaussian's quadratic term is the product of its row with it
 product names its weight by its position in `ir.parameters.parameters`.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +20,6 @@ from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import split
 from pgmbm.ir.units import Units
-from pgmbm.lower.blocks import Block, find_blocks
 
 # Kernels index with 32 bits, and a product of order m is wired m times with m entries each.
 _MAX_WIRING = 2**29
@@ -30,7 +31,7 @@ class Terms(NamedTuple):
     rows: Array
     parameter: Array
 
-    def take(self, which: Array) -> "Terms":
+    def take(self, which: Array) -> Terms:
         return Terms(self.rows[which], self.parameter[which])
 
 
@@ -115,3 +116,57 @@ def _by_order(groups: list[Terms], ones: int) -> tuple[Terms, ...]:
         Terms(*map(np.concatenate, zip(*by_order[order], strict=True)))
         for order in sorted(by_order)
     )
+
+
+# Finding the complete bipartite blocks that are worth a matrix product.
+
+_MIN_SIDE = 4
+_MIN_WEIGHTS = 8192
+
+
+class Block(NamedTuple):
+    """Every pair of a slot in `left` and a slot in `right`; its weights form a strided matrix."""
+
+    left: slice
+    right: slice
+    first: int
+    stride: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.left.stop - self.left.start, self.right.stop - self.right.start
+
+    def matrix(self, weights: Array) -> Array:
+        """A (left, right) view of a contiguous parameter vector."""
+        size = weights.itemsize
+        return np.ndarray(
+            self.shape, weights.dtype, weights.data, self.first * size, (self.stride * size, size)
+        )
+
+
+def find_blocks(pairs: Array, first_parameter: int) -> tuple[tuple[Block, ...], Array]:
+    """The blocks among sorted (n, 2) pairs, and a mask of the pairs that they cover."""
+    left, right = pairs.T
+    begins_run = np.ones(len(pairs), bool)
+    begins_run[1:] = (left[1:] != left[:-1]) | (right[1:] != right[:-1] + 1)
+    starts = np.flatnonzero(begins_run)
+    lengths = np.diff(starts, append=len(pairs))
+    starts, lengths = starts[lengths >= _MIN_SIDE], lengths[lengths >= _MIN_SIDE]
+    order = np.lexsort((left[starts], lengths, right[starts]))
+    starts, lengths = starts[order], lengths[order]
+
+    # A run continues a block if it repeats the run above it, at the block's own stride.
+    repeats = (np.diff(right[starts]) == 0) & (np.diff(lengths) == 0) & (np.diff(left[starts]) == 1)
+    strides = np.diff(starts)
+    repeats[1:] &= ~repeats[:-1] | (strides[1:] == strides[:-1])
+    tops = np.flatnonzero(np.append(True, ~repeats))[: len(starts)]
+    heights = np.diff(tops, append=len(starts))
+    is_large = (heights >= _MIN_SIDE) & (heights * lengths[tops] >= _MIN_WEIGHTS)
+
+    blocks, is_covered = [], np.zeros(len(pairs), bool)
+    for top, height in zip(tops[is_large], heights[is_large].tolist(), strict=True):
+        start, (row, column) = int(starts[top]), pairs[starts[top]].tolist()
+        sides = slice(row, row + height), slice(column, column + int(lengths[top]))
+        Block(*sides, start, int(strides[top])).matrix(is_covered)[:] = True
+        blocks.append(Block(*sides, first_parameter + start, int(strides[top])))
+    return tuple(blocks), is_covered

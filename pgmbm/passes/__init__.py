@@ -3,17 +3,16 @@
 from pgmbm.ir.printer import format_terms
 from pgmbm.passes.base import Pass, Preserves
 from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
-from pgmbm.passes.complete import AllFactors, Dense
 from pgmbm.passes.decimation import Decimate, is_decimatable
-from pgmbm.passes.fixprob import FixProb
 from pgmbm.passes.graph import Graph
 from pgmbm.passes.neighborhoods import Neighborhoods
 from pgmbm.passes.prune import Prune
 from pgmbm.passes.receptive_fields import ReceptiveFields
 from pgmbm.passes.registry import register
 from pgmbm.passes.stack import Stack
+from pgmbm.passes.topology import AllFactors, Dense
 from pgmbm.passes.tractable import Tractable
-from pgmbm.passes.xbm import XBM
+from pgmbm.passes.xbm import XBM, FixProb
 
 __all__ = [
     "XBM",

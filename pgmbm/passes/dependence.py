@@ -3,6 +3,7 @@
 Everything follows from the correlations of their features.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -10,9 +11,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.indexing import runs
+from pgmbm.ir.moments import column_deviations
+from pgmbm.ir.rows import Rows, SparseRows, chunks, row_chunks
 from pgmbm.ir.units import Units
-from pgmbm.passes.features import features_of
 
 Measure: TypeAlias = Literal["correlation", "mutual_information"]
 
@@ -123,3 +126,150 @@ class Dependence:
         for axis, widths in enumerate((self._n_states[block], self._n_states)):
             by_state = np.add.reduceat(by_state, np.cumsum(widths) - widths, axis=axis)
         return by_state
+
+
+# Data as numbers that can be correlated, read a bounded part at a time.
+#
+# A *feature* is a unit's value, or for a categorical unit the indicator of a state other than the
+# first. A sparse zero is then a zero in every feature. A missing value counts as its column's mean,
+# which weakens the pairs that are seldom seen together.
+
+#: Below this share of cells that are not zero, sparse products are far cheaper.
+_SPARSE_SHARE = 0.03
+#: About this many sparse entries are held at a time.
+_HELD_ENTRIES = 2**22
+
+
+def features_of(units: Units, chosen: Array, data: Any) -> "Features":
+    """For the observed units `chosen`, numbered in that order."""
+    rows = streamed_rows(units, data, fractions=True, missing=True)
+    if isinstance(rows, SparseRows):
+        return _Sparse(units, chosen, rows, rows.matrix.nnz)
+    n_entries = sum(int(np.count_nonzero(chunk)) for chunk in chunks(rows))
+    if n_entries < _SPARSE_SHARE * len(rows) * rows.shape[1]:
+        return _Sparse(units, chosen, rows, n_entries)
+    return _Dense(units, chosen, rows)
+
+
+class Features(ABC):
+    def __init__(self, units: Units, chosen: Array, rows: Rows) -> None:
+        self._rows, self._columns = rows, np.searchsorted(units.observed, chosen)
+        #: For each unit. False if its column is constant or always missing.
+        self.varies: Array = column_deviations(units.take(units.observed), rows)[self._columns] > 0
+        self._is_code = units.is_one_hot[chosen]
+        self._width = np.where(self._is_code, np.maximum(units.n_states[chosen] - 1, 1), 1)
+        #: Each unit's first feature, and each feature's unit.
+        self.first = np.cumsum(self._width) - self._width
+        self.owner = np.repeat(np.arange(len(chosen)), self._width)
+        self.mean, deviation = self._moments()
+        is_live = self.varies[self.owner] & (deviation > 0)
+        self.deviation = np.where(is_live, deviation, 0.0)
+        self._scale = is_live / np.where(is_live, deviation, 1.0)
+
+    def of_units(self, units: Array) -> Array:
+        return runs(self.first[units], self._width[units])
+
+    @abstractmethod
+    def correlations(self, some: Array) -> Array:
+        """(len(some), features)"""
+
+    @abstractmethod
+    def _moments(self) -> tuple[Array, Array]:
+        """Each feature's mean and standard deviation."""
+
+
+class _Dense(Features):
+    def correlations(self, some: Array) -> Array:
+        found = np.zeros((len(some), len(self.owner)))
+        for values in self._values():
+            values -= self.mean
+            values *= self._scale
+            standard = values.astype(np.float32)
+            standard[np.isnan(standard)] = 0
+            found += standard[:, some].T @ standard
+        return found / len(self._rows)
+
+    def _values(self) -> Iterator[Array]:
+        indicators = np.flatnonzero(self._is_code[self.owner])
+        states = indicators - self.first[self.owner[indicators]] + 1
+        for chunk in row_chunks(len(self._rows), len(self.owner)):
+            values = self._rows[chunk].take(self._columns[self.owner], axis=1).astype(np.float64)
+            codes = values[:, indicators]
+            values[:, indicators] = np.where(np.isnan(codes), np.nan, codes == states)
+            yield values
+
+    def _moments(self) -> tuple[Array, Array]:
+        counts, sums, squares = np.zeros((3, len(self.owner)))
+        for values in self._values():
+            is_given = ~np.isnan(values)
+            counts += is_given.sum(axis=0)
+            sums += values.sum(axis=0, where=is_given)
+        mean = sums / np.maximum(counts, 1)
+        for values in self._values():
+            squares += np.square(values - mean).sum(axis=0, where=~np.isnan(values))
+        return mean, np.sqrt(squares / np.maximum(counts, 1))
+
+
+class _Sparse(Features):
+    def __init__(self, units: Units, chosen: Array, rows: Rows, n_entries: int) -> None:
+        self._rows_per_part = max(1, len(rows) * _HELD_ENTRIES // max(1, n_entries))
+        super().__init__(units, chosen, rows)
+
+    def correlations(self, some: Array) -> Array:
+        found = np.zeros((len(some), len(self.owner)))
+        for by_row, by_feature in self._held or self._filled_parts():
+            found += (by_feature[some] @ by_row).toarray()
+        found /= len(self._rows)
+        found -= np.outer(self.mean[some], self.mean)
+        return found * self._scale[some, None] * self._scale
+
+    @cached_property
+    def _held(self) -> list[tuple[Any, Any]]:
+        """Rows that make one part are prepared only once."""
+        return list(self._filled_parts()) if self._rows_per_part >= len(self._rows) else []
+
+    def _filled_parts(self) -> Iterator[tuple[Any, Any]]:
+        for part in self._parts():
+            is_missing = np.isnan(part.data)
+            part.data[is_missing] = self.mean[part.indices[is_missing]]
+            yield part, part.T.tocsr()
+
+    def _moments(self) -> tuple[Array, Array]:
+        size = len(self.owner)
+        gaps, sums, squares = np.zeros((3, size))
+        for part in self._parts():
+            values = np.nan_to_num(part.data)
+            gaps += np.bincount(part.indices, np.isnan(part.data), size)
+            sums += np.bincount(part.indices, values, size)
+            squares += np.bincount(part.indices, values**2, size)
+        mean, square = np.array([sums, squares]) / np.maximum(len(self._rows) - gaps, 1)
+        return mean, np.sqrt(np.maximum(square - mean**2, 0))
+
+    def _parts(self) -> Iterator[Any]:
+        """(some rows, features) as CSR, with NaN in every feature of a missing value."""
+        from scipy.sparse import coo_array
+
+        for first in range(0, len(self._rows), self._rows_per_part):
+            stop = min(first + self._rows_per_part, len(self._rows))
+            entries = _as_sparse(self._rows, first, stop)[:, self._columns].tocoo()
+            entries.eliminate_zeros()
+            unit, value = entries.col, entries.data.astype(np.float64)
+            is_missing = np.isnan(value)
+            is_state = self._is_code[unit] & ~is_missing
+            start = self.first[unit] + np.where(is_state, value - 1, 0).astype(np.int64)
+            count = np.where(is_missing, self._width[unit], 1)
+            places = entries.row.repeat(count), runs(start, count)
+            values = np.where(is_state, 1.0, value).repeat(count)
+            yield coo_array((values, places), shape=(stop - first, len(self.owner))).tocsr()
+
+
+def _as_sparse(rows: Rows, first: int, stop: int) -> Any:
+    from scipy.sparse import csr_array, vstack
+
+    if isinstance(rows, SparseRows):
+        return rows.matrix[first:stop]
+    parts = (
+        rows[first + some.start : first + some.stop].astype(np.float64)
+        for some in row_chunks(stop - first, rows.shape[1])
+    )
+    return vstack([csr_array(part) for part in parts], format="csr")

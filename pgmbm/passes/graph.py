@@ -12,7 +12,7 @@ from pgmbm.io.models.edge_list import read_edges
 from pgmbm.ir.arguments import Array, Seed, generator
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.factors import Factors, rows_in
-from pgmbm.ir.graphs.libraries import is_library_graph, unpack
+from pgmbm.ir.graphs import is_library_graph, unpack
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Role, Units
 from pgmbm.passes.topology import Topology, add_products

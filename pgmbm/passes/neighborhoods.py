@@ -10,7 +10,7 @@ from pgmbm.ir.errors import BudgetError, InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.units import Role
-from pgmbm.passes.budget import check_budget
+from pgmbm.passes.base import check_budget
 from pgmbm.passes.dependence import Dependence, Measure
 from pgmbm.passes.topology import Layered
 

@@ -10,7 +10,7 @@ from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Role
-from pgmbm.passes.budget import check_budget
+from pgmbm.passes.base import check_budget
 from pgmbm.passes.topology import Layered
 
 

@@ -9,16 +9,15 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.verify import verify
 from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
-from pgmbm.passes.complete import AllFactors, Dense
 from pgmbm.passes.decimation import Decimate
-from pgmbm.passes.fixprob import FixProb
 from pgmbm.passes.graph import Graph
 from pgmbm.passes.neighborhoods import Neighborhoods
 from pgmbm.passes.prune import Prune
 from pgmbm.passes.receptive_fields import ReceptiveFields
 from pgmbm.passes.stack import Stack
+from pgmbm.passes.topology import AllFactors, Dense
 from pgmbm.passes.tractable import Tractable
-from pgmbm.passes.xbm import XBM
+from pgmbm.passes.xbm import XBM, FixProb
 
 PASSES: dict[str, type] = {
     "dense": Dense,

@@ -1,18 +1,20 @@
-"""What the passes that add factors share: choosing units, and initialising new weights."""
+"""The base of the passes that add factors, and the two that add every possible one."""
 
+import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmbm.ir.arguments import Array, positive
+from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors, rows_in
+from pgmbm.ir.indexing import are_among, distinct, in_cache, runs
 from pgmbm.ir.model import Model, assemble
-from pgmbm.ir.slots import slot_choices
-from pgmbm.ir.units import Role, Selection, Units
-from pgmbm.passes.base import Pass
-from pgmbm.passes.budget import check_budget
+from pgmbm.ir.units import Role, Selection, Units, slot_choices
+from pgmbm.passes.base import Pass, check_budget
 
 
 @dataclass(frozen=True)
@@ -111,3 +113,115 @@ def _every_slot(units: Units, scopes: Array) -> Array:
     count = int(units.width[scopes].prod(axis=1, dtype=float).sum())
     check_budget("joining every state", count, scopes.shape[1], "join fewer categorical units")
     return slot_choices(units, scopes)[0]
+
+
+@dataclass(frozen=True)
+class Dense(Between):
+    """Join every unit of one selection to every unit of another, or of the same."""
+
+    def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
+        blocks = pair_blocks(model.units, *self.sides(model.units))
+        count = sum(block.size for block in blocks)
+        check_budget("dense", count, 2, "use a sparse topology, such as xbm")
+        return self.join(model, pairs_at(blocks, np.arange(count)), generator(rng))
+
+
+@dataclass(frozen=True)
+class AllFactors(Topology):
+    """Add every product of `order` of these units (by default, of all), save those of inputs."""
+
+    order: int
+    _: KW_ONLY
+    units: Selection | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole("order", self.order)
+
+    def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
+        units = model.units
+        chosen = np.arange(len(units)) if self.units is None else select_some(units, self.units)
+        if self.order > len(chosen):
+            raise InvalidValueError(
+                f"a factor of order {self.order} needs that many units; {len(chosen)} are selected"
+            )
+        is_input = units.role[chosen] == Role.INPUT
+        modelled, inputs = chosen[~is_input], chosen[is_input]
+        count = math.comb(len(chosen), self.order) - math.comb(len(inputs), self.order)
+        check_budget("all_factors", count, self.order, "lower the order or select fewer units")
+        rows = _combinations(len(chosen), self.order, first_below=len(modelled))
+        return self.join(model, np.concatenate([modelled, inputs])[rows], generator(rng))
+
+
+def _combinations(n: int, order: int, first_below: int) -> Array:
+    """The ascending rows of `order` integers below n that start below `first_below`."""
+    rows = np.arange(min(first_below, n - order + 1))[:, None]
+    for column in range(1, order):
+        last = rows[:, -1]
+        choices = n - order + column - last
+        rows = np.column_stack([np.repeat(rows, choices, axis=0), runs(last + 1, choices)])
+    return rows
+
+
+# Numbering the pairs of units that may be joined, so that a few can be drawn from very many.
+
+
+class Block(NamedTuple):
+    """Every pair of a unit from `first` and one from `second`, or of two from `first`."""
+
+    first: Array
+    second: Array | None
+
+    @property
+    def size(self) -> int:
+        n = len(self.first)
+        return n * (n - 1) // 2 if self.second is None else n * len(self.second)
+
+    def at(self, ranks: Array) -> Array:
+        """The (n, 2) pairs with these numbers."""
+        if self.second is None:
+            lengths = np.arange(len(self.first) - 1, -1, -1)
+            starts = np.cumsum(lengths) - lengths
+            row = np.searchsorted(starts, ranks, side="right") - 1
+            return np.column_stack([self.first[row], self.first[row + 1 + ranks - starts[row]]])
+        pairs = np.empty((len(ranks), 2), self.first.dtype)
+        for some in in_cache(len(ranks)):
+            row, column = np.divmod(ranks[some], len(self.second))
+            pairs[some, 0], pairs[some, 1] = self.first[row], self.second[column]
+        return pairs
+
+
+def pair_blocks(units: Units, left: Array, right: Array) -> list[Block]:
+    """Each pair from two selections once, though they overlap; never two inputs."""
+    in_left, in_right, is_input = 1, 2, 4
+    code = np.where(units.role == Role.INPUT, is_input, 0)
+    code[left] |= in_left
+    code[right] |= in_right
+    return [
+        Block(np.flatnonzero(code == a), None if a == b else np.flatnonzero(code == b))
+        for a, b in itertools.combinations_with_replacement(np.unique(code).tolist(), 2)
+        if ((a & in_left and b & in_right) or (a & in_right and b & in_left))
+        and not a & b & is_input
+    ]
+
+
+def pairs_at(blocks: list[Block], ranks: Array) -> Array:
+    """The (n, 2) pairs with these ascending numbers."""
+    if len(blocks) == 1:
+        return blocks[0].at(ranks)
+    starts = np.cumsum([0, *(block.size for block in blocks)])
+    cuts = np.searchsorted(ranks, starts)
+    parts = [block.at(ranks[cuts[i] : cuts[i + 1]] - starts[i]) for i, block in enumerate(blocks)]
+    return np.concatenate([np.empty((0, 2), np.int64), *parts])
+
+
+def draw_ranks(total: int, count: int, rng: np.random.Generator) -> Array:
+    """`count` distinct integers below `total`, ascending, in memory proportional to `count`."""
+    if total <= 4 * count:
+        return np.sort(rng.choice(total, count, replace=False, shuffle=False))
+    ranks = distinct(rng.integers(total, size=count))
+    while len(ranks) < count:
+        drawn = distinct(rng.integers(total, size=count - len(ranks)))
+        new = drawn[~are_among(drawn, ranks)]
+        ranks = np.insert(ranks, np.searchsorted(ranks, new), new)
+    return ranks

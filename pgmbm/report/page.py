@@ -1,32 +1,48 @@
 """report.html: which sections a model gets, and how much work each may take."""
 
+from __future__ import annotations
+
+import io
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
 from pgmbm.backends import REFERENCE
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.exact import Budget
-from pgmbm.io.atomic import replacing
+from pgmbm.infer.interactions import Interactions
+from pgmbm.io.files import replacing
 from pgmbm.ir.arguments import Array, mapping
 from pgmbm.ir.errors import BudgetError, InvalidValueError, PgmbmError, PgmbmWarning
 from pgmbm.ir.model import Model, require_numeric
-from pgmbm.ir.units import Role
+from pgmbm.ir.units import ROLES, Role
 from pgmbm.program import compile
-from pgmbm.report import images, tables
-from pgmbm.report.dependence import plot_moments
-from pgmbm.report.markup import figure, html
-from pgmbm.report.progress import plot_ais_weights, plot_learning_curve
+from pgmbm.report import figures
+from pgmbm.report.figures import (
+    plot_adjacency,
+    plot_ais_weights,
+    plot_degrees,
+    plot_hypergraph,
+    plot_learning_curve,
+    plot_moments,
+    printable,
+    require,
+)
 from pgmbm.report.rows import Drawn, quick_draws, some_rows
-from pgmbm.report.structure import plot_adjacency, plot_degrees, plot_hypergraph
-from pgmbm.report.style import require
+from pgmbm.tables.encoding.table import Encoding
 from pgmbm.train.history import History
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 #: Past these, the model is only described: nothing is sampled or searched.
 _MOST_WEIGHTS, _MOST_UNITS = 1_000_000, 20_000
@@ -60,9 +76,9 @@ def write_report(
     except InvalidValueError as error:
         remarks.append(f"The data is left out, as it does not suit the model: {error}.")
     if shape is None:
-        shape = images.guess_shape(model, rows)
+        shape = figures.guess_shape(model, rows)
     else:
-        shape = images.checked_shape(shape, len(images.pixel_units(model)))
+        shape = figures.checked_shape(shape, len(figures.pixel_units(model)))
     report = _Report(model, mapping("metrics", metrics), history, rows, log_z, shape)
     with warnings.catch_warnings():
         # The browser draws the text, so a glyph that matplotlib's font lacks is no loss.
@@ -103,12 +119,12 @@ class _Report:
                 yield heading, parts
 
     def _summary(self) -> Iterator[Markup]:
-        results = list(tables.metric_table(self.metrics))
-        yield from (*results[:1], tables.makeup_table(self.model), *results[1:])
+        results = list(metric_table(self.metrics))
+        yield from (*results[:1], makeup_table(self.model), *results[1:])
 
     def _columns(self) -> Iterator[Markup]:
         if self.model.encoding is not None:
-            yield from tables.column_table(self.model.encoding)
+            yield from column_table(self.model.encoding)
 
     def _progress(self) -> Iterator[Markup]:
         if self.history:
@@ -130,7 +146,7 @@ class _Report:
             self._require_small("pgmbm interactions searches it")
             program = compile(self.model, backend=REFERENCE, budget=_INTERACTIONS_BUDGET)
             try:
-                yield from tables.interaction_tables(program.interactions(8))
+                yield from interaction_tables(program.interactions(8))
             except BudgetError:
                 raise BudgetError(
                     "the hidden units are joined to each other, and summing them out takes longer "
@@ -159,10 +175,10 @@ class _Report:
         units = self.model.units
         if len(units.hidden) and self.model.n_weights:
             caption = "The hidden units with the largest weights: red is positive, blue negative."
-            yield figure(images.plot_filters(self.model, self.shape, n=_IMAGES), caption)
+            yield figure(figures.plot_filters(self.model, self.shape, n=_IMAGES), caption)
         if not len(units.inputs):
-            pixels = np.searchsorted(units.observed, images.pixel_units(self.model))
-            pictures = images.plot_samples(self._drawn.rows[-_IMAGES:, pixels], self.shape)
+            pixels = np.searchsorted(units.observed, figures.pixel_units(self.model))
+            pictures = figures.plot_samples(self._drawn.rows[-_IMAGES:, pixels], self.shape)
             yield figure(pictures, f"Samples, from {self._drawn.method}.")
             yield from self._doubts() if self.rows is None else ()
 
@@ -192,3 +208,110 @@ class _Report:
         require_numeric(self.model)
         if self.model.n_weights > _MOST_WEIGHTS or self.model.n_units > _MOST_UNITS:
             raise BudgetError(f"the model is too large for a report; {remedy}")
+
+
+# The report's tables: metrics, the model's makeup, its columns and its interactions.
+
+_MOST_COLUMNS = 100
+
+
+def metric_table(metrics: Mapping[str, Any]) -> Iterator[Markup]:
+    """Each metric beside its errors, and then every warning about them."""
+    rows, doubts = [], dict[str, None]()
+    for name, value in metrics.items():
+        stem, _, suffix = name.rpartition("_")
+        if suffix == "warnings":
+            doubts |= dict.fromkeys(value)
+        elif suffix not in ("stderr", "exact") or stem.removesuffix("_row") not in metrics:
+            rows.append((name.replace("_", " "), _number(value), _trust(metrics, name)))
+    if rows:
+        yield html("values", "Results", rows)
+    yield from (html("warning", doubt) for doubt in doubts)
+
+
+def _trust(metrics: Mapping[str, Any], name: str) -> str:
+    error, is_exact = metrics.get(f"{name}_stderr"), metrics.get(f"{name}_exact")
+    if error or is_exact is False:
+        verdict = f"± {error:.2g}, estimated" if error else "estimated"
+    else:
+        verdict = "exact" if is_exact or error == 0 else ""
+    by_rows = metrics.get(f"{name}_row_stderr")
+    return verdict + (f"; ± {by_rows:.2g} from the choice of rows" if by_rows else "")
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, int | np.integer):
+        return f"{value:,}"
+    return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
+
+
+def makeup_table(model: Model) -> Markup:
+    units, rows = model.units, list[tuple[str, Any]]()
+    for role_name, role in ROLES.items():
+        for each in units.types:
+            if count := np.count_nonzero((units.role == role) & (units.kind == each.code)):
+                rows.append((f"{role_name} {each.name} units", count))
+    for order, group in model.products.items():
+        rows.append(({1: "biases", 2: "pairs"}.get(order, f"products of {order}"), len(group)))
+    if model.table_groups:
+        rows.append(("tables", sum(map(len, model.table_groups))))
+    if names := model.symbols:
+        rows.append(("unbound symbols", ", ".join(names)))
+    return html("values", "Model", [(name, _number(value), "") for name, value in rows])
+
+
+def column_table(encoding: Encoding) -> Iterator[Markup]:
+    """Of many columns, those that were left out or remarked on come first."""
+    rows = list(encoding.described())
+    if len(rows) > _MOST_COLUMNS:
+        rows.sort(key=lambda row: (row[0] in encoding, row[0] not in encoding.remarks))
+    yield html("columns", rows[:_MOST_COLUMNS])
+    if len(rows) > _MOST_COLUMNS:
+        yield html(
+            "note", f"And {len(rows) - _MOST_COLUMNS:,} more; print(model.encoding) lists them all."
+        )
+
+
+def interaction_tables(found: Interactions) -> Iterator[Markup]:
+    yield html(
+        "note",
+        "A coefficient is what making these changes together adds to the log-probability, beyond "
+        "what their subsets add; for a pair it is the log odds ratio. It is exact for the model, "
+        "with the other columns at the reference, which for a trained model is the commonest "
+        f"value or the mean of each: {found.reference_line()}.",
+    )
+    largest = max((abs(term.coefficient) for term in found), default=0) or 1
+    for order in found.complete:
+        yield html(
+            "interactions", found.heading(order).capitalize(), found.of_order(order), largest
+        )
+
+
+# Pieces of HTML, from the macros of page.html. Whatever is not `Markup` is escaped.
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("pgmbm", "report"),
+    autoescape=True,
+    trim_blocks=True,
+    finalize=lambda value: value if isinstance(value, Markup) else printable(value, 2000),
+)
+
+
+def html(macro: str, *arguments: Any) -> Markup:
+    return getattr(_TEMPLATES.get_template("page.html").module, macro)(*arguments)
+
+
+def figure(ax: Axes, caption: str) -> Markup:
+    """As SVG whose text is text, so that the browser's fonts serve every script."""
+    from matplotlib import rc_context
+
+    drawing, whole = io.StringIO(), cast("Figure", ax.figure)
+    blank = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": caption}):
+        whole.savefig(drawing, format="svg", dpi=150, metadata=blank)
+    text = drawing.getvalue()
+    text = re.sub(r"'DejaVu Sans',[^;\"<>]*sans-serif", "'DejaVu Sans',sans-serif", text)
+    text = re.sub(r'<g id="[\w.]+">', "<g>", text[text.index("<svg") :])
+    return html("figure", Markup(re.sub(r"\s*\n\s*", " ", text)), caption)

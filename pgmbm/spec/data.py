@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.data import folded
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.names import folded
 from pgmbm.spec.data_schema import Data, Source
 from pgmbm.spec.parse import Parsed
 from pgmbm.spec.sources import SPLITS, Rows, converted, load_cells, load_source

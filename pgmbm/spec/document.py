@@ -15,8 +15,8 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from pgmbm.io import limits
-from pgmbm.io.strict_json import from_json
-from pgmbm.io.text import read_text
+from pgmbm.io.documents import from_json
+from pgmbm.io.files import read_text
 from pgmbm.ir.errors import FileError, InvalidValueError
 
 #: tomllib takes quadratic time over one long dotted key.

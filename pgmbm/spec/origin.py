@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.changes import digest
-from pgmbm.io.strict_json import from_json, to_json
+from pgmbm.io.documents import digest, from_json, to_json
 from pgmbm.ir.errors import FileError
 from pgmbm.spec.schema import Spec, chosen
 from pgmbm.spec.sources import SPLITS

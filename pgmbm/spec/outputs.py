@@ -6,10 +6,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from pgmbm.io.atomic import replacing
-from pgmbm.io.changes import changes
-from pgmbm.io.overwriting import check_folder
-from pgmbm.io.strict_json import from_json, to_json
+from pgmbm.io.documents import changes, from_json, to_json
+from pgmbm.io.files import check_folder, replacing
 from pgmbm.ir.errors import FileError, warn
 from pgmbm.ir.model import Model
 from pgmbm.spec import origin

@@ -8,8 +8,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.memory import require_room
-from pgmbm.ir.rows import chunks
+from pgmbm.ir.rows import chunks, require_room
 from pgmbm.spec.data_schema import Source
 from pgmbm.tables import matrices
 from pgmbm.tables.cells import Cells, as_cells

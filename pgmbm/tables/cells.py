@@ -13,9 +13,8 @@ import numpy as np
 
 from pgmbm.io import spelling
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.containers import as_frame
+from pgmbm.ir.data import as_frame, finder
 from pgmbm.ir.errors import FileError, InvalidValueError
-from pgmbm.ir.names import finder
 from pgmbm.tables import matrices
 from pgmbm.tables.column import Column, Origin, missing_numbers, names_numbers
 from pgmbm.tables.read_options import ReadOptions

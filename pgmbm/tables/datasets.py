@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from pgmbm.io.atomic import replacing
+from pgmbm.io.files import replacing
 from pgmbm.ir.arguments import Array, positive, read_only, whole
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of
 from pgmbm.tables.files.data_file import read_table

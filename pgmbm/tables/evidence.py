@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.io.documents import from_json
+from pgmbm.io.files import FilePath, plain_suffix, read_text
 from pgmbm.io.models.uai import read_evidence
 from pgmbm.io.spelling import as_text, composed
-from pgmbm.io.strict_json import from_json
-from pgmbm.io.text import FilePath, plain_suffix, read_text
 from pgmbm.ir.arguments import mapping
 from pgmbm.ir.data import evidence_arrays
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, unknown

@@ -9,7 +9,7 @@ from pgmbm.infer import imputation
 from pgmbm.infer.prediction import warn_if_sampled
 from pgmbm.infer.query import Query
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.containers import as_frame, is_foreign_frame
+from pgmbm.ir.data import as_frame, is_foreign_frame
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.tables.cells import Cells

@@ -11,7 +11,7 @@ import numpy as np
 from pgmbm.io import limits
 from pgmbm.io.spelling import as_text
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.containers import as_frame
+from pgmbm.ir.data import as_frame
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError
 from pgmbm.tables.cells import Cells, from_arrays
 from pgmbm.tables.column import Origin

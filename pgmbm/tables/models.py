@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.io.files import FilePath
 from pgmbm.io.models import formats
-from pgmbm.io.text import FilePath
 from pgmbm.ir.arguments import mapping, whole
-from pgmbm.ir.containers import as_frame
+from pgmbm.ir.data import as_frame
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model, assemble
-from pgmbm.ir.notes import Notes
+from pgmbm.ir.model import Model, Notes, assemble
 from pgmbm.ir.units import Group, Unit, Units
 from pgmbm.tables.cells import as_cells
 from pgmbm.tables.encoding.rows import named_after

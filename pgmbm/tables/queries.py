@@ -16,7 +16,7 @@ from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array, Seed
-from pgmbm.ir.containers import as_frame
+from pgmbm.ir.data import as_frame
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Label
 from pgmbm.passes.registry import run_passes

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from pgmbm.backends.blas_threads import blas_threads
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
-from pgmbm.lower.blocks import Block, find_blocks
+from pgmbm.lower.layout import Block, find_blocks
 from pgmbm.train.coordinates import Coordinates
 
 #: The share of a new batch in the running mean of a hidden slot.

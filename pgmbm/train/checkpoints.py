@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmbm.io.archives import open_archive
-from pgmbm.io.atomic import replacing
-from pgmbm.io.changes import changes, digest
+from pgmbm.io.documents import changes, digest, from_json
+from pgmbm.io.files import replacing
 from pgmbm.io.models import model_file
-from pgmbm.io.strict_json import from_json
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import BudgetError, FileError, InvalidValueError, PgmbmError, warn
 from pgmbm.ir.model import Model

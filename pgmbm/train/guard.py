@@ -5,7 +5,7 @@ import numpy as np
 from pgmbm.ir.errors import DivergenceError, InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import with_parameters
-from pgmbm.ir.precision import check_normalisable
+from pgmbm.ir.verify import check_normalisable
 from pgmbm.train.coordinates import Coordinates
 
 

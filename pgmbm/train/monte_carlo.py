@@ -12,9 +12,8 @@ from pgmbm.backends.interface import Phases, Picked
 from pgmbm.infer.sampler import hold_given
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.memory import require_room
 from pgmbm.ir.parameters import parameters
-from pgmbm.ir.rows import count_missing
+from pgmbm.ir.rows import count_missing, require_room
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import Plan, lower, lower_for_holding
 from pgmbm.train.estimator import Batch, Job

@@ -7,8 +7,7 @@ import pandas as pd
 import pytest
 
 from pgmbm import Model, PgmbmWarning, Unit, passes
-from pgmbm.ir.containers import as_streamed
-from pgmbm.ir.data import streamed_rows
+from pgmbm.ir.data import as_streamed, streamed_rows
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.units import Units
 from pgmbm.machines import rbm

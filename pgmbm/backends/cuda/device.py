@@ -15,7 +15,7 @@ from pgmbm.backends.cuda.sparse import SparseMatrix
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError, DeviceError
 from pgmbm.ir.rows import DeviceRows, Rows, row_chunks
-from pgmbm.lower.blocks import Block
+from pgmbm.lower.layout import Block
 
 #: Rows are kept on the card if they take no more than this share of its free memory.
 _ROWS_SHARE = 0.25

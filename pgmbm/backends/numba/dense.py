@@ -25,7 +25,7 @@ from pgmbm.backends.numba.lanes import aligned_zeros, filled, load, packed, stor
 from pgmbm.backends.numba.sites import unsigned
 from pgmbm.backends.numba.threads import Script, Stage, threaded
 from pgmbm.ir.arguments import Array
-from pgmbm.lower.blocks import Block
+from pgmbm.lower.layout import Block
 
 # Every strip packs the right operand anew, so strips are few. Threads do not change their number.
 _STRIP_ROWS, _MAX_STRIPS = 224, 16

@@ -11,7 +11,7 @@ from pgmbm.backends import dense
 from pgmbm.backends.interface import UNIT_BETA, Kernels, Start, Update
 from pgmbm.backends.scipy.sites import Cohort, Fields, Selection, Site, cohorts
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import products_at
+from pgmbm.ir.parameters import products_at
 from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.unit_types import TwoState
 from pgmbm.lower.layout import Terms

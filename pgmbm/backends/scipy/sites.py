@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 from pgmbm.backends import dense
 from pgmbm.backends.interface import Start
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import products_at
+from pgmbm.ir.parameters import products_at
 from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.unit_types import Binary, TwoState, UnitType
 from pgmbm.lower.layout import Layout

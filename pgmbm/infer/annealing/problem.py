@@ -14,7 +14,7 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, with_parameters
 from pgmbm.ir.units import Units
-from pgmbm.lower.rewriting import with_cheapest_factors
+from pgmbm.passes.basis import with_cheapest_factors
 from pgmbm.passes.decimation import Rewrite, maximise_low_degree
 
 

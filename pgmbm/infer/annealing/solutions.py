@@ -7,9 +7,9 @@ import numpy as np
 from pgmbm.infer.annealing.annealer import Annealer
 from pgmbm.infer.annealing.problem import Problem
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import energies, products_at
 from pgmbm.ir.errors import warn
 from pgmbm.ir.model import Model
+from pgmbm.ir.parameters import energies, products_at
 from pgmbm.ir.rows import row_chunks
 
 

@@ -12,8 +12,7 @@ from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.lower.elimination.cost import Budget, Cost, Task, refusal
-from pgmbm.lower.elimination.pieces import sliced_to_share
-from pgmbm.lower.elimination.plan import CLOSED_FORM, Plan, Problem, plan
+from pgmbm.lower.elimination.plan import CLOSED_FORM, ExactPlan, Problem, plan, sliced_to_share
 
 #: About what it takes to import numba and load its cached kernels.
 _COMPILED_START_SECONDS = 0.6
@@ -26,7 +25,7 @@ class Engine:
     """How to sum a model with some units clamped. It holds structure, and no weights."""
 
     problem: Problem
-    plan: Plan
+    plan: ExactPlan
     budget: Budget
     backend: str
     threads: int | None
@@ -59,14 +58,14 @@ class Engine:
         return self._runners[task, shared_out]
 
     @cached_property
-    def _plans(self) -> dict[Task, Plan]:
+    def _plans(self) -> dict[Task, ExactPlan]:
         return {}
 
     @cached_property
     def _runners(self) -> dict[tuple[Task, bool], Runner]:
         return {}
 
-    def _ready(self, chosen: Plan, task: Task) -> Runner:
+    def _ready(self, chosen: ExactPlan, task: Task) -> Runner:
         alike = next((each for each in self._runners.values() if each.plan is chosen), None)
         if alike is None:
             fold = chosen.fold or self.problem.fold(chosen.sliced)
@@ -91,7 +90,7 @@ def prepare(
     executor: "Executor | None" = None,
     n_rows: int = 1,
 ) -> Engine:
-    """Plan exact inference, or raise `BudgetError` before anything large is allocated.
+    """ExactPlan exact inference, or raise `BudgetError` before anything large is allocated.
 
     `clamped` lists ascending unit indices, every input among them. `n_rows` rows of their values
     are at stake: that sets the search effort and the backend, and must fit the budget. The plan
@@ -121,7 +120,7 @@ def _checked(model: Model, clamped: Array) -> Array:
     return clamped
 
 
-def _cheaper_backend(problem: Problem, budget: Budget) -> tuple[str, Plan]:
+def _cheaper_backend(problem: Problem, budget: Budget) -> tuple[str, ExactPlan]:
     if len(problem.edges) <= _MAX_INTERPRETED_EDGES:
         brief = replace(budget, seconds=min(budget.seconds, _COMPILED_START_SECONDS))
         plain = plan(problem, brief, exact_kernels(REFERENCE).machine)
@@ -131,11 +130,11 @@ def _cheaper_backend(problem: Problem, budget: Budget) -> tuple[str, Plan]:
     return REFERENCE if fused.structure is None else COMPILED, fused
 
 
-def _is_linear(chosen: Plan) -> bool:
+def _is_linear(chosen: ExactPlan) -> bool:
     """Whether it is as cheap as reading the rows, which no estimate could beat."""
     return chosen.cost.method == CLOSED_FORM and chosen.cost.slices == 1
 
 
-def _require(chosen: Plan, cost: Cost, budget: Budget) -> None:
+def _require(chosen: ExactPlan, cost: Cost, budget: Budget) -> None:
     if not (cost.fits(budget) or _is_linear(chosen)):
         raise refusal(cost, budget)

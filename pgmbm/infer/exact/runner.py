@@ -11,14 +11,13 @@ from pgmbm.backends import exact_kernels
 from pgmbm.backends.scipy.exact.solver import Solver
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.elimination.fold import Fold
-from pgmbm.lower.elimination.pieces import count_pieces
-from pgmbm.lower.elimination.plan import Plan, Problem
+from pgmbm.lower.elimination.plan import ExactPlan, Problem, count_pieces
 
 
 @dataclass(frozen=True)
 class Runner:
     problem: Problem
-    plan: Plan
+    plan: ExactPlan
     fold: Fold
     #: How many pairs of a row and a slice go to the solver at once.
     batch: int
@@ -68,7 +67,7 @@ class Runner:
 
 
 def _on_worker(
-    problem: Problem, plan: Plan, fold: Fold, batch: int, backend: str, threads: int
+    problem: Problem, plan: ExactPlan, fold: Fold, batch: int, backend: str, threads: int
 ) -> Runner:
     solver = exact_kernels(backend).solver(fold.reduced, plan.structure, threads)
     return Runner(problem, plan, fold, batch, backend, threads, solver)

@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 
-from pgmbm.io import spelling, text
+from pgmbm.io import files, spelling
+from pgmbm.io.files import FilePath
 from pgmbm.io.records import Record, find_delimiter, records
-from pgmbm.io.text import FilePath
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, unknown
 from pgmbm.ir.units import Units
@@ -20,7 +20,7 @@ _HEADING = re.compile(
 
 def read_edges(path: FilePath, units: Units) -> tuple[Array, list[float | None]]:
     """(n, 2) indices of units, and n weights, None where a line gives none."""
-    content = spelling.composed(text.read_text(path, "save the edges as CSV"))
+    content = spelling.composed(files.read_text(path, "save the edges as CSV"))
     lines = list(map(_with_plain_weight, content.split("\n")))
     delimiter = find_delimiter((line for line in lines if line[:1] != "#"), "\t;,| ")
     index = {spelling.composed(str(label)): i for i, label in enumerate(units.labels)}

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from pgmbm.io.models import cnf, coo, model_file, qubo, triplets, uai
+from pgmbm.io.files import FilePath, plain_suffix
+from pgmbm.io.models import model_file, problems, uai
 from pgmbm.io.models.tokens import read_tokens
-from pgmbm.io.text import FilePath, plain_suffix
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of
 from pgmbm.ir.model import Model, require_model
@@ -21,20 +21,20 @@ class Format(NamedTuple):
 
 
 def _coo_of(unit_type: str) -> Format:
-    read = partial(coo.read_model, unit_type=unit_type)
-    return Format((), read, partial(coo.write_model, unit_type=unit_type))
+    read = partial(problems.read_coo, unit_type=unit_type)
+    return Format((), read, partial(problems.write_coo, unit_type=unit_type))
 
 
 FORMATS = {
     "npz": Format((".npz",), model_file.load, model_file.save),
     "uai": Format((".uai", ".lg"), uai.read_model, uai.write_model),
-    "gset": Format((".gset",), triplets.read_graph),
-    "biqmac": Format((".sparse",), triplets.read_qubo),
-    "qubo": Format((".qubo",), qubo.read_model, qubo.write_model),
-    "coo": Format((".coo",), coo.read_model, coo.write_model),
+    "gset": Format((".gset",), problems.read_gset),
+    "biqmac": Format((".sparse",), problems.read_biqmac),
+    "qubo": Format((".qubo",), problems.read_qubo, problems.write_qubo),
+    "coo": Format((".coo",), problems.read_coo, problems.write_coo),
     "coo-spin": _coo_of("spin"),
     "coo-binary": _coo_of("binary"),
-    "cnf": Format((".cnf", ".dimacs"), cnf.read_model),
+    "cnf": Format((".cnf", ".dimacs"), problems.read_cnf),
 }
 
 #: What the first line that is no comment looks like, in each text format.
@@ -94,7 +94,7 @@ def _by_suffix(path: FilePath) -> str | None:
 
 def _by_content(path: FilePath) -> str:
     text = read_tokens(path).text
-    if coo.VARTYPE.search(text):
+    if problems.VARTYPE.search(text):
         return "coo"
     first = re.search(rb"(?m)^[ \t]*([^cC#\s][^#\n]*)", text)
     if first is None:
@@ -102,7 +102,7 @@ def _by_content(path: FilePath) -> str:
     line = first[1].strip()
     for name, pattern in _FIRST_LINES.items():
         if re.fullmatch(pattern, line, re.IGNORECASE):
-            return "biqmac" if name == "gset" and triplets.DIAGONAL.search(text) else name
+            return "biqmac" if name == "gset" and problems.DIAGONAL.search(text) else name
     number = text.count(b"\n", 0, first.start()) + 1
     raise FileError(
         f"{path}, line {number}: no model format starts with "

@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 
 from pgmbm.io.archives import open_archive
-from pgmbm.io.atomic import replacing
-from pgmbm.io.strict_json import from_json
-from pgmbm.io.text import read_bytes
+from pgmbm.io.documents import from_json
+from pgmbm.io.files import read_bytes, replacing
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, PgmbmError
+from pgmbm.ir.expressions import as_weights
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model
-from pgmbm.ir.notes import Notes, Stored
-from pgmbm.ir.symbols import as_weights
+from pgmbm.ir.model import Model, Notes, Stored
 from pgmbm.ir.units import Group, Units, as_label
 from pgmbm.ir.verify import verify
 

@@ -9,13 +9,12 @@ from functools import cached_property
 
 import numpy as np
 
+from pgmbm.io.files import FilePath, read_text
 from pgmbm.io.limits import MAX_UNMENTIONED
-from pgmbm.io.text import FilePath, read_text
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model, assemble
-from pgmbm.ir.notes import Notes
+from pgmbm.ir.model import Model, Notes, assemble
 from pgmbm.ir.units import Units
 
 #: What word processors and DOS put in place of blanks and signs.

@@ -7,22 +7,21 @@ natural logs in a file named .LG.
 
 import decimal
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from pgmbm.io.models import pyagrum
+from pgmbm.io.files import FilePath, plain_suffix, write_lines
 from pgmbm.io.models.tokens import Tokens, read_tokens
-from pgmbm.io.text import FilePath, plain_suffix, write_lines
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
-from pgmbm.ir.errors import BudgetError, InvalidValueError
+from pgmbm.ir.errors import BudgetError, FileError, InvalidValueError
 from pgmbm.ir.factors import Factors, row_keys
 from pgmbm.ir.model import Model, require_numeric
-from pgmbm.ir.slots import slot_profiles
 from pgmbm.ir.unit_types import Binary, Categorical
-from pgmbm.ir.units import Group, Label, Role, Unit, Units
+from pgmbm.ir.units import Group, Label, Role, Unit, Units, slot_profiles
 
 _MAX_SCOPE = 32
 _MAX_WRITTEN_ENTRIES = 10**8
@@ -35,7 +34,7 @@ def read_model(path: FilePath) -> Model:
     """Variables become units 0 to n - 1: binary if they have two states, else categorical."""
     tokens = read_tokens(path)
     if b"#" in tokens.text:
-        tokens = pyagrum.as_standard(tokens)
+        tokens = _from_pyagrum(tokens)
     if tokens.word(0).upper() not in ("MARKOV", "BAYES"):
         raise tokens.unexpected(0, "MARKOV or BAYES")
     n_units = tokens.integer(1, "the number of variables")
@@ -272,3 +271,45 @@ def format_state(model: Model, state: Any) -> str:
         raise InvalidValueError("a UAI result cannot hold the value of a Gaussian unit")
     rows, _ = full_states(model.units, state)
     return f"MAP\n{_line([model.n_units, *model.units.state_numbers(rows[0]).tolist()])}\n"
+
+
+# pyAgrum's dialect of UAI, whose tables are not in the order of their scopes.
+#
+# Its first variable changes fastest. In a Bayesian network that is the child, and then the parents
+# as the scope lists them. In a Markov field, a comment at each table lists the variables.
+
+#: The scopes follow the word BAYES or MARKOV, two counts and the cardinalities.
+_FIRST_SCOPE = 4
+_FAMILY = re.compile(rb"(\d+) ((?:\d+ )*)(\d+)   # .*")
+_TABLE = re.compile(rb"(?m)^\d+ # \{([\d, ]*)\}")
+
+
+def _from_pyagrum(tokens: Tokens) -> Tokens:
+    """Without comments, and with each scope in the order of its table. Lines keep their numbers."""
+    lines = tokens.text.split(b"\n")
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    plain = tokens.without(rb"#.*")
+    found = _families(lines) if plain.word(0) == "BAYES" else _cliques(tokens.text)
+    places = filled[_FIRST_SCOPE : _FIRST_SCOPE + len(found)]
+    lines = plain.text.split(b"\n")
+    is_whole = len(filled) > _FIRST_SCOPE and lines[filled[3]].split() == [b"%d" % len(found)]
+    if not is_whole or [sorted(lines[n].split()) for n in places] != list(map(sorted, found)):
+        line = tokens.text.count(b"\n", 0, tokens.text.index(b"#")) + 1
+        raise FileError(
+            f"{tokens.path}, line {line}: UAI has no comments. pyAgrum writes some, and puts its "
+            f"tables in another order, so its files are read only as it saved them. If the "
+            f"comments are not pyAgrum's, remove them"
+        )
+    for number, scope in zip(places, found, strict=True):
+        lines[number] = b" ".join(scope)
+    return Tokens(tokens.path, b"\n".join(lines))
+
+
+def _families(lines: list[bytes]) -> list[list[bytes]]:
+    matches = filter(None, map(_FAMILY.fullmatch, lines))
+    return [[found[1], *found[2].split()[::-1], found[3]] for found in matches]
+
+
+def _cliques(text: bytes) -> list[list[bytes]]:
+    listed = (re.findall(rb"\d+", found) for found in _TABLE.findall(text))
+    return [[b"%d" % len(variables), *variables[::-1]] for variables in listed]

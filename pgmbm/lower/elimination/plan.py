@@ -15,6 +15,7 @@ import numpy as np
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
+from pgmbm.lower.elimination.buckets import Schedule, Tables, schedule, tabulate
 from pgmbm.lower.elimination.cost import (
     BLAS_SECONDS,
     ELEMENT_SECONDS,
@@ -27,11 +28,8 @@ from pgmbm.lower.elimination.cost import (
     Task,
 )
 from pgmbm.lower.elimination.fold import Fold, distinct_rows, fold
-from pgmbm.lower.elimination.forced import forced_states
 from pgmbm.lower.elimination.layers import BLOCK_STATES, Layers, find_core, split_layers
-from pgmbm.lower.elimination.schedule import Schedule, schedule
-from pgmbm.lower.elimination.search import HOPELESS_BITS, find_order
-from pgmbm.lower.elimination.tabulate import Tables, tabulate
+from pgmbm.lower.elimination.order import HOPELESS_BITS, find_order
 
 CLOSED_FORM, NORMAL = "closed form", "multivariate normal"
 ENUMERATION, ELIMINATION = "enumeration", "elimination"
@@ -50,7 +48,7 @@ class Buckets(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExactPlan:
     #: The time is log Z's, for all the rows at stake. The memory is that of the task planned for.
     cost: Cost
     sliced: Array
@@ -111,7 +109,7 @@ class Problem:
         return math.prod(self.model.units.n_states[units].tolist())
 
 
-def plan(problem: Problem, budget: Budget, machine: Machine, task: Task = LOG_Z) -> Plan:
+def plan(problem: Problem, budget: Budget, machine: Machine, task: Task = LOG_Z) -> ExactPlan:
     """The fastest plan with room for the task, or else the fastest found: check `cost.fits`."""
     gaussian_ends = problem.is_gaussian[problem.edges]
     if (gaussian_ends[:, 0] & gaussian_ends[:, 1]).any():
@@ -133,14 +131,14 @@ def _folding_seconds(model: Model) -> float:
     return model.units.n_slots * ELEMENT_SECONDS + model.n_parameters * 10 * BLAS_SECONDS
 
 
-def _closed_form(problem: Problem, sliced: Array) -> Plan:
+def _closed_form(problem: Problem, sliced: Array) -> ExactPlan:
     slices, model = problem.count(sliced), problem.model
     seconds = _folding_seconds(model) * problem.n_rows * slices
     room = Room(64.0 * model.units.n_slots)
-    return Plan(Cost(CLOSED_FORM, len(sliced), seconds, room.fixed, slices), sliced, room=room)
+    return ExactPlan(Cost(CLOSED_FORM, len(sliced), seconds, room.fixed, slices), sliced, room=room)
 
 
-def _normal(problem: Problem, task: Task) -> Plan:
+def _normal(problem: Problem, task: Task) -> ExactPlan:
     """Coupled Gaussians are integrated jointly, in every state of the discrete units."""
     model = problem.model
     sliced = np.flatnonzero(problem.is_free & ~problem.is_gaussian)
@@ -156,12 +154,12 @@ def _normal(problem: Problem, task: Task) -> Plan:
     seconds = factoring + (each + is_gated * factoring) * problem.n_rows * slices
     method = f"{NORMAL} over {size:.0f} coupled Gaussian units in each discrete state"
     room = Room(0.0, scratch=40 * size**2) if is_gated else Room(40 * size**2)
-    return Plan(
+    return ExactPlan(
         Cost(method, len(sliced), seconds, room.least(task), slices), sliced, factoring, room
     )
 
 
-def _enumerations(problem: Problem, machine: Machine) -> Iterator[Plan]:
+def _enumerations(problem: Problem, machine: Machine) -> Iterator[ExactPlan]:
     """Plans that try every state of a core and sum the other units in closed form."""
     in_core = find_core(problem.edges, problem.bits, problem.is_gaussian)
     if in_core is None:
@@ -176,7 +174,9 @@ def _enumerations(problem: Problem, machine: Machine) -> Iterator[Plan]:
         yield found
 
 
-def enumerated(problem: Problem, in_core: Array, sliced: Array, machine: Machine) -> Plan | None:
+def enumerated(
+    problem: Problem, in_core: Array, sliced: Array, machine: Machine
+) -> ExactPlan | None:
     """The plan that takes the states of the core, less the sliced units, as a grid."""
     folded, slices = problem.fold(sliced), problem.count(sliced)
     if (layers := split_layers(folded.reduced, in_core[folded.free])) is None:
@@ -193,12 +193,12 @@ def enumerated(problem: Problem, in_core: Array, sliced: Array, machine: Machine
     fields = min(block * layers.n_two_state, max(block, BLOCK_STATES))
     room = Room(24.0 * held + 64 * block + machine.scratch * fields)
     cost = Cost(ENUMERATION, width, seconds * problem.n_rows * slices, room.fixed, slices)
-    return Plan(cost, sliced, room=room, fold=folded, structure=layers)
+    return ExactPlan(cost, sliced, room=room, fold=folded, structure=layers)
 
 
 def _elimination(
     problem: Problem, budget: Budget, machine: Machine, rival: float, task: Task
-) -> Plan:
+) -> ExactPlan:
     """Search for an order, and slice it to fit unless `rival` seconds are fewer already."""
     discrete = np.flatnonzero(problem.is_free & ~problem.is_gaussian)
     n_rows = problem.n_rows
@@ -209,9 +209,11 @@ def _elimination(
     def stake(work: float) -> float:
         return min(rival / 4, n_rows * work * machine.entry)
 
-    def hopeless(width: int, bits: float) -> Plan:
+    def hopeless(width: int, bits: float) -> ExactPlan:
         entries = 2 ** min(bits, MAX_BITS)
-        return Plan(Cost(ELIMINATION, width, seconds(entries), 4 * entries, is_partial=True), _NONE)
+        return ExactPlan(
+            Cost(ELIMINATION, width, seconds(entries), 4 * entries, is_partial=True), _NONE
+        )
 
     links = problem.edges[problem.is_gaussian[problem.edges].any(axis=1)]
     links = np.where(problem.is_gaussian[links[:, :1]], links, links[:, ::-1])
@@ -225,7 +227,7 @@ def _elimination(
         return hopeless(order.width, order.bits)
     cost = Cost(ELIMINATION, order.width, seconds(order.work), 8 * 2**order.bits)
     if cost.seconds > min(rival, budget.seconds):
-        return Plan(cost, _NONE)
+        return ExactPlan(cost, _NONE)
     return _sliced_to_fit(problem, discrete[order.units], budget, machine, task)
 
 
@@ -243,7 +245,7 @@ def _discrete_edges(problem: Problem, links: Array) -> Array:
 
 def _sliced_to_fit(
     problem: Problem, order: Array, budget: Budget, machine: Machine, task: Task
-) -> Plan:
+) -> ExactPlan:
     """Keep slicing the unit that is in the most table entries, until the rest fits in memory."""
     sliced = _NONE
     while True:
@@ -260,7 +262,7 @@ def _sliced_to_fit(
 
 def eliminated(
     problem: Problem, order: Array, sliced: Array, budget: Budget, machine: Machine, task: Task
-) -> Plan:
+) -> ExactPlan:
     """The plan that sums out the units of `order` in turn, in each state of the sliced ones."""
     folded = problem.fold(sliced)
     tables = tabulate(folded.reduced)
@@ -276,4 +278,114 @@ def eliminated(
     width = int(np.diff(steps.scope_starts)[steps.n_given :][steps.summed >= 0].max(initial=0))
     seconds = start + each * problem.n_rows * slices
     cost = Cost(ELIMINATION, width, seconds, room.least(task), slices)
-    return Plan(cost, sliced, start, room, folded, Buckets(tables, steps))
+    return ExactPlan(cost, sliced, start, room, folded, Buckets(tables, steps))
+
+
+# Slicing a long sum further than memory demands, so that several workers can share it.
+#
+# The slices follow from structure alone and are made on one machine too, so that a result is the
+# same to the last bit wherever it is computed. They must therefore add little work.
+
+_MAX_OVERHEAD = 1.1
+#: A sum of one second is cut in this many pieces, and one of a hundred in ten times as many.
+_PIECES_OF_A_SECOND = 8
+
+
+def count_pieces(plan: ExactPlan, seconds: float, batches: int = 1) -> int:
+    """For so long a run of this plan, which memory cuts in so many batches anyway.
+
+    A cut between batches is free. Others repeat the plan's start, so a piece must outlast that.
+    """
+    wanted = _PIECES_OF_A_SECOND * math.sqrt(seconds)
+    repaid = seconds / max(10 * plan.start_seconds, 1e-9)
+    return int(max(min(batches, max(wanted, _PIECES_OF_A_SECOND)), min(wanted, repaid), 1))
+
+
+def sliced_to_share(
+    problem: Problem, plan: ExactPlan, budget: Budget, machine: Machine, task: Task
+) -> ExactPlan:
+    """The same sum in more slices, if it has too few rows and slices and more come cheap."""
+    wanted = count_pieces(plan, plan.cost.seconds) / (problem.n_rows * plan.cost.slices)
+    if wanted < 2 or plan.fold is None or plan.structure is None:
+        return plan
+    free, structure = plan.fold.free, plan.structure
+    if isinstance(structure, Layers):
+        units = free[structure.high.units]
+        units = units[np.cumsum(problem.bits[units]) <= math.log2(wanted)]
+    else:
+        units = free[_nearly_everywhere(structure, wanted)]
+    for count in range(len(units), 0, -1):
+        sliced = np.append(plan.sliced, units[:count])
+        if isinstance(structure, Layers):
+            in_core = ~np.isin(np.arange(problem.model.n_units), free[structure.leaves])
+            finer = enumerated(problem, in_core, sliced, machine)
+        else:
+            order = free[structure.schedule.summed[structure.schedule.summed >= 0]]
+            order = order[~np.isin(order, sliced)]
+            finer = eliminated(problem, order, sliced, budget, machine, task)
+        if (
+            finer is not None
+            and finer.cost.seconds <= _MAX_OVERHEAD * plan.cost.seconds
+            and finer.room.least(task) <= budget.memory
+        ):
+            return finer
+    return plan
+
+
+def _nearly_everywhere(buckets: Buckets, most_slices: float) -> Array:
+    """Units that are cheap to slice, best first: every slice repeats the steps that lack one."""
+    steps = buckets.schedule
+    starts, numbers = steps.scope_starts[steps.n_given :], np.flatnonzero(steps.summed >= 0)
+    member = np.append(steps.scopes[starts[0] :], steps.summed[numbers])
+    step = np.append(np.repeat(np.arange(len(steps.summed)), np.diff(starts)), numbers)
+    work, found = steps.work, list[int]()
+    limit = _MAX_OVERHEAD * work.sum()
+    while len(found) < len(numbers) - 1:
+        lacking = work.sum() - np.bincount(member, work[step], len(steps.n_states))
+        lacking[found] = np.inf
+        unit = int(lacking.argmin())
+        n_states = steps.n_states[unit]
+        most_slices /= n_states
+        if most_slices < 1 or work.sum() + (n_states - 1) * lacking[unit] > limit:
+            break
+        work = work * n_states
+        work[step[member == unit]] /= n_states
+        found.append(unit)
+    return np.array(found, np.int64)
+
+
+# Units that hard zeros leave with a single state.
+
+# Each round follows every chain of implications one step; stopping early only fixes fewer units.
+_MAX_ROUNDS = 32
+
+
+def forced_states(model: Model) -> Array:
+    """Each unit's only possible state number by arc consistency, or -1."""
+    n_states = model.units.n_states
+    first = np.cumsum(n_states) - n_states
+    is_possible = np.ones(n_states.sum(), bool)
+    groups = [(group.index, group.weights > -np.inf) for group in model.table_groups]
+    groups = [(index, allowed) for index, allowed in groups if not allowed.all()]
+    for _ in range(_MAX_ROUNDS):
+        before = np.count_nonzero(is_possible)
+        for index, allowed in groups:
+            _strike_unsupported(is_possible, first[index], allowed)
+        if np.count_nonzero(is_possible) == before:
+            break
+    states = np.flatnonzero(is_possible)
+    owner = np.repeat(np.arange(len(n_states)), n_states)[states]
+    forced = np.full(len(n_states), -1)
+    forced[owner] = states - first[owner]
+    return np.where(np.bincount(owner, minlength=len(n_states)) == 1, forced, -1)
+
+
+def _strike_unsupported(is_possible: Array, firsts: Array, allowed: Array) -> None:
+    """Rule out the states that appear in no allowed entry of some table."""
+    n, *shape = allowed.shape
+    states = [firsts[:, axis, None] + np.arange(size) for axis, size in enumerate(shape)]
+    others = [tuple(j + 1 for j in range(len(shape)) if j != axis) for axis in range(len(shape))]
+    for state, rest in zip(states, others, strict=True):
+        allowed &= np.expand_dims(is_possible[state], rest)
+    for state, rest in zip(states, others, strict=True):
+        is_possible[state[~allowed.any(axis=rest).reshape(n, -1)]] = False

@@ -11,9 +11,9 @@ from pgmbm.ir.arguments import Array, Seed, generator
 from pgmbm.ir.condition import kept_notes
 from pgmbm.ir.data import full_states, user_states
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.expressions import as_weights
 from pgmbm.ir.factors import Factors, canonical
 from pgmbm.ir.model import Model, assemble
-from pgmbm.ir.symbols import as_weights
 from pgmbm.ir.units import Units
 
 #: Fills in some removed units of (units, rows) values, from the units that outlasted them.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pydantic import ValidationError
 
-from pgmbm.io.strict_json import to_json
+from pgmbm.io.documents import to_json
 from pgmbm.ir.arguments import mapping
 from pgmbm.ir.errors import BudgetError, InvalidValueError, one_of
 from pgmbm.spec.parse import Parsed, SpecSource, anchored, folder_of, parse, parse_document

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.atomic import replacing
+from pgmbm.io.files import replacing
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError, one_of

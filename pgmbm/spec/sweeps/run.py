@@ -11,8 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from pgmbm.infer.cluster import Executor, ExecutorError, as_they_end, check_executor, compute
-from pgmbm.io.atomic import replacing
-from pgmbm.io.overwriting import check_folder, check_outputs
+from pgmbm.io.files import check_folder, check_outputs, replacing
 from pgmbm.ir.arguments import as_path, flag, mapping
 from pgmbm.ir.errors import InvalidValueError, PgmbmError, unknown, warn
 from pgmbm.spec import outputs

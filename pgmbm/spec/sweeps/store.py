@@ -8,9 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from pgmbm.io.atomic import replacing
-from pgmbm.io.changes import changes, digest
-from pgmbm.io.strict_json import from_json, to_json
+from pgmbm.io.documents import changes, digest, from_json, to_json
+from pgmbm.io.files import replacing
 from pgmbm.ir.errors import FileError, PgmbmError
 from pgmbm.spec import outputs
 from pgmbm.spec.measures import Metrics

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from pgmbm.io.spelling import MISSING_NUMBER
+from pgmbm.ir.data import folded
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.names import folded
 from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.bins import Bins, piled_values
 from pgmbm.tables.encoding.codec import Codec, Scaled, finite_numbers

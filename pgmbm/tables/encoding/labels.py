@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.names import folded
+from pgmbm.ir.data import folded
 from pgmbm.ir.units import Unit
 from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.codec import Codec

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.io.text import FilePath
+from pgmbm.io.files import FilePath
 from pgmbm.ir.arguments import Array, as_path
-from pgmbm.ir.containers import as_frame
+from pgmbm.ir.data import as_frame, is_named, places_by_name, remembered, remembering
 from pgmbm.ir.errors import InvalidValueError, PgmbmError, warn
 from pgmbm.ir.model import Model
-from pgmbm.ir.names import is_named, places_by_name, remembered, remembering
 from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.units import Units
 from pgmbm.tables.cells import Cells, as_cells

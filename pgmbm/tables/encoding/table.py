@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from pgmbm.ir.data import finder
 from pgmbm.ir.errors import InvalidValueError, one_of, unknown, warn
-from pgmbm.ir.names import finder
-from pgmbm.ir.notes import Opaque
+from pgmbm.ir.model import Opaque
 from pgmbm.ir.units import Group, Label, Units
 from pgmbm.tables.cells import Cells
 from pgmbm.tables.column import Column

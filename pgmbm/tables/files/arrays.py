@@ -11,8 +11,8 @@ import numpy as np
 
 from pgmbm.io import limits
 from pgmbm.io.archives import Archive, open_archive
+from pgmbm.io.files import FilePath
 from pgmbm.io.models.tokens import as_tokens
-from pgmbm.io.text import FilePath
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, unknown
 from pgmbm.tables.read_options import setting

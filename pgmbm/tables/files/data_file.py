@@ -6,9 +6,9 @@ import zipfile
 from dataclasses import replace
 from typing import Any
 
-from pgmbm.io import limits, text
+from pgmbm.io import files, limits
 from pgmbm.io.archives import read_npy
-from pgmbm.io.text import FilePath, plain_suffix
+from pgmbm.io.files import FilePath, plain_suffix
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError
 from pgmbm.tables.cells import Cells, from_matrix
@@ -50,10 +50,10 @@ def read_table(path: FilePath, options: ReadOptions | None = None) -> Table:
 
 def _read(path: FilePath, options: ReadOptions, keep_blank: bool) -> Cells | Delimited:
     # A pipe can be read only once, and an array on disk need not be read at all.
-    start = text.read_bytes(path, 8) if as_path(path).is_file() else b""
+    start = files.read_bytes(path, 8) if as_path(path).is_file() else b""
     is_mappable = options.format in (None, "npy", "npz", "xlsx")
     is_on_disk = is_mappable and start.startswith((b"\x93NUMPY", b"PK\x03\x04"))
-    content = None if is_on_disk else text.read_bytes(path)
+    content = None if is_on_disk else files.read_bytes(path)
     name = options.format or _binary_format(path, start if content is None else content, content)
     if options.key is not None and name not in ("npz", "mat", "xlsx"):
         raise FileError(f"{path} is no .npz, .mat or .xlsx file, so it has no {options.key!r}")
@@ -61,7 +61,7 @@ def _read(path: FilePath, options: ReadOptions, keep_blank: bool) -> Cells | Del
         return _matrix(path, read_npy(path, content), options)
     if name == "npz":
         return _matrix(path, arrays.read_npz(path, content, options.key), options)
-    content = text.read_bytes(path) if content is None else content
+    content = files.read_bytes(path) if content is None else content
     limit = limits.inflation_limit(as_path(path).stat().st_size or len(content))
     if name == "idx":
         return _matrix(path, arrays.read_idx(path, content), options)
@@ -74,7 +74,7 @@ def _read(path: FilePath, options: ReadOptions, keep_blank: bool) -> Cells | Del
     if name == "parquet":
         return read_parquet(path, content, options, limit)
     remedy = f"save the table as CSV, or {setting('format')} or {setting('encoding')}"
-    source = text.decode(path, content, options.encoding, remedy)
+    source = files.decode(path, content, options.encoding, remedy)
     name = name or _text_format(path, source.content)
     if name == "libsvm":
         return _matrix(path, arrays.read_libsvm(path, source.content, options.n_features), options)

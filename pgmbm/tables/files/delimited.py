@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from pgmbm.io import limits, spelling
+from pgmbm.io.files import Text
 from pgmbm.io.records import Record, find_delimiter, raw_records
-from pgmbm.io.text import Text
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError
 from pgmbm.tables.cells import Cells, Dialect

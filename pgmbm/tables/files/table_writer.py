@@ -13,7 +13,7 @@ from typing import IO, Any, TextIO
 import numpy as np
 
 from pgmbm.io import spelling
-from pgmbm.io.text import FilePath, Text, plain_suffix, writing
+from pgmbm.io.files import FilePath, Text, plain_suffix, writing
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, warn
 from pgmbm.ir.rows import row_chunks
 from pgmbm.tables.cells import Cells, Dialect

@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.lanes import Lanes, filled, larger
 from pgmbm.ir.arguments import Array
-from pgmbm.lower.elimination.schedule import Schedule
+from pgmbm.lower.elimination.buckets import Schedule
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 #: Whether the processor permutes a vector in one instruction. Elsewhere windows do not pay.

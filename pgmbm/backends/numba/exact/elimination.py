@@ -30,7 +30,7 @@ from pgmbm.backends.scipy.exact.elimination import Passes
 from pgmbm.backends.scipy.exact.solver import Spread, finite
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.rows import row_chunks
-from pgmbm.lower.elimination.schedule import Schedule
+from pgmbm.lower.elimination.buckets import Schedule
 
 LINEAR, LOG_SUM, LOG_MAX = 0, 1, 2
 _MAX_LOG = 690.0

@@ -6,8 +6,7 @@ import numpy as np
 
 from pgmbm.backends.scipy.exact.solver import Spread, choose, finite, log_sum, mix, normalise
 from pgmbm.ir.arguments import Array
-from pgmbm.lower.elimination.schedule import Schedule
-from pgmbm.lower.elimination.tabulate import Tables, spread
+from pgmbm.lower.elimination.buckets import Schedule, Tables, spread
 
 
 class Passes:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.energy import products_at
+from pgmbm.ir.parameters import products_at
 from pgmbm.ir.rows import row_chunks
 from pgmbm.lower.elimination.fold import Cut, Fold
 

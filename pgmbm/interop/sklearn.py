@@ -1,0 +1,498 @@
+"""scikit-learn estimators: a stand-in for `BernoulliRBM`, and a classifier."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+from scipy.special import expit, log_expit
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    ClassNamePrefixFeaturesOutMixin,
+    TransformerMixin,
+)
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from pgmbm.ir.arguments import Array, mapping, positive, whole
+from pgmbm.ir.errors import InvalidValueError, one_of
+from pgmbm.ir.factors import Factors
+from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.rows import row_chunks
+from pgmbm.ir.unit_types import Binary, UnitType, type_named
+from pgmbm.ir.units import Group, Unit, Units
+from pgmbm.passes import XBM, Dense, FixProb
+from pgmbm.program import Program, compile
+from pgmbm.train.options import with_ignored_reset
+from pgmbm.train.preparation import weighted_rows
+
+__all__ = ["BoltzmannClassifier", "BoltzmannMachine"]
+
+_TOPOLOGIES = {"dense": Dense, "xbm": XBM, "fixprob": FixProb}
+#: Whole-number weights are repeats while that makes an epoch at most this many times longer.
+_MOST_REPEATS = 10
+
+
+class BoltzmannEstimator(BaseEstimator):  # type: ignore[misc]
+    n_components: int
+    topology: Any
+    learning_rate: float
+    batch_size: int
+    n_iter: int
+    train_options: Mapping[str, Any] | None
+    backend: str
+    threads: int | None
+    verbose: int
+    random_state: Any
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _validated(self, X: Any, y: Any = "no_validation", *, reset: bool = False) -> Any:
+        dtypes = (np.float64, np.float32)
+        return validate_data(self, X, y, accept_sparse="csr", dtype=dtypes, reset=reset)
+
+    def _check_parameters(self) -> None:
+        whole("n_components", self.n_components)
+        whole("batch_size", self.batch_size)
+        whole("n_iter", self.n_iter, minimum=0)
+        positive("learning_rate", self.learning_rate)
+        mapping("train_options", self.train_options)
+
+    def _generator(self) -> np.random.Generator:
+        return seeded(check_random_state(self.random_state))
+
+    def _untrained(
+        self, observed: list[Units], X: Any, rng: np.random.Generator, scale: float = 0.01
+    ) -> Model:
+        """The features are the group "v", joined to the hidden group "h" by the topology."""
+        hidden = Units.uniform(Group("h"), Unit(role="hidden"), self.n_components)
+        units = Units.concatenate([*observed, hidden])
+        modelled = np.setdiff1d(np.arange(len(units)), units.inputs)
+        model = assemble(units, [Factors.of(units.slots(modelled)[:, None], 0.0)])
+        step = self.topology
+        if isinstance(step, str):
+            step = _TOPOLOGIES[one_of("topology", step, _TOPOLOGIES)](("v", "h"), scale=scale)
+        return compile(model, [step], data=X, rng=rng).model
+
+    def _features(self, unit: Unit) -> Units:
+        """Named as the DataFrame's columns, if there were any."""
+        names = getattr(self, "feature_names_in_", None)
+        group = Group("v", None if names is None else tuple(map(str, names)))
+        return Units.uniform(group, unit, self.n_features_in_)
+
+    def _program(self, model: Model) -> Program:
+        return compile(model, backend=self.backend, threads=self.threads)
+
+    def _train(
+        self, model: Model, rows: Any, weights: Any, rng: np.random.Generator, **defaults: Any
+    ) -> None:
+        defaults = {"epochs": self.n_iter, "batch_size": self.batch_size} | defaults
+        given = dict(self.train_options or {})
+        # The user's method or optimizer may have no use for some of the estimator's own choices.
+        options = with_ignored_reset(defaults | given) | given
+        program = self._program(model)
+        self.history_ = program.fit(
+            rows, rng=rng, sample_weight=weights, progress=bool(self.verbose), **options
+        )
+        self.model_, self.n_iter_ = program.model, len(self.history_)
+
+
+def seeded(state: np.random.RandomState) -> np.random.Generator:
+    return np.random.default_rng(state.randint(2**31 - 1, size=4))
+
+
+def training_order(
+    X: Any, sample_weight: Any, ties: Array | None = None
+) -> tuple[Array, Array | None]:
+    """The numbers of the rows to train on, and their weights if any.
+
+    Rows are put in an order that depends on their contents alone, and whole weights become
+    repeats, so that a row of weight 2 gives the very fit that two such rows give. Equal rows come
+    in the order of `ties`, a permutation.
+    """
+    numbers, weights = np.arange(X.shape[0]), None
+    if sample_weight is not None:
+        given = np.asarray(sample_weight)
+        given = np.full(len(numbers), given) if given.ndim == 0 else given
+        kept, weights = weighted_rows(numbers, given)
+        numbers = kept[:]
+        counts = given.astype(float)[numbers]
+        if not (counts % 1).any() and counts.mean() <= _MOST_REPEATS:
+            numbers, weights = numbers.repeat(counts.astype(np.int64)), None
+    # Unlike BLAS, einsum rounds equal rows alike wherever they stand.
+    direction = np.random.default_rng(0).random(X.shape[1])
+    keys = X @ direction if sparse.issparse(X) else np.einsum("ij,j", X, direction)
+    order = np.lexsort([(numbers if ties is None else np.argsort(ties)[numbers]), keys[numbers]])
+    return numbers[order], None if weights is None else weights[order]
+
+
+def is_within_unit_range(X: Any) -> bool:
+    """With room for the rounding of a scaler."""
+    return bool(X.min() >= -1e-6 and X.max() <= 1 + 1e-6)
+
+
+def dense(X: Any) -> Array:
+    return X.toarray() if sparse.issparse(X) else X
+
+
+def require_two_layers(model: Model) -> None:
+    is_hidden = np.isin(model.factors(2)[0], model.units.hidden)
+    is_pairwise = not model.table_groups and max(model.products) <= 2
+    if not is_pairwise or (is_hidden.sum(axis=1) != 1).any():
+        raise InvalidValueError(
+            "components_ holds weights between visible and hidden units, so the topology may add "
+            "no others; use pgmbm.compile for such a model"
+        )
+
+
+#: Each type's share of `learning_rate`. Spins move twice as far as bits, and Gaussians' steps
+#: feed back on themselves.
+_RATE_SHARES = {"binary": 1.0, "spin": 0.25, "gaussian": 0.05}
+
+
+class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BoltzmannEstimator):  # type: ignore[misc]
+    """A restricted Boltzmann machine, dense or sparse, with the interface of `BernoulliRBM`.
+
+    Parameters
+    ----------
+    n_components, learning_rate, batch_size, n_iter, verbose, random_state
+        As for `BernoulliRBM`.
+    topology : "dense", "xbm", "fixprob", or a pass such as ``XBM(n_weights=2000)``
+    visible : "auto", "binary", "spin" or "gaussian"
+        "auto" is binary for values in [0, 1], spin for -1 and +1, and else gaussian.
+    train_options : dict, optional
+        Keywords of `Program.fit`, which overrule the choices made in `fit`.
+    backend, threads
+        As for `pgmbm.compile`.
+
+    Attributes
+    ----------
+    components_, intercept_hidden_, intercept_visible_, h_samples_
+        As for `BernoulliRBM`. An edge that the topology lacks has weight 0.
+    visible_, sigma_ : the type of the visible units, and their sigma (1 unless gaussian)
+    model_, history_, n_iter_ : the `pgmbm.Model`, its training history, and the epochs run
+    """
+
+    def __init__(
+        self,
+        n_components: int = 256,
+        *,
+        learning_rate: float = 0.1,
+        batch_size: int = 10,
+        n_iter: int = 10,
+        verbose: int = 0,
+        random_state: Any = None,
+        topology: Any = "dense",
+        visible: str = "auto",
+        train_options: Mapping[str, Any] | None = None,
+        backend: str = "auto",
+        threads: int | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
+        self.n_iter = n_iter
+        self.verbose = verbose
+        self.random_state = random_state
+        self.topology = topology
+        self.visible = visible
+        self.train_options = train_options
+        self.backend = backend
+        self.threads = threads
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Train afresh by PCD with a centred gradient, momentum and a rate that falls to 0."""
+        X = self._validated(X, reset=True)
+        numbers, weights = training_order(X, sample_weight)
+        X, rng = X[numbers], self._generator()
+        model, rows = self._start(X, rng)
+        options = self._step_options() | {"method": "pcd", "center": True, "momentum": 0.8}
+        options["learning_rate"] = {"start": options["learning_rate"], "end": 0}
+        self._train(model, rows, weights, rng, **options)
+        require_two_layers(self.model_)
+        self._publish(X.dtype)
+        starts = X[rng.integers(X.shape[0], size=self.batch_size)]
+        self.h_samples_ = self._layers.draw_hidden(starts, rng).astype(X.dtype)
+        return self
+
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Take one step on these rows, with the chains of `h_samples_` carried on."""
+        is_first = not hasattr(self, "model_")
+        X, rng = self._validated(X, reset=is_first), self._next_generator()
+        if is_first:
+            model, rows = self._start(X, rng)
+            self.h_samples_, self.n_iter_ = np.zeros((self.batch_size, self.n_components)), 0
+        else:
+            self._check_parameters()
+            model, rows = self.model_, self._rows(X)
+        program, options = self._program(model), self._step_options()
+        options |= {"method": self._advance_chains, "epochs": 1, "batch_size": "all"}
+        self.history_ = program.fit(rows, rng=rng, progress=False, **options)
+        self.model_ = program.model
+        self._publish(X.dtype)
+        return self
+
+    def transform(self, X: Any) -> Array:
+        """P(h = 1 | v) of each hidden unit."""
+        check_is_fitted(self, "components_")
+        X = self._validated(X)
+        return expit(self._layers.hidden_fields(X)).astype(X.dtype, copy=False)
+
+    def gibbs(self, v: Any) -> Array:
+        """Draw hidden units given `v`, and then visible ones; booleans if they are binary."""
+        check_is_fitted(self, "components_")
+        is_single = not sparse.issparse(v) and np.ndim(v) == 1
+        rows = np.atleast_2d(v) if is_single else v if sparse.issparse(v) else np.asarray(v)
+        layers, rng = self._layers, self._next_generator()
+        drawn = layers.draw_visible(layers.draw_hidden(rows, rng), rng)
+        drawn = drawn.astype(bool) if self.visible_ == "binary" else drawn
+        return drawn[0] if is_single else drawn
+
+    def score_samples(self, X: Any) -> Array:
+        """Each row's log pseudo-likelihood: exact up to 64 columns, and else estimated from 64.
+
+        For Gaussian units it is the log density, short of the constant log Z.
+        """
+        check_is_fitted(self, "components_")
+        return self._layers.scores(self._validated(X))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    @property
+    def _layers(self) -> Layers:
+        biases = self.intercept_hidden_, self.intercept_visible_
+        return Layers(self.components_, *biases, self.sigma_, type_named(self.visible_))
+
+    def _start(self, X: Any, rng: np.random.Generator) -> tuple[Model, Any]:
+        self._check_parameters()
+        one_of("visible type", self.visible, ("auto", *_RATE_SHARES))
+        self.visible_ = _type_of(X) if self.visible == "auto" else self.visible
+        rows = self._rows(X)
+        model = self._untrained([self._features(Unit(self.visible_))], rows, rng)
+        require_two_layers(model)
+        return model, rows
+
+    def _rows(self, X: Any) -> Any:
+        if self.visible_ != "binary":
+            return dense(X)
+        if not is_within_unit_range(X) or (X.min() >= 0 and X.max() <= 1):
+            return X
+        return X.maximum(0).minimum(1) if sparse.issparse(X) else X.clip(0, 1)
+
+    def _step_options(self) -> dict[str, Any]:
+        return {
+            "learning_rate": self.learning_rate * _RATE_SHARES[self.visible_],
+            "momentum": 0.0,
+            "weight_decay": 0.0,
+            "standardize": self.visible_ == "gaussian",
+        }
+
+    def _publish(self, dtype: Any) -> None:
+        *arrays, _ = Layers.of(self.model_)
+        self.components_, self.intercept_hidden_, self.intercept_visible_, self.sigma_ = (
+            np.asarray(array, dtype) for array in arrays
+        )
+
+    def _next_generator(self) -> np.random.Generator:
+        if not hasattr(self, "random_state_"):
+            self.random_state_ = check_random_state(self.random_state)
+        return seeded(self.random_state_)
+
+    def _advance_chains(self, model: Model, rng: np.random.Generator) -> tuple[Array, Array]:
+        layers = Layers.of(model)
+        visible = layers.draw_visible(self.h_samples_, rng)
+        self.h_samples_ = layers.draw_hidden(visible, rng)
+        return np.hstack([visible, self.h_samples_]), np.full(len(visible), 1 / len(visible))
+
+
+def _type_of(X: Any) -> str:
+    if is_within_unit_range(X):
+        return "binary"
+    return "spin" if abs(X).min() == abs(X).max() == 1 else "gaussian"
+
+
+class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[misc]
+    """Features are input units and the class is one categorical unit, joined by hidden units.
+
+    p(class | features) and its gradient are exact, so nothing is sampled. Features outside
+    [0, 1] are standardised.
+
+    Parameters
+    ----------
+    n_components : int
+        The number of hidden units.
+    learning_rate, batch_size, n_iter
+        Adam's first step size, which falls to 0; the rows of a step; and the number of epochs.
+    topology : "dense", "xbm", "fixprob", or a pass such as ``XBM(("v", "h"), n_weights=2000)``
+        Joins the features "v" to the hidden units "h". The class is joined to all of both.
+    train_options : dict, optional
+        Keywords of `Program.fit`, which overrule the choices made in `fit`.
+    backend, threads
+        As for `pgmbm.compile`.
+
+    Attributes
+    ----------
+    classes_ : the labels, sorted, and with probability 0 if all their rows have weight 0
+    model_, history_, n_iter_ : the `pgmbm.Model`, its training history, and the epochs run
+    """
+
+    def __init__(
+        self,
+        n_components: int = 64,
+        *,
+        learning_rate: float = 0.05,
+        batch_size: int = 50,
+        n_iter: int = 30,
+        verbose: int = 0,
+        random_state: Any = None,
+        topology: Any = "dense",
+        train_options: Mapping[str, Any] | None = None,
+        backend: str = "auto",
+        threads: int | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
+        self.n_iter = n_iter
+        self.verbose = verbose
+        self.random_state = random_state
+        self.topology = topology
+        self.train_options = train_options
+        self.backend = backend
+        self.threads = threads
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Maximise the log-probability of the labels, given the features."""
+        self._check_parameters()
+        X, y = self._validated(X, y, reset=True)
+        check_classification_targets(y)
+        by_class = np.argsort(y, kind="stable")
+        numbers, weights = training_order(X, sample_weight, by_class)
+        X, rng = X[numbers], self._generator()
+        self.classes_, classes = np.unique(y, return_inverse=True)
+        # A class without weight gets no state, since training would never bring it down to 0.
+        self._modelled, states = np.unique(classes[numbers], return_inverse=True)
+        if len(self.classes_) < 2:
+            raise InvalidValueError("the rows hold one class, but a classifier needs at least two")
+        needs_scaling = not is_within_unit_range(X)
+        parts = [dense(X) if needs_scaling else X, states[:, None].astype(X.dtype)]
+        rows = sparse.hstack(parts, "csr") if sparse.issparse(parts[0]) else np.hstack(parts)
+
+        label = Units.uniform(Group("y"), Unit("categorical", states=len(self._modelled)), 1)
+        observed = [self._features(Unit("gaussian", "input")), label]
+        # Small weights would leave the hidden units on a plateau, where the classifier is linear.
+        model = self._untrained(observed, rows, rng, scale=2 / X.shape[1] ** 0.5)
+        model = Dense(("y", ["v", "h"]), scale=0.1).apply(model, rng=rng)
+        if len(self._modelled) == 1:  # it is certain, whatever the weights
+            self._train(model, rows, weights, rng, epochs=0)
+            return self
+        self._train(
+            model,
+            rows,
+            weights,
+            rng,
+            method="exact",
+            optimizer="adam",
+            center=True,
+            learning_rate={"start": self.learning_rate, "end": 0},
+            standardize=needs_scaling,
+        )
+        return self
+
+    def predict_proba(self, X: Any) -> Array:
+        """The exact probability of each of `classes_`."""
+        check_is_fitted(self, "model_")
+        modelled = self._program(self.model_).predict_proba(self._validated(X), method="exact")
+        probabilities = np.zeros((len(modelled), len(self.classes_)))
+        probabilities[:, self._modelled] = modelled
+        return probabilities
+
+    def predict(self, X: Any) -> Array:
+        """The likeliest of `classes_`."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+
+# A two-layer model as the matrices that scikit-learn users expect, and the sums on them.
+#
+# The sums take any real rows, as BernoulliRBM's do: a scaler that was fitted on training rows
+# leaves test rows a little outside its range.
+
+#: A row's pseudo-likelihood is summed over this many columns at most.
+SCORED_COLUMNS = 64
+
+
+class Layers(NamedTuple):
+    #: (hidden, visible)
+    weights: Array
+    hidden_biases: Array
+    visible_biases: Array
+    sigma: Array
+    visible: UnitType
+
+    @classmethod
+    def of(cls, model: Model) -> Layers:
+        units, n_visible = model.units, len(model.units.observed)
+        biases, weights = np.zeros(len(units)), np.zeros((len(units.hidden), n_visible))
+        index, values = model.factors(1)
+        biases[index[:, 0]] = values
+        index, values = model.factors(2)
+        weights[index[:, 1] - n_visible, index[:, 0]] = values
+        visible_biases, hidden_biases = np.split(biases, [n_visible])
+        sigma = units.sigma[:n_visible].copy()
+        return cls(weights, hidden_biases, visible_biases, sigma, units.type_of(0))
+
+    def hidden_fields(self, X: Any) -> Array:
+        return X @ self.weights.T + self.hidden_biases
+
+    def draw_hidden(self, X: Any, rng: np.random.Generator) -> Array:
+        return _draw(Binary(), self.hidden_fields(X), np.ones(1), rng)
+
+    def draw_visible(self, hidden: Array, rng: np.random.Generator) -> Array:
+        return _draw(self.visible, hidden @ self.weights + self.visible_biases, self.sigma, rng)
+
+    def scores(self, X: Any) -> Array:
+        score = self._log_weights if self.visible.is_real else self._pseudo_likelihoods
+        width = max(X.shape[1], SCORED_COLUMNS * len(self.weights))
+        return np.concatenate([score(dense(X[rows])) for rows in row_chunks(X.shape[0], width)])
+
+    def _log_weights(self, rows: Array) -> Array:
+        rows = rows.astype(float)  # far from 0 the terms are huge, and rows differ by little
+        squares = ((rows / self.sigma) ** 2).sum(axis=1) / 2
+        return rows @ self.visible_biases - squares + _log_sum(self.hidden_fields(rows))
+
+    def _pseudo_likelihoods(self, rows: Array) -> Array:
+        """The sum over columns of log p(column | the others)."""
+        width = rows.shape[1]
+        count = min(width, SCORED_COLUMNS)
+        # The row itself picks its columns, so its score does not depend on the rows beside it.
+        first = (rows > 0.5) @ np.random.default_rng(0).integers(width, size=width)
+        columns = (first[:, None] + np.arange(count) * width // count) % width
+        flips = 1 + self.visible.low - 2 * np.take_along_axis(rows, columns, axis=1)
+        fields = self.hidden_fields(rows)[:, None]
+        gains = _log_sum(fields + flips[..., None] * self.weights.T[columns]) - _log_sum(fields)
+        return width * log_expit(-gains - flips * self.visible_biases[columns]).mean(axis=1)
+
+
+def _log_sum(fields: Array) -> Array:
+    """Over the states of the hidden units, whose fields are along the last axis."""
+    logs = Binary().log_normaliser(fields[:, None], np.ones(1))
+    return logs.sum(axis=-1)
+
+
+def _draw(unit_type: UnitType, fields: Array, sigma: Array, rng: np.random.Generator) -> Array:
+    return unit_type.draw(fields.T[:, None], sigma[:, None, None] ** -2, rng)[:, 0].T
