@@ -39,9 +39,8 @@ from benchmarks.section import (
     thread_target,
 )
 from pgmbm import Model, passes
-from pgmbm.infer.annealing.annealer import Annealer
-from pgmbm.infer.annealing.problem import pose
-from pgmbm.infer.annealing.solutions import judge
+from pgmbm.infer.annealing import Annealer
+from pgmbm.infer.minimisation import judge, pose
 from pgmbm.infer.runtime import Runtime
 from pgmbm.interop.dimod import to_bqm, to_polynomial
 

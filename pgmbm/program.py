@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
-from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from functools import wraps
+from inspect import signature
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
-from pgmbm.infer import annealing, expectations, likelihood, prediction, states
+from pgmbm.infer import expectations, likelihood, minimisation, prediction, states
 from pgmbm.infer.cluster import Executor
 from pgmbm.infer.estimate import Estimate
-from pgmbm.infer.exact import Budget, Cost
 from pgmbm.infer.interactions import Interactions
-from pgmbm.infer.query import CHAINS, SUMS, Query, ask, given
+from pgmbm.infer.method import Effort, Question, no_effect
+from pgmbm.infer.query import Query, given
+from pgmbm.infer.registry import MethodLike, ask
 from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.thermodynamics import Thermodynamics, thermodynamics
 from pgmbm.ir.arguments import Array, Seed, flag, generator
@@ -18,6 +20,7 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model, require_numeric
 from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label
+from pgmbm.lower.elimination.cost import Budget, Cost
 from pgmbm.tables import filling, queries
 from pgmbm.tables.encoding.rows import unit_rows
 from pgmbm.tables.evidence import encode_evidence
@@ -27,8 +30,7 @@ from pgmbm.train.options import Training
 
 Evidence: TypeAlias = Mapping[Any, Any] | None
 T = TypeVar("T")
-
-_LIKELIHOODS = (*SUMS, "raise")
+P = ParamSpec("P")
 
 
 def compile(
@@ -57,12 +59,39 @@ def compile(
     return Program(model, runtime)
 
 
+def _query(
+    function: Callable[Concatenate["Program", P], T],
+) -> Callable[Concatenate["Program", P], T]:
+    """Hold BLAS to the program's threads, and make a wrong keyword a `PgmbmError` with a hint."""
+    known, shared = list(signature(function).parameters)[1:], vars(Effort())
+
+    @wraps(function)
+    def checked(program: "Program", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        for name in keywords:
+            if name in shared and name not in known:
+                raise no_effect(name, f"on {function.__name__}", [k for k in known if k in shared])
+            one_of("argument", name, known)
+        with program._runtime.blas_threads():
+            return function(program, *arguments, **keywords)
+
+    return checked
+
+
 class Program:
     """A model, and the means to train and query it.
 
-    Queries take the keywords `method` ("auto" is exact whenever that fits the budget),
-    `temperature`, `rng` and `executor`, and, for sampling, `chains`, `sweeps`, `burn_in`, `thin`
-    and `target_error`. See docs/inference.md.
+    Queries share these keywords, and refuse one that their method does not use. See
+    docs/inference.md for the defaults.
+
+    - `method`: "auto" is exact whenever that fits the budget, and else samples. "exact" raises
+      `BudgetError` instead. "gibbs" and "tempering" always sample; a query that has other
+      methods lists them.
+    - `temperature`: T in p(x) ~ exp(-E(x) / T).
+    - `rng`: a seed or a numpy Generator.
+    - `executor`: workers for this query, in place of `compile`'s.
+    - `chains`, `sweeps`: how many chains to run, and for how long.
+    - `burn_in`, `thin`: the sweeps to discard first, and those between draws.
+    - `target_error`: go on until the largest standard error is this small.
 
     If the model has an `encoding`, data and evidence hold a table's own labels and scales, in a
     DataFrame or an array alike. See docs/columns.md.
@@ -105,26 +134,162 @@ class Program:
         )
         return history
 
-    def log_partition(self, evidence: Evidence = None, **how: Any) -> Estimate[float]:
-        """The log of the total weight of the states that agree with the evidence."""
-        return self._answer(queries.log_partition, SUMS, how, evidence).announced()
+    @_query
+    def log_partition(
+        self,
+        evidence: Evidence = None,
+        *,
+        method: MethodLike = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        sweeps: int | None = None,
+        target_error: float | None = None,
+    ) -> Estimate[float]:
+        """The log of the total weight of the states that agree with the evidence.
 
-    def log_prob(self, X: Any, **how: Any) -> Estimate[Array]:
-        """One value a row, given its inputs. NaN entries are summed out."""
-        return self._answer(queries.log_prob, _LIKELIHOODS, how, X).announced()
+        Parameters
+        ----------
+        evidence
+            {label: value} for the units to hold fixed, every input among them.
+        method
+            "auto", "exact" or "ais".
 
-    def log_likelihood(self, X: Any, **how: Any) -> Estimate[float]:
-        """The mean of `log_prob`."""
-        return likelihood.mean_of(self._answer(queries.log_prob, _LIKELIHOODS, how, X)).announced()
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+        >>> round(program.log_partition().value, 4)  # log(3 + e)
+        1.7437
+        """
+        effort = Effort(chains, sweeps, target_error=target_error)
+        query = self._ask(Question.LOG_Z, method, effort, temperature, rng, executor)
+        return queries.log_partition(query, evidence).announced()
 
-    def marginals(self, evidence: Evidence = None, **how: Any) -> Estimate[dict[Label, Any]]:
-        """{label: state probabilities, or a Gaussian's (mean, variance)}."""
-        return self._answer(queries.marginals, CHAINS, how, evidence).announced()
+    @_query
+    def log_prob(
+        self,
+        X: Any,
+        *,
+        method: MethodLike = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        sweeps: int | None = None,
+        target_error: float | None = None,
+    ) -> Estimate[Array]:
+        """The (rows,) log-probabilities of rows, each given its inputs.
 
-    def moments(self, X: Any = None, **how: Any) -> Estimate[dict[Scope, float]]:
-        """{labels: expectation} of each factor: free, or clamped to the rows of `X`."""
-        return self._answer(expectations.moments, CHAINS, how, self._rows(X)).announced()
+        Parameters
+        ----------
+        X
+            (rows, observed units). Hidden units and missing values are summed out.
+        method
+            "auto", "exact", "ais", which errs high, or "raise", which tends to err low.
 
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+        >>> program.log_prob([[1, 1], [0, 1]]).value.round(2)
+        array([-0.74, -1.74])
+        """
+        effort = Effort(chains, sweeps, target_error=target_error)
+        query = self._ask(Question.LOG_PROB, method, effort, temperature, rng, executor)
+        return queries.log_prob(query, X).announced()
+
+    @_query
+    def log_likelihood(
+        self,
+        X: Any,
+        *,
+        method: MethodLike = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        sweeps: int | None = None,
+        target_error: float | None = None,
+    ) -> Estimate[float]:
+        """The mean of `log_prob`, which takes the same arguments.
+
+        `diagnostics["row_stderr"]` is the error from having only these rows.
+
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+        >>> round(program.log_likelihood([[1, 1], [0, 1]]).value, 2)
+        -1.24
+        """
+        effort = Effort(chains, sweeps, target_error=target_error)
+        query = self._ask(Question.LOG_PROB, method, effort, temperature, rng, executor)
+        return likelihood.mean_of(queries.log_prob(query, X)).announced()
+
+    @_query
+    def marginals(
+        self,
+        evidence: Evidence = None,
+        *,
+        method: MethodLike = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        sweeps: int | None = None,
+        burn_in: int | None = None,
+        thin: int | None = None,
+        target_error: float | None = None,
+    ) -> Estimate[dict[Label, Any]]:
+        """{label: its (states,) probabilities, or a Gaussian's (mean, variance)}.
+
+        Parameters
+        ----------
+        evidence
+            {label: value} for the units to hold fixed, every input among them.
+
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+        >>> program.marginals({"a": 1}).value["b"].round(2)
+        array([0.27, 0.73])
+        """
+        effort = Effort(chains, sweeps, burn_in, thin, target_error)
+        query = self._ask(Question.MEANS, method, effort, temperature, rng, executor)
+        return queries.marginals(query, evidence).announced()
+
+    @_query
+    def moments(
+        self,
+        X: Any = None,
+        *,
+        method: MethodLike = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        sweeps: int | None = None,
+        burn_in: int | None = None,
+        thin: int | None = None,
+        target_error: float | None = None,
+    ) -> Estimate[dict[Scope, float]]:
+        """{labels: expectation} for each factor.
+
+        Parameters
+        ----------
+        X
+            (rows, observed units), to clamp to and average over. None leaves all units free.
+
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+        >>> round(program.moments().value["a", "b"], 2)
+        0.48
+        """
+        effort = Effort(chains, sweeps, burn_in, thin, target_error)
+        query = self._ask(Question.AVERAGES, method, effort, temperature, rng, executor)
+        return expectations.moments(query, self._rows(X)).announced()
+
+    @_query
     def interactions(
         self,
         n: int = 10,
@@ -134,84 +299,388 @@ class Program:
         every_state: bool = False,
         temperature: float = 1.0,
     ) -> Interactions:
-        """The n strongest pairs and triplets of columns, with the hidden units summed out."""
-        how, every_state = {"temperature": temperature}, flag("every_state", every_state)
-        return self._answer(queries.interactions, ("auto",), how, n, order, reference, every_state)
+        """The strongest pairs and triplets of columns, with the hidden units summed out exactly.
 
+        Parameters
+        ----------
+        n
+            How many of each order.
+        order
+            The most columns in one interaction: 2, 3 or 4.
+        reference
+            {label: value} to measure changes from, in place of a column's usual value.
+        every_state
+            List all categories, not only the strongest for a set of columns.
+
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+        >>> [(term.labels, term.coefficient) for term in program.interactions()]
+        [(('a', 'b'), 1.0)]
+        """
+        query = self._ask(Question.LOG_Z, "exact", Effort(), temperature, None, None)
+        return queries.interactions(query, n, order, reference, flag("every_state", every_state))
+
+    @_query
     def thermodynamics(
-        self, temperatures: Any, evidence: Evidence = None, **how: Any
+        self,
+        temperatures: Any,
+        evidence: Evidence = None,
+        *,
+        method: MethodLike = "auto",
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        sweeps: int | None = None,
+        burn_in: int | None = None,
+        thin: int | None = None,
+        target_error: float | None = None,
     ) -> Thermodynamics:
-        """Free energy, energy, entropy and heat capacity at each temperature, with errors."""
-        if "temperature" in how:
-            raise InvalidValueError("thermodynamics takes a list of temperatures, not temperature")
-        how["rng"] = generator(how.get("rng"))
-        at = partial(self._query, (*CHAINS, "ais"), **how)
-        with self._runtime.blas_threads():
-            curves = thermodynamics(
-                lambda t: at(temperature=t), temperatures, self._given(evidence)
-            )
+        """Free energy, energy, entropy and heat capacity, each as a (temperatures,) `Estimate`.
+
+        Parameters
+        ----------
+        temperatures
+            A list of numbers above 0.
+        evidence
+            {label: value} for the units to hold fixed, every input among them.
+        method
+            "auto" or "exact"; "ais" for log Z, or "gibbs" or "tempering" for the energy.
+
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+        >>> program.thermodynamics([0.5, 1]).energy.value.round(2)
+        array([-0.71, -0.48])
+        """
+        effort = Effort(chains, sweeps, burn_in, thin, target_error)
+        runtime, given = self._on(executor), self._given(evidence)
+        curves = thermodynamics(self._model, runtime, method, effort, rng, temperatures, given)
         curves.energy.announced()
         return curves
 
+    @_query
     def sample(
-        self, n: int = 1, evidence: Evidence = None, *, hidden: bool = False, **how: Any
+        self,
+        n: int = 1,
+        evidence: Evidence = None,
+        *,
+        hidden: bool = False,
+        method: MethodLike = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        burn_in: int | None = None,
+        thin: int | None = None,
     ) -> Any:
-        """n rows of `observed_labels`, or of all `labels` with `hidden`."""
-        return self._answer(queries.sample, CHAINS, how, n, evidence, flag("hidden", hidden))
+        """(n, observed units) draws; a DataFrame for a model of named columns.
 
+        Parameters
+        ----------
+        evidence
+            {label: value} for the units to hold fixed, every input among them.
+        hidden
+            Give a column for each of `model.labels`, the hidden units too.
+
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
+        >>> program.sample(4, rng=0).shape
+        (4, 3)
+        """
+        effort = Effort(chains, burn_in=burn_in, thin=thin)
+        query = self._ask(Question.SAMPLES, method, effort, temperature, rng, executor)
+        return queries.sample(query, n, evidence, flag("hidden", hidden))
+
+    @_query
     def trace(
-        self, draws: int, evidence: Evidence = None, *, initial: Any = None, **how: Any
+        self,
+        draws: int,
+        evidence: Evidence = None,
+        *,
+        initial: Any = None,
+        method: MethodLike = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        burn_in: int | None = None,
+        thin: int | None = None,
     ) -> states.Trace:
-        """The whole states of each chain, draw by draw, with R-hat and effective sample size."""
-        methods = ("auto", "gibbs", "tempering")
-        return self._answer(states.trace, methods, how, draws, self._given(evidence), initial)
+        """The (draws, chains, units) `states` of chains, with their `r_hat` and `ess`.
 
+        Parameters
+        ----------
+        evidence
+            {label: value} for the units to hold fixed, every input among them.
+        initial
+            One state of all units, or (chains, units) states, to start from.
+        method
+            "gibbs", which "auto" stands for here, or "tempering".
+
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
+        >>> program.trace(50, chains=8, burn_in=10, rng=0).states.shape
+        (50, 8, 5)
+        """
+        effort = Effort(chains, burn_in=burn_in, thin=thin)
+        query = self._ask(Question.TRACE, method, effort, temperature, rng, executor)
+        return states.trace(query, draws, self._given(evidence), initial)
+
+    @_query
     def map(
         self, evidence: Evidence = None, *, executor: "Executor | None" = None
     ) -> states.Minimum:
-        """A most probable state of all units, exactly, and its energy."""
-        how = {"executor": executor}
-        return self._answer(states.most_probable, ("auto",), how, self._given(evidence))
+        """A most probable (units,) `state` given the evidence, exactly, and its `energy`.
+
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+        >>> program.map().state.tolist()
+        [1, 1]
+        """
+        query = self._ask(Question.LOG_Z, "exact", Effort(), 1.0, None, executor)
+        return states.most_probable(query, self._given(evidence))
 
     def cost(self, evidence: Evidence = None) -> Cost:
-        """The width, time and memory of an exact log Z. `BudgetError` tells them if too large."""
+        """The `width`, `seconds` and `memory` of an exact log Z; past the budget, a `BudgetError`.
+
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
+        >>> program.cost().seconds < 1
+        True
+        """
         clamped, _ = given(self._model, self._given(evidence))
         return self._runtime.engine(self._model, clamped, 1).cost
 
+    @_query
     def anneal(
-        self, evidence: Evidence = None, *, executor: "Executor | None" = None, **options: Any
-    ) -> annealing.Solutions:
-        """Search for states of low energy. See docs/annealing.md for the options."""
-        for name in options:
-            one_of("option", name, [*(annealing.anneal.__kwdefaults__ or ()), "executor"])
-        runtime, given = self._on(executor), self._given(evidence)
-        with runtime.blas_threads():
-            return annealing.anneal(self._model, runtime, evidence=given, **options)
+        self,
+        evidence: Evidence = None,
+        *,
+        reads: int | None = None,
+        sweeps: int | None = None,
+        seconds: float | None = None,
+        temperatures: Any = None,
+        initial: Any = None,
+        maximize: bool = False,
+        descend: bool = True,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+    ) -> minimisation.Solutions:
+        """(reads, units) `states` of low energy, by simulated annealing. See docs/annealing.md.
 
-    def transform(self, X: Any, **how: Any) -> Array:
-        """The hidden units' posterior means; a column for each state of a categorical one."""
-        return self._answer(prediction.transform, CHAINS, how, self._rows(X))
+        Parameters
+        ----------
+        evidence
+            {label: value} for the units to hold fixed, every input among them.
+        reads
+            Independent chains; 64 by default.
+        sweeps
+            Metropolis sweeps of each; 1,000 by default.
+        seconds
+            Run ever longer rounds, or rounds of `sweeps`, this long, and keep the best.
+        temperatures
+            (hot, cold), or a schedule to spread over the sweeps. By default, a range
+            that suits the weights.
+        initial
+            One state of all units, or (reads, units) states, to start from.
+        maximize
+            Seek the highest value of the problem's own objective.
+        descend
+            End each read in a local minimum, from the best state that its chain saw.
 
-    def reconstruct(self, X: Any, **how: Any) -> Any:
-        """The visible units' means given `transform(X)`; a categorical unit's likeliest state."""
-        return self._answer(queries.reconstruct, CHAINS, how, X)
-
-    def impute(self, X: Any, how: str = "mode", *, probabilities: bool = False, **more: Any) -> Any:
-        """`X` with each missing value filled by its "mode", its "mean" or a "draw".
-
-        `probabilities` gives a DataFrame with more columns, which say how sure each fill is.
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+        >>> program.anneal(sweeps=10, rng=0).best_energy
+        -1.0
         """
-        return self._answer(
-            filling.impute, CHAINS, more, X, how, flag("probabilities", probabilities)
+        return minimisation.anneal(
+            self._model,
+            self._on(executor),
+            reads=reads,
+            sweeps=sweeps,
+            seconds=seconds,
+            temperatures=temperatures,
+            initial=initial,
+            evidence=self._given(evidence),
+            maximize=maximize,
+            descend=descend,
+            rng=rng,
         )
 
-    def predict(self, inputs: Any, **how: Any) -> Array:
-        """Each visible unit's likeliest value given a row of inputs, or a Gaussian's mean."""
-        return self._answer(prediction.predict, CHAINS, how, inputs)
+    @_query
+    def transform(
+        self,
+        X: Any,
+        *,
+        method: MethodLike = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        sweeps: int | None = None,
+        burn_in: int | None = None,
+        thin: int | None = None,
+        target_error: float | None = None,
+    ) -> Array:
+        """(rows, hidden units) posterior means; a categorical unit has a column for each state.
 
-    def predict_proba(self, inputs: Any, **how: Any) -> Array:
-        """P(1) of each two-state visible unit, and a column for each state of a categorical one."""
-        return self._answer(prediction.predict_proba, CHAINS, how, inputs)
+        Parameters
+        ----------
+        X
+            (rows, observed units). Missing values are summed out.
+
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
+        >>> program.transform([[0, 1, 1]]).shape
+        (1, 2)
+        """
+        effort = Effort(chains, sweeps, burn_in, thin, target_error)
+        query = self._ask(Question.MEANS, method, effort, temperature, rng, executor)
+        return prediction.transform(query, self._rows(X))
+
+    @_query
+    def reconstruct(
+        self,
+        X: Any,
+        *,
+        method: MethodLike = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        sweeps: int | None = None,
+        burn_in: int | None = None,
+        thin: int | None = None,
+        target_error: float | None = None,
+    ) -> Any:
+        """The visible units' means given `transform(X)`, or a categorical one's likeliest state.
+
+        Parameters
+        ----------
+        X
+            (rows, observed units), which is the result's shape too.
+
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
+        >>> program.reconstruct([[0, 1, 1]]).round(1)
+        array([[0.5, 0.5, 0.5]])
+        """
+        effort = Effort(chains, sweeps, burn_in, thin, target_error)
+        query = self._ask(Question.MEANS, method, effort, temperature, rng, executor)
+        return queries.reconstruct(query, X)
+
+    @_query
+    def impute(
+        self,
+        X: Any,
+        how: str = "mode",
+        *,
+        probabilities: bool = False,
+        method: MethodLike = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        sweeps: int | None = None,
+        burn_in: int | None = None,
+        thin: int | None = None,
+        target_error: float | None = None,
+    ) -> Any:
+        """`X` with its missing values filled in, and every other cell as it was.
+
+        Parameters
+        ----------
+        X
+            (rows, observed units), or a table.
+        how
+            "mode" or "mean" of each cell, or one joint "draw" for each row.
+        probabilities
+            Give a DataFrame with more columns, which say how sure each fill is.
+
+        Examples
+        --------
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+        >>> program.impute([[1, float("nan")]], "mean").round(2)
+        array([[1.  , 0.73]])
+        """
+        effort = Effort(chains, sweeps, burn_in, thin, target_error)
+        question = Question.SAMPLES if isinstance(how, str) and how == "draw" else Question.MEANS
+        query = self._ask(question, method, effort, temperature, rng, executor)
+        return filling.impute(query, X, how, flag("probabilities", probabilities))
+
+    @_query
+    def predict(
+        self,
+        inputs: Any,
+        *,
+        method: MethodLike = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        sweeps: int | None = None,
+        burn_in: int | None = None,
+        thin: int | None = None,
+        target_error: float | None = None,
+    ) -> Array:
+        """(rows, visible units): each one's likeliest value, or a Gaussian's mean.
+
+        Parameters
+        ----------
+        inputs
+            (rows, input units).
+
+        Examples
+        --------
+        >>> units = {"x": pgmbm.Unit(role="input")}
+        >>> model = pgmbm.Model.from_terms({("x", "y"): 3, "y": -1}, units=units)
+        >>> pgmbm.compile(model).predict([[0], [1]]).tolist()
+        [[0], [1]]
+        """
+        effort = Effort(chains, sweeps, burn_in, thin, target_error)
+        query = self._ask(Question.MEANS, method, effort, temperature, rng, executor)
+        return prediction.predict(query, inputs)
+
+    @_query
+    def predict_proba(
+        self,
+        inputs: Any,
+        *,
+        method: MethodLike = "auto",
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+        chains: int | None = None,
+        sweeps: int | None = None,
+        burn_in: int | None = None,
+        thin: int | None = None,
+        target_error: float | None = None,
+    ) -> Array:
+        """(rows, visible units): P(1) of each; a categorical unit has a column for each state.
+
+        Parameters
+        ----------
+        inputs
+            (rows, input units).
+
+        Examples
+        --------
+        >>> units = {"x": pgmbm.Unit(role="input")}
+        >>> model = pgmbm.Model.from_terms({("x", "y"): 3, "y": -1}, units=units)
+        >>> pgmbm.compile(model).predict_proba([[0], [1]]).round(2).tolist()
+        [[0.27], [0.88]]
+        """
+        effort = Effort(chains, sweeps, burn_in, thin, target_error)
+        query = self._ask(Question.MEANS, method, effort, temperature, rng, executor)
+        return prediction.predict_proba(query, inputs)
 
     def _rows(self, data: Any) -> Any:
         return values_of(unit_rows(self._model, data))
@@ -219,25 +688,19 @@ class Program:
     def _given(self, evidence: Evidence) -> Evidence:
         return encode_evidence(self._model, evidence).values
 
-    def _query(
+    def _ask(
         self,
-        methods: tuple[str, ...],
-        method: str = "auto",
-        temperature: float = 1.0,
-        rng: Seed = None,
-        executor: "Executor | None" = None,
-        **effort: Any,
+        question: Question,
+        method: MethodLike,
+        effort: Effort,
+        temperature: float,
+        rng: Seed,
+        executor: "Executor | None",
     ) -> Query:
-        return ask(self._model, self._on(executor), methods, method, temperature, rng, effort)
+        return ask(self._model, self._on(executor), question, method, effort, temperature, rng)
 
     def _on(self, executor: "Executor | None") -> Runtime:
         return self._runtime if executor is None else replace(self._runtime, executor=executor)
-
-    def _answer(
-        self, question: Callable[..., T], methods: tuple[str, ...], how: dict[str, Any], *about: Any
-    ) -> T:
-        with self._runtime.blas_threads():
-            return question(self._query(methods, **how), *about)
 
     def __repr__(self) -> str:
         return f"<Program of {self._model!r}, backend {self._runtime.backend!r}>"

@@ -15,13 +15,13 @@ from typer.testing import CliRunner
 import pgmbm
 from pgmbm import passes, report
 from pgmbm.cli import app
-from pgmbm.infer import annealing, exact, states
+from pgmbm.infer import minimisation, states
 from pgmbm.infer.interactions import Interaction, Interactions
-from pgmbm.infer.query import Effort
 from pgmbm.infer.thermodynamics import Thermodynamics
 from pgmbm.interop import dimod, sklearn
 from pgmbm.io.models.formats import FORMATS
 from pgmbm.ir.topology import TopologyStatistics
+from pgmbm.lower.elimination.cost import Cost
 from pgmbm.passes.decimation.reduction import Rewrite
 from pgmbm.spec.run import Result
 from pgmbm.spec.schema import _spec_type
@@ -38,7 +38,7 @@ LISTING = Path(__file__).parents[1] / "docs/api.txt"
 MODULES = pgmbm, passes, report, sklearn, dimod
 #: Users are given these, and never import or construct them.
 RESULTS = (
-    *(History, Epoch, MomentCheck, annealing.Solutions, states.Trace, states.Minimum, exact.Cost),
+    *(History, Epoch, MomentCheck, minimisation.Solutions, states.Trace, states.Minimum, Cost),
     *(Thermodynamics, Interactions, Interaction, TopologyStatistics, Encoding, Rewrite),
     *(Result, SweepResult),
 )
@@ -48,7 +48,7 @@ PRIVATE = {
     pgmbm.Model: "factor_groups notes products table_groups",
     pgmbm.Estimate: "announced",
     passes.Pass: "draw initialise join join_layers layers sides",
-    exact.Cost: "fits is_partial",
+    Cost: "fits is_partial",
     Interactions: "heading reference_line",
     Interaction: "describe",
     Encoding: "codecs codecs_of described from_data has_header n_rows na names remarks to_data "
@@ -125,12 +125,8 @@ def _members(name, kind, listed=()):
 
 
 def _keywords():
-    query = inspect.signature(pgmbm.Program._query).parameters.values()
-    common = {p.name: p.default for p in query if p.default is not p.empty}
     for name, defaults in {
-        "a query": common | vars(Effort()),
         "Program.fit": {field.name: field.default for field in dataclasses.fields(Training)},
-        "Program.anneal": annealing.anneal.__kwdefaults__,
         "AnnealingSampler.sample": dimod.AnnealingSampler._sample.__kwdefaults__,
         "the data set letters": noisy_letters.__kwdefaults__,
     }.items():

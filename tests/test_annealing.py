@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 
 from pgmbm import Model, PgmbmError, PgmbmWarning, Unit
-from pgmbm.infer.annealing import anneal, annealer, cooling, solve
-from pgmbm.infer.annealing.problem import pose
-from pgmbm.infer.annealing.schedule import Schedule, move_costs
+from pgmbm.infer import annealing, minimisation
+from pgmbm.infer.annealing import Schedule, move_costs
+from pgmbm.infer.minimisation import anneal, pose
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir import reference
 from pgmbm.ir.model import Notes
@@ -259,9 +259,9 @@ def test_a_timed_search_uses_its_time_and_no_more(monkeypatch, slowdown):
         return at(self, steps, sweeps)
 
     monkeypatch.setattr(Schedule, "at", tick)
-    monkeypatch.setattr(solve.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(minimisation.time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(
-        cooling, "bursts", lambda _, __, n, ___: (slice(i, i + 1) for i in range(n))
+        annealing, "bursts", lambda _, __, n, ___: (slice(i, i + 1) for i in range(n))
     )
     model = glass(8)
     found = anneal(model, SCIPY, reads=5, seconds=10, rng=0)
@@ -271,7 +271,7 @@ def test_a_timed_search_uses_its_time_and_no_more(monkeypatch, slowdown):
 
 def test_a_timed_search_mostly_sweeps_even_if_descents_are_slow(monkeypatch):
     now = [0.0]
-    at, descend = Schedule.at, annealer.Annealer._descend
+    at, descend = Schedule.at, annealing.Annealer._descend
 
     def tick(self, steps, sweeps):
         now[0] += (steps.stop - steps.start) * 0.01
@@ -282,10 +282,10 @@ def test_a_timed_search_mostly_sweeps_even_if_descents_are_slow(monkeypatch):
         return descend(*arguments)
 
     monkeypatch.setattr(Schedule, "at", tick)
-    monkeypatch.setattr(annealer.Annealer, "_descend", slowly)
-    monkeypatch.setattr(solve.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(annealing.Annealer, "_descend", slowly)
+    monkeypatch.setattr(minimisation.time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(
-        cooling, "bursts", lambda _, __, n, ___: (slice(i, i + 1) for i in range(n))
+        annealing, "bursts", lambda _, __, n, ___: (slice(i, i + 1) for i in range(n))
     )
     found = anneal(glass(8), SCIPY, reads=5, seconds=10, rng=0)
     assert found.sweeps > 500

@@ -4,7 +4,7 @@ from scipy import special, stats
 
 import pgmbm
 from pgmbm import Model, PgmbmError, Unit
-from pgmbm.infer import importance
+from pgmbm.infer.ais import AIS
 from pgmbm.spec.measures import great_circle_km
 
 #: Given h, each Gaussian has deviation 1 about BIAS + h WEIGHT.
@@ -62,8 +62,8 @@ def test_great_circles():
 
 @pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")
 def test_splits_share_one_log_z_and_raise_checks_the_same_rows(measure, monkeypatch):
-    how, runs, forward = {"method": "ais", "sweeps": 30, "chains": 16}, [], importance.forward
-    monkeypatch.setattr(importance, "forward", lambda *a: runs.append(a) or forward(*a))
+    how, runs, log_sums = {"method": "ais", "sweeps": 30, "chains": 16}, [], AIS.log_sums
+    monkeypatch.setattr(AIS, "log_sums", lambda *a: runs.append(a) or log_sums(*a))
     both = measure(
         {"log_likelihood": how | {"on": "train"}}, {"log_likelihood": how | {"raise_rows": 5}}
     )

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from pgmbm import Budget
 from pgmbm.backends import exact_kernels
 from pgmbm.infer import exact
 from pgmbm.ir import reference
@@ -19,7 +20,7 @@ METHODS = ["chosen", "elimination", "sliced", "enumeration", "cutset"]
 
 def engine_for(model, clamped, method, backend):
     """An engine that uses this method, however slow; None where the method does not apply."""
-    budget, clamped = exact.Budget(), np.array(clamped, np.int64)
+    budget, clamped = Budget(), np.array(clamped, np.int64)
     if method == "chosen":
         return exact.prepare(model, clamped, backend=backend)
     problem, machine = plan.Problem(model, clamped, 1), exact_kernels(backend).machine
@@ -28,7 +29,7 @@ def engine_for(model, clamped, method, backend):
     if method in ("elimination", "sliced"):
         found = plan._elimination(problem, budget, machine, np.inf, plan.LOG_Z)
         if method == "sliced":
-            tight = exact.Budget(memory=found.cost.memory * 0.6)
+            tight = Budget(memory=found.cost.memory * 0.6)
             found = plan._elimination(problem, tight, machine, np.inf, plan.LOG_Z)
     else:
         with pytest.MonkeyPatch.context() as patch:

@@ -10,7 +10,7 @@ import pytest
 from scipy.stats import chi2, kstest, norm
 
 from benchmarks import uai
-from pgmbm import Model, State, Unit
+from pgmbm import Budget, Model, State, Unit
 from pgmbm.infer import exact
 from pgmbm.ir import reference
 from pgmbm.ir.condition import ImpossibleEvidenceError
@@ -164,7 +164,7 @@ def test_slicing_keeps_to_the_memory_budget():
     hubs = {(hub, i): math.cos(hub * i) for hub in range(13) for i in range(13, 73)}
     model = spins(hubs | {(i, i + 1): 0.5 for i in range(13, 72)})
     whole = exact.prepare(model, [], backend="numba")
-    budget = exact.Budget(memory=whole.cost.memory * 0.7)
+    budget = Budget(memory=whole.cost.memory * 0.7)
     sliced = exact.prepare(model, [], backend="numba", budget=budget)
     assert whole.cost.slices == 1 < sliced.cost.slices
     assert sliced.cost.memory <= budget.memory
@@ -224,7 +224,7 @@ def test_a_large_tangled_graph_is_refused_by_contraction():
 
 def test_a_costlier_query_respects_the_budget_too():
     model = bipartite(30, 18)
-    budget = exact.Budget(seconds=1.5 * exact.prepare(model, [], backend="scipy").cost.seconds)
+    budget = Budget(seconds=1.5 * exact.prepare(model, [], backend="scipy").cost.seconds)
     engine = exact.prepare(model, [], backend="scipy", budget=budget)
     with pytest.raises(BudgetError):
         exact.marginals(engine, parameters(model), NO_ROW)
@@ -239,7 +239,7 @@ def test_bad_arguments():
     with pytest.raises(InvalidValueError, match="rows of 1 values"):
         exact.log_partition(exact.prepare(model, [0]), parameters(model), NO_ROW)
     with pytest.raises(InvalidValueError, match="seconds"):
-        exact.Budget(seconds=0)
+        Budget(seconds=0)
 
 
 def test_a_small_model_does_not_import_numba():

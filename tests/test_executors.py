@@ -146,7 +146,7 @@ def test_a_long_sum_that_fits_in_memory_is_shared_too():
 def test_further_slices_equal_brute_force(method, model, seed, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "count_pieces", lambda *_: 9)
-        patch.setattr("pgmbm.infer.exact.runner.count_pieces", lambda *_: 9)
+        patch.setattr("pgmbm.infer.exact.count_pieces", lambda *_: 9)
         patch.setattr(pieces, "_MAX_OVERHEAD", np.inf)
         patch.setattr(layers, "_LOW_BITS", 2)
         clamped = np.arange(data.draw(st.integers(0, 1)))

@@ -9,7 +9,7 @@ import pytest
 
 import pgmbm
 from pgmbm import PgmbmError
-from pgmbm.infer import importance
+from pgmbm.infer.ais import AIS
 from pgmbm.interop.sklearn import BoltzmannClassifier
 from pgmbm.train.options import Method
 
@@ -66,11 +66,13 @@ def test_an_estimators_own_choices_are_not_held_against_the_user():
 
 @pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")
 def test_thermodynamics_gives_ais_the_effort_asked_for(monkeypatch):
-    runs, forward = [], importance.forward
-    monkeypatch.setattr(importance, "forward", lambda *a: runs.append(forward(*a)) or runs[-1])
+    runs, log_sums = [], AIS.log_sums
+    monkeypatch.setattr(AIS, "log_sums", lambda *a: runs.append(log_sums(*a)) or runs[-1])
     program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0), backend="scipy")
     program.thermodynamics([1, 2], method="gibbs", chains=32, sweeps=20, burn_in=5, rng=0)
-    assert [(run.chains, run.steps) for run in runs] == [(32, 20)] * 2
+    assert [(run.diagnostics["chains"], run.diagnostics["sweeps"]) for run in runs] == [
+        (32, 20)
+    ] * 2
 
 
 @pytest.mark.parametrize("name", ["burn_in", "thin"])

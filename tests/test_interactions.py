@@ -71,8 +71,8 @@ def test_every_coefficient_of_any_model_matches_brute_force(model, seed):
 @pytest.mark.parametrize("deep", [False, True])
 def test_every_type_of_hidden_unit_induces_its_terms(deep, has_table, monkeypatch):
     if not has_table:
-        monkeypatch.setattr("pgmbm.infer.interactions.search._MAX_TABLE", 0)
-        monkeypatch.setattr("pgmbm.infer.interactions.hubs._GRID", 8)
+        monkeypatch.setattr("pgmbm.infer.interactions._MAX_TABLE", 0)
+        monkeypatch.setattr("pgmbm.infer.interactions._GRID", 8)
     kinds = {"binary": None, "spin": None, "categorical": 3, "gaussian": None}
     units = {
         f"{role}_{kind}": Unit(kind, role, states, 0.7 if kind == "gaussian" else 1)

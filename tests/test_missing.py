@@ -8,8 +8,9 @@ import pgmbm
 from pgmbm import Budget, Model, PgmbmError
 from pgmbm.backends import BACKENDS
 from pgmbm.infer import imputation
-from pgmbm.infer.gaps import Gaps
-from pgmbm.infer.query import CHAINS, ask
+from pgmbm.infer.method import Effort, Question
+from pgmbm.infer.missing import MaskedEngine
+from pgmbm.infer.registry import ask
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir import reference
 from pgmbm.ir.parameters import parameters
@@ -34,8 +35,13 @@ def enumerated(model, rows):
     return [reference.enumerate_states(model, {k: v for k, v in r if v == v}) for r in labelled]
 
 
+def sampling(method, **effort):
+    """The keywords of a query, with an effort only where the method has a use for one."""
+    return {"method": method} | ({} if method == "exact" else effort)
+
+
 def query(model, method, backend="scipy", **effort):
-    return ask(model, Runtime(backend, 1), CHAINS, method, 1.0, 0, effort)
+    return ask(model, Runtime(backend, 1), Question.MEANS, method, Effort(**effort), 1.0, 0)
 
 
 def small_rbm(n_visible, n_hidden, scale):
@@ -63,7 +69,7 @@ def test_one_plan_for_all_patterns_matches_brute_force(model, seed):
     rows[(rng.random(rows.shape) < 0.5) & (units.role[units.observed] != Role.INPUT)] = NAN
     exact, weights = enumerated(model, rows), rng.random(len(rows))
     assume(all(np.isfinite(each.log_partition) for each in exact))
-    gaps = Gaps(model, rows, Runtime("scipy"), len(rows))
+    gaps = MaskedEngine(model, rows, Runtime("scipy"), len(rows))
     log_z, moments = gaps.moments(parameters(model), rows, weights)
     assert log_z == pytest.approx([each.log_partition for each in exact])
     assert gaps.log_partition(parameters(model), rows) == pytest.approx(log_z)
@@ -95,7 +101,7 @@ def test_exact_scores_take_patterns_one_by_one_where_a_single_plan_is_too_wide()
     model, rows = small_rbm(12, 12, 0.5), np.where(np.eye(12), NAN, 1)
     program = pgmbm.compile(model, backend="scipy", budget=Budget(seconds=2e-3))
     with pytest.raises(PgmbmError):
-        Gaps(model, rows, Runtime("scipy", budget=Budget(seconds=2e-3)), len(rows))
+        MaskedEngine(model, rows, Runtime("scipy", budget=Budget(seconds=2e-3)), len(rows))
     found = program.transform(rows, method="exact")
     assert found == pytest.approx(pgmbm.compile(model, backend="scipy").transform(rows))
 
@@ -106,8 +112,8 @@ def test_exact_scores_take_patterns_one_by_one_where_a_single_plan_is_too_wide()
      ("tempering", "scipy", True)],
 )  # fmt: skip
 def test_posteriors_of_missing_cells_match_brute_force(method, backend, hard):
-    model, effort = mixed(hard=hard), {"sweeps": 100, "burn_in": 60, "chains": 32}
-    found = imputation.impute(query(model, method, backend, **effort), GAPPY, "mode")
+    model, effort = mixed(hard=hard), sampling(method, sweeps=100, burn_in=60, chains=32)
+    found = imputation.impute(query(model, backend=backend, **effort), GAPPY, "mode")
     assert found.means.method == method
     assert not found.means.warnings
     assert (found.columns.labels, np.isnan(GAPPY).any(axis=0).all()) == (("a", "b", "c", "x"), True)
@@ -128,7 +134,7 @@ def test_posteriors_of_missing_cells_match_brute_force(method, backend, hard):
 def test_hidden_means_and_moments_sum_out_missing_cells(method):
     model = mixed()
     program, exact = pgmbm.compile(model, backend="scipy"), enumerated(model, GAPPY)
-    how, within = {"method": method, "rng": 0, "sweeps": 100, "chains": 32}, 1e-9
+    how, within = sampling(method, sweeps=100, chains=32) | {"rng": 0}, 1e-9
     within += 0.1 * (method == "gibbs")
     expected = [each.probabilities @ each.states[:, model.units.hidden] for each in exact]
     assert program.transform(GAPPY, **how) == pytest.approx(np.array(expected), abs=within)
@@ -140,7 +146,7 @@ def test_hidden_means_and_moments_sum_out_missing_cells(method):
 def test_draws_are_joint(method):
     model = Model.from_terms({(i, i + 1): 1.0 for i in range(4)}, unit_type="spin")
     rows = np.where(np.arange(32)[:, None] >> np.arange(5) & 1, NAN, 1)[:16].repeat(500, axis=0)
-    drawn = imputation.fill(query(model, method, burn_in=40), rows, "draw")
+    drawn = imputation.fill(query(model, **sampling(method, burn_in=40)), rows, "draw")
     assert (drawn[rows == 1] == 1).all()
     pairs = (drawn[:, 1:] * drawn[:, :-1]).reshape(16, 500, 4).mean(axis=1)
     expected = [each.moments() for each in enumerated(model, rows[::500])]

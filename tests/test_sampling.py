@@ -12,7 +12,7 @@ import scipy.stats
 import pgmbm
 from pgmbm import Model, PgmbmError, PgmbmWarning, Unit
 from pgmbm.backends import BACKENDS
-from pgmbm.infer.diagnostics import mixing
+from pgmbm.infer.mcmc import mixing
 from pgmbm.ir import reference
 from tests.machines import clique, mixed, torus
 
@@ -208,14 +208,14 @@ def test_effective_sample_size_of_an_autoregression(memory):
     assert ess == pytest.approx(draws.size * (1 - memory) / (1 + memory), rel=0.2)
     assert (r_hat < 1.01, complaint) == (True, None)
     draws[:, 0] += 4 * draws.std()
-    assert mixing(draws, np.array([False])).complaint
+    assert mixing(draws, np.array([False])).warning
 
 
 @pytest.mark.parametrize(("draws", "chains"), [(20, 1), (20, 16), (20, 256), (200, 4)])
 def test_independent_draws_of_rare_states_raise_no_alarm(draws, chains):
     rates = np.geomspace(1e-4, 0.5, 2000)
     values = np.random.default_rng(0).random((draws, chains, len(rates))) < rates
-    assert mixing(values.astype(np.float32), np.ones(len(rates), bool)).complaint is None
+    assert mixing(values.astype(np.float32), np.ones(len(rates), bool)).warning is None
 
 
 def test_a_short_run_grows_to_its_target_error():

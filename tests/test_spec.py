@@ -254,7 +254,7 @@ def shrunk(value, key=None):
         found["size"] = min(found["size"], 2)
     if "dataset" in found:
         found["rows"] = [0, 40]
-    if key == "log_likelihood":
+    if key == "log_likelihood" and found.get("method") != "exact":
         found |= {"sweeps": 5, "target_error": None}
     return found
 

@@ -8,7 +8,7 @@ from scipy import sparse, stats
 
 import pgmbm
 from pgmbm import Model, PgmbmError, Unit, passes
-from pgmbm.infer import draws
+from pgmbm.infer import gibbs, mcmc
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.moments import slot_rates
@@ -219,13 +219,11 @@ def test_samples_are_the_end_of_a_trace_that_is_not_kept(method, monkeypatch):
     program = pgmbm.compile(pgmbm.xbm(30, 20, rng=0), backend="scipy")
     how = {"method": method, "chains": 4, "burn_in": 8, "thin": 1, "rng": 0}
     expected = program.trace(20, **how).states.reshape(80, 50)[-7:]
-    monkeypatch.setattr(draws, "bursts", lambda *_: [slice(0, 9), slice(9, 19), slice(19, 20)])
-    monkeypatch.setattr(draws, "_WATCHED_VALUES", 1)
-    monkeypatch.setattr(draws, "_WATCHED_SLOTS", 10)
-    shapes, mixing = [], draws.mixing
-    monkeypatch.setattr(
-        draws, "mixing", lambda x, kinds: shapes.append(x.shape) or mixing(x, kinds)
-    )
+    monkeypatch.setattr(gibbs, "bursts", lambda *_: [slice(0, 9), slice(9, 19), slice(19, 20)])
+    monkeypatch.setattr(mcmc, "_WATCHED_VALUES", 1)
+    monkeypatch.setattr(mcmc, "_WATCHED_SLOTS", 10)
+    shapes, mixing = [], mcmc.mixing
+    monkeypatch.setattr(mcmc, "mixing", lambda x, kinds: shapes.append(x.shape) or mixing(x, kinds))
     assert program.sample(7, hidden=True, **how).tolist() == expected.tolist()
     assert shapes == [(20, 4, 10)]
 

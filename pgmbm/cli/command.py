@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Annotated, Any, NamedTuple
@@ -22,6 +22,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+#: --format is that of MODEL.
+_RENAMED = {"format": "data_format"}
 _JSON = inspect.Parameter(
     "as_json",
     inspect.Parameter.KEYWORD_ONLY,
@@ -63,13 +65,14 @@ def command(name: str) -> Callable[[Callable[..., Answer]], None]:
         groups: dict[str, Any] = {
             p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)
         }
+        members = {key: _members(group) for key, group in groups.items()}
 
         def invoke(as_json: bool, **values: Any) -> None:
-            filled = {
-                key: group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
-                for key, group in groups.items()
-            }
             with _guarded():
+                filled = {
+                    key: group(**{name: values.pop(p.name) for name, p in members[key].items()})
+                    for key, group in groups.items()
+                }
                 answer = function(**values, **filled)
                 text = _text(answer, as_json)
             if text:
@@ -79,15 +82,27 @@ def command(name: str) -> Callable[[Callable[..., Answer]], None]:
         flat = [
             member.replace(kind=inspect.Parameter.KEYWORD_ONLY)
             for p in own
-            for member in (
-                inspect.signature(p.annotation).parameters.values() if p.name in groups else [p]
-            )
+            for member in (members[p.name].values() if p.name in groups else [p])
         ]
         invoke.__signature__ = inspect.Signature([*flat, _JSON])  # type: ignore[attr-defined]
         invoke.__annotations__ = {p.name: p.annotation for p in (*flat, _JSON)}
         app.command(name, help=function.__doc__, short_help=function.__doc__)(invoke)
 
     return register
+
+
+def _members(group: Any) -> dict[str, inspect.Parameter]:
+    """A group's fields as typer takes them. Those shared with Python and specs hold their help."""
+    found = dict(inspect.signature(group).parameters)
+    for field in dataclasses.fields(group):
+        if "help" in field.metadata:
+            is_list = field.type == Sequence[str] | None
+            option = typer.Option(help=field.metadata["help"] + " Repeatable." * is_list)
+            found[field.name] = found[field.name].replace(
+                name=_RENAMED.get(field.name, field.name),
+                annotation=Annotated[list[str] | None if is_list else field.type, option],
+            )
+    return found
 
 
 @contextmanager

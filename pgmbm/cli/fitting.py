@@ -14,9 +14,9 @@ from typer import Argument, Option
 from pgmbm.cli.command import Answer, command, tell
 from pgmbm.cli.options import Machine, Overwrite, assignments
 from pgmbm.cli.printing import table
-from pgmbm.cli.reading import Reading
 from pgmbm.cli.table_files import source_of
 from pgmbm.ir.errors import InvalidValueError, PgmbmWarning, one_of
+from pgmbm.tables.read_options import ReadOptions
 
 if TYPE_CHECKING:
     from pgmbm.spec.planning import Plan
@@ -49,7 +49,7 @@ class Tables:
     ] = None
     weight: Annotated[str | None, Option(metavar="COLUMN", help="The rows' weights.")] = None
 
-    def section(self, reading: Reading) -> dict[str, Any]:
+    def section(self, reading: ReadOptions) -> dict[str, Any]:
         from pgmbm.tables.encoding.guessing import CODECS
 
         names = {"train": self.data, "valid": self.valid, "test": self.test}
@@ -71,7 +71,7 @@ class Tables:
 @command("fit")
 def fit(
     tables: Tables,
-    reading: Reading,
+    reading: ReadOptions,
     machine: Machine,
     out: Annotated[Path | None, Option(help="By default, runs/ and the data's name.")] = None,
     seconds: Annotated[float | None, Option(help="Aim to end within this time.")] = None,

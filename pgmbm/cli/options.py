@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from pgmbm.infer.method import Effort, effort_of
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of, warn
 
 if TYPE_CHECKING:
@@ -128,24 +129,26 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Sampling(Limits):
+class Sampling(Effort, Limits):
     method: Annotated[
         str, Option(help="auto or exact; ais or raise for sums; gibbs or tempering for the rest.")
     ] = "auto"
-    chains: Annotated[int | None, Option(help="Chains to run, when sampling.")] = None
-    sweeps: Annotated[int | None, Option(help="Sweeps of each chain.")] = None
-    burn_in: Annotated[int | None, Option(help="Sweeps to discard first.")] = None
-    thin: Annotated[int | None, Option(help="Sweeps between draws.")] = None
-    target_error: Annotated[float | None, Option(help="Go on until this error is met.")] = None
 
     def keywords(self, machine: Machine) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if not name.startswith("budget")}
-        return {"rng": machine.seed, **own}
+        method: Any = self.method
+        if method.lstrip().startswith("{"):  # {name: options}, as in a spec
+            from pgmbm.spec.document import parse_yaml
+
+            method = parse_yaml(method)
+        return {"method": method, "rng": machine.seed, **effort_of(self)}
 
 
 @dataclass(frozen=True)
 class How(Sampling):
     temperature: Annotated[float, Option(help="p(x) ~ exp(-E(x) / T).")] = 1.0
+
+    def keywords(self, machine: Machine) -> dict[str, Any]:
+        return super().keywords(machine) | {"temperature": self.temperature}
 
 
 @dataclass(frozen=True)

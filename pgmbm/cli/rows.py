@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from pgmbm.cli.command import Answer, command, tell
 from pgmbm.cli.options import Given, How, Loaded
-from pgmbm.cli.reading import Reading
 from pgmbm.cli.table_files import check_table_name, options_for
 from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.tables.read_options import ReadOptions
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
@@ -82,7 +82,7 @@ def impute(
     loaded: Loaded,
     data: Annotated[Path, Argument(help="A data file with missing values.")],
     effort: How,
-    reading: Reading,
+    reading: ReadOptions,
     how: Annotated[
         str, Option(help="mode for the likeliest values, mean, or draw for a random completion.")
     ] = "mode",
@@ -98,7 +98,6 @@ def impute(
     from pgmbm.tables.encoding.table import names_of
     from pgmbm.tables.files.table_writer import keeps_file, write_cells
     from pgmbm.tables.frames import typed
-    from pgmbm.tables.read_options import ReadOptions
 
     check_table_name(out)
     loaded.check_out(out)

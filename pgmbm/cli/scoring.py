@@ -11,9 +11,9 @@ from typer import Argument, Option
 from pgmbm.cli.command import Answer, command
 from pgmbm.cli.options import How, Loaded, Scheduler
 from pgmbm.cli.printing import described, with_error
-from pgmbm.cli.reading import Reading
 from pgmbm.cli.table_files import check_table_name, options_for, source_of
 from pgmbm.ir.errors import InvalidValueError, one_of
+from pgmbm.tables.read_options import ReadOptions
 
 if TYPE_CHECKING:
     from pgmbm.infer.estimate import Estimate
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Scored:
-    """The keys of a spec's source, other than those of `Reading`."""
+    """The keys of a spec's source, other than those of `ReadOptions`."""
 
     data: Annotated[str, Argument(help="A data file, or the name of a data set.")]
     split: Annotated[str | None, Option(help="A data set's split; by default, test.")] = None
@@ -33,7 +33,7 @@ class Scored:
     ] = None
     spins: Annotated[bool, Option("--spins", help="Convert 0/1 to -1/+1.")] = False
 
-    def cells(self, model: "Model", reading: Reading, seed: int | None) -> "Cells":
+    def cells(self, model: "Model", reading: ReadOptions, seed: int | None) -> "Cells":
         from pgmbm.ir.arguments import generator, positive
         from pgmbm.spec.data_schema import Source
         from pgmbm.spec.sources import load_cells, load_source
@@ -60,7 +60,7 @@ def score(
     loaded: Loaded,
     scored: Scored,
     how: How,
-    reading: Reading,
+    reading: ReadOptions,
     out: Annotated[
         Path | None, Option(help="Write each row's log-probability here, beside its identifiers.")
     ] = None,

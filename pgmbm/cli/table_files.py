@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pgmbm.cli.reading import Reading
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.tables.read_options import ReadOptions
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
 
 
-def source_of(name: str, reading: Reading) -> dict[str, Any]:
+def source_of(name: str, reading: ReadOptions) -> dict[str, Any]:
     """DATA as a spec's source: the data set of that name, unless there is such a file."""
     from pgmbm.tables.datasets import DATASETS
 
@@ -21,7 +21,7 @@ def source_of(name: str, reading: Reading) -> dict[str, Any]:
     return {"dataset": name}
 
 
-def options_for(model: "Model", reading: Reading) -> dict[str, Any]:
+def options_for(model: "Model", reading: ReadOptions) -> dict[str, Any]:
     """The model remembers how its table spelt a missing value, and how wide it was."""
     encoding = model.encoding
     width = len(encoding.names if encoding else model.units.observed)

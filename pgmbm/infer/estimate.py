@@ -47,10 +47,10 @@ def estimate(
     stderr: T,
     method: str,
     diagnostics: Mapping[str, float] | None = None,
-    complaints: Iterable[str | None] = (),
+    warnings: Iterable[str | None] = (),
     log_weights: Array | None = None,
 ) -> Estimate[T]:
-    distinct = tuple(dict.fromkeys(filter(None, complaints)))
+    distinct = tuple(dict.fromkeys(filter(None, warnings)))
     return Estimate(
         value, stderr, method == "exact", method, diagnostics or {}, distinct, log_weights
     )

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from pgmbm.infer import exact
-from pgmbm.infer.averages import average
 from pgmbm.infer.estimate import Estimate, estimate
-from pgmbm.infer.gaps import Gaps
-from pgmbm.infer.patterns import ever_given, solved
-from pgmbm.infer.posteriors import jumps, sampled_means
+from pgmbm.infer.mcmc import average, jumps
+from pgmbm.infer.missing import MaskedEngine, ever_given, solved
 from pgmbm.infer.query import Query, given
 from pgmbm.infer.sampler import always_given
 from pgmbm.ir.adjacency import unit_scopes
@@ -30,7 +28,7 @@ def slot_means(query: Query, clamped: Array, rows: Array) -> Estimate[Array]:
     """For each row, the mean of every slot and then the variance of every modelled Gaussian."""
     found = query.exactly(exact.marginals, clamped, rows)
     if found is None:
-        return sampled_means(query, clamped, rows, np.arange(query.model.n_units))
+        return query.method.means(query, clamped, rows, np.arange(query.model.n_units))
     value = np.hstack(found)
     return estimate(value, np.broadcast_to(0.0, value.shape), "exact")
 
@@ -66,8 +64,8 @@ def moments(query: Query, data: Any) -> Estimate[dict[Scope, float]]:
     if not (count := len(rows)):
         raise InvalidValueError("the data has no rows")
 
-    def solve(gaps: Gaps, some: Array) -> Array:
-        return gaps.moments(query.parameters, some, np.ones(len(some)))[1]
+    def solve(engine: MaskedEngine, some: Array) -> Array:
+        return engine.moments(query.parameters, some, np.ones(len(some)))[1]
 
     total, sampled = np.zeros_like(query.parameters), []
     for numbers, found in solved(query, rows, solve):
@@ -91,7 +89,7 @@ def moments(query: Query, data: Any) -> Estimate[dict[Scope, float]]:
 def _sampled_moments(query: Query, rows: Rows) -> Estimate[Array]:
     """Summed over the rows."""
     model = query.model
-    clamped, rows = ever_given(model.units, rows)
+    clamped, rows = ever_given(model.units.observed, rows)
 
     def statistics(slots: Array) -> Array:
         states = model.units.values_from_slots(np.concatenate(slots))

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.infer.draws import draw, sampler_for
 from pgmbm.infer.estimate import Estimate
-from pgmbm.infer.fractions import refuse_fractions_in_tables
-from pgmbm.infer.gaps import Gaps
-from pgmbm.infer.patterns import solved
-from pgmbm.infer.posteriors import posterior_means
-from pgmbm.infer.prediction import modes, warn_if_sampled
+from pgmbm.infer.mcmc import draw, markov_chain, sampler_for
+from pgmbm.infer.missing import MaskedEngine, solved
+from pgmbm.infer.prediction import (
+    modes,
+    posterior_means,
+    refuse_fractions_in_tables,
+    warn_if_sampled,
+)
 from pgmbm.infer.query import Query
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
@@ -43,8 +45,8 @@ class Imputation:
         else:
             found = self.columns.take(np.array([column])).slot_values(cells[:, None])
         if (is_missing := np.isnan(cells)).any():
-            is_patchy, own = self._patchy
-            unit = np.count_nonzero(is_patchy[:column])
+            is_incomplete, own = self._incomplete
+            unit = np.count_nonzero(is_incomplete[:column])
             places = own.slots(np.array([unit]))
             if kind.is_real:
                 places = np.append(places, own.n_slots + np.searchsorted(own.gaussians, unit))
@@ -55,9 +57,9 @@ class Imputation:
         return found if kind.is_real else found.clip(0, 1)
 
     @cached_property
-    def _patchy(self) -> tuple[Array, Units]:
-        is_patchy = count_missing(self.given) > 0
-        return is_patchy, self.columns.take(is_patchy)
+    def _incomplete(self) -> tuple[Array, Units]:
+        is_incomplete = count_missing(self.given) > 0
+        return is_incomplete, self.columns.take(is_incomplete)
 
 
 def impute(query: Query, data: Any, how: str) -> Imputation:
@@ -66,8 +68,10 @@ def impute(query: Query, data: Any, how: str) -> Imputation:
     A categorical unit has no mean, and takes its mode.
     """
     units, given = query.model.units, _as_floats(_checked(query, data, how))
-    is_patchy, means = _means(query, given)
-    filled = _drawn(query, given) if how == "draw" else _filled(units, given, is_patchy, means, how)
+    is_incomplete, means = _means(query, given)
+    filled = (
+        _drawn(query, given) if how == "draw" else _filled(units, given, is_incomplete, means, how)
+    )
     return Imputation(filled, given, units.take(units.observed), means)
 
 
@@ -76,26 +80,28 @@ def fill(query: Query, data: Any, how: str) -> Array:
     rows = _checked(query, data, how)
     if how == "draw":
         return _drawn(query, rows)
-    is_patchy, means = _means(query, rows)
+    is_incomplete, means = _means(query, rows)
     warn_if_sampled(query, means)
-    return _filled(query.model.units, rows, is_patchy, means, how)
+    return _filled(query.model.units, rows, is_incomplete, means, how)
 
 
 def _means(query: Query, rows: Rows) -> tuple[Array, Estimate[Array]]:
     """Which columns have a NaN, and the posterior means of those."""
-    is_patchy = count_missing(rows) > 0
-    wanted = query.model.units.observed[is_patchy]
-    return is_patchy, posterior_means(query, rows, wanted, skip_complete=True)
+    is_incomplete = count_missing(rows) > 0
+    wanted = query.model.units.observed[is_incomplete]
+    return is_incomplete, posterior_means(query, rows, wanted, skip_complete=True)
 
 
-def _filled(units: Units, rows: Rows, is_patchy: Array, means: Estimate[Array], how: str) -> Array:
-    own, filled = units.take(units.observed[is_patchy]), _as_floats(rows)
+def _filled(
+    units: Units, rows: Rows, is_incomplete: Array, means: Estimate[Array], how: str
+) -> Array:
+    own, filled = units.take(units.observed[is_incomplete]), _as_floats(rows)
     for some in row_chunks(*means.value.shape):
-        given, found = filled[some, is_patchy], means.value[some]
+        given, found = filled[some, is_incomplete], means.value[some]
         fills = modes(own, found)
         if how == "mean":
             fills = np.where(own.is_one_hot, fills, found[:, own.first_slot])
-        filled[some, is_patchy] = np.where(np.isnan(given), fills, given)
+        filled[some, is_incomplete] = np.where(np.isnan(given), fills, given)
     return filled
 
 
@@ -117,8 +123,8 @@ def _checked(query: Query, data: Any, how: str) -> Rows:
 
 
 def _drawn(query: Query, given: Rows) -> Array:
-    def solve(gaps: Gaps, some: Array) -> Array:
-        return gaps.draw(query.parameters, some, query.rng)
+    def solve(engine: MaskedEngine, some: Array) -> Array:
+        return engine.draw(query.parameters, some, query.rng)
 
     filled = _as_floats(given)
     for numbers, found in solved(query, given, solve, skip_complete=True):
@@ -127,15 +133,16 @@ def _drawn(query: Query, given: Rows) -> Array:
 
 
 def _from_chains(query: Query, rows: Array) -> Array:
-    query.effort.refuse("sweeps", "thin", "target_error", on="one draw a row")
+    method = markov_chain(query)
+    method.refuse("sweeps", "thin", "target_error", on="one draw a row")
     units, found = query.model.units, np.empty(rows.shape)
-    each = query.effort.chains or (_CHAINS if np.isinf(query.parameters).any() else 1)
+    each = method.chains or (_CHAINS if np.isinf(query.parameters).any() else 1)
     sampler = sampler_for(query, units.observed, each * len(rows), 1, rows)
-    complaints = list[str]()
+    warnings = list[str]()
     for some in sampler.row_groups(len(rows), each):
         draws = draw(sampler, rows[some], each, 1, 1, burn_in=_BURN_IN)
         found[some] = units.values_from_slots(draws.slots[0, :, 0])[:, units.observed]
-        complaints += draws.complaints
-    for complaint in complaints[:1]:
-        warn(complaint)
+        warnings += draws.warnings
+    for warning in warnings[:1]:
+        warn(warning)
     return np.where(np.isnan(rows), found, rows)

@@ -1,25 +1,24 @@
 """log Z, and the log-probabilities of rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pgmbm.infer import exact, importance
+from pgmbm.infer import exact
 from pgmbm.infer.estimate import Estimate, estimate
-from pgmbm.infer.patterns import by_missing_pattern, ever_given, solved
-from pgmbm.infer.query import Effort, Query, given
+from pgmbm.infer.method import Method, Question
+from pgmbm.infer.missing import ever_given, solved
+from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError, condition
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.rows import Rows, has_missing, mapped, take
+from pgmbm.ir.rows import Rows, mapped, take
 from pgmbm.ir.units import Role
 
 _NO_UNITS, _NO_VALUES = np.empty(0, np.int64), np.empty((1, 0))
-#: For each of many rows with missing cells, which are few beside those that it gives.
-_GAP_SWEEPS = 100
 
 
 def log_partition(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[float]:
@@ -31,11 +30,10 @@ def log_partition(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[
             raise ImpossibleEvidenceError(f"{cause}: hard constraints forbid every state")
         return Estimate(float(found[0]), 0.0, True, "exact")
     query = replace(query, model=condition(query.model, clamped, row[0]))
-    sums = importance.forward(query, _NO_UNITS, _NO_VALUES)
-    diagnostics = {"ess": float(sums.ess[0]), "chains": sums.chains, "sweeps": sums.steps}
-    complaint = sums.complaint("log Z", query.effort.target_error)
+    sums = query.method.log_sums(query, _NO_UNITS, _NO_VALUES, "log Z")
     value, stderr = float(sums.value[0]), float(sums.stderr[0])
-    return estimate(value, stderr, "ais", diagnostics, [complaint], sums.log_weights[0])
+    log_weights = None if sums.log_weights is None else sums.log_weights[0]
+    return estimate(value, stderr, sums.method, sums.diagnostics, sums.warnings, log_weights)
 
 
 def log_likelihood(query: Query, data: Any) -> Estimate[float]:
@@ -62,57 +60,38 @@ def log_prob(query: Query, data: Any) -> Estimate[Array]:
     rows = streamed_rows(units, data, missing=True)
     if not len(rows):
         return estimate(np.zeros(0), np.zeros(0), "exact")
-    if query.method == "raise":
-        return _reversed(query, rows)
-    # The effort that was asked for is meant for log Z, which is one sum, not one a row.
-    # Rows with gaps only take it as a ceiling.
-    brief = replace(query.preferring_exact(), effort=Effort(target_error=query.effort.target_error))
-    value, error, complaints = _row_sums(brief, rows, "the rows' weights", query.effort)
+    if Question.LOG_Z not in query.method.answers:
+        return query.method.log_prob(query, rows)
+    own = _row_sums(query.preferring_exact(), rows, "the rows' weights", query.method.for_rows)
+    total: Estimate[Any]
     if len(units.inputs):
         is_input = units.role[units.observed] == Role.INPUT
         inputs = mapped(rows, lambda some: np.where(is_input, some, np.nan))
-        log_z, log_z_error, more = _row_sums(query, inputs, "the rows' log Z", Effort())
-        error = np.hypot(error, log_z_error)
-        method = "ais" if error.any() else "exact"
-        return estimate(value - log_z, error, method, {}, complaints + more)
-
-    total = log_partition(query, None)
-    diagnostics = {"log_z": total.value, "log_z_stderr": total.stderr, **total.diagnostics}
-    method = "exact" if total.exact and not error.any() else "ais"
-    value, error = value - total.value, np.hypot(error, total.stderr)
-    complaints += total.warnings
-    return estimate(value, error, method, diagnostics, complaints, total.log_weights)
+        total = _row_sums(query, inputs, "the rows' log Z", lambda _: query.method)
+        diagnostics = {}
+    else:
+        total = log_partition(query, None)
+        diagnostics = {"log_z": total.value, "log_z_stderr": total.stderr, **total.diagnostics}
+    method = own.method if total.exact else total.method
+    value, error = own.value - total.value, np.hypot(own.stderr, total.stderr)
+    warnings = own.warnings + total.warnings
+    return estimate(value, error, method, diagnostics, warnings, total.log_weights)
 
 
 def _row_sums(
-    query: Query, rows: Rows, what: str, most: Effort
-) -> tuple[Array, Array, list[str | None]]:
+    query: Query, rows: Rows, what: str, method_for: Callable[[Rows], Method]
+) -> Estimate[Array]:
+    """The log of each row's total weight: exact where the query allows it and it fits."""
     value, error = np.zeros((2, len(rows)))
-    complaints = []
+    method, warnings = "exact", list[str]()
     for numbers, found in solved(
-        query, rows, lambda gaps, some: gaps.log_partition(query.parameters, some)
+        query, rows, lambda engine, some: engine.log_partition(query.parameters, some)
     ):
         if found is not None:
             value[numbers] = found
             continue
-        clamped, some = ever_given(query.model.units, take(rows, numbers))
-        effort = query.effort
-        if has_missing(some):
-            sweeps = int(np.clip(50_000 // len(some), _GAP_SWEEPS, 2000))
-            effort = replace(effort, sweeps=min(sweeps, max(most.sweeps or sweeps, _GAP_SWEEPS)))
-            if most.chains and most.chains < 512:
-                effort = replace(effort, chains=int(np.clip(2 * most.chains // len(some), 4, 128)))
-        sums = importance.forward(replace(query, effort=effort), clamped, some)
-        value[numbers], error[numbers] = sums.value, sums.stderr
-        complaints.append(sums.complaint(what, effort.target_error))
-    return value, error, complaints
-
-
-def _reversed(query: Query, rows: Rows) -> Estimate[Array]:
-    value, error = np.zeros((2, len(rows)))
-    (complete, patterns), complaints = by_missing_pattern(rows), []
-    for numbers in filter(len, [complete, *patterns]):
-        sums = importance.reverse(query, *ever_given(query.model.units, take(rows, numbers)))
-        value[numbers], error[numbers] = sums.value, sums.stderr
-        complaints.append(sums.complaint("the rows by RAISE", query.effort.target_error))
-    return estimate(value, error, "raise", {}, list(filter(None, complaints))[:1])
+        clamped, some = ever_given(query.model.units.observed, take(rows, numbers))
+        sums = method_for(some).log_sums(query, clamped, some, what)
+        value[numbers], error[numbers], method = sums.value, sums.stderr, sums.method
+        warnings += sums.warnings
+    return estimate(value, error, method, {}, warnings)

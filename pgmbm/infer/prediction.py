@@ -1,19 +1,19 @@
-"""From rows to rows: hidden features, reconstructions, and outputs for inputs."""
+"""Posterior means row by row, and from them features, reconstructions and predictions."""
 
 from typing import Any
 
 import numpy as np
 
 from pgmbm.backends.interface import Update
-from pgmbm.infer.estimate import Estimate
-from pgmbm.infer.fractions import refuse_fractions_in_tables
-from pgmbm.infer.posteriors import posterior_means
+from pgmbm.infer.estimate import Estimate, estimate
+from pgmbm.infer.missing import MaskedEngine, solved
 from pgmbm.infer.query import Query
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import as_streamed, check_values, streamed_rows, user_states
 from pgmbm.ir.errors import InvalidValueError, warn
-from pgmbm.ir.rows import FEWER_ROWS, Rows, mapped, require_room
+from pgmbm.ir.model import Model
+from pgmbm.ir.rows import FEWER_ROWS, Rows, chunks, mapped, require_room, take
 from pgmbm.ir.units import Role, Units
 
 
@@ -106,9 +106,55 @@ def _slot_means(query: Query, rows: Rows, wanted: Array) -> Array:
 
 def warn_if_sampled(query: Query, found: Estimate[Array]) -> None:
     """A bare array cannot say that it is an estimate, so unless one was asked for, warn."""
-    if not found.exact and query.method == "auto":
+    if not found.exact and query.is_auto:
         warn(
             f"exact means are past the budget, so these were sampled (largest standard error "
-            f"{found.stderr.max(initial=0):.2g}); method='gibbs' asks for that without this warning"
+            f"{found.stderr.max(initial=0):.2g}); method={found.method!r} asks for that "
+            f"without this warning"
         )
     found.announced()
+
+
+def posterior_means(
+    query: Query, rows: Rows, wanted: Array, *, skip_complete: bool = False
+) -> Estimate[Array]:
+    """For each row, the means of these units' slots, then the variances of their Gaussians."""
+    units = query.model.units
+    columns = _columns(units, wanted)
+
+    def solve(engine: MaskedEngine, some: Array) -> Array:
+        return np.hstack(engine.marginals(query.parameters, some))[:, columns]
+
+    require_room("the result", (len(rows), len(columns)), 8, FEWER_ROWS)
+    value, stderr = np.zeros((len(rows), len(columns))), np.zeros((len(rows), len(columns)))
+    method, warnings = "exact", list[str]()
+    for numbers, exactly in solved(query, rows, solve, skip_complete=skip_complete):
+        if exactly is not None:
+            value[numbers] = exactly
+            continue
+        found = query.method.means(query, units.observed, take(rows, numbers), wanted)
+        value[numbers], stderr[numbers], method = found.value, found.stderr, found.method
+        warnings += found.warnings
+    return estimate(value, stderr, method, {}, warnings[:1])
+
+
+def _columns(units: Units, wanted: Array) -> Array:
+    """Among all slots followed by all modelled Gaussians."""
+    variances = units.n_slots + np.flatnonzero(np.isin(units.gaussians, wanted))
+    return np.append(units.slots(wanted), variances)
+
+
+def refuse_fractions_in_tables(model: Model, clamped: Array, rows: Rows) -> None:
+    """A product can take a unit's mean in place of its state, but a table must be looked up."""
+    if not model.table_groups or rows.dtype.kind != "f":
+        return
+    tabled = np.concatenate([group.index.ravel() for group in model.table_groups])
+    columns = np.flatnonzero(np.isin(clamped, tabled))
+    for chunk in chunks(rows):
+        values = chunk[:, columns]
+        if len(faults := np.argwhere(values > np.floor(values))):
+            row, column = faults[0]
+            raise InvalidValueError(
+                f"column {model.units.label(clamped[columns[column]])!r}: found "
+                f"{values[row, column]:g}, but a unit of a table needs a state; binarize the data"
+            )

@@ -1,17 +1,21 @@
-"""A query's model bound to kernels, with some units clamped row by row."""
+"""A query's model bound to kernels, with some units clamped row by row.
+
+A run of chains is cut two ways: across chains into *pieces*, which workers can share, and along
+time into *bursts*, between which Python can show progress and take Ctrl-C.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pgmbm.backends.interface import PACK, Kernels, Start, kernel_weights
-from pgmbm.infer.cluster import in_order
-from pgmbm.infer.pieces import bursts, cut, forks
-from pgmbm.infer.query import Effort, Query
+from pgmbm.infer.cluster import Executor, count_slots, in_order
+from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import Runtime
-from pgmbm.infer.tempering import GAUSSIAN_BETA
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.model import Notes
@@ -20,6 +24,9 @@ from pgmbm.ir.units import Units
 from pgmbm.lower.layout import Layout
 from pgmbm.lower.plan import lower, lower_for_holding
 from pgmbm.passes.basis import with_cheapest_factors
+
+#: The hottest that Gaussian units are made: their deviations grow tenfold.
+GAUSSIAN_BETA = 0.01
 
 
 class Piece(NamedTuple):
@@ -50,9 +57,9 @@ class Sampler:
         query = replace(query, model=self.model)
         self.query, self.clamped, self.units = query, clamped, self.model.units
         #: The clamped units that some rows lack.
-        self.patchy = clamped[:0] if rows is None else clamped[count_missing(rows) > 0]
-        if len(self.patchy):
-            self.plan = lower_for_holding(query.model, self.patchy, layout)
+        self.partly_given = clamped[:0] if rows is None else clamped[count_missing(rows) > 0]
+        if len(self.partly_given):
+            self.plan = lower_for_holding(query.model, self.partly_given, layout)
         else:
             self.plan = lower(query.model, clamped, layout)
         self.kernels = query.runtime.kernels(self.plan, chains, sweeps)
@@ -67,9 +74,9 @@ class Sampler:
         """A worker lowers the model itself, which is a third as much to send."""
         runtime = Runtime(self.kernels.name, self.kernels.threads or 1)
         model, unused = replace(self._asked, notes=Notes()), np.random.default_rng(0)
-        gaps = np.where(np.isin(self.clamped, self.patchy), np.nan, 0)[None]
-        query = Query(model, runtime, self.query.method, Effort(), unused)
-        return Sampler, (query, self.clamped, 0, 0, None, gaps)
+        row = np.where(np.isin(self.clamped, self.partly_given), np.nan, 0)[None]
+        query = Query(model, runtime, unused)
+        return Sampler, (query, self.clamped, 0, 0, None, row)
 
     @property
     def warmest_beta(self) -> float:
@@ -103,7 +110,7 @@ class Sampler:
     ) -> Any:
         """`each` chains for every row, side by side, with free units drawn from `start`."""
         chains = self.kernels.chains(len(rows) * each, rng or self.query.rng)
-        if len(self.patchy):
+        if len(self.partly_given):
             rows, each = hold_given(self.kernels, chains, self.clamped, rows.repeat(each, 0)), 1
         if len(self.clamped):
             self.kernels.write(chains, self.clamped, rows, np.arange(len(rows)).repeat(each))
@@ -159,3 +166,38 @@ def no_allowed_state() -> ImpossibleEvidenceError:
         "no chain found a state that the hard constraints allow. Either there is none, as with "
         "impossible evidence, or it takes more sweeps or an exact method to find one"
     )
+
+
+#: Fewer chains would be packed another way, so a shorter remainder joins the piece before it.
+_LEAST_REMAINDER = 8
+
+
+def cut(kernels: Kernels[Any], count: int, executor: "Executor | None") -> list[slice]:
+    """The pieces of `count` chains. There may be several without an executor too."""
+    size = kernels.piece_size(count, None if executor is None else max(1, count_slots(executor)))
+    step = PACK * max(1, int(np.ceil(size / PACK)))
+    ends = [0, *range(step, count - _LEAST_REMAINDER + 1, step), count]
+    return [slice(*pair) for pair in pairwise(ends)]
+
+
+def forks(
+    rng: np.random.Generator, pieces: list[slice], use: Callable[[int], object]
+) -> list[np.random.Generator]:
+    """For each piece, a copy of `rng` as the pieces before it would leave it.
+
+    `use(count)` must draw from `rng` what a piece of so many chains does.
+    """
+    found = []
+    for piece in pieces:
+        found.append(deepcopy(rng))
+        use(piece.stop - piece.start)
+    return found
+
+
+def bursts(kernels: Kernels[Any], chains: int, steps: int, sweeps_each: int = 1) -> Iterator[slice]:
+    """Runs of steps short enough for progress and Ctrl-C.
+
+    Sums are rounded where they end, so a piece of a set of chains must give the whole set's count.
+    """
+    length = max(1, int(kernels.sweeps_per_burst(chains) / sweeps_each))
+    return (slice(first, min(first + length, steps)) for first in range(0, steps, length))

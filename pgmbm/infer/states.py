@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmbm.infer import exact
-from pgmbm.infer.draws import draw, sampler_for
+from pgmbm.infer.mcmc import draw, markov_chain, sampler_for
 from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.data import full_states, user_states
@@ -51,23 +51,23 @@ def trace(
     thin: int = 1,
     kept: int | None = None,
 ) -> Trace:
-    """The query's effort overrules `chains` and `thin`. `kept` is that of `draw`."""
-    units, effort = query.model.units, query.effort
-    effort.refuse("sweeps", "target_error", on="draws")
+    """The method's own `chains` and `thin` come first. `kept` is that of `draw`."""
+    units, method = query.model.units, markov_chain(query)
+    method.refuse("sweeps", "target_error", on="draws")
     clamped, row = given(query.model, evidence)
     if initial is not None:
         initial = full_states(units, initial)[0]
         chains = len(initial) if len(initial) > 1 else chains
-    chains, thin = effort.chains or chains, effort.thin or thin
+    chains, thin = method.chains or chains, method.thin or thin
     sampler = sampler_for(query, clamped, chains, whole("draws", count) * thin)
     draws = draw(sampler, row, chains, count, thin, initial=initial, kept=kept)
-    for complaint in draws.complaints:
-        warn(complaint)
+    for warning in draws.warnings:
+        warn(warning)
     kept = len(draws.slots)
     states = units.values_from_slots(draws.slots.reshape(kept * chains, units.n_slots))
     states = user_states(units, states).reshape(kept, chains, len(units))
     states[..., clamped] = row[0]  # chains hold only float32
-    return Trace(states, draws.method, draws.diagnostics, draws.complaints)
+    return Trace(states, draws.method, draws.diagnostics, draws.warnings)
 
 
 def sample(query: Query, count: int, evidence: Mapping[Any, Any] | None) -> Array:
@@ -79,9 +79,8 @@ def sample(query: Query, count: int, evidence: Mapping[Any, Any] | None) -> Arra
         return user_states(units, found[0])
     if not count:
         return user_states(units, np.empty((0, len(units))))
-    chains = query.effort.chains or int(
-        np.clip(count, 16, 32 if query.method == "tempering" else 256)
-    )
+    method = markov_chain(query)
+    chains = method.chains or int(np.clip(count, 16, method.most_chains))
     kept = -(-count // chains)
     made = trace(query, max(_DIAGNOSTIC_DRAWS, kept), evidence, None, chains, thin=10, kept=kept)
     in_line = made.states.reshape(kept * chains, len(units))

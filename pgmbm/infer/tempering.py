@@ -5,18 +5,68 @@ trade temperatures, so a swap copies nothing.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pgmbm.backends.interface import Kernels
+from pgmbm.backends.interface import Kernels, kernel_weights
+from pgmbm.infer.mcmc import MarkovChain, Record, new_chains, replace_forbidden
+from pgmbm.infer.sampler import GAUSSIAN_BETA, Sampler
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 
 MAX_RUNGS = 128
-#: The hottest that Gaussian units are made: their deviations grow tenfold.
-GAUSSIAN_BETA = 0.01
 _STATE = ("betas", "lanes", "rejections", "ladder_steps")
+
+
+@dataclass(frozen=True)
+class ParallelTempering(MarkovChain):
+    name = "tempering"
+    replicas, most_chains = 16, 32
+
+    def run(
+        self,
+        sampler: Sampler,
+        rows: Array,
+        each: int,
+        record: Record,
+        thin: int,
+        burn_in: int,
+        initial: Any,
+    ) -> dict[str, float]:
+        """The burn-in tunes the ladder in rounds that double in length; then it is held fixed."""
+        query, kernels = sampler.query, sampler.kernels
+        # No gain elsewhere can pay this penalty, so the coldest rung keeps the hard constraints.
+        weights = kernel_weights(query.parameters, 40 + 2 * sampler.sizes.sum())
+        chains = new_chains(sampler, rows, each, self.replicas, initial)
+        betas = first_betas(query.model, self.replicas)
+        tempering = Tempering(kernels, chains, betas, len(rows) * each, query.rng)
+        for share in (128, 128, 64, 32, 16, 8, 4):
+            if burn_in >= share:
+                tempering.advance(weights, burn_in // share)
+                tempering = tempering.resized()
+        tempering.advance(weights, burn_in // 4)
+        shape = (len(rows), each, len(tempering.betas))
+        diagnostics = replace_forbidden(sampler, tempering.chains, shape)
+        tempering.advance(weights, burn_in // 4)
+        n_mended = 0
+        for _ in range(record.count):
+            tempering.advance(weights, thin)
+            is_allowed = sampler.are_allowed(tempering.chains, tempering.lanes.size)
+            if not is_allowed[tempering.coldest].all():
+                # Only a ladder too coarse to be in equilibrium hands a forbidden state down.
+                replace_forbidden(sampler, tempering.chains, shape)
+                n_mended += 1
+            record.add(kernels.read(tempering.chains)[None, tempering.coldest].astype(np.float32))
+        swap_rate = 0.0 if n_mended else 1 - float(tempering.rejection_rates.max())
+        return {"rungs": len(tempering.betas), "swap_rate": swap_rate, **diagnostics}
+
+    def faults(
+        self, series: Array, each: int, has_mixed: bool, diagnostics: dict[str, float]
+    ) -> list[str]:
+        is_stuck = diagnostics["swap_rate"] < 0.02
+        return ["some temperatures hardly swap, so the chains may be stuck"] if is_stuck else []
 
 
 def first_betas(model: Model, count: int) -> Array:

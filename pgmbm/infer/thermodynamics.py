@@ -1,18 +1,22 @@
 """Free energy, energy, entropy and heat capacity against temperature, with k_B = 1."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pgmbm.infer import exact
-from pgmbm.infer.averages import average
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.likelihood import log_partition
-from pgmbm.infer.query import Query, given
-from pgmbm.ir.arguments import Array, positive
+from pgmbm.infer.mcmc import average
+from pgmbm.infer.method import Effort, Method, Question
+from pgmbm.infer.query import Query, given, tempered
+from pgmbm.infer.registry import MethodLike, choose, name_of
+from pgmbm.infer.runtime import Runtime
+from pgmbm.ir.arguments import Array, Seed, generator, positive
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import energies
 
 
@@ -28,13 +32,21 @@ class Thermodynamics:
 
 
 def thermodynamics(
-    at: Callable[[float], Query], temperatures: Any, evidence: Mapping[Any, Any] | None
+    model: Model,
+    runtime: Runtime,
+    method: MethodLike,
+    effort: Effort,
+    rng: Seed,
+    temperatures: Any,
+    evidence: Mapping[Any, Any] | None,
 ) -> Thermodynamics:
-    """`at` gives the query at a temperature."""
+    """Past the budget, one method finds log Z and another the energy. `method` may name either."""
+    summing, averaging = choose(method, effort, Question.LOG_Z, Question.AVERAGES)
     listed = np.array([positive("a temperature", t) for t in np.array(temperatures, object).flat])
     if not len(listed):
         raise InvalidValueError("give at least one temperature")
-    queries = [at(temperature) for temperature in listed]
+    query = Query(model, runtime, generator(rng), averaging, name_of(method) == "auto")
+    queries = [replace(query, model=tempered(model, temperature)) for temperature in listed]
     clamped, row = given(queries[0].model, evidence)
 
     def solve(engine: exact.Engine, _: Array, rows: Array) -> Array:
@@ -48,16 +60,16 @@ def thermodynamics(
 
     value = queries[0].exactly(solve, clamped, row)
     if value is None:
-        points = [_sampled(query, evidence) for query in queries]
+        points = [_sampled(query, summing, evidence) for query in queries]
         value, stderr = np.array([[p.value for p in points], [p.stderr for p in points]])
-        method = points[0].method
-        complaints = [
+        name = points[0].method
+        warnings = [
             f"at T = {temperature:g}, {warning}"
             for temperature, point in zip(listed, points, strict=True)
             for warning in point.warnings
         ]
     else:
-        stderr, method, complaints = np.zeros_like(value), "exact", []
+        stderr, name, warnings = np.zeros_like(value), "exact", []
 
     (log_z, mean, variance), (log_z_error, mean_error, variance_error) = value.T, stderr.T
     curves = (
@@ -66,14 +78,13 @@ def thermodynamics(
         (mean + log_z, np.hypot(mean_error, log_z_error)),
         (variance, variance_error),
     )
-    return Thermodynamics(listed, *(estimate(*curve, method, {}, complaints) for curve in curves))
+    return Thermodynamics(listed, *(estimate(*curve, name, {}, warnings) for curve in curves))
 
 
-def _sampled(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[Array]:
+def _sampled(query: Query, summing: Method, evidence: Mapping[Any, Any] | None) -> Estimate[Array]:
     """log Z, and the mean and variance of E / T."""
     model = query.model
-    effort = replace(query.effort, burn_in=None, thin=None)
-    log_z = log_partition(replace(query, method="ais", effort=effort), evidence)
+    log_z = log_partition(replace(query, method=summing, is_auto=False), evidence)
 
     def powers(slots: Array) -> Array:
         # log Z is near -<E>, so the shift keeps the variance clear of a large mean's rounding.
@@ -83,7 +94,8 @@ def _sampled(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[Array
     def cumulants(means: Array) -> Array:
         return np.array([means[0, 0] - log_z.value, max(0, means[0, 1] - means[0, 0] ** 2)])
 
-    method = "tempering" if query.method == "tempering" else "gibbs"
-    found = average(replace(query, method=method), *given(model, evidence), powers, cumulants)
+    found = average(query, *given(model, evidence), powers, cumulants)
     value, stderr = np.append(log_z.value, found.value), np.append(log_z.stderr, found.stderr)
-    return estimate(value, stderr, f"ais+{method}", {}, log_z.warnings + found.warnings)
+    return estimate(
+        value, stderr, f"{log_z.method}+{found.method}", {}, log_z.warnings + found.warnings
+    )

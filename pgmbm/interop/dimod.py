@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from pgmbm.backends import COMPILED
-from pgmbm.infer.annealing import anneal
-from pgmbm.infer.annealing.schedule import Schedule
-from pgmbm.infer.annealing.solve import SWEEPS
+from pgmbm.infer.annealing import Schedule
+from pgmbm.infer.minimisation import SWEEPS, anneal
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
 from pgmbm.ir.condition import at_temperature

@@ -17,13 +17,13 @@ from markupsafe import Markup
 
 from pgmbm.backends import REFERENCE
 from pgmbm.infer.estimate import Estimate
-from pgmbm.infer.exact import Budget
 from pgmbm.infer.interactions import Interactions
 from pgmbm.io.files import replacing
 from pgmbm.ir.arguments import Array, mapping
 from pgmbm.ir.errors import BudgetError, InvalidValueError, PgmbmError, PgmbmWarning
 from pgmbm.ir.model import Model, require_numeric
 from pgmbm.ir.units import ROLES, Role
+from pgmbm.lower.elimination.cost import Budget
 from pgmbm.program import compile
 from pgmbm.report import figures
 from pgmbm.report.figures import (

@@ -7,13 +7,15 @@ import numpy as np
 
 from pgmbm.backends import REFERENCE
 from pgmbm.infer import exact
-from pgmbm.infer.draws import draw, sampler_for
-from pgmbm.infer.query import Effort, Query, given
+from pgmbm.infer.gibbs import Gibbs
+from pgmbm.infer.mcmc import draw, sampler_for
+from pgmbm.infer.query import Query, given
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.model import Model
+from pgmbm.lower.elimination.cost import Budget
 from pgmbm.lower.plan import lower
 from pgmbm.tables.encoding.rows import unit_rows
 from pgmbm.tables.matrices import values_of
@@ -21,7 +23,7 @@ from pgmbm.train.preparation import weighted_rows
 
 _MOST_ROWS, _MOST_CELLS = 10_000, 2**22
 #: scipy needs no compiling, and these bounds keep it to about a second.
-_RUNTIME = Runtime(REFERENCE, budget=exact.Budget(seconds=0.5, memory=3e8))
+_RUNTIME = Runtime(REFERENCE, budget=Budget(seconds=0.5, memory=3e8))
 _SWEEP_WORK, _COLOUR_WORK, _BLAS_GAIN = 5e8, 5e4, 0.97
 _EXACT_DRAWS, _CHAINS, _DRAWS, _FEWEST_SWEEPS, _MOST_SWEEPS = 4000, 64, 20, 60, 1200
 
@@ -56,7 +58,7 @@ def quick_draws(model: Model) -> Drawn:
     units = model.units
     if len(units.inputs):
         raise InvalidValueError("a model with inputs gives samples only for given inputs")
-    query = Query(model, _RUNTIME, "auto", Effort(), np.random.default_rng(0))
+    query = Query(model, _RUNTIME, np.random.default_rng(0), Gibbs(), is_auto=True)
     clamped, row = given(model, None)
     count = _row_limit(model, _EXACT_DRAWS)
     if (states := query.exactly(exact.sample, clamped, row, count, query.rng)) is not None:
@@ -68,9 +70,9 @@ def quick_draws(model: Model) -> Drawn:
     if sweeps < _FEWEST_SWEEPS:
         raise BudgetError("sampling this model takes longer than a report may; use sample")
     thin = sweeps // (2 * _DRAWS)
-    query = replace(query, method="gibbs", effort=Effort(burn_in=sweeps - thin * _DRAWS))
+    query = replace(query, method=Gibbs(burn_in=sweeps - thin * _DRAWS))
     drawn = draw(sampler_for(query, clamped, _CHAINS, sweeps), row, _CHAINS, _DRAWS, thin)
     states = units.values_from_slots(drawn.slots.reshape(-1, units.n_slots))
     method = f"{_CHAINS} Gibbs chains of {sweeps:,} sweeps, started from noise"
-    findings = tuple(complaint.partition(";")[0] for complaint in drawn.complaints)
+    findings = tuple(complaint.partition(";")[0] for complaint in drawn.warnings)
     return Drawn(states[:, units.observed].astype(float), method, findings)

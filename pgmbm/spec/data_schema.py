@@ -1,11 +1,10 @@
 """The `data` section of a spec."""
 
-from dataclasses import fields
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field, model_validator
+from pydantic import Field, create_model, model_validator
 
-from pgmbm.spec.section import Count, Positive, Section
+from pgmbm.spec.section import Count, Positive, Section, keys_of
 from pgmbm.tables.read_options import ReadOptions
 
 Split: TypeAlias = Literal["train", "valid", "test"]
@@ -13,14 +12,10 @@ ColumnType: TypeAlias = Literal[
     "binary", "spin", "categorical", "code", "count", "binned", "gaussian", "positive", "ignore"
 ]
 
-_READING = {option.name: option.metadata["help"] for option in fields(ReadOptions)}
+_Reading: Any = create_model("Reading", __base__=Section, **keys_of(ReadOptions))
 
 
-def _reading(name: str) -> Any:
-    return Field(default=None, description=_READING[name])
-
-
-class Source(Section):
+class Source(_Reading):  # type: ignore[misc]
     """Rows of data: a named set or a file."""
 
     dataset: str | None = None
@@ -29,16 +24,7 @@ class Source(Section):
     )
     options: dict[str, Any] = Field(default={}, description="Of a data set that is generated.")
     path: str | None = None
-    format: str | None = _reading("format")
-    delimiter: str | None = _reading("delimiter")
-    decimal: str | None = _reading("decimal")
-    encoding: str | None = _reading("encoding")
-    header: bool | None = _reading("header")
-    skip_rows: int | None = _reading("skip_rows")
-    skip_footer: int | None = _reading("skip_footer")
-    key: str | None = _reading("key")
-    na: list[str | int | float] | None = _reading("na")
-    n_features: int | None = _reading("n_features")
+    na: list[str | int | float] | None = _Reading.model_fields["na"]  # YAML reads -99 as a number
     rows: tuple[Annotated[int, Field(ge=0)], Count] | None = Field(
         default=None, description="[first, past the last], from 0."
     )
@@ -61,7 +47,7 @@ class Source(Section):
         return self
 
     def reading(self) -> ReadOptions:
-        return ReadOptions(**{name: getattr(self, name) for name in _READING})
+        return ReadOptions(**{name: getattr(self, name) for name in _Reading.model_fields})
 
 
 class Validation(Section):

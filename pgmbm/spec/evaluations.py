@@ -109,7 +109,7 @@ def _log_probs(
         if isinstance(entry, schema.LogLikelihood) and entry.keywords() == how:
             other = _first_rows(scored[entry.on], entry.max_rows)
             are_dense = all(isinstance(each.values, np.ndarray) for each in (table, other))
-            if are_dense and other.columns == table.columns and entry.method != "raise":
+            if are_dense and other.columns == table.columns and not entry.is_raise:
                 parts[number] = other
     if len(parts) > 1:
         table = stacked_rows(list(parts.values()))

@@ -8,8 +8,8 @@ from warnings import catch_warnings, filterwarnings
 
 import numpy as np
 
-from pgmbm.infer.exact import Budget
 from pgmbm.ir.errors import PgmbmWarning
+from pgmbm.lower.elimination.cost import Budget
 from pgmbm.spec.data import load_data
 from pgmbm.spec.parse import Parsed, parse
 from pgmbm.spec.sources import SPLITS, Rows, load_cells

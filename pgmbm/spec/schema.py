@@ -2,17 +2,19 @@
 
 import dataclasses
 from functools import cache, partial
-from typing import Annotated, Any, Literal, TypeAlias, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, Field, create_model, model_validator
 
 from pgmbm.backends import choices
+from pgmbm.infer.method import Effort, Question, effort_of
+from pgmbm.infer.registry import METHODS, choose, name_of, names_for
 from pgmbm.ir.errors import warn
 from pgmbm.ir.units import Unit
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.passes.registry import PASSES
 from pgmbm.spec.data_schema import Data, Split
-from pgmbm.spec.section import Count, Positive, Section, checked_fields, known_keys
+from pgmbm.spec.section import Count, Positive, Section, checked_fields, keys_of, known_keys
 from pgmbm.spec.sweep_schema import Sweep
 from pgmbm.train.options import Training, ignored, with_ignored_reset
 
@@ -84,24 +86,50 @@ class Evaluation(Section):
             return self.name
         name = next(name for name, kind in EVALUATIONS.items() if isinstance(self, kind))
         name = f"{self.on}_{name}" if hasattr(self, "on") else name
-        return name + "_raise" * (getattr(self, "method", None) == "raise")
+        return name + "_raise" * getattr(self, "is_raise", False)
+
+
+class Queried(Evaluation):
+    """An evaluation that puts a query to the model, by any method that answers it."""
+
+    question: ClassVar[Question]
+    method: Any = "auto"
+
+    @model_validator(mode="after")
+    def _suits_its_method(self) -> "Queried":
+        choose(self.method, Effort(**self._effort()), self.question)
+        return self
+
+    def _effort(self) -> dict[str, Any]:
+        return effort_of(self)
 
     def keywords(self) -> dict[str, Any]:
-        """Those of its options that go to a query."""
-        names = {"method", "temperature", "chains", "sweeps", "burn_in", "target_error"}
-        return self.model_dump(include=names, exclude_none=True)
+        """Those of its options that go to the query."""
+        return self.model_dump(include={"method", "temperature"}) | self._effort()
 
 
-class Summed(Evaluation):
+def _queried(question: Question) -> Any:
+    """A base class with a key for each option of `Effort` that a method for this question has."""
+    used = {
+        name for kind in METHODS.values() if question in kind.answers for name in kind.options()
+    }
+    keys = {name: key for name, key in keys_of(Effort).items() if name in used}
+
+    def describe(schema: dict[str, Any]) -> None:
+        names = {"enum": names_for(question)}
+        schema["anyOf"] = [names, {"type": "object", "propertyNames": names, "maxProperties": 1}]
+
+    method = Field(
+        default="auto", description="A name, or {name: options}.", json_schema_extra=describe
+    )
+    base = create_model("Queried", __base__=Queried, method=(Any, method), **keys)
+    base.question = question
+    return base
+
+
+class LogLikelihood(_queried(Question.LOG_PROB)):  # type: ignore[misc]
     temperature: Positive = 1.0
-    chains: Count | None = None
-    sweeps: Count | None = None
-    target_error: Positive | None = None
-
-
-class LogLikelihood(Summed):
     on: Split = "test"
-    method: Literal["auto", "exact", "ais", "raise"] = "auto"
     max_rows: Count | None = Field(
         default=None, description="Score only this many, from the first."
     )
@@ -111,9 +139,18 @@ class LogLikelihood(Summed):
 
     @model_validator(mode="after")
     def _checks_another_method(self) -> "LogLikelihood":
-        if self.raise_rows and self.method == "raise":
+        if self.raise_rows and self.is_raise:
             raise ValueError("raise_rows checks another method against RAISE; leave method out")
         return self
+
+    @property
+    def is_raise(self) -> bool:
+        return name_of(self.method) == "raise"
+
+    def _effort(self) -> dict[str, Any]:
+        """Beside an exact score, `sweeps` is for the check by RAISE alone."""
+        is_for_check = self.raise_rows and name_of(self.method) == "exact"
+        return {k: v for k, v in effort_of(self).items() if not (is_for_check and k == "sweeps")}
 
 
 class IndependentLogLikelihood(Evaluation):
@@ -122,8 +159,8 @@ class IndependentLogLikelihood(Evaluation):
     on: Split = "test"
 
 
-class LogPartition(Summed):
-    method: Literal["auto", "exact", "ais"] = "auto"
+class LogPartition(_queried(Question.LOG_Z)):  # type: ignore[misc]
+    temperature: Positive = 1.0
 
 
 class Accuracy(Evaluation):
@@ -139,7 +176,7 @@ class Reconstruction(Evaluation):
     standardize: bool = Field(default=False, description="Scale columns to deviation 1 first.")
 
 
-class Imputation(Evaluation):
+class Imputation(_queried(Question.MEANS)):  # type: ignore[misc]
     """Hide some columns, and compare them with their means given the rest."""
 
     units: list[Name] = Field(min_length=1)
@@ -147,10 +184,6 @@ class Imputation(Evaluation):
     great_circle: bool = Field(
         default=False, description="The units are latitude and longitude, in degrees."
     )
-    method: Literal["auto", "exact", "gibbs", "tempering"] = "auto"
-    chains: Count | None = None
-    sweeps: Count | None = None
-    burn_in: Annotated[int, Field(ge=0)] | None = None
 
 
 class Topology(Evaluation):
@@ -190,14 +223,36 @@ class Spec(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_version_1(cls, value: Any) -> Any:
-        """It allowed training options that the method ignores."""
+        """It allowed options that a method of training or of inference ignores."""
         if not isinstance(value, dict) or value.get("version") != 1:
             return value
         if isinstance(train := value.get("train"), dict):
             for name, reason in ignored(train).items():
                 warn(f"train.{name} has no effect {reason}; a spec of version 2 refuses it")
             value = value | {"train": with_ignored_reset(train)}
+        if isinstance(steps := value.get("evaluate"), list):
+            value = value | {"evaluate": without_ignored_effort(steps)}
+            if value["evaluate"] != steps:
+                warn(
+                    "evaluate: the options of sampling have no effect with method 'exact'; "
+                    "a spec of version 2 refuses them"
+                )
         return value | {"version": 2}
+
+
+def without_ignored_effort(steps: list[Any]) -> list[Any]:
+    """The `evaluate` of a spec of version 1, less the options that an exact method never read."""
+
+    def kept(options: Any) -> Any:
+        if not isinstance(options, dict) or options.get("method") != "exact":
+            return options
+        unread = set(vars(Effort())) - ({"sweeps"} if options.get("raise_rows") else set())
+        return {key: value for key, value in options.items() if key not in unread}
+
+    return [
+        {name: kept(options) for name, options in step.items()} if isinstance(step, dict) else step
+        for step in steps
+    ]
 
 
 def chosen(step: BaseModel) -> Any:

@@ -1,5 +1,6 @@
 """What every part of a spec shares: no unknown keys, and no flags for numbers."""
 
+from dataclasses import fields
 from typing import Annotated, Any, TypeAlias, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -9,6 +10,17 @@ from pgmbm.ir.errors import unknown
 
 Count: TypeAlias = Annotated[int, Field(ge=1)]
 Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def keys_of(options: type) -> dict[str, Any]:
+    """For `create_model`: the fields of a dataclass that Python and the command line share."""
+    keys = {}
+    for option in fields(options):
+        about = Field(
+            default=None, description=option.metadata["help"], ge=option.metadata.get("least")
+        )
+        keys[option.name] = (option.type, about)
+    return keys
 
 
 def known_keys(names: list[str], what: str, value: Any) -> Any:
@@ -40,10 +52,10 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, value: Any) -> Any:
-        fields = cls.model_fields
-        checked_fields({name: field.annotation for name, field in fields.items()}, value)
+        own = cls.model_fields
+        checked_fields({name: field.annotation for name, field in own.items()}, value)
         if not isinstance(value, dict):
             return value
         # A heading with nothing under it, as when its lines are commented out, is an empty one.
-        headings = [k for k, f in fields.items() if isinstance(f.default, list | dict | Section)]
+        headings = [k for k, f in own.items() if isinstance(f.default, list | dict | Section)]
         return {k: item for k, item in value.items() if item is not None or k not in headings}

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from pgmbm.ir.arguments import whole
 from pgmbm.ir.errors import InvalidValueError, one_of
 
 DATA_FORMATS = (
@@ -35,6 +34,8 @@ class ReadOptions:
     n_features: int | None = _option("The number of features in a LIBSVM file.")
 
     def __post_init__(self) -> None:
+        from pgmbm.ir.arguments import whole  # the command line loads this module, without numpy
+
         if self.format is not None:
             one_of("data format", self.format, DATA_FORMATS)
         if self.decimal is not None:

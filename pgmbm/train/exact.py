@@ -6,7 +6,7 @@ import numpy as np
 
 from pgmbm.backends.arrays import HOST
 from pgmbm.backends.interface import momentum_step
-from pgmbm.infer.fractions import refuse_fractions_in_tables
+from pgmbm.infer.prediction import refuse_fractions_in_tables
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.errors import BudgetError, InvalidValueError, warn

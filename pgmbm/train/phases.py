@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmbm.infer import exact
-from pgmbm.infer.gaps import Gaps
+from pgmbm.infer.missing import MaskedEngine
 from pgmbm.ir.adjacency import unit_scopes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
@@ -56,7 +56,9 @@ class Clamped:
             )
         if len(others):
             n_rows = min(job.batch_size, len(others))
-            self._gaps = Gaps(job.model, take(job.rows, others), job.runtime, n_rows, _passes(job))
+            self._gaps = MaskedEngine(
+                job.model, take(job.rows, others), job.runtime, n_rows, _passes(job)
+            )
 
     def __call__(self, parameters: Array, batch: Batch) -> Phase:
         is_complete, phase = self._is_complete[batch.pick], Phase(0.0, np.zeros(len(parameters)))

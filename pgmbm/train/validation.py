@@ -7,7 +7,8 @@ from typing import Any
 
 from pgmbm.infer import likelihood
 from pgmbm.infer.estimate import Estimate
-from pgmbm.infer.query import SUMS, ask
+from pgmbm.infer.method import Effort, Question
+from pgmbm.infer.registry import ask
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
@@ -17,7 +18,7 @@ from pgmbm.train.history import Epoch
 from pgmbm.train.preparation import require_allowed
 
 #: AIS at this effort costs about as much as 300 steps of PCD-5.
-_EFFORT, _STEPS_BETWEEN = {"chains": 64, "sweeps": 2000}, 1000
+_EFFORT, _STEPS_BETWEEN = Effort(chains=64, sweeps=2000), 1000
 _EXACT_SECONDS = 0.3
 
 
@@ -41,7 +42,7 @@ class Validation:
 
     def score(self, model: Model) -> Estimate[float]:
         """Always with one seed, so that scores differ by the model more than by chance."""
-        query = ask(model, self._runtime, SUMS, "auto", 1.0, 0, _EFFORT)
+        query = ask(model, self._runtime, Question.LOG_PROB, "auto", _EFFORT, 1.0, 0)
         score = likelihood.log_likelihood(query, self.rows)
         return replace(score, value=score.value + self._log_factor)
 

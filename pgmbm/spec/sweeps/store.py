@@ -15,7 +15,7 @@ from pgmbm.spec import outputs
 from pgmbm.spec.measures import Metrics
 from pgmbm.spec.origin import file_digest, named_files, settings, without_new_defaults
 from pgmbm.spec.parse import parse
-from pgmbm.spec.schema import Spec
+from pgmbm.spec.schema import Spec, without_ignored_effort
 from pgmbm.spec.sources import SPLITS
 from pgmbm.spec.sweeps.cells import Cell, Finished, text
 from pgmbm.tables.datasets import load_dataset
@@ -129,11 +129,13 @@ def _dataset_digest(name: str, split: str, options: str) -> str:
 
 
 def _migrated(origin: dict[str, Any]) -> dict[str, Any]:
-    """Cells of specs of version 1 recorded that number, and any option that training ignored."""
+    """Cells of specs of version 1 recorded that number, and options that had no effect."""
     if "version" not in origin:
         return origin
     origin = {key: item for key, item in origin.items() if key != "version"}
     if "train" in origin:
         origin["train"] = with_ignored_reset(origin["train"])
+    if "evaluate" in origin:
+        origin["evaluate"] = without_ignored_effort(origin["evaluate"])
     matched = {name: _migrated(other) for name, other in origin["weights_of"].items()}
     return origin | {"weights_of": matched}

@@ -1,29 +1,36 @@
-"""Exact inference on rows that each lack other cells, with one plan for them all.
+"""Rows with missing values: exact inference where it fits, and the rest left to sampling.
 
-What a row gives becomes the value of further input units. In every product, the slot x of a
-*gated* unit is replaced by g + m x, where g is the given value or 0, and m is 1 if it is missing.
-A unit of a table is instead *pinned* by one more table, which forbids all but its given state.
-Either way the unit stays free, so a row costs as much as if all such cells were missing.
+`solved` gives each pattern of missing cells its own plan, or if they are many, tries one for all.
+In that plan, what a row gives becomes the value of further input units. In every product, the slot
+x of a *gated* unit is replaced by g + m x, where g is the given value or 0, and m is 1 if it is
+missing. A unit of a table is instead *pinned* by one more table, which forbids all but its given
+state. Either way the unit stays free, so a row costs as much as if all such cells were missing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from pgmbm.infer import exact
+from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.factors import Factors, canonical
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, split, with_parameters
-from pgmbm.ir.rows import Rows, count_missing
+from pgmbm.ir.rows import Rows, chunks, columns_of, count_missing, has_missing, row_chunks, take
 from pgmbm.ir.units import Group, Unit, Units
 
 _MAX_PRODUCTS = 2**22
 
 
-class Gaps:
+class MaskedEngine:
     """The queries of `infer.exact`, for the model's own parameters and its observed columns.
 
     They serve any `n_rows` of `rows` at a time. `BudgetError` is raised if that is too costly.
@@ -37,17 +44,17 @@ class Gaps:
         clamped = units.observed[self._is_full]
         # The same sum without the gates is quicker to plan, and so to refuse.
         self.engine = runtime.engine(model, clamped, n_rows, repeats)
-        is_patchy = (counts > 0) & (counts < len(rows))
+        is_incomplete = (counts > 0) & (counts < len(rows))
         tabled = [group.index.ravel() for group in model.table_groups]
         in_table = np.isin(units.observed, np.concatenate([np.empty(0, int), *tabled]))
-        self._is_gated, self._is_pinned = is_patchy & ~in_table, is_patchy & in_table
+        self._is_gated, self._is_pinned = is_incomplete & ~in_table, is_incomplete & in_table
         self._gated, self._pinned = units.observed[self._is_gated], units.observed[self._is_pinned]
         self._gated_units, self._pinned_units = units.take(self._gated), units.take(self._pinned)
         is_real = self._gated_units.is_real
         self._real_columns = np.flatnonzero(self._is_gated)[is_real]
         self._real_places = np.searchsorted(units.gaussians, self._gated[is_real])
         self._sources: Array | None = None
-        if is_patchy.any():
+        if is_incomplete.any():
             extended, self._sources = _extended(model, self._gated, self._pinned)
             extended = with_parameters(extended, self._parameters(parameters(model)))
             clamped = np.append(clamped, np.arange(model.n_units, extended.n_units))
@@ -151,3 +158,96 @@ def _gated(group: Factors, given: Array, gate: Array) -> Iterator[Factors]:
         copies[:, place], copies[:, order + place] = given[copies[:, place]], -1
         index, weights = np.concatenate([index, copies]), np.append(weights, weights[moved])
     return Factors.of(index, weights).keeping(index >= 0)
+
+
+T = TypeVar("T")
+
+#: Up to this many patterns, each has a plan and a whole budget of its own.
+_FEW = 8
+#: With more, sampling them all at once is quick, and "auto" gives exact sums less of the budget.
+_SHARE, _PLANNING_SECONDS = 0.25, 0.02
+
+
+def by_missing_pattern(rows: Rows) -> tuple[Array, list[Array]]:
+    """The numbers of the complete rows, and of the rows with each pattern of NaN."""
+    if not has_missing(rows):
+        return np.arange(len(rows)), []
+    packed = np.concatenate([np.packbits(np.isnan(chunk), axis=1) for chunk in chunks(rows)])
+    keys = np.ascontiguousarray(packed).view(f"V{packed.shape[1]}").ravel()
+    group = np.unique(keys, return_inverse=True)[1]
+    members = np.split(np.argsort(group, kind="stable"), np.bincount(group).cumsum()[:-1])
+    has_complete = not packed[members[0][0]].any()
+    return (members[0], members[1:]) if has_complete else (np.empty(0, np.int64), members)
+
+
+def ever_given(clamped: Array, rows: Rows) -> tuple[Array, Rows]:
+    """The clamped units that some row gives, and their columns."""
+    mask = count_missing(rows) < len(rows)
+    return clamped[mask], columns_of(rows, mask)
+
+
+def solved(
+    query: Query,
+    rows: Rows,
+    solve: Callable[[MaskedEngine, Array], T],
+    *,
+    skip_complete: bool = False,
+) -> Iterator[tuple[Array, T | None]]:
+    """Row numbers, each with the exact result for those rows, or None if they are to be sampled.
+
+    At most two sets are left to sampling: the complete rows, and the others.
+    """
+    complete, patterns = by_missing_pattern(rows)
+    attempt = partial(_attempt, query, rows, solve)
+    if len(complete) and not skip_complete and not (yield from attempt(complete, 1)):
+        yield complete, None
+    share = 1.0
+    if len(patterns) > _FEW:
+        incomplete = np.sort(np.concatenate(patterns))
+        # If an exact answer was asked for, each pattern alone may yet have one.
+        with suppress(BudgetError):
+            if (yield from attempt(incomplete, _SHARE)):
+                return
+        share = _SHARE / len(patterns)
+        if not query.must_be_exact and share * query.runtime.budget.seconds < _PLANNING_SECONDS:
+            yield incomplete, None
+            return
+    unsolved = []
+    for numbers in patterns:
+        if not (yield from attempt(numbers, share)):
+            unsolved.append(numbers)
+    if unsolved:
+        yield np.sort(np.concatenate(unsolved)), None
+
+
+def _attempt(
+    query: Query,
+    rows: Rows,
+    solve: Callable[[MaskedEngine, Array], T],
+    numbers: Array,
+    share: float,
+) -> Generator[tuple[Array, T], None, bool]:
+    """Solve these rows, unless that takes over this share of the time. Returns whether it did."""
+    if not query.tries_exact:
+        return False
+    runtime, rows = query.runtime, take(rows, numbers)
+    if query.is_auto:
+        seconds = share * runtime.budget.seconds
+        runtime = replace(runtime, budget=replace(runtime.budget, seconds=seconds))
+    try:
+        engine = MaskedEngine(query.model, rows, runtime, len(rows))
+        # The first run of rows is the longest, so no later one can be refused.
+        for some in row_chunks(len(rows), query.model.units.n_slots // 4):
+            yield numbers[some], solve(engine, rows[some])
+    except ImpossibleEvidenceError:
+        if np.isnan(rows[some]).all():
+            raise
+        row = numbers[some][engine.log_partition(query.parameters, rows[some]).argmin()]
+        raise ImpossibleEvidenceError(
+            f"row {row} is impossible: hard constraints forbid every state that agrees with it"
+        ) from None
+    except BudgetError:
+        if query.must_be_exact:
+            raise
+        return False
+    return True

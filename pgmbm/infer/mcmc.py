@@ -1,0 +1,403 @@
+"""What Markov chain methods share: recording and checking draws, and averaging over them.
+
+`gibbs.py` and `tempering.py` move the chains. Errors come from the spread between chains.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+
+from pgmbm.backends.interface import FORBIDDEN
+from pgmbm.infer.estimate import Estimate, estimate
+from pgmbm.infer.method import Method, Question, effort_of, no_effect
+from pgmbm.infer.missing import ever_given
+from pgmbm.infer.query import Query
+from pgmbm.infer.sampler import Sampler, always_given, neutral_start, no_allowed_state
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.data import full_states
+from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.rows import Rows, require_room
+from pgmbm.ir.units import Units
+
+BURN_IN = 1000
+_MAX_WEIGHT, _MAX_SIGMA = 1e30, 1e15
+#: Past this many values, mixing is judged on an even sample of the slots, and no fewer than these.
+_WATCHED_VALUES, _WATCHED_SLOTS = 2**25, 4096
+
+
+@dataclass(frozen=True)
+class Draws:
+    #: (draws, rows, chains, slots)
+    slots: Array
+    method: str
+    diagnostics: dict[str, float]
+    warnings: tuple[str, ...]
+
+
+class Record:
+    """The last `kept` of `count` draws whole, and the `watched` slots of them all."""
+
+    def __init__(self, sampler: Sampler, chains: int, count: int, kept: int) -> None:
+        free = sampler.units.slots(sampler.plan.free)
+        step = min(-(-count * chains * len(free) // _WATCHED_VALUES), len(free) // _WATCHED_SLOTS)
+        self.count, self.watched = count, free[:: max(1, step)]
+        self.whole: list[Array] = []
+        self.series: list[Array] = []
+        self._to_skip = count - kept
+
+    def add(self, draws: Array) -> None:
+        """(draws, chains, slots)"""
+        self.series.append(draws[..., self.watched])
+        if self._to_skip < len(draws):
+            self.whole.append(draws[max(0, self._to_skip) :])
+        self._to_skip -= len(draws)
+
+
+@dataclass(frozen=True)
+class MarkovChain(Method, ABC):
+    """A method whose chains have the model's distribution in equilibrium."""
+
+    answers = (Question.MEANS, Question.AVERAGES, Question.SAMPLES, Question.TRACE)
+    #: The chains that run for each one whose draws are kept, and the most that `sample` keeps.
+    replicas: ClassVar[int] = 1
+    most_chains: ClassVar[int] = 256
+    #: What to try when the chains have not mixed.
+    remedy: ClassVar[str] = "longer chains, more burn_in or thin"
+
+    chains: int | None = None
+    sweeps: int | None = None
+    burn_in: int | None = None
+    thin: int | None = None
+    target_error: float | None = None
+
+    @abstractmethod
+    def run(
+        self,
+        sampler: Sampler,
+        rows: Array,
+        each: int,
+        record: Record,
+        thin: int,
+        burn_in: int,
+        initial: Any,
+    ) -> dict[str, float]:
+        """Burn in `each` chains for every row, and fill the record. Returns diagnostics."""
+
+    @abstractmethod
+    def faults(
+        self, series: Array, each: int, has_mixed: bool, diagnostics: dict[str, float]
+    ) -> list[str]:
+        """Warnings that R-hat cannot give, about (draws, chains, series) values."""
+
+    def means(self, query: Query, clamped: Array, rows: Rows, wanted: Array) -> Estimate[Array]:
+        return _means_of_draws(query, *ever_given(clamped, rows), wanted)
+
+    def refuse(self, *names: str, on: str) -> None:
+        """For the options that a query does not read."""
+        for name in effort_of(self):
+            if name in names:
+                raise no_effect(name, f"on {on}", [k for k in self.options() if k not in names])
+
+
+def markov_chain(query: Query) -> MarkovChain:
+    assert isinstance(query.method, MarkovChain), "only chains answer this question"
+    return query.method
+
+
+def sampler_for(
+    query: Query, clamped: Array, chains: int, sweeps: int, rows: Rows | None = None
+) -> Sampler:
+    _require_within_float32(query, clamped if rows is None else always_given(clamped, rows))
+    method = markov_chain(query)
+    burn_in = BURN_IN if method.burn_in is None else method.burn_in
+    return Sampler(query, clamped, chains * method.replicas, burn_in + sweeps, rows=rows)
+
+
+def _require_within_float32(query: Query, clamped: Array) -> None:
+    units = query.model.units
+    free = np.setdiff1d(units.gaussians, clamped)
+    if len(faulty := free[np.abs(np.log(units.sigma[free])) > np.log(_MAX_SIGMA)]):
+        raise InvalidValueError(
+            f"at this temperature {units.label(faulty[0])!r} has a sigma of "
+            f"{units.sigma[faulty[0]]:.3g}, but chains need {1 / _MAX_SIGMA:g} to {_MAX_SIGMA:g}; "
+            f"rescale the unit, or use an exact method"
+        )
+    is_finite = query.parameters > -np.inf
+    limit = _MAX_WEIGHT if is_finite.all() else FORBIDDEN / 1000
+    if (largest := np.abs(query.parameters[is_finite]).max(initial=0)) > limit:
+        raise InvalidValueError(
+            f"at this temperature a weight is {largest:.3g}, but chains need at most {limit:g}; "
+            f"raise the temperature, or use anneal or an exact method"
+        )
+
+
+def draw(
+    sampler: Sampler,
+    rows: Array,
+    each: int,
+    count: int,
+    thin: int,
+    *,
+    burn_in: int = BURN_IN,
+    initial: Any = None,
+    kept: int | None = None,
+) -> Draws:
+    """`count` draws from `each` chains for every row. The method's own `burn_in` comes first.
+
+    With `kept`, only that many of the last are returned, and the others serve the diagnostics.
+    """
+    method, units, kept = markov_chain(sampler.query), sampler.units, kept or count
+    shape = kept, len(rows) * each, units.n_slots
+    require_room("sampling", shape, 12, "ask for fewer chains or draws")
+    record = Record(sampler, len(rows) * each, count, kept)
+    burn_in = burn_in if method.burn_in is None else method.burn_in
+    diagnostics = method.run(sampler, rows, each, record, thin, burn_in, initial)
+    slots = np.concatenate(record.whole).reshape(kept, len(rows), each, units.n_slots)
+
+    watched = record.watched
+    series: Array = np.concatenate(record.series).reshape(count, len(rows), each, len(watched))
+    del record
+    series = series.swapaxes(1, 2).reshape(count, each, -1)
+    is_discrete = np.tile(~units.is_real[units.slot_unit[watched]], len(rows))
+    r_hat, ess, warning = mixing(series, is_discrete)
+    warnings = []
+    if warning:
+        warnings.append(f"{warning}; try {method.remedy}")
+    warnings += method.faults(series, each, warning is None, diagnostics)
+    if (share := diagnostics.get("allowed_share", 1)) < 0.5:
+        warnings.append(
+            f"only {share:.0%} of the chains found a state that the hard constraints allow, and "
+            f"the others are copies of those, so errors may be too small; try more burn_in"
+        )
+    warnings += _unresolved_gaussians(sampler, slots[-1])
+    return Draws(slots, method.name, {"r_hat": r_hat, "ess": ess, **diagnostics}, tuple(warnings))
+
+
+def _unresolved_gaussians(sampler: Sampler, slots: Array) -> list[str]:
+    """A warning about the first Gaussian whose noise is lost in the rounding of its value."""
+    units = sampler.units
+    free = units.gaussians[np.isin(units.gaussians, sampler.plan.free)]
+    sizes = np.abs(slots[..., units.first_slot[free]]).max(axis=(0, 1))
+    return [
+        f"{units.label(free[i])!r} is near {sizes[i]:.3g}, where the chains' float32 cannot "
+        f"resolve its sigma of {units.sigma[free[i]]:.3g}; centre that unit"
+        for i in np.flatnonzero(np.spacing(sizes) > units.sigma[free] / 4)[:1]
+    ]
+
+
+def new_chains(sampler: Sampler, rows: Array, each: int, rungs: int, initial: Any) -> Any:
+    shape = len(rows) * each * rungs, sampler.units.n_slots
+    require_room("sampling", shape, 8, "ask for fewer chains")
+    chains = sampler.chains_from(neutral_start(sampler.units), rows, each * rungs)
+    if initial is not None:
+        states, _ = full_states(sampler.units, initial)
+        if len(states) not in (1, each):
+            raise InvalidValueError(f"{len(states)} initial states were given for {each} chains")
+        free = np.sort(sampler.plan.free)
+        pick = np.arange(len(rows) * each).repeat(rungs) % len(states)
+        sampler.kernels.write(chains, free, states[:, free], pick)
+    return chains
+
+
+def replace_forbidden(
+    sampler: Sampler, chains: Any, shape: tuple[int, int, int]
+) -> dict[str, float]:
+    """Restart chains that break a hard constraint from others of their ladder, or else row.
+
+    `shape` is (rows, ladders, rungs). Gives the share of ladders that had an allowed state.
+    """
+    is_allowed = sampler.are_allowed(chains, math.prod(shape)).reshape(shape)
+    if is_allowed.all():
+        return {}
+    has_allowed = np.asarray(is_allowed.any(axis=2))
+    if not has_allowed.any(axis=1).all():
+        raise no_allowed_state()
+    pick = np.arange(is_allowed.size).reshape(shape)
+    pick = np.take_along_axis(pick, _donors(is_allowed), axis=2)
+    pick = np.take_along_axis(pick, _donors(has_allowed)[..., None], axis=1)
+    everyone = np.arange(len(sampler.units))
+    sampler.kernels.write(chains, everyone, sampler.states(chains), pick.ravel())
+    return {"allowed_share": float(has_allowed.mean())}
+
+
+def _donors(is_allowed: Array) -> Array:
+    """Along the last axis: each allowed place itself, and for the others those in turn."""
+    places = np.arange(is_allowed.shape[-1])
+    allowed_first = np.argsort(~is_allowed, axis=-1, kind="stable")
+    turn = places % np.maximum(1, is_allowed.sum(axis=-1, keepdims=True))
+    return np.where(is_allowed, places, np.take_along_axis(allowed_first, turn, axis=-1))
+
+
+_GROUPS, _MAX_SWEEPS = 32, 2**20
+# What one run may record; a longer run is thinned.
+_MAX_CELLS, _MAX_DRAWS, _MIN_DRAWS_EACH = 2**24, 2**16, 20
+
+#: (draws, rows, slots) values -> a mean over the draws
+Statistic: TypeAlias = Callable[[Array], Array]
+
+
+def average(
+    query: Query,
+    clamped: Array,
+    rows: Rows,
+    statistic: Statistic,
+    finish: Callable[[Array], Array] = lambda mean: mean,
+    *,
+    pool_rows: bool = False,
+    resolution: Array | float = 0.0,
+) -> Estimate[Array]:
+    """`finish` of the mean of a statistic, whose first axis is the rows unless it pools them.
+
+    The error is the jackknife's over groups of chains, or over stretches of time where chains are
+    few. With a `target_error`, further runs are averaged in until it is met.
+
+    A state that was never drawn shows no spread. So no error is less than one draw's share of
+    `resolution`, which is how far one draw can move each result.
+    """
+    method, is_single = markov_chain(query), len(rows) == 1
+    each = method.chains or (64 if is_single else 4)
+    sweeps, target = method.sweeps or (4000 if is_single else 200), method.target_error or np.inf
+    planned = sweeps if method.target_error is None else _MAX_SWEEPS
+    sampler = sampler_for(query, clamped, each * len(rows), planned, rows)
+    total, n_draws, spent = np.zeros(()), 0, 0
+    while True:
+        count, thin = _spacing(sampler, each, sweeps)
+        parts, worst = _run(sampler, rows, each, count, thin, statistic)
+        means = np.sum(parts, axis=0) if pool_rows else np.concatenate(parts, axis=1)
+        total, n_draws, spent = total + count * means, n_draws + count, spent + sweeps
+        value, stderr = _jackknife(total / n_draws, finish)
+        stderr = np.maximum(stderr, resolution / (each * n_draws))
+        error = stderr.max(initial=0)
+        is_met = error <= target and not worst.warnings
+        if is_met or method.target_error is None or spent >= _MAX_SWEEPS:
+            break
+        # Too few draws to fill the groups cannot be averaged with a longer run's.
+        if worst.warnings or each * count < _GROUPS:
+            total, n_draws = np.zeros(()), 0
+        if not n_draws or thin == 1:
+            sweeps *= 2
+    missed = f"the error is still {error:.2g} after {spent} sweeps" if error > target else None
+    diagnostics = {**worst.diagnostics, "chains": each, "sweeps": spent}
+    return estimate(value, stderr, worst.method, diagnostics, [*worst.warnings, missed])
+
+
+def _spacing(sampler: Sampler, each: int, sweeps: int) -> tuple[int, int]:
+    """How many draws to take from a chain, and the sweeps between them."""
+    room = min(_MAX_DRAWS, _MAX_CELLS // max(1, sampler.units.n_slots)) // each
+    thin = max(markov_chain(sampler.query).thin or 1, -(-sweeps // max(_MIN_DRAWS_EACH, room)))
+    return max(2, sweeps // thin), thin
+
+
+def _run(
+    sampler: Sampler, rows: Rows, each: int, count: int, thin: int, statistic: Statistic
+) -> tuple[list[Array], Draws]:
+    """The group means for each run of rows, and the diagnostics of the worst run."""
+    is_single = len(rows) == 1
+    burn_in = max(1000 if is_single else 100, count * thin // 4)
+    groups = _GROUPS if is_single else max(2, each)
+    parts, runs = [], []
+    for some in sampler.row_groups(len(rows), each * count):
+        given = rows[some]
+        draws = draw(sampler, given, each, count, thin, burn_in=burn_in)
+        in_line = draws.slots.transpose(2, 0, 1, 3).reshape(each * count, *draws.slots.shape[1::2])
+        pieces = np.array_split(in_line, min(groups, len(in_line)))
+        parts.append(np.array([statistic(_as_given(sampler, p, given)) for p in pieces]))
+        runs.append(replace(draws, slots=np.empty(0)))
+    return parts, max(runs, key=lambda run: (len(run.warnings), run.diagnostics["r_hat"]))
+
+
+def _as_given(sampler: Sampler, slots: Array, rows: Array) -> Array:
+    """With clamped Gaussians at their values in float64, which chains do not hold."""
+    is_gaussian = sampler.units.is_real[sampler.clamped]
+    if is_gaussian.any():
+        slots = slots.astype(float)
+        places, given = sampler.units.first_slot[sampler.clamped[is_gaussian]], rows[:, is_gaussian]
+        slots[..., places] = np.where(np.isnan(given), slots[..., places], given)
+    return slots
+
+
+def _jackknife(means: Array, finish: Callable[[Array], Array]) -> tuple[Array, Array]:
+    count, total = len(means), means.sum(axis=0)
+    left_out = np.array([finish((total - mean) / (count - 1)) for mean in means])
+    return finish(total / count), left_out.std(axis=0) * np.sqrt(count - 1)
+
+
+def _means_of_draws(query: Query, clamped: Array, rows: Rows, wanted: Array) -> Estimate[Array]:
+    units = query.model.units
+    own, slots = units.take(wanted), units.slots(wanted)
+    gaussians, fixed = own.first_slot[own.gaussians], always_given(clamped, rows)
+    is_free = ~np.isin(wanted[own.gaussians], fixed)
+
+    def first_and_second(values: Array) -> Array:
+        squares = values[..., slots[gaussians]].astype(float) ** 2
+        return np.hstack([values.mean(axis=0, dtype=float)[:, slots], squares.mean(axis=0)])
+
+    def centred(means: Array) -> Array:
+        variances = means[:, len(slots) :] - means[:, gaussians] ** 2
+        return np.hstack([means[:, : len(slots)], np.maximum(variances, 0) * is_free])
+
+    resolution = np.append(jumps(units, fixed)[units.slot_unit[slots]], np.zeros(len(gaussians)))
+    return average(query, clamped, rows, first_and_second, centred, resolution=resolution)
+
+
+def jumps(units: Units, clamped: Array) -> Array:
+    """How far each unit's slots move when it changes state: 0 if Gaussian or unable to."""
+    sizes = (units.n_states > 1) * np.where(units.is_spin, 2.0, 1.0)
+    sizes[clamped] = 0
+    return sizes
+
+
+MIN_DRAWS = 4
+_SERIES_EXAMINED = 32
+
+
+class Mixing(NamedTuple):
+    """The worst figures over all series, and what to tell the user if they are bad."""
+
+    r_hat: float
+    ess: float
+    warning: str | None
+
+
+def mixing(draws: Array, is_discrete: Array) -> Mixing:
+    """For (draws, chains, series) values. Each chain's halves are compared as two chains."""
+    n, total = len(draws) // 2, draws.shape[0] * draws.shape[1]
+    if len(draws) < MIN_DRAWS:
+        return Mixing(np.nan, np.nan, None)
+    if draws.shape[2] == 0:
+        return Mixing(1.0, total, None)
+    halves = np.concatenate([draws[:n], draws[-n:]], axis=1)
+    halves = halves - draws[0, 0]  # float32 sums would lose the spread beside a large mean
+    m = halves.shape[1]
+    # The added variance keeps a few chance repeats of a rare state from passing for a stuck chain.
+    floor = np.where(is_discrete, 8 / (m * n), 1e-300)
+    within = halves.var(axis=0, ddof=1).mean(axis=0, dtype=float) + floor
+    between = halves.mean(axis=0, dtype=float).var(axis=0, ddof=1)
+    squared = (n - 1) / n + between / within
+    worst = np.argsort(squared)[-_SERIES_EXAMINED:]
+    r_hat = float(np.sqrt(max(1, squared.max())))
+    ess = float(_effective_sizes(halves[:, :, worst], between[worst], floor[worst]).min())
+
+    chance = (8 * np.sqrt(2 / (m - 1)) + 40 / (m - 1)) / n
+    if r_hat**2 < 1.2 + chance and ess >= min(100, total / 20):
+        return Mixing(r_hat, ess, None)
+    warning = (
+        f"the chains have not mixed (R-hat {r_hat:.2f}, effective sample size {ess:.0f} of {total})"
+    )
+    return Mixing(r_hat, ess, warning)
+
+
+def _effective_sizes(chains: Array, between: Array, floor: Array) -> Array:
+    """By Geyer's initial positive sequence. A gap between chains is a correlation at every lag."""
+    n, m, _ = chains.shape
+    spectrum = np.fft.rfft(chains - chains.mean(axis=0, dtype=float), 2 * n, axis=0)
+    covariance = np.fft.irfft((np.abs(spectrum) ** 2).mean(axis=1), axis=0)[:n] / n + between
+    correlation = covariance / (covariance[0] + floor)
+    correlation[0] = 1
+    pairs = correlation[: n - 1 : 2] + correlation[1:n:2]
+    time = 2 * (pairs * np.logical_and.accumulate(pairs > 0)).sum(axis=0) - 1
+    return n * m / np.maximum(time, 1)
