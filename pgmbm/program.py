@@ -44,12 +44,29 @@ def compile(
     budget: Budget | None = None,
     executor: "Executor | None" = None,
 ) -> "Program":
-    """Run the passes, which may read `data`, and make the result ready to train and query.
+    """Run passes on a model, and make the result ready to train and query.
 
-    `backend` is "scipy", "numba", "auto" to choose between those by the size of each job, or
-    "cuda" (see docs/gpu.md). `budget` bounds exact inference. `executor`, a
-    `concurrent.futures.Executor` or a Dask client, runs the chains and slices of queries, with the
-    same results. See docs/cluster.md.
+    Parameters
+    ----------
+    model
+        Its weights must be numbers once the passes have run.
+    passes
+        Applied in order. They may read `data`, (rows, observed units), and draw from `rng`.
+    backend
+        "scipy", "numba", "cuda", or "auto" to choose between the first two by each job's size.
+    threads
+        By default, all cores.
+    budget
+        The time and memory that exact inference may take.
+    executor
+        A `concurrent.futures.Executor` or a Dask client. It runs the chains and slices of
+        queries, with the same results. See docs/cluster.md.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> pgmbm.compile(pgmbm.rbm(3, 2, rng=0), backend="scipy").model.n_units
+    5
     """
     if not isinstance(model, Model):
         raise InvalidValueError(f"compile takes a Model, not {type(model).__name__}")
@@ -78,14 +95,19 @@ def _query(
 
 
 class Program:
-    """A model, and the means to train and query it.
+    """A model, and the means to train and query it. `compile` makes one.
 
+    If the model has an `encoding`, data and evidence hold a table's own labels and scales, in a
+    DataFrame or an array alike. See docs/columns.md.
+
+    Notes
+    -----
     Queries share these keywords, and refuse one that their method does not use. See
     docs/inference.md for the defaults.
 
     - `method`: "auto" is exact whenever that fits the budget, and else samples. "exact" raises
       `BudgetError` instead. "gibbs" and "tempering" always sample; a query that has other
-      methods lists them.
+      methods lists them. {name: options} gives a method with its options.
     - `temperature`: T in p(x) ~ exp(-E(x) / T).
     - `rng`: a seed or a numpy Generator.
     - `executor`: workers for this query, in place of `compile`'s.
@@ -93,8 +115,13 @@ class Program:
     - `burn_in`, `thin`: the sweeps to discard first, and those between draws.
     - `target_error`: go on until the largest standard error is this small.
 
-    If the model has an `encoding`, data and evidence hold a table's own labels and scales, in a
-    DataFrame or an array alike. See docs/columns.md.
+    Examples
+    --------
+    >>> import pgmbm
+    >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+    >>> found = program.log_partition(method="ais", sweeps=50, rng=0)
+    >>> found.exact, round(found.value, 1)
+    (False, 1.7)
     """
 
     def __init__(self, model: Model, runtime: Runtime) -> None:
@@ -158,6 +185,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
         >>> round(program.log_partition().value, 4)  # log(3 + e)
         1.7437
@@ -190,6 +218,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
         >>> program.log_prob([[1, 1], [0, 1]]).value.round(2)
         array([-0.74, -1.74])
@@ -217,6 +246,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
         >>> round(program.log_likelihood([[1, 1], [0, 1]]).value, 2)
         -1.24
@@ -249,6 +279,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
         >>> program.marginals({"a": 1}).value["b"].round(2)
         array([0.27, 0.73])
@@ -281,6 +312,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
         >>> round(program.moments().value["a", "b"], 2)
         0.48
@@ -314,6 +346,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
         >>> [(term.labels, term.coefficient) for term in program.interactions()]
         [(('a', 'b'), 1.0)]
@@ -349,6 +382,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
         >>> program.thermodynamics([0.5, 1]).energy.value.round(2)
         array([-0.71, -0.48])
@@ -385,6 +419,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
         >>> program.sample(4, rng=0).shape
         (4, 3)
@@ -421,6 +456,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
         >>> program.trace(50, chains=8, burn_in=10, rng=0).states.shape
         (50, 8, 5)
@@ -437,6 +473,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
         >>> program.map().state.tolist()
         [1, 1]
@@ -449,6 +486,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
         >>> program.cost().seconds < 1
         True
@@ -495,6 +533,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
         >>> program.anneal(sweeps=10, rng=0).best_energy
         -1.0
@@ -537,6 +576,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
         >>> program.transform([[0, 1, 1]]).shape
         (1, 2)
@@ -569,6 +609,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
         >>> program.reconstruct([[0, 1, 1]]).round(1)
         array([[0.5, 0.5, 0.5]])
@@ -607,6 +648,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
         >>> program.impute([[1, float("nan")]], "mean").round(2)
         array([[1.  , 0.73]])
@@ -640,6 +682,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> units = {"x": pgmbm.Unit(role="input")}
         >>> model = pgmbm.Model.from_terms({("x", "y"): 3, "y": -1}, units=units)
         >>> pgmbm.compile(model).predict([[0], [1]]).tolist()
@@ -673,6 +716,7 @@ class Program:
 
         Examples
         --------
+        >>> import pgmbm
         >>> units = {"x": pgmbm.Unit(role="input")}
         >>> model = pgmbm.Model.from_terms({("x", "y"): 3, "y": -1}, units=units)
         >>> pgmbm.compile(model).predict_proba([[0], [1]]).round(2).tolist()

@@ -271,7 +271,7 @@ def test_a_timed_search_uses_its_time_and_no_more(monkeypatch, slowdown):
 
 def test_a_timed_search_mostly_sweeps_even_if_descents_are_slow(monkeypatch):
     now = [0.0]
-    at, descend = Schedule.at, annealing.Annealer._descend
+    at, descend = Schedule.at, annealing.Annealer.descend
 
     def tick(self, steps, sweeps):
         now[0] += (steps.stop - steps.start) * 0.01
@@ -282,7 +282,7 @@ def test_a_timed_search_mostly_sweeps_even_if_descents_are_slow(monkeypatch):
         return descend(*arguments)
 
     monkeypatch.setattr(Schedule, "at", tick)
-    monkeypatch.setattr(annealing.Annealer, "_descend", slowly)
+    monkeypatch.setattr(annealing.Annealer, "descend", slowly)
     monkeypatch.setattr(minimisation.time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(
         annealing, "bursts", lambda _, __, n, ___: (slice(i, i + 1) for i in range(n))

@@ -67,12 +67,8 @@ def test_every_coefficient_of_any_model_matches_brute_force(model, seed):
     check_against_brute_force(model, seed)
 
 
-@pytest.mark.parametrize("has_table", [True, False])
 @pytest.mark.parametrize("deep", [False, True])
-def test_every_type_of_hidden_unit_induces_its_terms(deep, has_table, monkeypatch):
-    if not has_table:
-        monkeypatch.setattr("pgmbm.infer.interactions._MAX_TABLE", 0)
-        monkeypatch.setattr("pgmbm.infer.interactions._GRID", 8)
+def test_every_type_of_hidden_unit_induces_its_terms(deep):
     kinds = {"binary": None, "spin": None, "categorical": 3, "gaussian": None}
     units = {
         f"{role}_{kind}": Unit(kind, role, states, 0.7 if kind == "gaussian" else 1)
@@ -82,7 +78,23 @@ def test_every_type_of_hidden_unit_induces_its_terms(deep, has_table, monkeypatc
     terms = {("visible_spin", State("visible_categorical", 0)): 0.4}
     terms |= {("hidden_spin", "hidden_binary"): 0.8} if deep else {}
     model = passes.Dense(scale=0.5).apply(Model.from_terms(terms, units=units), rng=0)
-    assert len(check_against_brute_force(model, 1).of_order(3)) == 7
+    found = check_against_brute_force(model, 1)
+    assert len(found.of_order(3)) == 7
+    # With so many columns a table of all triplets would not fit, and sets are sorted instead.
+    wide = Model.from_terms(model.terms(), units=units | dict.fromkeys(range(400), Unit()))
+    again = ask(wide, 10_000, reference=found.reference, every_state=True)
+    assert by_changes(again) == pytest.approx(by_changes(found), abs=1e-9)
+
+
+def test_a_hub_too_wide_for_one_grid_gives_all_its_triplets():
+    weights = np.random.default_rng(0).uniform(0.5, 1, 50)
+    units = dict.fromkeys(range(50), Unit()) | {"h": Unit(role="hidden")}
+    model = Model.from_terms({(i, "h"): w for i, w in enumerate(weights)}, units=units)
+    found = {term.labels: term.coefficient for term in ask(model, 20_000).of_order(3)}
+    triplets = list(itertools.combinations(range(50), 3))
+    subsets = np.array(list(itertools.product((0, 1), repeat=3)))
+    expected = np.logaddexp(0, weights[triplets] @ subsets.T) @ (-1) ** (3 - subsets.sum(axis=1))
+    assert np.array([found[triplet] for triplet in triplets]) == pytest.approx(expected)
 
 
 def test_the_coefficients_of_bits_about_zero_are_the_weights_after_decimation():

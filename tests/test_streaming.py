@@ -220,12 +220,17 @@ def test_samples_are_the_end_of_a_trace_that_is_not_kept(method, monkeypatch):
     how = {"method": method, "chains": 4, "burn_in": 8, "thin": 1, "rng": 0}
     expected = program.trace(20, **how).states.reshape(80, 50)[-7:]
     monkeypatch.setattr(gibbs, "bursts", lambda *_: [slice(0, 9), slice(9, 19), slice(19, 20)])
-    monkeypatch.setattr(mcmc, "_WATCHED_VALUES", 1)
-    monkeypatch.setattr(mcmc, "_WATCHED_SLOTS", 10)
+    monkeypatch.setattr(mcmc, "watched_slots", lambda free, _: free[::5])
     shapes, mixing = [], mcmc.mixing
     monkeypatch.setattr(mcmc, "mixing", lambda x, kinds: shapes.append(x.shape) or mixing(x, kinds))
     assert program.sample(7, hidden=True, **how).tolist() == expected.tolist()
     assert shapes == [(20, 4, 10)]
+
+
+@pytest.mark.parametrize(("n_draws", "n_watched"), [(2**5, 2**20), (2**8, 2**17), (2**30, 2**12)])
+def test_a_long_run_of_a_large_model_watches_an_even_sample_of_slots(n_draws, n_watched):
+    watched = mcmc.watched_slots(np.arange(2**20), n_draws)
+    assert np.array_equal(watched, np.arange(0, 2**20, 2**20 // n_watched))
 
 
 @pytest.mark.parametrize("standardize", [False, True])

@@ -35,13 +35,13 @@ _PILOT_CHAINS, _PILOT_STEPS, _KNOTS = 128, 16, 30
 
 @dataclass(frozen=True, eq=False)
 class Path:
-    """`start` is beta = 0. Beta = 1 is the model, with its hard constraints as penalties."""
+    """`start`, the base distribution, is beta = 0. At 1 is the model, with soft constraints."""
 
     sampler: Sampler
-    #: Clamped values that are like those which the path will be run with.
+    #: Clamped values for pilot runs, typical of those that the path will be run with.
     rows: Rows
     start: Start
-    #: Those of the run, which its pilot is not to outlast.
+    #: The length of the real run, which bounds the length of its pilot.
     steps: int = STEPS
     # Not a `cached_property`, whose lock in Python 3.11 would hold up every other thread's pilot.
     _paced: list[Array] = field(default_factory=list, init=False)
@@ -63,7 +63,7 @@ class Path:
         return chains, log_start + self.anneal(chains, piece, betas)
 
     def _log_prob_of_held(self, rows: Array) -> Array:
-        """Under the start, whose sum runs over only the cells that a row lacks."""
+        """Of the cells that a row gives and others lack, which `log_start` counts as free."""
         units, total = self.sampler.units, np.zeros(len(rows))
         for batch in units.batches(self.sampler.partly_given):
             fields, precision = np.array(self.start, np.float32)[:, batch.slots, None].astype(float)
@@ -120,10 +120,8 @@ class Path:
 
 def _by_stretch(sampler: Sampler, start: Start, piece: Piece, stretches: Array) -> Array:
     """The (chains, stretches) log weights that are gained along each run of betas."""
-    path, chains = (
-        Path(sampler, piece.rows, start),
-        sampler.chains_from(start, piece.rows, 1, piece.rng),
-    )
+    path = Path(sampler, piece.rows, start)
+    chains = sampler.chains_from(start, piece.rows, 1, piece.rng)
     return np.column_stack([path.anneal(chains, piece, betas) for betas in stretches])
 
 
@@ -153,7 +151,7 @@ def fitted_path(sampler: Sampler, rows: Rows, steps: int) -> Path:
 
 
 def _pilot(path: Path, steps: int) -> float:
-    """A log Z that a single lucky chain does not sway."""
+    """A pilot's log total weight, less its best chain, which may only have been lucky."""
     log_weights = path.pilot(_climbed, path.betas(steps))
     return float(np.logaddexp.reduce(np.sort(log_weights)[:-1]))
 
@@ -192,12 +190,14 @@ _DEFAULT_ERROR, _DEFAULT_WORK = 0.03, 5e11
 _MAX_GROWTH = 1000
 #: The share of a log-weight that sums in float32 may be off by.
 _ROUNDING = 1e-6
-#: For each of many rows with missing cells, which are few beside those that it gives.
+#: A short path is enough for a row that lacks only a few of its cells.
 _FEWEST_ROW_STEPS = 100
 
 
 @dataclass(frozen=True)
 class AIS(Method):
+    """With no options, log Z is run again with more effort until its error is 0.03."""
+
     name = "ais"
     answers: ClassVar[tuple[Question, ...]] = (Question.LOG_Z, Question.LOG_PROB)
 
@@ -231,6 +231,8 @@ class AIS(Method):
 
 @dataclass(frozen=True)
 class RAISE(AIS):
+    """Runs the path backward from each row, so it gives log-probabilities but no log Z."""
+
     name = "raise"
     answers = (Question.LOG_PROB,)
 
@@ -356,7 +358,7 @@ def _reverse(
 
 
 def _climb(sampler: Sampler, start: Start, piece: Piece, betas: Array) -> tuple[Any, Array]:
-    """A last step makes the constraints hard."""
+    """Chains that end in a forbidden state get weight 0, since the path only penalised those."""
     chains, log_weights = Path(sampler, piece.rows, start).climb(piece, betas)
     return chains, np.where(sampler.are_allowed(chains, len(log_weights)), log_weights, -np.inf)
 

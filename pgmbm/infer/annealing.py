@@ -94,6 +94,7 @@ def move_costs(plan: Plan, weights: Array, slot_values: Array) -> Array:
     layout, units = plan.layout, plan.layout.units
     values = np.ones((layout.n_rows, len(slot_values)))
     values[: layout.ones] = slot_values.T
+    # A table reads a two-state unit through two indicator rows, which follow its value.
     mirrored = np.flatnonzero(layout.mirror)
     low, high = layout.mirror[mirrored], layout.mirror[mirrored] + 1
     values[high] = values[units.first_slot[mirrored]] > 0
@@ -113,7 +114,7 @@ def move_costs(plan: Plan, weights: Array, slot_values: Array) -> Array:
     return np.append(flips, changes)
 
 
-# Against a deadline, the clock is read this many times as often as Python usually gets a turn.
+# With a deadline, bursts are this many times shorter, so that the clock is read more often.
 _CLOCK_RATE = 4
 
 
@@ -173,11 +174,13 @@ class Cooling:
         def blank(count: int) -> Any:
             return kernels.chains(count, np.random.default_rng(0))
 
-        births = forks(rng, pieces, lambda count: kernels.chains(count, rng))
-        lives = forks(rng, pieces, lambda n: asked.keeps_best and self._cool(blank(n), (), rng))
+        for_start = forks(rng, pieces, lambda count: kernels.chains(count, rng))
+        for_sweeps = forks(
+            rng, pieces, lambda n: asked.keeps_best and self._cool(blank(n), (), rng)
+        )
         items = (
             (asked, piece.stop - piece.start, None if initial is None else initial[piece], *rngs)
-            for piece, *rngs in zip(pieces, births, lives, strict=True)
+            for piece, *rngs in zip(pieces, for_start, for_sweeps, strict=True)
         )
         values, spent = zip(*in_order(executor, Cooling._piece, (self,), items), strict=True)
         chains = blank(asked.chains)
@@ -189,11 +192,11 @@ class Cooling:
         asked: Round,
         count: int,
         initial: Array | None,
-        birth: np.random.Generator,
-        life: np.random.Generator,
+        start_rng: np.random.Generator,
+        sweep_rng: np.random.Generator,
     ) -> tuple[Array, Spent]:
-        chains = new_chains(self._kernels, self._strict_weights, count, initial, birth)
-        spent = self._sweep(chains, asked, life)
+        chains = new_chains(self._kernels, self._strict_weights, count, initial, start_rng)
+        spent = self._sweep(chains, asked, sweep_rng)
         return self._kernels.dump(chains), spent
 
     def _sweep(self, chains: Any, asked: Round, rng: np.random.Generator) -> Spent:
@@ -246,10 +249,10 @@ def power_of_two(scale: float) -> float:
 #: Fewer chains would cost as much, and would need kernels of their own.
 MIN_CHAINS = 8
 _PILOT_CHAINS = 32
-# Only strongly coupled Gaussians, or ties that rounding breaks both ways, get this far.
+# Sweeps of a descent. Only strongly coupled Gaussians, or ties blurred by rounding, need so many.
 _MAX_DESCENT = 10_000
-# In units of the smallest weight, which a larger sum could round away.
-_LARGEST_TELLING_SCORE = 2.0**45
+# A score above this many times the smallest weight could round that weight away.
+_LARGEST_EXACT_SCORE = 2.0**45
 _STIFFENING = 3
 
 
@@ -274,10 +277,10 @@ class Annealer:
         # A descent must feel the smallest weight beside the largest.
         smallest = max(sizes[sizes > 0].min(), 1e-12 * sizes.max()) if sizes.any() else 1.0
         self._strict_weights = kernel_weights(weights / power_of_two(smallest))
-        self._score_tells_all = (
+        self._score_is_exact = (
             not len(model.units.gaussians)
             and not self.kernels.plan.layout.blocks
-            and np.abs(self._strict_weights).sum(dtype=float) < _LARGEST_TELLING_SCORE
+            and np.abs(self._strict_weights).sum(dtype=float) < _LARGEST_EXACT_SCORE
         )
         self._sufficient_penalty = 2 * sizes.sum()  # no violation can pay for this
         self._penalty = _first_penalty(model) if len(sizes) < len(weights) else math.inf
@@ -302,10 +305,10 @@ class Annealer:
         self.sweeps_made += spent.sweeps
         self.seconds_sweeping += spent.seconds
         if sweeps and self._penalty < self._sufficient_penalty:
-            # Judged before the descent, which would mend constraints blindly.
+            # Checked before the descent, which would hide the fault by repairing constraints.
             best = kernels.score(chains, self._cooling.weights).argmax()
             self._is_too_soft = kernels.score(chains, self._strict_weights)[best] < -FORBIDDEN / 2
-        values = self._descend(chains) if descend else kernels.read(chains)
+        values = self.descend(chains) if descend else kernels.read(chains)
         return self.model.units.values_from_slots(values[:reads])
 
     def stiffen(self, rng: np.random.Generator) -> bool:
@@ -326,11 +329,11 @@ class Annealer:
         if not self.model.n_units:
             return np.empty(0)
         chains = new_chains(self.kernels, self._strict_weights, _PILOT_CHAINS, None, rng)
-        minima = self._descend(chains, 20)
+        minima = self.descend(chains, 20)
         few = next(row_chunks(len(minima), self.model.units.n_slots + self.model.n_parameters))
         return move_costs(self.kernels.plan, weights, minima[few])
 
-    def _descend(self, chains: Any, limit: int = _MAX_DESCENT) -> Array:
+    def descend(self, chains: Any, limit: int = _MAX_DESCENT) -> Array:
         """Give each unit its best state until none moves. Returns (chains, slots) values."""
         has_gaussians = len(self.model.units.gaussians) > 0
         # Scores are far cheaper to compare than states, but can round a small gain away.
@@ -341,7 +344,7 @@ class Annealer:
             if (scores <= earlier).all():
                 break
         before = self.kernels.read(chains)
-        if self._score_tells_all and np.array_equal(scores, earlier):
+        if self._score_is_exact and np.array_equal(scores, earlier):
             return before
         for _ in range(limit):
             self.kernels.sweep(chains, self._strict_weights, update=Update.DESCEND)
@@ -359,7 +362,7 @@ class Annealer:
 
 
 def _first_penalty(model: Model) -> float:
-    """Mild beside what a move can gain, since chains get about by crossing broken states."""
+    """Small beside what one move can gain, since chains must cross forbidden states to mix."""
     units = model.units
     swing = np.zeros(len(units))
     for group in model.products.values():

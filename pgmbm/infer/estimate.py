@@ -14,10 +14,28 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Estimate(Generic[T]):
-    """A value and its Monte Carlo standard error, which has the same shape and is 0 if `exact`.
+    """A value, with its Monte Carlo error. `float` and `numpy.asarray` give the value.
 
-    `diagnostics` holds figures such as the effective sample size. `warnings` repeats what was
-    raised as `PgmbmWarning`; it is empty when nothing speaks against the estimate.
+    Attributes
+    ----------
+    value, stderr
+        The answer and its standard error, of one shape. The error is 0 if `exact`.
+    exact, method
+        Whether nothing was sampled, and the name of the method that gave the answer.
+    diagnostics
+        Figures such as the effective sample size, `ess`.
+    warnings
+        What was raised as `PgmbmWarning`. Empty when nothing speaks against the estimate.
+    log_weights
+        Each chain's log importance weight, where log Z came from AIS.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+    >>> found = program.log_partition()
+    >>> round(float(found), 3), found.stderr, found.method
+    (1.744, 0.0, 'exact')
     """
 
     value: T
@@ -26,7 +44,6 @@ class Estimate(Generic[T]):
     method: str
     diagnostics: Mapping[str, float] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    #: Each chain's log importance weight, where log Z came from AIS.
     log_weights: Array | None = field(default=None, repr=False, compare=False)
 
     def announced(self) -> Self:

@@ -322,9 +322,9 @@ def _piece(
 
 
 class _Mixture(NamedTuple):
-    """Some slices of some rows: each row's Z as exp(top) * total, and (rows, n) means given them.
+    """The sum of some slices: each row's Z as exp(top) * total, and (rows, n) means given them.
 
-    In one large log Z, rounding would hide how many slices tie.
+    The two parts are kept apart because adding log(total) to a huge `top` would round it away.
     """
 
     top: Array
@@ -336,7 +336,7 @@ class _Mixture(NamedTuple):
         return self.top + np.log(np.maximum(self.total, 1))
 
 
-def _weighed(log_weights: Array) -> tuple[_Mixture, Array]:
+def _mixture_of(log_weights: Array) -> tuple[_Mixture, Array]:
     """The mixture of (slices, rows), and each slice's share of its row."""
     if len(log_weights) == 1:
         return _Mixture(log_weights[0], np.ones(log_weights.shape[1])), np.ones(log_weights.shape)
@@ -346,7 +346,7 @@ def _weighed(log_weights: Array) -> tuple[_Mixture, Array]:
     return _Mixture(top, total), weights / np.maximum(total, 1)
 
 
-def _mixed(first: _Mixture, second: _Mixture) -> _Mixture:
+def _merged(first: _Mixture, second: _Mixture) -> _Mixture:
     top = np.maximum(first.top, second.top)
     one, other = (part.total * np.exp(part.top - finite(top)) for part in (first, second))
     total = one + other
@@ -358,13 +358,13 @@ def _mixed(first: _Mixture, second: _Mixture) -> _Mixture:
 def log_partition(engine: Engine, parameters: Array, rows: Array) -> Array:
     """The log of the total weight of the states that agree with each row; -inf if none has any."""
     log_z = np.empty(len(rows))
-    for some, found in summed(engine, LOG_Z, _log_partition, _mixed, parameters, rows):
+    for some, found in summed(engine, LOG_Z, _log_partition, _merged, parameters, rows):
         log_z[some] = found.log_z
     return log_z + engine.problem.model.offset
 
 
 def _log_partition(total: Sum, batch: Batch) -> _Mixture:
-    return _weighed(batch.whole(total.solver.log_partition(batch.folded.theta)))[0]
+    return _mixture_of(batch.whole(total.solver.log_partition(batch.folded.theta)))[0]
 
 
 def moments(
@@ -372,7 +372,7 @@ def moments(
 ) -> tuple[Array, Array]:
     """`log_partition`, and the sum over rows of weight * E[statistics | row]."""
     log_z, total = np.empty(len(rows)), np.zeros(len(parameters))
-    for some, found in summed(engine, MOMENTS, _moments, _mixed, parameters, rows, row_weights):
+    for some, found in summed(engine, MOMENTS, _moments, _merged, parameters, rows, row_weights):
         log_z[some] = found.log_z
         total += found.means[0][0]
     _require_possible(log_z, rows)
@@ -382,7 +382,7 @@ def moments(
 def _moments(total: Sum, batch: Batch, row_weights: Array) -> _Mixture:
     """The rows are pooled, which is sound: a batch of several has all their slices."""
     free_part, expected = total.solver.moments(batch.folded.theta)
-    found, shares = _weighed(batch.whole(free_part))
+    found, shares = _mixture_of(batch.whole(free_part))
     pooled = np.zeros(len(total.folder.parameters))
     total.folder.add_moments(pooled, batch.folded, expected, (shares * row_weights).ravel())
     return found._replace(means=(pooled[None],))
@@ -394,7 +394,7 @@ def marginals(engine: Engine, parameters: Array, rows: Array) -> tuple[Array, Ar
     units = model.units
     is_free = engine.problem.is_free[units.gaussians]
     means, variances = np.zeros((len(rows), units.n_slots)), np.zeros((len(rows), len(is_free)))
-    for some, found in summed(engine, MOMENTS, _marginals, _mixed, parameters, rows):
+    for some, found in summed(engine, MOMENTS, _marginals, _merged, parameters, rows):
         log_z[some], (means[some], variances[some, is_free]) = found.log_z, found.means
     _require_possible(log_z, rows)
     variances[:, is_free] -= means[:, units.first_slot[units.gaussians[is_free]]] ** 2
@@ -406,7 +406,7 @@ def marginals(engine: Engine, parameters: Array, rows: Array) -> tuple[Array, Ar
 def _marginals(total: Sum, batch: Batch) -> _Mixture:
     """The means of all slots, and of the squares of the free Gaussians."""
     free_part, expected = total.solver.moments(batch.folded.theta)
-    found, shares = _weighed(batch.whole(free_part))
+    found, shares = _mixture_of(batch.whole(free_part))
     fixed, free = total.fold.fixed_units, total.fold.reduced.units
     slots = np.hstack([batch.folded.sources[:, : fixed.n_slots], expected[: free.n_slots].T])
     squares = expected[len(expected) - len(free.gaussians) :].T
@@ -470,7 +470,7 @@ def sample(engine: Engine, parameters: Array, rows: Array, n_samples: int, rng: 
 
 
 def _draw(total: Sum, batch: Batch, log_z: Array, states: Array, rng: np.random.Generator) -> Array:
-    """These slices take each sample over with their share of the weight. Returns the new log Z."""
+    """Redraw each sample from these slices, with their share of the weight so far. Gives log Z."""
     theta, is_drawn = batch.folded.theta, np.ones(states.shape[:2], bool)
     if total.runner.plan.cost.slices > 1:
         found, shares = normalise(batch.whole(total.solver.log_partition(theta)))

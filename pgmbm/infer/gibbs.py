@@ -7,6 +7,7 @@ import numpy as np
 
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.mcmc import (
+    Job,
     MarkovChain,
     Record,
     markov_chain,
@@ -29,22 +30,16 @@ _STUCK_VARIANCE, _STUCK_SHARE = 0.25, 0.05
 
 @dataclass(frozen=True)
 class Gibbs(MarkovChain):
+    """Its options are those of `MarkovChain`. A sweep is the kernels' `sweep`."""
+
     name = "gibbs"
     remedy = f"{MarkovChain.remedy}, or method 'tempering'"
 
-    def run(
-        self,
-        sampler: Sampler,
-        rows: Array,
-        each: int,
-        record: Record,
-        thin: int,
-        burn_in: int,
-        initial: Any,
-    ) -> dict[str, float]:
-        chains, diagnostics = _burnt_in(sampler, rows, each, burn_in, initial)
-        for some in bursts(sampler.kernels, len(rows) * each, record.count, thin):
-            record.add(sampler.kernels.trace(chains, sampler.weights, some.stop - some.start, thin))
+    def run(self, sampler: Sampler, job: Job, record: Record) -> dict[str, float]:
+        chains, diagnostics = _burnt_in(sampler, job)
+        for some in bursts(sampler.kernels, len(job.rows) * job.each, record.count, job.thin):
+            count = some.stop - some.start
+            record.add(sampler.kernels.trace(chains, sampler.weights, count, job.thin))
         return diagnostics
 
     def faults(
@@ -59,19 +54,18 @@ class Gibbs(MarkovChain):
         ]
 
     def means(self, query: Query, clamped: Array, rows: Rows, wanted: Array) -> Estimate[Array]:
-        if has_missing(rows):  # then they are rows of data, with a column for each observed unit
+        if has_missing(rows):  # only rows of data do, and those give every observed unit
             return _rao_blackwellised(self, query, rows, wanted)
         return super().means(query, clamped, rows, wanted)
 
 
-def _burnt_in(
-    sampler: Sampler, rows: Array, each: int, burn_in: int, initial: Any = None
-) -> tuple[Any, dict[str, float]]:
+def _burnt_in(sampler: Sampler, job: Job) -> tuple[Any, dict[str, float]]:
     """Gibbs chains, and diagnostics. Unless states are given, the first half cools the chains."""
-    chains, total = new_chains(sampler, rows, each, 1, initial), len(rows) * each
+    rows, each, burn_in, _, initial = job
+    chains, total = new_chains(sampler, job), len(rows) * each
     cooling = burn_in // 2 if initial is None else 0
     sampler.cool(chains, total, cooling)
-    # Copies of a chain are given the last quarter to part ways.
+    # Forbidden states are replaced by copies of others, which need the last quarter to diverge.
     sampler.sweep(chains, total, sampler.weights, np.ones(burn_in - cooling - burn_in // 4))
     diagnostics = replace_forbidden(sampler, chains, (len(rows), each, 1))
     sampler.sweep(chains, total, sampler.weights, np.ones(burn_in // 4))
@@ -118,7 +112,7 @@ def _conditional_means(
     is_given[:, units.observed] = ~np.isnan(rows)
     is_given = is_given[:, wanted[own.slot_unit]]
 
-    chains, _ = _burnt_in(sampler, rows, each, burn_in)
+    chains, _ = _burnt_in(sampler, Job(rows, each, burn_in))
     firsts, seconds = np.zeros((own.n_slots, count)), np.zeros((len(real), count))
     means, n_draws = np.zeros((own.n_slots + 1, count), np.float32), 0
     while True:

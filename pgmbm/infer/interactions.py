@@ -419,9 +419,23 @@ _ORDER_NAMES = {2: "pairs", 3: "triplets", 4: "quadruplets"}
 
 @dataclass(frozen=True)
 class Interaction:
-    """What making these changes together adds to log p, beyond what their subsets add."""
+    """What making some changes together adds to log p, beyond what their subsets add.
 
-    #: {label: (reference value, changed value)}
+    Attributes
+    ----------
+    changes, labels
+        {label: (reference value, changed value)}, and its keys.
+    coefficient
+        In nats. For two bits, it is their log odds ratio with all other columns at the reference.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+    >>> program.interactions()[0]
+    Interaction(changes={'a': (0, 1), 'b': (0, 1)}, coefficient=1.0)
+    """
+
     changes: Mapping[Label, tuple[Any, Any]]
     coefficient: float
 
@@ -439,15 +453,32 @@ class Interaction:
 
 @dataclass(frozen=True)
 class Interactions(Sequence[Interaction]):
-    """The strongest pairs, then the strongest triplets, and so on. Each coefficient is exact."""
+    """The strongest pairs, then triplets, and so on, as a sequence. Each coefficient is exact.
+
+    Attributes
+    ----------
+    terms
+        Each `Interaction`, in that order.
+    reference
+        {label: value} of the columns outside a term.
+    complete
+        {order: whether all sets were searched}. If not, a stronger term may exist.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+    >>> found = program.interactions()
+    >>> len(found.of_order(2)), found.complete
+    (1, {2: True, 3: True})
+    """
 
     terms: tuple[Interaction, ...]
-    #: The value of every column outside a term.
     reference: Mapping[Label, Any]
-    #: For each order, False if only candidates were searched, so that a stronger term may exist.
     complete: Mapping[int, bool]
 
     def of_order(self, order: int) -> list[Interaction]:
+        """The terms of this many columns, the strongest first."""
         return [term for term in self.terms if len(term.changes) == order]
 
     def heading(self, order: int) -> str:

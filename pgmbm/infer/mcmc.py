@@ -31,6 +31,8 @@ _WATCHED_VALUES, _WATCHED_SLOTS = 2**25, 4096
 
 @dataclass(frozen=True)
 class Draws:
+    """What `draw` gives. A unit has one slot, or one for each of its categories."""
+
     #: (draws, rows, chains, slots)
     slots: Array
     method: str
@@ -38,13 +40,29 @@ class Draws:
     warnings: tuple[str, ...]
 
 
+class Job(NamedTuple):
+    """`each` chains for every row of clamped values, and their sweeps before and between draws."""
+
+    rows: Array
+    each: int
+    burn_in: int
+    thin: int = 1
+    #: One state of all units, or one for each of a row's chains, to start from.
+    initial: Any = None
+
+
+def watched_slots(free: Array, n_draws: int) -> Array:
+    """Those on which mixing is judged: all, or an even sample where that would fill memory."""
+    step = min(-(-n_draws * len(free) // _WATCHED_VALUES), len(free) // _WATCHED_SLOTS)
+    return free[:: max(1, step)]
+
+
 class Record:
     """The last `kept` of `count` draws whole, and the `watched` slots of them all."""
 
     def __init__(self, sampler: Sampler, chains: int, count: int, kept: int) -> None:
         free = sampler.units.slots(sampler.plan.free)
-        step = min(-(-count * chains * len(free) // _WATCHED_VALUES), len(free) // _WATCHED_SLOTS)
-        self.count, self.watched = count, free[:: max(1, step)]
+        self.count, self.watched = count, watched_slots(free, count * chains)
         self.whole: list[Array] = []
         self.series: list[Array] = []
         self._to_skip = count - kept
@@ -75,17 +93,8 @@ class MarkovChain(Method, ABC):
     target_error: float | None = None
 
     @abstractmethod
-    def run(
-        self,
-        sampler: Sampler,
-        rows: Array,
-        each: int,
-        record: Record,
-        thin: int,
-        burn_in: int,
-        initial: Any,
-    ) -> dict[str, float]:
-        """Burn in `each` chains for every row, and fill the record. Returns diagnostics."""
+    def run(self, sampler: Sampler, job: Job, record: Record) -> dict[str, float]:
+        """Burn in the chains, and fill the record. Returns diagnostics."""
 
     @abstractmethod
     def faults(
@@ -111,6 +120,7 @@ def markov_chain(query: Query) -> MarkovChain:
 def sampler_for(
     query: Query, clamped: Array, chains: int, sweeps: int, rows: Rows | None = None
 ) -> Sampler:
+    """A sampler sized for this job, with its method's burn-in and replicas."""
     _require_within_float32(query, clamped if rows is None else always_given(clamped, rows))
     method = markov_chain(query)
     burn_in = BURN_IN if method.burn_in is None else method.burn_in
@@ -155,7 +165,7 @@ def draw(
     require_room("sampling", shape, 12, "ask for fewer chains or draws")
     record = Record(sampler, len(rows) * each, count, kept)
     burn_in = burn_in if method.burn_in is None else method.burn_in
-    diagnostics = method.run(sampler, rows, each, record, thin, burn_in, initial)
+    diagnostics = method.run(sampler, Job(rows, each, burn_in, thin, initial), record)
     slots = np.concatenate(record.whole).reshape(kept, len(rows), each, units.n_slots)
 
     watched = record.watched
@@ -189,7 +199,9 @@ def _unresolved_gaussians(sampler: Sampler, slots: Array) -> list[str]:
     ]
 
 
-def new_chains(sampler: Sampler, rows: Array, each: int, rungs: int, initial: Any) -> Any:
+def new_chains(sampler: Sampler, job: Job, rungs: int = 1) -> Any:
+    """(rows x each x rungs) chains, in the job's initial states or else uniform."""
+    rows, each, _, _, initial = job
     shape = len(rows) * each * rungs, sampler.units.n_slots
     require_room("sampling", shape, 8, "ask for fewer chains")
     chains = sampler.chains_from(neutral_start(sampler.units), rows, each * rungs)
@@ -206,9 +218,11 @@ def new_chains(sampler: Sampler, rows: Array, each: int, rungs: int, initial: An
 def replace_forbidden(
     sampler: Sampler, chains: Any, shape: tuple[int, int, int]
 ) -> dict[str, float]:
-    """Restart chains that break a hard constraint from others of their ladder, or else row.
+    """Copy an allowed state over each chain that breaks a hard constraint.
 
-    `shape` is (rows, ladders, rungs). Gives the share of ladders that had an allowed state.
+    `shape` is (rows, ladders, rungs), where a ladder is tempering's chains at all temperatures, or
+    one Gibbs chain. The state comes from the same ladder if it has one, else from the same row.
+    Gives the share of ladders that had an allowed state.
     """
     is_allowed = sampler.are_allowed(chains, math.prod(shape)).reshape(shape)
     if is_allowed.all():
@@ -225,7 +239,7 @@ def replace_forbidden(
 
 
 def _donors(is_allowed: Array) -> Array:
-    """Along the last axis: each allowed place itself, and for the others those in turn."""
+    """Indices on the last axis: its own where a chain is allowed, else those of allowed chains."""
     places = np.arange(is_allowed.shape[-1])
     allowed_first = np.argsort(~is_allowed, axis=-1, kind="stable")
     turn = places % np.maximum(1, is_allowed.sum(axis=-1, keepdims=True))
@@ -295,7 +309,7 @@ def _spacing(sampler: Sampler, each: int, sweeps: int) -> tuple[int, int]:
 def _run(
     sampler: Sampler, rows: Rows, each: int, count: int, thin: int, statistic: Statistic
 ) -> tuple[list[Array], Draws]:
-    """The group means for each run of rows, and the diagnostics of the worst run."""
+    """For each batch of rows, the statistic in each group of draws; and the worst diagnostics."""
     is_single = len(rows) == 1
     burn_in = max(1000 if is_single else 100, count * thin // 4)
     groups = _GROUPS if is_single else max(2, each)
@@ -311,7 +325,7 @@ def _run(
 
 
 def _as_given(sampler: Sampler, slots: Array, rows: Array) -> Array:
-    """With clamped Gaussians at their values in float64, which chains do not hold."""
+    """Put back the float64 values of clamped Gaussians, which chains round to float32."""
     is_gaussian = sampler.units.is_real[sampler.clamped]
     if is_gaussian.any():
         slots = slots.astype(float)
@@ -382,6 +396,7 @@ def mixing(draws: Array, is_discrete: Array) -> Mixing:
     r_hat = float(np.sqrt(max(1, squared.max())))
     ess = float(_effective_sizes(halves[:, :, worst], between[worst], floor[worst]).min())
 
+    # Short chains disagree by chance, so allow for that at a very low false-alarm rate.
     chance = (8 * np.sqrt(2 / (m - 1)) + 40 / (m - 1)) / n
     if r_hat**2 < 1.2 + chance and ess >= min(100, total / 20):
         return Mixing(r_hat, ess, None)

@@ -70,15 +70,15 @@ def pose(
     objective = model.notes.objective
     sign = -1 if maximize and (objective is None or objective[1] > 0) else 1
     if sign < 0:
-        free = _upside_down(free)
-    bound, rewrite = _lowest_conceivable(free), None
+        free = _negated(free)
+    bound, rewrite = _lower_bound(free), None
     if reduce and (smaller := maximise_low_degree(free)).model.n_units < free.n_units:
         free, rewrite = smaller.model, smaller
-        bound = max(bound, _lowest_conceivable(free))
+        bound = max(bound, _lower_bound(free))
     return Problem(model, with_cheapest_factors(free), sign, bound, fixed, values, rewrite)
 
 
-def _upside_down(model: Model) -> Model:
+def _negated(model: Model) -> Model:
     if len(gaussians := model.units.gaussians):
         raise InvalidValueError(
             f"the energy has no maximum, as the Gaussian unit {model.units.label(gaussians[0])!r} "
@@ -89,7 +89,7 @@ def _upside_down(model: Model) -> Model:
     return replace(flipped, offset=-model.offset)
 
 
-def _lowest_conceivable(model: Model) -> float:
+def _lower_bound(model: Model) -> float:
     """The energy if every factor could be at its best at once, as a satisfied formula's are."""
     units = model.units
     if len(units.gaussians):
@@ -106,22 +106,39 @@ def _lowest_conceivable(model: Model) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Solutions:
-    """What annealing found. Nothing here is proven to be optimal."""
+    """What annealing found. Nothing here is proven to be optimal.
 
-    #: (reads, units), with columns in the order of the model's labels.
+    Attributes
+    ----------
+    states
+        (reads, units), with units in the order of the model's labels.
+    energies, feasible
+        (reads,): the energy in the model as given, and whether all hard constraints hold.
+        The energy is infinite where they do not.
+    best_state, best_energy
+        Of the best read.
+    objective
+        Its value in the problem's own terms, such as a cut; else its energy.
+    backend, sweeps, temperatures
+        What ran, each chain's sweeps over all rounds, and the schedule's first and last.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+    >>> found = program.anneal(reads=4, sweeps=10, rng=0)
+    >>> found.states.shape, found.best_state.tolist()
+    ((4, 2), [1, 1])
+    """
+
     states: Array
-    #: In float64, on the model as given. Infinite where a read breaks a hard constraint.
     energies: Array
     best_state: Array
     best_energy: float
-    #: Whether each read keeps every hard constraint.
     feasible: Array
-    #: The best state's value in the problem's own terms, such as a cut; else its energy.
     objective: float
     backend: str
-    #: Sweeps of each chain, over all rounds.
     sweeps: int
-    #: The first and the last of the schedule.
     temperatures: tuple[float, float]
 
     def __repr__(self) -> str:
@@ -170,13 +187,13 @@ def quick_energies(model: Model, states: Array) -> Array:
 
 READS, SWEEPS = 64, 1000
 _FIRST_ROUND, _GROWTH = 4, 4
-# The last descent and the final energies are given this many times a round's time between sweeps.
+# Time kept back for the last descent and energies, as a multiple of what they took last round.
 _RESERVE = 1.5
 # A piece that waited for a worker cannot tell that it is late, so such rounds aim to end early.
 _QUEUED_SHARE = 0.75
 _MAX_STIFFENINGS = 5
-# A shorter round may break constraints out of haste, whatever the penalty.
-_TELLING_ROUND = 200
+# Shorter rounds can end in forbidden states whatever the penalty, so they do not raise it.
+_LONG_ROUND = 200
 
 
 def anneal(
@@ -286,7 +303,7 @@ def _until_deadline(
         is_late = not is_first and cold_by - now <= overhead + _FIRST_ROUND * pace
         if is_late or (len(lowest) and _is_proven(lowest[0], problem.bound)):
             return kept
-        if length >= _TELLING_ROUND:
+        if length >= _LONG_ROUND:
             stiffen()
         left = cold_by - now if annealer.executor is None else _QUEUED_SHARE * (cold_by - now)
         length = _next_length(length, left, pace, overhead) if sweeps is None else sweeps

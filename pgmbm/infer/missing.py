@@ -164,7 +164,8 @@ T = TypeVar("T")
 
 #: Up to this many patterns, each has a plan and a whole budget of its own.
 _FEW = 8
-#: With more, sampling them all at once is quick, and "auto" gives exact sums less of the budget.
+#: With more, sampling them all at once is quick, so "auto" spends only this share of the budget
+#: on exact sums, and none if a pattern's part would not pay for its planning.
 _SHARE, _PLANNING_SECONDS = 0.25, 0.02
 
 

@@ -39,6 +39,8 @@ class Piece(NamedTuple):
 
 
 class Sampler:
+    """Lowers a query's model, and makes and moves chains on the chosen backend's kernels."""
+
     def __init__(
         self,
         query: Query,
@@ -80,7 +82,7 @@ class Sampler:
 
     @property
     def warmest_beta(self) -> float:
-        """Below this, no single weight is felt."""
+        """An inverse temperature so low that even the largest weight hardly matters."""
         return 0.05 / max(1.0, float(np.abs(self.soft_weights[: len(self.sizes)]).max(initial=0)))
 
     def row_groups(self, n_rows: int, chains_each: int) -> Iterator[slice]:
@@ -125,7 +127,8 @@ class Sampler:
 
     def cool(self, chains: Any, count: int, sweeps: int) -> None:
         """Anneal from where every state is alike down to beta = 1, under soft constraints."""
-        # Cooling holds Gaussians near zero, which favours the modes there. Plain heat favours none.
+        # The neutral start holds Gaussians near zero, which favours the modes there. So half of the
+        # sweeps then heat the model itself, which lets them spread, and cool it again.
         reheating = sweeps // 2 if len(self.units.gaussians) else 0
         betas = np.geomspace(self.warmest_beta, 1, sweeps - reheating)
         self.sweep(chains, count, self.soft_weights, betas, neutral_start(self.units))
@@ -168,7 +171,8 @@ def no_allowed_state() -> ImpossibleEvidenceError:
     )
 
 
-#: Fewer chains would be packed another way, so a shorter remainder joins the piece before it.
+#: Kernels lay out very few chains differently, which would change their draws. So a shorter
+#: remainder joins the piece before it.
 _LEAST_REMAINDER = 8
 
 
@@ -197,7 +201,7 @@ def forks(
 def bursts(kernels: Kernels[Any], chains: int, steps: int, sweeps_each: int = 1) -> Iterator[slice]:
     """Runs of steps short enough for progress and Ctrl-C.
 
-    Sums are rounded where they end, so a piece of a set of chains must give the whole set's count.
+    Rounding depends on where bursts end, so `chains` must count the whole set, not one piece.
     """
     length = max(1, int(kernels.sweeps_per_burst(chains) / sweeps_each))
     return (slice(first, min(first + length, steps)) for first in range(0, steps, length))

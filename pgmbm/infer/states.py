@@ -20,9 +20,26 @@ _DIAGNOSTIC_DRAWS = 20
 
 @dataclass(frozen=True)
 class Trace:
-    """The draws of chains, in the order made, and the worst R-hat and ESS over the free units."""
+    """The draws of chains, in the order made.
 
-    #: (draws, chains, units)
+    Attributes
+    ----------
+    states
+        (draws, chains, units), with units in the order of the model's labels.
+    r_hat, ess
+        The worst split R-hat and effective sample size over the free units.
+    method, diagnostics, warnings
+        As in `Estimate`.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+    >>> trace = program.trace(50, chains=8, burn_in=10, rng=0)
+    >>> trace.states.shape, trace.r_hat < 1.1
+    ((50, 8, 2), True)
+    """
+
     states: Array
     method: str
     diagnostics: Mapping[str, float]
@@ -38,6 +55,17 @@ class Trace:
 
 
 class Minimum(NamedTuple):
+    """A most probable (units,) `state`, in the order of the model's labels, and its `energy`.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+    >>> state, energy = program.map()
+    >>> state.tolist(), float(energy)
+    ([1, 1], -1.0)
+    """
+
     state: Array
     energy: float
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.backends.interface import Kernels, kernel_weights
-from pgmbm.infer.mcmc import MarkovChain, Record, new_chains, replace_forbidden
+from pgmbm.infer.mcmc import Job, MarkovChain, Record, new_chains, replace_forbidden
 from pgmbm.infer.sampler import GAUSSIAN_BETA, Sampler
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
@@ -22,24 +22,17 @@ _STATE = ("betas", "lanes", "rejections", "ladder_steps")
 
 @dataclass(frozen=True)
 class ParallelTempering(MarkovChain):
+    """Each of its `chains` is a ladder of temperatures, whose coldest rung gives the draws."""
+
     name = "tempering"
     replicas, most_chains = 16, 32
 
-    def run(
-        self,
-        sampler: Sampler,
-        rows: Array,
-        each: int,
-        record: Record,
-        thin: int,
-        burn_in: int,
-        initial: Any,
-    ) -> dict[str, float]:
+    def run(self, sampler: Sampler, job: Job, record: Record) -> dict[str, float]:
         """The burn-in tunes the ladder in rounds that double in length; then it is held fixed."""
-        query, kernels = sampler.query, sampler.kernels
+        query, kernels, (rows, each, burn_in, thin, _) = sampler.query, sampler.kernels, job
         # No gain elsewhere can pay this penalty, so the coldest rung keeps the hard constraints.
         weights = kernel_weights(query.parameters, 40 + 2 * sampler.sizes.sum())
-        chains = new_chains(sampler, rows, each, self.replicas, initial)
+        chains = new_chains(sampler, job, self.replicas)
         betas = first_betas(query.model, self.replicas)
         tempering = Tempering(kernels, chains, betas, len(rows) * each, query.rng)
         for share in (128, 128, 64, 32, 16, 8, 4):
@@ -55,7 +48,7 @@ class ParallelTempering(MarkovChain):
             tempering.advance(weights, thin)
             is_allowed = sampler.are_allowed(tempering.chains, tempering.lanes.size)
             if not is_allowed[tempering.coldest].all():
-                # Only a ladder too coarse to be in equilibrium hands a forbidden state down.
+                # The ladder is then too coarse to be in equilibrium, and is reported as stuck.
                 replace_forbidden(sampler, tempering.chains, shape)
                 n_mended += 1
             record.add(kernels.read(tempering.chains)[None, tempering.coldest].astype(np.float32))

@@ -22,7 +22,22 @@ from pgmbm.ir.parameters import energies
 
 @dataclass(frozen=True)
 class Thermodynamics:
-    """F = -T log Z, U = <E>, S = (U - F) / T and C = var(E) / T^2, for the whole model."""
+    """Curves for the whole model. Each is an `Estimate` of shape (temperatures,).
+
+    Attributes
+    ----------
+    free_energy, energy
+        F = -T log Z, and U = <E>.
+    entropy, heat_capacity
+        S = (U - F) / T, and C = var(E) / T^2.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
+    >>> program.thermodynamics([0.01, 100]).entropy.value.round(2)  # 0, and log 4
+    array([0.  , 1.39])
+    """
 
     temperatures: Array
     free_energy: Estimate[Array]

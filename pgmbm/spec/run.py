@@ -32,9 +32,28 @@ from pgmbm.train.history import History
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """What a spec gave.
+
+    Attributes
+    ----------
+    model
+        After its passes and training.
+    metrics
+        {name: value}, as in metrics.json.
+    history
+        Of the training; None if the spec does not train.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> spec = {"model": {"terms": [{"units": ["a", "b"], "weight": 1}]}, "evaluate": ["log_z"]}
+    >>> result = pgmbm.run(spec)
+    >>> result.model.n_units, result.history
+    (2, None)
+    """
+
     model: Model
     metrics: Metrics
-    #: None if the spec does not train.
     history: History | None
 
 

@@ -35,11 +35,31 @@ _TABLES = ("table.csv", "cells.csv", "table.md")
 
 @dataclass(frozen=True)
 class SweepResult:
-    #: The lines of table.csv and cells.csv, ready for `pandas.DataFrame`.
+    """What a sweep gave.
+
+    Attributes
+    ----------
+    rows, cells
+        The lines of table.csv and cells.csv, ready for `pandas.DataFrame`.
+    markdown
+        The text of table.md.
+    n_failed
+        How many of the cells that were asked for failed.
+    figures
+        The files that were drawn.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> spec = {"model": {"terms": [{"units": ["a", "b"], "weight": 1}]}, "evaluate": ["log_z"]}
+    >>> result = pgmbm.sweep(spec | {"sweep": {"seeds": [0, 1]}})
+    >>> len(result.rows), len(result.cells), result.n_failed
+    (1, 2, 0)
+    """
+
     rows: list[dict[str, Any]] = field(repr=False)
     cells: list[dict[str, Any]] = field(repr=False)
     markdown: str = field(repr=False)
-    #: Of the cells that were asked for.
     n_failed: int
     figures: list[Path]
 
@@ -56,8 +76,28 @@ def sweep(
 ) -> SweepResult:
     """Run a spec at every point of its grid, for every seed and fold. See docs/sweeps.md.
 
-    With `out`, each cell is kept there as it ends, and a later call runs only the others. `only`
-    maps axes, "seed" or "fold" to the values to run. Cells go to `executor` if one is given.
+    Parameters
+    ----------
+    spec, overrides
+        As for `run`. The spec needs a `sweep` section.
+    out
+        A folder that keeps each cell as it ends, so that a later call runs only the others.
+    only
+        {axis, "seed" or "fold": the values to run}.
+    replace_stale
+        Run again the kept cells whose spec or data has changed, which are otherwise an error.
+    executor
+        Workers that run the cells.
+    progress
+        Report each cell as it ends.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> spec = {"model": {"terms": [{"units": ["a", "b"], "weight": 1}]}, "evaluate": ["log_z"]}
+    >>> spec["sweep"] = {"grid": {"model.terms.0.weight": [0, 1]}}
+    >>> [round(row["log_z"], 2) for row in pgmbm.sweep(spec).rows]
+    [1.39, 1.74]
     """
     check_executor(executor)
     flag("replace_stale", replace_stale)
