@@ -142,16 +142,25 @@ class Program:
         checkpoint: Any = None,
         resume: bool = False,
         progress: bool | None = None,
+        executor: "Executor | None" = None,
         **options: Any,
     ) -> History:
-        """Train from the current weights, in place. See docs/training.md for the options."""
+        """Train from the current weights, in place. See docs/training.md for the options.
+
+        With `parts`, it runs on `executor`, or on the program's own. See docs/cluster.md.
+        """
         for name in options:
             one_of("option", name, [field.name for field in fields(Training)])
+        chosen, runtime = Training(**options), self._on(executor)
+        if chosen.parts is None:
+            if executor is not None:
+                raise InvalidValueError("executor has no effect without parts; give parts too")
+            runtime = replace(runtime, executor=None)  # a step is too short to send anywhere
         self._model, history = queries.fit(
             self._model,
             X,
-            Training(**options),
-            replace(self._runtime, executor=None),  # a step is too short to send anywhere
+            chosen,
+            runtime,
             generator(rng),
             valid=valid,
             sample_weight=sample_weight,

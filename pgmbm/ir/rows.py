@@ -103,6 +103,22 @@ class DeviceRows(LazyRows):
     array: Any
 
 
+@dataclass(frozen=True, eq=False)
+class TakenRows(LazyRows):
+    """Some of the rows of `source`."""
+
+    source: "Rows"
+    numbers: Array
+
+
+@dataclass(frozen=True, eq=False)
+class MappedRows(LazyRows):
+    """A function of the rows of `source`."""
+
+    source: "Rows"
+    function: Callable[[Array], Array]
+
+
 Rows: TypeAlias = Array | LazyRows
 
 
@@ -143,14 +159,14 @@ def take(rows: Rows, numbers: Array) -> Rows:
         return rows
     if is_small(rows):
         return rows[numbers]
-    return LazyRows(len(numbers), lambda some: rows[numbers[some]])
+    return TakenRows(len(numbers), lambda some: rows[numbers[some]], rows, numbers)
 
 
 def mapped(rows: Rows, function: Callable[[Array], Array]) -> Rows:
     """`function` takes any number of rows to as many."""
     if is_small(rows):
         return function(rows[:])
-    return LazyRows(len(rows), lambda some: function(rows[some]))
+    return MappedRows(len(rows), lambda some: function(rows[some]), rows, function)
 
 
 def columns_of(rows: Rows, mask: Array) -> Rows:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmbm.infer.cluster import ExecutorError
 from pgmbm.io.archives import open_archive
 from pgmbm.io.documents import changes, digest, from_json
 from pgmbm.io.files import replacing
@@ -152,7 +153,7 @@ class Checkpoint:
         """Around the work that it protects."""
         try:
             yield
-        except (KeyboardInterrupt, FileError) as error:
+        except (KeyboardInterrupt, FileError, ExecutorError) as error:
             if self.n_epochs:
                 error.add_note(
                     f"{self.path} holds the run up to epoch {self.n_epochs}; "

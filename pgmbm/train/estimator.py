@@ -45,6 +45,20 @@ class Batch(NamedTuple):
     shares: Array
 
 
+class Step(NamedTuple):
+    """A batch, and the settings that the schedules give it."""
+
+    epoch: int
+    #: From 1, and on through the epochs.
+    number: int
+    batch: Batch
+    rate: float
+    momentum: float
+    k: int
+    #: How many of the steps that follow differ from it in nothing but their rows.
+    n_alike: int
+
+
 class Estimator(Protocol):
     backend: str
     #: Where it takes parameters and gives gradients.

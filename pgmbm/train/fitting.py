@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm import backends
+from pgmbm.infer.cluster import Crew
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
@@ -19,8 +20,10 @@ from pgmbm.train.checkpoints import Checkpoint, model_digest, run_identity
 from pgmbm.train.estimator import Job
 from pgmbm.train.exact import Exact
 from pgmbm.train.history import Ending, Epoch, History
+from pgmbm.train.learner import Local
 from pgmbm.train.loop import Loop
 from pgmbm.train.options import Training
+from pgmbm.train.parts import Parts
 from pgmbm.train.preparation import (
     break_symmetry,
     require_allowed,
@@ -29,6 +32,7 @@ from pgmbm.train.preparation import (
     with_data_biases,
 )
 from pgmbm.train.progress import progress_bar
+from pgmbm.train.shards import unloaded
 from pgmbm.train.standardising import Scaling, log_factor, rescaled, standardised
 from pgmbm.train.validation import Validation
 
@@ -53,8 +57,11 @@ def train(
     The log factors are what each row's log-probability gains in the scale of the user's table.
     """
     _check_request(model, options, valid, checkpoint, resume)
+    data = unloaded(data) if options.parts else data
     rows = streamed_rows(model.units, data, fractions=True, missing=True)
     rows, row_weights = weighted_rows(rows, sample_weight)
+    if len(rows) < (options.parts or 1):
+        raise InvalidValueError(f"{options.parts} parts need a row each, and there are {len(rows)}")
     require_allowed(model, rows)
     job = Job(model, rows, options, runtime, rng)
     validation = None if valid is None else Validation(job, valid, valid_log_factors)
@@ -68,18 +75,21 @@ def train(
     job, back = _prepared(job, row_weights)
     finish = partial(_in_data_units, back)
     arrays = backends.arrays_of(runtime.backend)
+    crew = Crew(runtime.executor, options.parts) if options.parts else None
     with nullcontext() if saved is None else checkpoint.trusting(), arrays.within_memory():
         if saved is not None:
             if _has_one_backend(options):
                 runtime = replace(runtime, backend=saved.header["backend"])
             job = replace(job, model=saved.models["current"], runtime=runtime)
-        if options.method != "exact":
+        if options.method != "exact" and crew is None:
             job = replace(job, rows=arrays.resident(job.rows))
-        loop = Loop(job, row_weights, validation, finish)
+        learner = Local if crew is None else partial(Parts, crew=crew)
+        loop = Loop(job, learner, row_weights, validation, finish)
         if saved is not None:
             loop.restore(saved)
     with (
         nullcontext() if checkpoint is None else checkpoint.telling_of_itself(),
+        crew or nullcontext(),
         progress_bar(loop.n_rows, progress) as report,
         runtime.blas_threads(),
         arrays.within_memory(),
@@ -89,7 +99,8 @@ def train(
             loop.epoch(report)
             if checkpoint is not None and loop.ending is None and checkpoint.is_due():
                 checkpoint.write(loop.saved())
-        trained, estimator, moments = loop.model(), loop.learner.estimator, None
+        trained, moments = loop.model(), None
+        estimator = loop.learner.estimator if isinstance(loop.learner, Local) else None
         if isinstance(estimator, Exact):
             fixed = loop.learner.coordinates.fixed
             moments = estimator.check(parameters(trained), row_weights, fixed)
@@ -104,7 +115,7 @@ def train(
         if log_factors is not None:
             gain += float(np.average(log_factors, weights=sample_weight))
         epochs = tuple(_raised(epoch, gain) for epoch in epochs)
-    return trained, History(epochs, estimator.backend, ending, loop.best_epoch, moments)
+    return trained, History(epochs, loop.learner.backend, ending, loop.best_epoch, moments)
 
 
 def _raised(epoch: Epoch, gain: float) -> Epoch:

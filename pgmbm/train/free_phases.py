@@ -61,7 +61,7 @@ class Persistent(MonteCarlo):
 class Tempered(MonteCarlo):
     """Persistent chains on ladders of temperatures (Desjardins et al. 2010)."""
 
-    _STEPS_PER_TUNING = 100
+    LADDERS, _STEPS_PER_TUNING = 32, 100
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -71,7 +71,7 @@ class Tempered(MonteCarlo):
             betas = first_betas(job.model, given)
         else:
             betas = np.sort(1 / np.array(given, float))
-        ladders = job.options.chains or 32
+        ladders = job.options.chains or self.LADDERS
         chains = self.lasting["negative"] = self.chains_at_data(ladders * len(betas))
         self._tempering = Tempering(self.free, chains, betas, ladders, job.rng)
 

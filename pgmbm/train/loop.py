@@ -11,7 +11,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 from pgmbm.train.checkpoints import Saved
-from pgmbm.train.estimator import Batch, Job
+from pgmbm.train.estimator import Batch, Job, Step
 from pgmbm.train.history import Ending, Epoch
 from pgmbm.train.learner import Learner
 from pgmbm.train.pruning import pruned, sizes
@@ -19,7 +19,6 @@ from pgmbm.train.rewiring import carried_over, rewired
 from pgmbm.train.validation import Validation, checks_since_best
 
 _SECONDS_PER_REPORT = 0.1
-_STEPS_PER_LOOK = 10
 _BATCHES_PER_REWIRING = 100
 
 
@@ -29,6 +28,7 @@ class Loop:
     def __init__(
         self,
         job: Job,
+        learner: Callable[[Job], Learner],
         row_weights: Array,
         validation: Validation | None,
         finish: Callable[[Model], Model],
@@ -38,7 +38,7 @@ class Loop:
         self._options, self._row_weights = job.options, row_weights
         self._validation, self._finish = validation, finish
         self._sizes = sizes(job.model, job.options.prune)
-        self.learner = Learner(job)
+        self.learner = learner(job)
         self.epochs: list[Epoch] = []
         #: With `patience`, the model of the best epoch so far.
         self.best: Model | None = None
@@ -70,39 +70,39 @@ class Loop:
         learner, number = self.learner, len(self.epochs) + 1
         job, n_rows = learner.job, len(self._row_weights)
         rows_done = (self._round * job.options.epochs + self._in_round - 1) * n_rows
-        (rates, momenta, ks), reported, log_likelihoods = job.options.curves(), 0.0, []
-        first = step = (self._in_round - 1) * job.steps_per_epoch
-        batches, alike_until = self._batches(), first + self._count_alike()
-        for count, batch in enumerate(batches):
-            place = self._in_round, self._done(step)
-            rate, momentum, k = rates(*place), momenta(*place), ks(*place)
-            slope = learner.step(batch, rate, momentum, round(k))
-            step += 1
-            if step < alike_until and (room := learner.room_to_repeat(round(k))):
-                learner.repeat(more := list(islice(batches, min(room, alike_until - step))))
-                step += len(more)
-            if slope.log_likelihood is not None:
+        steps, reported, log_likelihoods = self._steps(number), 0.0, []
+        for first in steps:
+            step, slope = learner.advance(first, steps)
+            if slope is not None and slope.log_likelihood is not None:
                 log_likelihoods.append(slope.log_likelihood * job.batch_size / n_rows)
-            if learner.coordinates.n_gaussians:
-                learner.guard.check_size(number, step, rate)
-            if count % _STEPS_PER_LOOK == 0:
-                learner.look()
             if (now := time.perf_counter()) > reported + _SECONDS_PER_REPORT:
-                report(rows_done + (step - first - 1) * job.batch_size, self._status(number))
+                in_epoch = (step.number - 1) % job.steps_per_epoch
+                report(rows_done + in_epoch * job.batch_size, self._status(number))
                 reported = now
             self._is_late = self._seconds_used() >= 1
             if self._is_late:
                 break
-        learner.guard.check_model(number, step, rate)
+        assert slope is not None
+        learner.guard.check_model(number, step.number, step.rate)
         learner.look()
         steepest, is_whole = learner.steepest(slope), len(log_likelihoods) == job.steps_per_epoch
         if learner.optimiser.is_done or steepest < (job.options.tolerance or 0):
             self._ending = "converged"
         found = (steepest, sum(log_likelihoods) if is_whole else None, job.model.n_weights)
         seconds = time.perf_counter() - began
-        self.epochs.append(Epoch(number, seconds, rate, momentum, round(k), *found))
+        self.epochs.append(Epoch(number, seconds, step.rate, step.momentum, step.k, *found))
         self._validate()
         report(rows_done + n_rows, self._status(number))
+
+    def _steps(self, number: int) -> Iterator[Step]:
+        """Those of this epoch. Schedules may follow the clock, so they are read on demand."""
+        (rates, momenta, ks), n_alike = self._options.curves(), self._count_alike()
+        before = (self._in_round - 1) * self.learner.job.steps_per_epoch
+        for count, batch in enumerate(self._batches()):
+            if not 0 < count < n_alike:
+                place = self._in_round, self._done(before + count)
+                settings = rates(*place), momenta(*place), round(ks(*place))
+            yield Step(number, before + count + 1, batch, *settings, max(0, n_alike - count - 1))
 
     def _count_alike(self) -> int:
         """The leading steps of this epoch that differ in nothing but their rows."""
@@ -117,6 +117,7 @@ class Loop:
         job, n_rows = self.learner.job, len(self._row_weights)
         size = job.batch_size
         order = np.arange(n_rows) if size == n_rows else job.rng.permutation(n_rows)
+        order = self.learner.arranged(order)
         shares = self._row_weights[order] / size
         for first in range(0, n_rows, size):
             yield Batch(order[first : first + size], shares[first : first + size])
@@ -182,13 +183,13 @@ class Loop:
     def _go_on_with(self, model: Model) -> None:
         """Chains and means outlive a change of structure."""
         state = self.learner.state()
-        self.learner = Learner(replace(self.learner.job, model=model))
-        self.learner.restore({part: state[part] for part in ("estimator", "means")})
+        self.learner = self.learner.for_model(model)
+        self.learner.restore({name: state[name] for name in ("estimator", "means")})
 
     def saved(self) -> Saved:
         job = self.learner.job
         header = {
-            "backend": self.learner.estimator.backend,
+            "backend": self.learner.backend,
             "epochs": [vars(epoch) for epoch in self.epochs],
             "position": [self._round, self._in_round, self.best_epoch, self._ending],
             "sizes": self._sizes,

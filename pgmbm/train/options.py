@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
 
 import numpy as np
@@ -93,6 +94,8 @@ class Training:
     weight_bound: float | None = None
     bias_bound: float | None = None
     coupling_bound: float | None = None
+    parts: int | None = None
+    combine_every: int | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.method):
@@ -118,7 +121,7 @@ class Training:
             one_of("word for batch_size", self.batch_size, ("all",))
         elif self.batch_size is not None:
             whole("batch_size", self.batch_size)
-        for name in ("chains", "patience", "validate_every"):
+        for name in ("chains", "patience", "validate_every", "parts", "combine_every"):
             if getattr(self, name) is not None:
                 whole(name, getattr(self, name))
         if self.average is not None:
@@ -150,6 +153,18 @@ class Training:
             raise InvalidValueError("mean_cd leaves out the noise, so it cannot learn sigma")
         if self.rewire and self.method == "exact":
             raise InvalidValueError("rewire would widen the model, so it cannot go with 'exact'")
+        if self.parts and self.method == "exact":
+            raise InvalidValueError(
+                "parts cannot go with method 'exact': each would repeat the whole sum for log Z"
+            )
+        if self.parts and callable(self.method):
+            raise InvalidValueError("parts run their own chains, so they cannot go with a sampler")
+        for name in ("batch_size", "chains"):
+            if isinstance(count := getattr(self, name), Integral) and count < (self.parts or 1):
+                raise InvalidValueError(
+                    f"{name} is {count}, which {self.parts} parts cannot share; "
+                    f"raise it, or lower parts"
+                )
         if self.optimizer == "lbfgs" and (self.center or self.average):
             raise InvalidValueError("center and average go with the optimizers momentum and adam")
         if self.optimizer == "lbfgs" and (
@@ -172,10 +187,12 @@ class Training:
         )
 
     def rows_per_batch(self, n_rows: int) -> int:
-        """By default 100, or all rows where every pattern is solved or annealed on its own."""
-        if self.batch_size is None:
-            return n_rows if self.method in ("exact", "annealing") else min(100, n_rows)
-        return n_rows if self.batch_size == "all" else min(self.batch_size, n_rows)
+        """By default 100, or all rows where every pattern is solved or annealed on its own.
+
+        It is rounded up, so that all parts have as many.
+        """
+        size = self.batch_size or ("all" if self.method in ("exact", "annealing") else 100)
+        return n_rows if size == "all" else min(size + -size % (self.parts or 1), n_rows)
 
 
 def ignored(options: Mapping[str, Any]) -> dict[str, str]:
@@ -187,6 +204,8 @@ def ignored(options: Mapping[str, Any]) -> dict[str, str]:
         for name, readers in _READERS.items()
         if method not in readers
     }
+    if options.get("parts") is None:
+        unread["combine_every"] = "without parts"
     if options.get("optimizer") == "lbfgs":
         unread |= dict.fromkeys(_LBFGS_DEFAULTS, "with lbfgs, which chooses its own steps")
     return {

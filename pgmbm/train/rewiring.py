@@ -5,7 +5,6 @@ the steepest gradient take their place (as in Evci et al. 2020).
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -13,11 +12,11 @@ from scipy.sparse import csr_array
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.factors import Factors, row_keys, rows_in
 from pgmbm.ir.model import Model, assemble
-from pgmbm.ir.parameters import parameters, split
+from pgmbm.ir.parameters import split
 from pgmbm.ir.units import Units
 from pgmbm.train.centring import partner_means
 from pgmbm.train.estimator import Batch
-from pgmbm.train.learner import Learner, estimator_for
+from pgmbm.train.learner import Learner
 
 _CANDIDATES_PER_WEIGHT = 4
 #: Added to a variance, so that a unit that hardly ever changes does not look all-important.
@@ -100,13 +99,8 @@ def _centred_slopes(
     """The candidates' gradients over these batches, less what the biases can explain."""
     products = [*model.products.values(), *candidates]
     wider = assemble(model.units, products, model.table_groups, model.offset, model.notes)
-    estimator = estimator_for(replace(learner.job, model=wider))
-    estimator.restore(learner.estimator.state())
-    at = estimator.arrays.put(parameters(wider))
-    total = np.zeros_like(at)
-    for batch in batches:
-        total += estimator.slope(at, batch, k).gradient
-    by_order = dict(zip(wider.products, split(wider, estimator.arrays.get(total))[0], strict=False))
+    total = learner.summed_gradient(wider, batches, k)
+    by_order = dict(zip(wider.products, split(wider, total)[0], strict=False))
     of_slots = np.zeros(model.units.n_slots)
     of_slots[wider.factors(1)[0][:, 0]] = by_order.get(1, 0)
     return [

@@ -1,6 +1,7 @@
 """Training on standardised Gaussian columns, for a model that speaks the data's own units."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -42,8 +43,12 @@ def standardised(model: Model, rows: Rows) -> tuple[Model, Rows, Scaling]:
         model = rescaled(model, back.inverse())
     shift, scale = back.shift[observed], back.scale[observed]
     if is_real.any():
-        rows = mapped(rows, lambda some: (some - shift) / scale)
+        rows = mapped(rows, partial(_standard_scores, shift, scale))
     return model, rows, back
+
+
+def _standard_scores(shift: Array, scale: Array, rows: Array) -> Array:
+    return (rows - shift) / scale
 
 
 def log_factor(units: Units, rows: Rows, row_weights: Array, back: Scaling) -> float:

@@ -1,5 +1,6 @@
 """Running the pieces of a job on a `concurrent.futures` executor or a Dask cluster."""
 
+from pgmbm.infer.cluster.crew import Crew
 from pgmbm.infer.cluster.executors import (
     Executor,
     ExecutorError,
@@ -11,6 +12,7 @@ from pgmbm.infer.cluster.tasks import as_they_end, in_order
 from pgmbm.infer.cluster.worker import compute
 
 __all__ = [
+    "Crew",
     "Executor",
     "ExecutorError",
     "as_they_end",

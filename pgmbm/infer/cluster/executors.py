@@ -47,21 +47,27 @@ def dask_client(executor: object) -> Any:
 
 def count_slots(executor: Executor) -> int:
     """How many tasks it runs at once. This paces the work, and no result depends on it."""
+    return sum(slots_by_worker(executor).values())
+
+
+def slots_by_worker(executor: Executor) -> dict[str | None, int]:
+    """By address. An executor that cannot send a task to a given worker has all under None."""
     if (client := dask_client(executor)) is None:
-        return getattr(executor, "_max_workers", None) or _USUAL_SLOTS
+        return {None: getattr(executor, "_max_workers", None) or _USUAL_SLOTS}
     if client.status != "running":
         raise ExecutorError(f"the Dask client is {client.status}, not connected to a scheduler")
     try:
-        return sum(client.nthreads().values())
+        return client.nthreads()
     except OSError as error:
         raise failure(error) from error
 
 
 def submit(
-    executor: Executor, function: Callable[[bytes], Any], argument: bytes
+    executor: Executor, function: Callable[[bytes], Any], argument: bytes, worker: str | None
 ) -> concurrent.futures.Future[Any]:
+    """To this worker, if one is named and for as long as it lives."""
     try:
-        future = _submit(executor, function, argument)
+        future = _submit(executor, function, argument, worker)
     except Exception as error:
         raise failure(error) from error
     if not isinstance(future, concurrent.futures.Future):
@@ -73,15 +79,18 @@ def submit(
     return future
 
 
-def _submit(executor: Any, function: Callable[[bytes], Any], argument: bytes) -> object:
+def _submit(
+    executor: Any, function: Callable[[bytes], Any], argument: bytes, worker: str | None
+) -> object:
     if (client := dask_client(executor)) is None:
         return executor.submit(function, argument)
     import dask.config
 
     plain = client.get_executor() if executor is client else executor
+    place = {} if worker is None else {"workers": [worker], "allow_other_workers": True}
     # Dask advises scattering large data, but cannot recover that from a worker that dies.
     with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
-        return plain.submit(function, argument, key=f"pgmbm-{uuid.uuid4().hex}")
+        return plain.submit(function, argument, key=f"pgmbm-{uuid.uuid4().hex}", **place)
 
 
 def is_fatal_task(error: BaseException | None) -> bool:

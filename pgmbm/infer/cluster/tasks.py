@@ -7,7 +7,7 @@ import hashlib
 import pickle
 import time
 import uuid
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from itertools import islice
@@ -51,38 +51,67 @@ def as_they_end(
     items: Iterable[tuple[Any, ...]],
 ) -> Generator[tuple[int, Reply], None, None]:
     """Each item's number and reply. Items are read as workers come free; closing cancels."""
-    parcel = pickle.dumps(shared, PROTOCOL)
-    key, is_light = hashlib.sha256(parcel).hexdigest(), len(parcel) <= _LIGHT_BYTES
-    running: dict[Future[Any], tuple[int, bytes]] = {}
-
-    def send(number: int, call: bytes, with_parcel: bool) -> None:
-        request = _Request(key, parcel if with_parcel else None, call, uuid.uuid4().bytes)
-        message = pickle.dumps(request, PROTOCOL)
-        running[executors.submit(executor, pickle.loads, message)] = number, call
-
-    waiting, slots, counted = enumerate(items), executors.count_slots(executor), time.monotonic()
-    if not slots:
-        warn("the cluster has no workers; waiting for one to join")
-    try:
+    waiting = enumerate(items)
+    with closing(Tasks(executor, shared)) as tasks:
         while True:
             # A spare task hides the delay between two, but may cost a copy of the shared part.
-            room = max(1, slots) * (2 if is_light else 1) - len(running)
+            room = max(1, tasks.n_slots) * (2 if tasks.is_light else 1) - len(tasks)
             for number, item in islice(waiting, max(0, room)):
-                send(number, pickle.dumps((function, item), PROTOCOL), is_light)
-            if not running:
+                tasks.send(number, function, item)
+            if not tasks:
                 return
-            ended = wait(running, _RECOUNT_SECONDS, FIRST_COMPLETED).done
-            # Replies that came in before a failure are still worth having.
-            for future in sorted(ended, key=lambda f: f.cancelled() or f.exception() is not None):
-                number, call = running.pop(future)
-                if (reply := _reply(future)) is None:
-                    send(number, call, True)
-                else:
-                    yield number, reply
-            if time.monotonic() > counted + _RECOUNT_SECONDS:
-                slots, counted = executors.count_slots(executor), time.monotonic()
-    finally:
-        for future in running:
+            yield from tasks.ended()
+
+
+class Tasks:
+    """Those under way on an executor, with arguments that they share. Closing cancels them."""
+
+    def __init__(self, executor: Executor, shared: tuple[Any, ...] = ()) -> None:
+        self._executor, self._parcel = executor, pickle.dumps(shared, PROTOCOL)
+        self._key = hashlib.sha256(self._parcel).hexdigest()
+        self.is_light = len(self._parcel) <= _LIGHT_BYTES
+        self._running: dict[Future[Any], tuple[int, bytes, str | None]] = {}
+        self._count_slots()
+        if not self.slots:
+            warn("the cluster has no workers; waiting for one to join")
+
+    def _count_slots(self) -> None:
+        self.slots, self._counted = executors.slots_by_worker(self._executor), time.monotonic()
+        self.n_slots = sum(self.slots.values())
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def send(
+        self,
+        number: int,
+        function: Callable[..., Any],
+        item: tuple[Any, ...],
+        worker: str | None = None,
+    ) -> None:
+        self._submit(number, pickle.dumps((function, item), PROTOCOL), worker, self.is_light)
+
+    def _submit(self, number: int, call: bytes, worker: str | None, with_parcel: bool) -> None:
+        parcel = self._parcel if with_parcel else None
+        message = pickle.dumps(_Request(self._key, parcel, call, uuid.uuid4().bytes), PROTOCOL)
+        future = executors.submit(self._executor, pickle.loads, message, worker)
+        self._running[future] = number, call, worker
+
+    def ended(self) -> Iterator[tuple[int, Reply]]:
+        """The number and reply of those that have ended, or of the first to, within a moment."""
+        ended = wait(self._running, _RECOUNT_SECONDS, FIRST_COMPLETED).done
+        # Replies that came in before a failure are still worth having.
+        for future in sorted(ended, key=lambda f: f.cancelled() or f.exception() is not None):
+            number, call, worker = self._running.pop(future)
+            if (reply := _reply(future)) is None:
+                self._submit(number, call, worker, True)
+            else:
+                yield number, reply
+        if time.monotonic() > self._counted + _RECOUNT_SECONDS:
+            self._count_slots()
+
+    def close(self) -> None:
+        for future in self._running:
             future.cancel()
 
 
