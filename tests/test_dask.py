@@ -15,9 +15,10 @@ from typer.testing import CliRunner
 import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning
 from pgmbm.cli import app
-from pgmbm.infer.cluster import executors, in_order, tasks, worker
+from pgmbm.infer.cluster import crew, executors, in_order, tasks, worker
 from tests.machines import torus
 from tests.test_executors import bits, glassy
+from tests.test_parts import CASES, ROWS, trained
 
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.filterwarnings("ignore:.*trusted")
@@ -41,13 +42,13 @@ def local_cluster(n_workers, **options):
     )
 
 
-def die_at_second_task(marker):
+def die_at_task(number, marker):
     """Run on a worker. It records that it had computed a piece, and dies before it replies."""
     compute, done = worker.compute, []
 
     def doomed(*arguments):
         done.append(compute(*arguments))
-        if len(done) == 2:
+        if len(done) == number:
             Path(marker).write_text(f"{os.getpid()} {len(done[-1])}")
             os.kill(os.getpid(), 9)
         return done[-1]
@@ -115,12 +116,56 @@ def test_a_cluster_gives_the_same_results_even_if_a_worker_is_killed(tmp_path):
             program.log_partition(executor=cluster)
 
         victim, marker = min(client.nthreads()), tmp_path / "last words"
-        pid = client.run(die_at_second_task, marker, workers=[victim])[victim]
+        pid = client.run(die_at_task, 2, marker, workers=[victim])[victim]
         assert bits(program.log_partition(**how, executor=client)) == expected
         assert marker.read_text() == f"{pid} 32"
         assert victim not in client.nthreads()
     with pytest.raises(PgmbmError, match="client is closed"):
         program.log_partition(**how, executor=client)
+
+
+def check_a_spec_in_parts(client, folder):
+    np.save(folder / "rows.npy", ROWS)
+    hidden = {"v": {}, "h": {"role": "hidden", "size": 3}}
+    content = {"backend": "scipy", "data": {"train": {"path": "rows.npy"}}, "passes": ["dense"]}
+    content |= {"model": {"units": hidden}, "train": {"epochs": 2, "parts": 2}}
+    (spec := folder / "spec.json").write_text(json.dumps(content))
+    before = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+    answer("run", spec, "--out", folder / "run", "--scheduler", client.scheduler.address)
+    assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) >= before + 4
+    assert pgmbm.load(folder / "run" / "model.npz") == pgmbm.run(spec).model
+
+
+def test_training_in_parts_loses_only_one_task_with_a_worker(tmp_path, monkeypatch):
+    array = pytest.importorskip("dask.array")
+    case, visits, send = CASES["pcd"] | {"parts": 2}, [], tasks.Tasks.send
+
+    def noting(self, member, function, item, worker):
+        if function is crew._visit:
+            visits.append(set(item[3]))
+        send(self, member, function, item, worker)
+
+    expected = trained(**case)
+    with local_cluster(2) as cluster, distributed.Client(cluster, set_as_default=False) as client:
+        client.wait_for_workers(2)
+        check_a_spec_in_parts(client, tmp_path)
+        persisted = client.persist(array.from_array(ROWS, chunks=(40, 5)))
+        assert trained(**case, rows=persisted, executor=client) == expected
+
+        monkeypatch.setattr(tasks.Tasks, "send", noting)
+        assert trained(**case, executor=client.get_executor()) == expected
+        # Rows, models and chains go to the workers once, for 9 combinations.
+        assert visits == 2 * [{"rows", "part", "state"}] + 16 * [set()]
+        assert not any(client.run(lambda: len(crew._held)).values())
+
+        visits.clear()
+        victim, marker = min(client.nthreads()), tmp_path / "last words"
+        client.run(die_at_task, 5, marker, workers=[victim])
+        assert trained(**case, executor=client) == expected
+        assert marker.exists()
+        assert victim not in client.nthreads()
+        # The task that was lost finds nothing on its next worker, and is sent once more.
+        assert len(visits) == 19
 
 
 def test_an_empty_cluster_is_waited_for_until_it_goes(monkeypatch):

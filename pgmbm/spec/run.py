@@ -72,7 +72,7 @@ def run(
     With `out`, write model.npz, metrics.json, the resolved spec.yaml and report.html there once
     all is done. Training keeps a checkpoint there, from which `resume` goes on. The results of
     another spec or other data are replaced only with `overwrite`. Evaluations run on `executor` if
-    one is given; training runs here.
+    one is given, and so does training that has `parts`.
     """
     check_executor(executor)
     parsed, folder, overwrite = parse(spec, overrides), None, flag("overwrite", overwrite)
