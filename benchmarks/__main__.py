@@ -16,7 +16,17 @@ from pathlib import Path
 from benchmarks import chart, machine, page
 from benchmarks.section import ROOT, in_process
 
-SECTIONS = ("training", "ais", "annealing", "exact", "gibbs", "startup", "scale", "cluster")
+SECTIONS = (
+    "training",
+    "ais",
+    "annealing",
+    "exact",
+    "gibbs",
+    "startup",
+    "scale",
+    "cluster",
+    "parts",
+)
 RESULTS = ROOT / "runs" / "benchmarks"
 
 

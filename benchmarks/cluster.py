@@ -1,20 +1,16 @@
-"""Queries on a local Dask cluster beside one thread, and the traffic that training would need."""
+"""Queries on a local Dask cluster beside one thread."""
 
-import statistics
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import pgmbm
-from benchmarks.scale import sparse_bits
-from benchmarks.section import CORES, Target, figure, in_process, in_turn, table
+from benchmarks.section import CORES, Target, figure, in_turn, table
 from pgmbm.ir.parameters import with_parameters
-
-BATCH = 100
-#: Bytes a second on a link of 10 Gbit/s.
-LINK = 1.25e9
 
 
 def _random_weights(model: pgmbm.Model, scale: float) -> pgmbm.Model:
@@ -43,79 +39,44 @@ def _queries(quick: bool) -> dict[str, Any]:
     }
 
 
-def queries(quick: bool) -> dict[str, Any]:
-    """The first run of each starts the workers' kernels, and checks that the results are equal."""
+@contextmanager
+def local_client(n_workers: int) -> Iterator[Any]:
+    """Of worker processes with one thread each."""
     from distributed import Client, LocalCluster
 
-    warnings.simplefilter("ignore", pgmbm.PgmbmWarning)
     private = {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
-    found = {}
     with (
-        LocalCluster(n_workers=CORES, threads_per_worker=1, host="127.0.0.1", **private) as cluster,
-        Client(cluster) as client,
+        LocalCluster(
+            n_workers=n_workers, threads_per_worker=1, host="127.0.0.1", **private
+        ) as ours,
+        Client(ours) as client,
     ):
+        yield client
+
+
+def measure(quick: bool) -> dict[str, Any]:
+    warnings.simplefilter("ignore", pgmbm.PgmbmWarning)
+    found = {}
+    with local_client(CORES) as client:
         for name, ask in _queries(quick).items():
+            # The first run starts the workers' kernels.
             assert np.array_equal(ask(None), ask(client)), name
             contenders = {"here": partial(ask, None), "workers": partial(ask, client)}
             found[name] = in_turn(contenders, 1 if quick else 3)
     return {"seconds": found, "workers": CORES}
 
 
-def training_step(n_visible: int, n_hidden: int, n_weights: int | None, batches: int) -> dict:
-    """The seconds of one step of CD-1 on all cores, and the parameters that it changes."""
-    rows = sparse_bits(BATCH * batches, n_visible)
-    program = pgmbm.compile(
-        pgmbm.xbm(n_visible, n_hidden, n_weights=n_weights, rng=0), backend="numba"
-    )
-    rows = rows.toarray() if batches > 1 else rows
-    history = program.fit(rows, method="cd", epochs=5, batch_size=BATCH, momentum=0.9, rng=0)
-    step = statistics.median(epoch.seconds for epoch in history) / batches
-    return {"shape": [n_visible, n_hidden], "parameters": program.model.n_parameters, "step": step}
-
-
-def measure(quick: bool) -> dict[str, Any]:
-    side = 10**4 if quick else 10**6
-    models = [(784, 500, 10_790, 600), (side, side, None, 1)]
-    steps = [in_process(training_step, *model) for model in models]
-    return {"queries": in_process(queries, quick), "steps": steps}
-
-
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return f"{figure(seconds, 2)} s" if seconds >= 1 else f"{figure(1e3 * seconds, 2)} ms"
 
 
-def _traffic(model: dict[str, Any]) -> list[str]:
-    """A ring all-reduce has each machine send, and receive, just under twice the gradient."""
-    gradient, step = 4 * model["parameters"], model["step"]
-    return [
-        f"{model['parameters']:,}",
-        f"{figure(gradient / 1e6, 2)} MB",
-        _duration(step),
-        f"{figure(16 * gradient / step / 1e9, 2)} Gbit/s",
-        f"{_duration(2 * gradient / LINK)}, {2 * gradient / LINK / step:.0%} of a step",
-    ]
-
-
 def tables(result: dict[str, Any]) -> dict[str, str]:
-    timed, models = result["queries"], result["steps"]
     speeds = [
-        [name, *map(_duration, pair.values()), f"{pair['here'] / pair['workers']:.2f}x"]
-        for name, pair in timed["seconds"].items()
+        [name, *map(duration, pair.values()), f"{pair['here'] / pair['workers']:.2f}x"]
+        for name, pair in result["seconds"].items()
     ]
-    lines = [
-        "parameters",
-        "gradient, in float32",
-        f"one step of CD-1 on {BATCH} rows",
-        "rate that would move twice the gradient in one step",
-        "moving it at 10 Gbit/s",
-    ]
-    return {
-        "cluster": table(["query", "one thread", f"{timed['workers']} workers", "gain"], speeds),
-        "cluster-traffic": table(
-            ["", *("XBM, {:,} x {:,}".format(*model["shape"]) for model in models)],
-            zip(lines, *map(_traffic, models), strict=True),
-        ),
-    }
+    header = ["query", "one thread", f"{result['workers']} workers", "gain"]
+    return {"cluster": table(header, speeds)}
 
 
 def targets(result: dict[str, Any]) -> list[Target]:

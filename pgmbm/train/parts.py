@@ -41,7 +41,7 @@ class Parts(Learner):
         assert job.options.parts is not None
         self._crew, self._count = crew, job.options.parts
         # Parts differ a little in size, so they cannot each be left to choose by it.
-        self.backend = "numba" if job.runtime.backend == "auto" else job.runtime.backend
+        self.backend = backends.COMPILED if job.runtime.backend == "auto" else job.runtime.backend
         self._owners = owners(len(job.rows), self._count)
         numbers = [np.flatnonzero(self._owners == part) for part in range(self._count)]
         #: Each row's number among those of its part.
@@ -71,10 +71,15 @@ class Parts(Learner):
         count = math.ceil(left / math.ceil(left / (options.combine_every or _USUAL_STEPS)))
         steps = [step, *islice(rest, count - 1)]
         start: State = {"optimiser": self.optimiser.state(), "means": {"values": self.means.values}}
-        start["learner"] = {"values": self.coordinates.values, "counts": np.zeros(2, int)}
+        # Kernels read no more than float32, and only moves come back, so rounding never adds up.
+        values = self.coordinates.values.astype(np.float32)
+        start["learner"] = {"values": values, "counts": np.zeros(2, int)}
+
+        # Adam divides by the gradient's noise, and a part's is larger by this factor.
+        gain = math.sqrt(self._count) if options.optimizer == "adam" else 1
 
         def own_steps(part: int) -> list[Step]:
-            own = (each._replace(batch=self._share(each.batch, part)) for each in steps)
+            own = (s._replace(batch=self._share(s.batch, part), rate=gain * s.rate) for s in steps)
             return [each for each in own if len(each.batch.pick)]
 
         may_end = count == left or options.seconds is not None
@@ -195,7 +200,6 @@ def _take_steps(
             _, slope = learner.advance(step, rest)
         learner.look()
         end = learner.state()
-        # A move is far smaller than a weight, so half the bytes lose nothing that matters.
         own = {"move": (end["learner"]["values"] - start["learner"]["values"]).astype(np.float32)}
         if with_gradient:
             own["gradient"] = arrays.get(slope.gradient) if slope else np.zeros_like(own["move"])
