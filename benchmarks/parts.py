@@ -19,7 +19,7 @@ from benchmarks.section import Target, figure, table
 from benchmarks.training import MODELS, xbm
 from pgmbm.infer.cluster import executors
 
-WORKERS, EPOCHS, SEEDS, HELD_OUT = 2, 10, 3, 10_000
+WORKERS, EPOCHS, SEEDS, HELD_OUT = 2, 5, 3, 10_000
 #: Bytes a second on a link of 10 Gbit/s.
 LINK = 1.25e9
 ONE, SPREAD = "one thread", f"{WORKERS} parts on {WORKERS} workers"
