@@ -12,7 +12,7 @@ import numpy as np
 import pgmbm
 from benchmarks.plain import PlainMachine, sigmoid
 from benchmarks.section import ROOT
-from pgmbm.spec.document import read
+from pgmbm.spec.parse import read
 
 #: The recipe of the paper's MNIST experiment, read from its spec.
 RECIPE = read(ROOT / "specs" / "xbm_mnist.yaml").content["train"] | {"binarize": "sample"}

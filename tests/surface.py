@@ -24,8 +24,7 @@ from pgmbm.ir.topology import TopologyStatistics
 from pgmbm.lower.elimination.cost import Cost
 from pgmbm.passes.decimation.reduction import Rewrite
 from pgmbm.spec.run import Result
-from pgmbm.spec.schema import _spec_type
-from pgmbm.spec.sweep_schema import WeightsOf
+from pgmbm.spec.schema import WeightsOf, _spec_type
 from pgmbm.spec.sweeps.run import SweepResult
 from pgmbm.tables.datasets import DATASETS, noisy_letters
 from pgmbm.tables.encoding.table import Encoding

@@ -15,9 +15,8 @@ from typer.testing import CliRunner
 import pgmbm
 from pgmbm.cli import app
 from pgmbm.cli.options import assignments
-from pgmbm.spec.document import format_yaml, parse_yaml, read
-from pgmbm.spec.parse import anchored, parse
-from tests.test_spec import shrunk
+from pgmbm.spec.parse import anchored, format_yaml, parse, parse_yaml, read
+from tests.spec.test_spec import shrunk
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

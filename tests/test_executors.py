@@ -33,9 +33,9 @@ from pgmbm.ir.parameters import with_parameters
 from pgmbm.lower.elimination import layers
 from pgmbm.lower.elimination import plan as pieces
 from pgmbm.lower.elimination.cost import MOMENTS
+from tests.infer.test_exact import check_queries, engine_for
 from tests.machines import clique, crowded, mixed, prototypes, torus
 from tests.strategies import models, random_states, seeds
-from tests.test_exact import check_queries, engine_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(trusted|fork)")
 

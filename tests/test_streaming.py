@@ -15,8 +15,8 @@ from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.parameters import parameters
 from pgmbm.ir.units import Units
 from pgmbm.passes.dependence import features_of
-from pgmbm.spec.agreement import Agreement
 from pgmbm.spec.data import load_data
+from pgmbm.spec.measures import Agreement
 from pgmbm.spec.parse import parse
 from pgmbm.tables.matrices import Table
 from tests.machines import mixed

@@ -1,18 +1,23 @@
-"""What all commands share: groups of options, --json, and the way that errors end."""
+"""What all commands share: groups of options, results as text or JSON, and how errors end."""
 
 import dataclasses
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Annotated, Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 import pgmbm
 from pgmbm.ir.errors import PgmbmError, PgmbmWarning
+
+if TYPE_CHECKING:
+    from pgmbm.infer.estimate import Estimate
+
 
 app = typer.Typer(
     help="A compiler for Boltzmann machines: train, sample, anneal, decimate and sum them.",
@@ -131,3 +136,50 @@ def _text(answer: Answer, as_json: bool) -> str:
     if as_json:
         return to_json(answer.content)
     return answer.text() if callable(answer.text) else answer.text
+
+
+def described(found: "Estimate[Any]") -> dict[str, Any]:
+    """All but the value."""
+    head = {"stderr": found.stderr, "exact": found.exact, "method": found.method}
+    return {**head, **found.diagnostics, "warnings": found.warnings}
+
+
+def with_error(found: "Estimate[float]") -> str:
+    if found.exact:
+        return f"{found.value:.10g} (exact)"
+    how, figures = found.method.upper(), found.diagnostics
+    if "ess" in figures:
+        how += f", effective sample size {figures['ess']:.0f} of {figures['chains']:.0f}"
+    return f"{found.value:.4f} +/- {found.stderr:.2g} ({how})"
+
+
+def metric_lines(metrics: Mapping[str, Any]) -> str:
+    """A metric's error stands beside it."""
+    rows = []
+    for name, value in metrics.items():
+        if name.endswith(("_stderr", "_exact", "_warnings")):
+            continue
+        text, error = cell(value), metrics.get(f"{name}_stderr")
+        if error is not None:
+            text += f" +/- {error:.2g}" if error else " (exact)"
+        elif metrics.get(f"{name}_exact") is False:
+            text += " (sampled)"
+        rows.append([name, text])
+    return table(rows)
+
+
+def cell(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def table(rows: Iterable[Sequence[Any]]) -> str:
+    cells = [[cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def write_text(path: Path, text: str) -> None:
+    from pgmbm.io.files import replacing
+
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -11,15 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from pgmbm.cli.command import Answer, command, tell
-from pgmbm.cli.options import Machine, Overwrite, assignments
-from pgmbm.cli.printing import table
-from pgmbm.cli.table_files import source_of
+from pgmbm.cli.command import Answer, command, table, tell
+from pgmbm.cli.options import Machine, Overwrite, Resume, assignments, source_of
 from pgmbm.ir.errors import InvalidValueError, PgmbmWarning, one_of
 from pgmbm.tables.read_options import ReadOptions
 
 if TYPE_CHECKING:
-    from pgmbm.spec.planning import Plan
+    from pgmbm.spec.planning import FitPlan
     from pgmbm.spec.run import Result
 
 _HELD_OUT = {"share": 0.1, "max_rows": 2000}
@@ -78,7 +76,7 @@ def fit(
     binarize: Annotated[
         str | None, Option(help="For grey images: sample, threshold or never.")
     ] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in --out.")] = False,
+    resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> Answer:
     """Learn a model of a table, with nothing to tune, and write it with its spec and a report."""
@@ -121,7 +119,7 @@ def _name_of(data: str) -> str:
     return Path(re.sub(r"(?i)\.(gz|bz2|xz|zip|zst)$", "", Path(data).name)).stem.strip(".") or "fit"
 
 
-def _columns(planned: "Plan") -> Iterator[str]:
+def _columns(planned: "FitPlan") -> Iterator[str]:
     train = planned.data["train"]
     width, encoding = train.table.values.shape[1], train.encoding
     if train.source.binarize:
@@ -145,7 +143,7 @@ def _columns(planned: "Plan") -> Iterator[str]:
     yield "rows: " + ", ".join(f"{len(r.table):,} {split}" for split, r in planned.data.items())
 
 
-def _outcome(planned: "Plan", result: "Result") -> Iterator[str]:
+def _outcome(planned: "FitPlan", result: "Result") -> Iterator[str]:
     metrics, train, history = result.metrics, planned.spec["train"], result.history
     assert history is not None
     count = metrics["n_weights"]

@@ -10,12 +10,14 @@ from typer import Argument, Option
 
 from pgmbm.infer.method import Effort, effort_of
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of, warn
+from pgmbm.tables.read_options import ReadOptions
 
 if TYPE_CHECKING:
     from pgmbm.infer.cluster import Executor
     from pgmbm.ir.model import Model
     from pgmbm.ir.units import Label, Units
     from pgmbm.program import Program
+
 
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
@@ -28,6 +30,8 @@ Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace the results of another spec or other data in --out.")
 ]
 
+Resume = Annotated[bool, Option("--resume", help="Go on from the checkpoint in --out.")]
+Temperature = Annotated[float, Option(help="p(x) ~ exp(-E(x) / T).")]
 Scheduler = Annotated[
     str | None,
     Option(metavar="ADDRESS", help="Spread the work over this Dask scheduler's workers."),
@@ -59,7 +63,7 @@ class Loaded(Machine):
 
         check_file(out, [self.model, *inputs])
         if self._is_spec:
-            from pgmbm.spec.origin import input_files
+            from pgmbm.spec.outputs import input_files
             from pgmbm.spec.parse import parse
 
             check_file(out, input_files(parse(self.model).spec))
@@ -137,15 +141,15 @@ class Sampling(Effort, Limits):
     def keywords(self, machine: Machine) -> dict[str, Any]:
         method: Any = self.method
         if method.lstrip().startswith("{"):  # {name: options}, as in a spec
-            from pgmbm.spec.document import parse_yaml
+            from pgmbm.spec.parse import parse_yaml
 
             method = parse_yaml(method)
         return {"method": method, "rng": machine.seed, **effort_of(self)}
 
 
 @dataclass(frozen=True)
-class How(Sampling):
-    temperature: Annotated[float, Option(help="p(x) ~ exp(-E(x) / T).")] = 1.0
+class Inference(Sampling):
+    temperature: Temperature = 1.0
 
     def keywords(self, machine: Machine) -> dict[str, Any]:
         return super().keywords(machine) | {"temperature": self.temperature}
@@ -195,7 +199,7 @@ def spec_overrides(
     settings: list[str] | None, machine: Machine, symbols: list[str] | None
 ) -> dict[str, Any]:
     """--set, the machine's options and --param, as dotted keys of a spec."""
-    from pgmbm.spec.document import parse_yaml
+    from pgmbm.spec.parse import parse_yaml
 
     overrides = {key: parse_yaml(text) for key, text in assignments("--set", settings).items()}
     overrides |= {key: value for key, value in vars(machine).items() if value is not None}
@@ -225,3 +229,29 @@ def labels_for(units: "Units", text: str) -> list[Any]:
     except ValueError as error:
         fault = f"{text!r} is not a JSON list of labels ({error})"
         raise InvalidValueError(f"{fault}; quote the names, or leave out the brackets") from None
+
+
+def source_of(name: str, reading: ReadOptions) -> dict[str, Any]:
+    """DATA as a spec's source: the data set of that name, unless there is such a file."""
+    from pgmbm.tables.datasets import DATASETS
+
+    if name not in DATASETS or Path(name).is_file():
+        return {"path": name, **reading.given()}
+    if reading.given():
+        raise InvalidValueError(f"{name} is a data set, so the options for files do not apply")
+    return {"dataset": name}
+
+
+def options_for(model: "Model", reading: ReadOptions) -> dict[str, Any]:
+    """The model remembers how its table spelt a missing value, and how wide it was."""
+    encoding = model.encoding
+    width = len(encoding.names if encoding else model.units.observed)
+    return {"na": encoding and encoding.na, "n_features": width - 1 or None} | reading.given()
+
+
+def check_table_name(out: Path | None) -> None:
+    """Before the work: the extension names a format that is written."""
+    from pgmbm.tables.files.table_writer import check_suffix
+
+    if out is not None:
+        check_suffix(out)

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from pgmbm.cli.command import Answer, command
-from pgmbm.cli.options import Given, How, Limits, Loaded, Sampling, Scheduler, number
-from pgmbm.cli.printing import cell, described, table, with_error, write_text
+from pgmbm.cli.command import Answer, cell, command, described, table, with_error, write_text
+from pgmbm.cli.options import Given, Inference, Limits, Loaded, Sampling, Scheduler, number
 from pgmbm.ir.errors import InvalidValueError
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ UaiResult = Annotated[Path | None, Option("--out", help="Write the result in UAI
 
 @command("logz")
 def log_z(
-    loaded: Loaded, given: Given, how: How, scheduler: Scheduler = None, out: UaiResult = None
+    loaded: Loaded, given: Given, how: Inference, scheduler: Scheduler = None, out: UaiResult = None
 ) -> Answer:
     """The natural log of the partition function."""
     from pgmbm.io.models.uai import format_log_partition
@@ -33,7 +32,7 @@ def log_z(
 
 @command("marginals")
 def marginals(
-    loaded: Loaded, given: Given, how: How, scheduler: Scheduler = None, out: UaiResult = None
+    loaded: Loaded, given: Given, how: Inference, scheduler: Scheduler = None, out: UaiResult = None
 ) -> Answer:
     """Every unit's state probabilities, or a Gaussian's mean and variance."""
     import numpy as np

@@ -12,9 +12,9 @@ from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.units import Group, Label, Role, State, Unit, Units, as_label
 from pgmbm.passes.registry import run_passes
+from pgmbm.spec.data import Rows
 from pgmbm.spec.parse import Parsed
 from pgmbm.spec.schema import ModelSection, StateOf, chosen
-from pgmbm.spec.sources import Rows
 from pgmbm.tables.encoding.rows import named_after
 from pgmbm.tables.encoding.table import Encoding
 from pgmbm.tables.matrices import Table

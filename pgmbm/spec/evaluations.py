@@ -10,15 +10,19 @@ import numpy as np
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.likelihood import mean_of
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model
+from pgmbm.ir.moments import slot_rates
+from pgmbm.ir.rows import count_missing
+from pgmbm.ir.units import Role, Units
 from pgmbm.program import Program
 from pgmbm.spec import schema
-from pgmbm.spec.baseline import independent_log_likelihood
+from pgmbm.spec.data import Rows
 from pgmbm.spec.measures import MEASURES, Metrics, check_measure
 from pgmbm.spec.parse import Parsed
-from pgmbm.spec.sources import Rows
-from pgmbm.tables.matrices import Table, stacked_rows, take_rows
+from pgmbm.tables.matrices import Table, log_factor_of, stacked_rows, take_rows
+from pgmbm.train.preparation import weighted_rows
 
 
 def check_evaluations(parsed: Parsed, model: Model) -> None:
@@ -83,12 +87,12 @@ def _shortfalls(entries: list[Any], metrics: Metrics) -> Metrics:
             isinstance(own, schema.LogLikelihood) and own.on == baseline.on and own.max_rows is None
         )
         if is_pair and (gap := metrics[baseline.metric] - metrics[own.metric]) > 5e-4:
-            complaint = (
+            message = (
                 f"on the {own.on} rows the model is {gap:.3f} nats worse than independent columns; "
                 f"the columns may be unrelated, the rows too few, or the training too short"
             )
-            warn(complaint)
-            found[f"{baseline.metric}_warnings"] = [complaint]
+            warn(message)
+            found[f"{baseline.metric}_warnings"] = [message]
     return found
 
 
@@ -149,3 +153,33 @@ def _raise_check(
 def _described(name: str, found: Estimate[float]) -> Metrics:
     metrics = {name: found.value, f"{name}_stderr": found.stderr, f"{name}_exact": found.exact}
     return metrics | ({f"{name}_warnings": list(found.warnings)} if found.warnings else {})
+
+
+def independent_log_likelihood(units: Units, train: Rows, scored: Table) -> float:
+    """The baseline that a model should beat: `log_likelihood` with every column on its own."""
+    columns = units.take(units.observed)
+    counts, rates = _summary(units, train.table, train.weights)
+    n_scored, scored_rates = _summary(units, scored, None)
+    total = 0.0
+    for kind, members, slots in columns.batches(np.flatnonzero(columns.role == Role.VISIBLE)):
+        mean, variance = np.split(rates[slots], 2, axis=2)
+        precision = np.zeros_like(mean)
+        if kind.is_real:
+            precision = 1 / np.where(variance > 0, variance, 1)
+        else:
+            # One more row, spread over all states, leaves room for a state that was not seen.
+            count = counts[members, None, None]
+            mean = (count * mean + kind.mean(precision, precision)) / (count + 1)
+        field = kind.field_for(mean, precision)
+        first, spread = np.split(scored_rates[slots], 2, axis=2)
+        scores = (field * first - precision * (spread + first**2) / 2).sum(axis=1)
+        total += n_scored[members] @ (scores - kind.log_normaliser(field, precision))[:, 0]
+    return float(total / len(scored) + log_factor_of(scored).mean())
+
+
+def _summary(units: Units, table: Table, weights: Array | None) -> tuple[Array, Array]:
+    """How many cells each column gives, and each slot's mean and variance over them."""
+    rows = streamed_rows(units, table, fractions=True, missing=True)
+    rows, weights = weighted_rows(rows, weights)
+    rates = slot_rates(units.take(units.observed), rows, weights)
+    return len(rows) - count_missing(rows), np.nan_to_num(rates)

@@ -10,9 +10,8 @@ import numpy as np
 
 from pgmbm.ir.errors import PgmbmWarning
 from pgmbm.lower.elimination.cost import Budget
-from pgmbm.spec.data import load_data
+from pgmbm.spec.data import SPLITS, Rows, load_cells, load_data
 from pgmbm.spec.parse import Parsed, parse
-from pgmbm.spec.sources import SPLITS, Rows, load_cells
 from pgmbm.tables.encoding.table import Encoding
 from pgmbm.tables.recipes import Shape, recipe_for
 
@@ -22,7 +21,7 @@ _EXACT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Plan:
+class FitPlan:
     spec: dict[str, Any]
     data: Mapping[str, Rows]
 
@@ -45,7 +44,7 @@ def _parse(spec: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) 
 
 def plan(
     data: Mapping[str, Any], machine: Mapping[str, Any], seconds: float | None, binarize: str | None
-) -> Plan:
+) -> FitPlan:
     """`data` is that section of a spec, and `machine` holds its seed, backend and threads.
 
     `binarize` is "sample" or "threshold" for grey images, "never", or None to guess.
@@ -77,7 +76,7 @@ def plan(
             {"independent_log_likelihood": {"on": on}},
         )
     ]
-    return Plan(spec, rows)
+    return FitPlan(spec, rows)
 
 
 def _load(spec: Mapping[str, Any]) -> dict[str, Rows]:

@@ -17,14 +17,12 @@ from pgmbm.ir.model import Model
 from pgmbm.program import Program, compile
 from pgmbm.report import write_report
 from pgmbm.spec.build import build_model
-from pgmbm.spec.data import load_data
+from pgmbm.spec.data import Rows, load_data
 from pgmbm.spec.evaluations import check_evaluations, evaluate
 from pgmbm.spec.measures import Metrics
-from pgmbm.spec.origin import resolved
-from pgmbm.spec.outputs import CHECKPOINT, RunFolder
+from pgmbm.spec.outputs import CHECKPOINT, RunFolder, resolved
 from pgmbm.spec.parse import Parsed, SpecSource, parse
 from pgmbm.spec.schema import chosen
-from pgmbm.spec.sources import Rows
 from pgmbm.tables.matrices import Table
 from pgmbm.train.checkpoints import Checkpoint
 from pgmbm.train.history import History

@@ -1,22 +1,257 @@
-"""What a spec may hold. Passes and training bring their own options."""
+"""The keys of a spec, as pydantic models: data, sweep, model, evaluations, and the whole.
+
+The options of passes, training, inference and reading are those of their own dataclasses.
+"""
 
 import dataclasses
+from dataclasses import fields
 from functools import cache, partial
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, get_args, get_type_hints
 
-from pydantic import BaseModel, BeforeValidator, Field, create_model, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    create_model,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
 from pgmbm.backends import choices
 from pgmbm.infer.method import Effort, Question, effort_of
 from pgmbm.infer.registry import METHODS, choose, name_of, names_for
-from pgmbm.ir.errors import warn
+from pgmbm.ir.errors import unknown, warn
 from pgmbm.ir.units import Unit
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.passes.registry import PASSES
-from pgmbm.spec.data_schema import Data, Split
-from pgmbm.spec.section import Count, Positive, Section, checked_fields, keys_of, known_keys
-from pgmbm.spec.sweep_schema import Sweep
+from pgmbm.tables.read_options import ReadOptions
 from pgmbm.train.options import Training, ignored, with_ignored_reset
+
+Count: TypeAlias = Annotated[int, Field(ge=1)]
+Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def keys_of(options: type) -> dict[str, Any]:
+    """For `create_model`: the fields of a dataclass that Python and the command line share."""
+    keys = {}
+    for option in fields(options):
+        about = Field(
+            default=None, description=option.metadata["help"], ge=option.metadata.get("least")
+        )
+        keys[option.name] = (option.type, about)
+    return keys
+
+
+def known_keys(names: list[str], what: str, value: Any) -> Any:
+    for key in value if isinstance(value, dict) else ():
+        if key not in names:
+            context = {"key": key, "message": unknown(what, key, names)}
+            raise PydanticCustomError("unknown_key", "{message}", context)
+    return value
+
+
+def checked_fields(types: dict[str, Any], value: Any) -> Any:
+    """Refuse unknown keys, and true or false where pydantic would read them as 1 or 0."""
+    known_keys(list(types), "key", value)
+    for key, item in value.items() if isinstance(value, dict) else ():
+        has_flag = bool in map(type, item if isinstance(item, list) else [item])
+        if has_flag and not _takes_flags(types[key]):
+            message = "true and false are not valid here; write a number, or a name in quotes"
+            raise PydanticCustomError("flag", message, {"key": key})
+    return value
+
+
+def _takes_flags(annotation: Any) -> bool:
+    return annotation in (bool, Any, object) or any(map(_takes_flags, get_args(annotation)))
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, value: Any) -> Any:
+        own = cls.model_fields
+        checked_fields({name: field.annotation for name, field in own.items()}, value)
+        if not isinstance(value, dict):
+            return value
+        # A heading with nothing under it, as when its lines are commented out, is an empty one.
+        headings = [k for k, f in own.items() if isinstance(f.default, list | dict | Section)]
+        return {k: item for k, item in value.items() if item is not None or k not in headings}
+
+
+Split: TypeAlias = Literal["train", "valid", "test"]
+ColumnType: TypeAlias = Literal[
+    "binary", "spin", "categorical", "code", "count", "binned", "gaussian", "positive", "ignore"
+]
+
+_Reading: Any = create_model("Reading", __base__=Section, **keys_of(ReadOptions))
+
+
+class Source(_Reading):  # type: ignore[misc]
+    """Rows of data: a named set or a file."""
+
+    dataset: str | None = None
+    split: str | None = Field(
+        default=None, description="By default, the key that the source is under."
+    )
+    options: dict[str, Any] = Field(default={}, description="Of a data set that is generated.")
+    path: str | None = None
+    na: list[str | int | float] | None = _Reading.model_fields["na"]  # YAML reads -99 as a number
+    rows: tuple[Annotated[int, Field(ge=0)], Count] | None = Field(
+        default=None, description="[first, past the last], from 0."
+    )
+    gray_levels: Positive | None = Field(default=None, description="Values are divided by this.")
+    binarize: Literal["sample", "threshold"] | None = None
+    spins: bool = Field(default=False, description="Convert 0/1 to -1/+1.")
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> "Source":
+        if (self.dataset is None) == (self.path is None):
+            raise ValueError("give either dataset or path")
+        if self.dataset is None and (self.split is not None or self.options):
+            raise ValueError("split and options go with dataset; key names an .npz file's array")
+        if self.path is None and self.key is not None:
+            raise ValueError("key goes with path; split names a part of a data set")
+        if (given := self.reading().given()) and self.path is None:
+            raise ValueError(f"{min(given)} goes with path: a data set is read in one way")
+        if misplaced := {"name", "split"} & set(self.options):
+            raise ValueError(f"{min(misplaced)} is no option of a data set")
+        return self
+
+    def reading(self) -> ReadOptions:
+        return ReadOptions(**{name: getattr(self, name) for name in _Reading.model_fields})
+
+
+class Validation(Section):
+    """Holds out a share of the training rows: single rows, whole blocks or whole groups."""
+
+    share: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    max_rows: Count | None = Field(default=None, description="Lowers the share of many rows.")
+    blocks: Annotated[int, Field(ge=2)] | None = Field(
+        default=None, description="Cut the rows into this many runs, as for a time series."
+    )
+    group: str | int | None = Field(
+        default=None, description="A column, such as the subject, whose rows stay together."
+    )
+    seed: Annotated[int, Field(ge=0)] = Field(default=0, description="Of the split alone.")
+
+    @model_validator(mode="after")
+    def _splits_one_way(self) -> "Validation":
+        if self.blocks is not None and self.group is not None:
+            raise ValueError("give blocks or group, not both")
+        return self
+
+
+class CrossValidation(Section):
+    """Deals the training rows into folds and holds one out. A sweep runs every fold."""
+
+    folds: Annotated[int, Field(ge=2)]
+    fold: Annotated[int, Field(ge=0)] = 0
+    held_out: Literal["valid", "test"] = Field(default="test", description="What the fold becomes.")
+    seed: Annotated[int, Field(ge=0)] = Field(default=0, description="Of the deal alone.")
+
+    @model_validator(mode="after")
+    def _has_that_fold(self) -> "CrossValidation":
+        if self.fold >= self.folds:
+            raise ValueError(f"fold counts from 0 to {self.folds - 1}, so it cannot be {self.fold}")
+        return self
+
+
+class Data(Section):
+    train: Source | None = None
+    valid: Source | None = None
+    test: Source | None = None
+    types: dict[str | int, ColumnType] = Field(
+        default={}, description="Overrules the guesses for units of type columns."
+    )
+    weight: str | int | None = Field(default=None, description="The column of sample weights.")
+    validation: Validation | None = None
+    cross_validation: CrossValidation | None = None
+
+    @model_validator(mode="after")
+    def _has_rows_to_weigh_and_split(self) -> "Data":
+        for key in ("weight", "validation"):
+            if getattr(self, key) is not None and self.train is None:
+                raise ValueError(f"{key} needs train, whose rows it is about")
+        has_valid = self.valid or getattr(self.cross_validation, "held_out", None) == "valid"
+        if self.validation is not None and has_valid:
+            raise ValueError("validation makes valid from the training rows, but valid is given")
+        return self
+
+    @model_validator(mode="after")
+    def _has_room_for_a_fold(self) -> "Data":
+        if (plan := self.cross_validation) is not None:
+            if self.train is None:
+                raise ValueError("cross_validation needs train, whose rows it deals into folds")
+            if getattr(self, plan.held_out) is not None:
+                raise ValueError(
+                    f"cross_validation makes {plan.held_out} from a fold; leave {plan.held_out} "
+                    "out, or change cross_validation.held_out"
+                )
+        return self
+
+
+#: Values for one dotted key, or named variants that each set several.
+Axis: TypeAlias = list[Any] | dict[str | int | float, dict[str, Any] | None]
+FileName: TypeAlias = Annotated[str, Field(pattern=r"^\w[\w-]{0,79}$")]
+
+#: Columns of a sweep's tables, which no axis may be named after.
+RESERVED = ("seed", "fold", "runs", "status", "folder")
+_NEEDS = {"lines": ["x", "y"], "heatmap": ["x", "y", "value"], "epochs": ["y"]}
+
+
+class WeightsOf(Section):
+    """Stands for the number of weights that another variant is built with."""
+
+    weights_of: str | int
+    per: Positive | str = Field(default=1, description="Divide by this, or by a group's size.")
+
+
+class Figure(Section):
+    kind: Literal["lines", "heatmap", "degrees", "weights", "epochs"]
+    x: str | None = None
+    y: str | list[str] | None = Field(default=None, description="A list gives a panel for each.")
+    value: str | None = Field(default=None, description="The metric that a heat map shows.")
+    by: list[str] | None = Field(default=None, description="The axes that tell lines apart.")
+    where: dict[str, Any] = Field(default={}, description="{axis: value or values} to draw.")
+    log: list[str] = Field(default=[], description="Of x and y, the names on a log scale.")
+
+    @model_validator(mode="after")
+    def _has_what_its_kind_needs(self) -> "Figure":
+        needed = _NEEDS.get(self.kind, [])
+        for key in ("x", "y", "value"):
+            if bool(getattr(self, key)) != (key in needed):
+                raise ValueError(f"{self.kind} {'needs' if key in needed else 'takes no'} {key}")
+        if self.kind == "heatmap" and (self.by or self.log or isinstance(self.y, list)):
+            raise ValueError("a heatmap takes one axis for each of x and y, and neither by nor log")
+        return self
+
+    def panels(self) -> list[str]:
+        return [self.y] if isinstance(self.y, str) else self.y or []
+
+
+class Sweep(Section):
+    grid: dict[str, Axis] = {}
+    seeds: list[Annotated[int, Field(ge=0)]] | None = Field(
+        default=None, min_length=1, description="By default, the spec's one seed."
+    )
+    columns: list[str] | None = Field(default=None, description="The Markdown table's metrics.")
+    figures: dict[FileName, Figure] = {}
+
+    @field_validator("grid")
+    @classmethod
+    def _has_usable_axes(cls, grid: dict[str, Axis]) -> dict[str, Axis]:
+        for name, axis in grid.items():
+            if name in RESERVED:
+                hint = "; list seeds under sweep.seeds" if name == "seed" else ""
+                raise ValueError(f"an axis cannot be named {name!r}{hint}")
+            if not axis:
+                raise ValueError(f"the axis {name!r} is empty")
+        return grid
+
 
 Name: TypeAlias = str | int | list[str | int]
 

@@ -13,8 +13,8 @@ from pgmbm.backends.numba.exact.orders import BitGraph
 from pgmbm.infer import exact
 from pgmbm.ir.greedy_order import eliminate_greedily
 from pgmbm.ir.parameters import parameters
-from tests.test_exact import close, engine_for
-from tests.test_exact_cases import NO_ROW, answers, grid
+from tests.infer.test_exact import close, engine_for
+from tests.infer.test_exact_cases import NO_ROW, answers, grid
 
 
 def tangle(n, n_edges, seed):

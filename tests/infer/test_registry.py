@@ -87,7 +87,7 @@ def test_a_new_method_serves_the_queries_that_it_can_answer_and_no_other(uniform
 
 
 def test_auto_takes_the_first_method_that_answers(uniform, monkeypatch):
-    monkeypatch.delitem(METHODS, "ais")
+    monkeypatch.setattr("pgmbm.infer.registry.METHODS", {"uniform": uniform} | METHODS)
     clique = pgmbm.Model.from_terms({(i, j): 0.01 for i in range(30) for j in range(i)})
     program = pgmbm.compile(clique, backend="scipy", budget=Budget(seconds=1e-6))
     assert program.log_partition(rng=0).method == "uniform"
@@ -126,7 +126,8 @@ def test_a_stored_sweep_that_gave_an_exact_method_chains_keeps_its_cells(monkeyp
     stored["origin"]["evaluate"][0]["log_z"]["chains"] = 8
     record.write_text(json.dumps(stored))
 
-    old = spec | {"version": 1, "evaluate": [{"log_z": {"method": "exact", "chains": 8}}]}
+    old = spec | {"evaluate": [{"log_z": {"method": "exact", "chains": 8}}]}
+    Path("old.json").write_text(json.dumps(old))  # with no version, a file is of the first
     monkeypatch.delattr("pgmbm.spec.sweeps.run.run_cell")
     with pytest.warns(PgmbmWarning, match="no effect with method 'exact'"):
-        assert pgmbm.sweep(old, out="sweep").cells == first.cells
+        assert pgmbm.sweep("old.json", out="sweep").cells == first.cells

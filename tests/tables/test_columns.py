@@ -15,8 +15,7 @@ import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning, passes
 from pgmbm.cli import app
 from pgmbm.spec.data import load_data
-from pgmbm.spec.document import parse_yaml
-from pgmbm.spec.parse import parse
+from pgmbm.spec.parse import parse, parse_yaml
 from tests.surveys import LEFT_OUT, survey
 from tests.test_docs import ROOT, blocks
 

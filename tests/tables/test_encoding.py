@@ -11,7 +11,7 @@ from scipy import sparse, stats
 
 import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning
-from pgmbm.spec.data_schema import ColumnType
+from pgmbm.spec.schema import ColumnType
 from pgmbm.tables.cells import Cells, as_cells
 from pgmbm.tables.encoding.guessing import CODECS
 from pgmbm.tables.encoding.rows import encode

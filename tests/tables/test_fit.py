@@ -12,8 +12,7 @@ import pgmbm
 from pgmbm.cli import app
 from pgmbm.ir.units import Group, Unit, Units
 from pgmbm.spec import planning
-from pgmbm.spec.document import read
-from pgmbm.spec.parse import parse
+from pgmbm.spec.parse import parse, read
 from pgmbm.tables import recipes
 from pgmbm.tables.recipes import Shape
 from tests.surveys import LEFT_OUT, survey

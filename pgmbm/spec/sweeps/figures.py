@@ -13,7 +13,7 @@ from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
-from pgmbm.spec.sweep_schema import Figure, Sweep
+from pgmbm.spec.schema import Figure, Sweep
 from pgmbm.spec.sweeps.cells import describe, wanted
 from pgmbm.spec.sweeps.table import Row, is_number, metric_names
 from pgmbm.tables.models import load

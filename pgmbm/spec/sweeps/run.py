@@ -15,20 +15,21 @@ from pgmbm.io.files import check_folder, check_outputs, replacing
 from pgmbm.ir.arguments import as_path, flag, mapping
 from pgmbm.ir.errors import InvalidValueError, PgmbmError, unknown, warn
 from pgmbm.spec import outputs
-from pgmbm.spec.origin import input_files
+from pgmbm.spec.outputs import input_files
 from pgmbm.spec.parse import SpecSource
 from pgmbm.spec.sweeps import figures, table
 from pgmbm.spec.sweeps.cells import (
     Cell,
     Finished,
-    Plan,
+    Outcome,
+    Store,
+    SweepPlan,
     describe,
     plan,
     run_cell,
     run_on_worker,
     wanted,
 )
-from pgmbm.spec.sweeps.store import Outcome, Store
 
 _TABLES = ("table.csv", "cells.csv", "table.md")
 
@@ -139,7 +140,7 @@ def sweep(
     return SweepResult(rows, cell_records, markdown, len(failed), drawn)
 
 
-def _check_outputs(planned: Plan, store: Store, folder: Path) -> None:
+def _check_outputs(planned: SweepPlan, store: Store, folder: Path) -> None:
     names = [*_TABLES, *(f"{name}.png" for name in planned.sweep.figures)]
     inputs = {path for cell in planned.cells for path in input_files(cell.parsed().spec)}
     of_cells = (store.folder(cell) / name for cell in planned.cells for name in outputs.RESULTS)
@@ -188,7 +189,7 @@ def _outcomes(
 
 
 def _write_tables(
-    planned: Plan, outcomes: list[Outcome], folder: Path
+    planned: SweepPlan, outcomes: list[Outcome], folder: Path
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]], str]:
     rows = table.rows_of(outcomes)
     by_row, by_cell = table.row_records(rows), list(map(table.cell_record, outcomes))
@@ -200,7 +201,7 @@ def _write_tables(
     return by_row, by_cell, markdown
 
 
-def _draw(planned: Plan, outcomes: list[Outcome], folder: Path) -> list[Path]:
+def _draw(planned: SweepPlan, outcomes: list[Outcome], folder: Path) -> list[Path]:
     """A figure that cannot be drawn loses neither the table nor the others."""
     drawn = []
     for name, figure in planned.sweep.figures.items():

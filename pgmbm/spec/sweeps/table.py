@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pgmbm.io.spelling import protect
-from pgmbm.spec.sweeps.cells import Point, describe
-from pgmbm.spec.sweeps.store import Outcome
+from pgmbm.spec.sweeps.cells import Outcome, Point, describe
 
 _QUALIFIERS = ("_stderr", "_exact", "_warnings")
 

@@ -20,7 +20,7 @@ from pgmbm.ir.model import assemble
 from pgmbm.ir.parameters import mean_statistics, parameters
 from pgmbm.ir.units import Group, Units
 from pgmbm.lower.elimination import order
-from tests.test_exact import BACKENDS, METHODS, check_queries, close, engine_for
+from tests.infer.test_exact import BACKENDS, METHODS, check_queries, close, engine_for
 
 NO_ROW = np.empty((1, 0))
 FALSE_ALARM = 1e-6

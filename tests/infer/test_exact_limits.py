@@ -11,7 +11,7 @@ import pgmbm
 from pgmbm import Budget, BudgetError, Model, Unit
 from pgmbm.backends.scipy.exact.enumeration import Leaves
 from pgmbm.passes import Decimate
-from tests.test_exact_cases import bipartite, grid, on_edges, spins
+from tests.infer.test_exact_cases import bipartite, grid, on_edges, spins
 
 QUERIES = {
     "log_partition": lambda program: program.log_partition(method="exact").value,

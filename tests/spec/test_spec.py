@@ -9,13 +9,12 @@ import pytest
 import pgmbm
 from pgmbm import PgmbmError, State, passes
 from pgmbm.passes.registry import PASSES
-from pgmbm.spec.document import read
-from pgmbm.spec.parse import anchored, parse
+from pgmbm.spec.parse import anchored, parse, read
 from pgmbm.spec.schema import json_schema
 from pgmbm.tables.datasets import DATASETS
 from tests.machines import prototypes
 
-SPECS = sorted((Path(__file__).parents[1] / "specs").rglob("*.yaml"))
+SPECS = sorted((Path(__file__).parents[2] / "specs").rglob("*.yaml"))
 SWEEPS = [path for path in SPECS if "sweep" in read(path).content]
 
 YAML = """\
@@ -271,7 +270,7 @@ def stand_in_data(monkeypatch):
             rng.normal(size=shape) if name in ("music", "normal") else rng.integers(2, size=shape)
         )
 
-    for module in ("sources", "sweeps.store"):
+    for module in ("data", "sweeps.cells"):
         monkeypatch.setattr(f"pgmbm.spec.{module}.load_dataset", load)
 
 
