@@ -65,12 +65,32 @@ def run(
     executor: "Executor | None" = None,
     progress: bool | None = None,
 ) -> Result:
-    """Run a spec file, or a mapping of the same content. `overrides` has dotted keys.
+    """Build, train and evaluate what a spec describes. See docs/specs.md.
 
-    With `out`, write model.npz, metrics.json, the resolved spec.yaml and report.html there once
-    all is done. Training keeps a checkpoint there, from which `resume` goes on. The results of
-    another spec or other data are replaced only with `overwrite`. Evaluations run on `executor` if
-    one is given, and so does training that has `parts`.
+    Parameters
+    ----------
+    spec
+        A YAML, TOML or JSON file, or a mapping of the same content.
+    overrides
+        {dotted key: value}, such as {"train.epochs": 5}.
+    out
+        A folder for model.npz, metrics.json, the resolved spec.yaml and report.html, which are
+        written once all is done. Training keeps a checkpoint there.
+    resume
+        Go on from that checkpoint.
+    overwrite
+        Replace the results of another spec or other data in `out`.
+    executor
+        Workers for the evaluations, and for training that has `parts`.
+    progress
+        Whether training shows its progress.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> spec = {"model": {"terms": [{"units": ["a", "b"], "weight": 1}]}, "evaluate": ["log_z"]}
+    >>> round(pgmbm.run(spec).metrics["log_z"], 2)
+    1.74
     """
     check_executor(executor)
     parsed, folder, overwrite = parse(spec, overrides), None, flag("overwrite", overwrite)
