@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -23,8 +24,8 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.unit_types import Binary, UnitType, type_named
-from pgmbm.ir.units import Group, Unit, Units
+from pgmbm.ir.unit_types import Binary, UnitType
+from pgmbm.ir.units import Group, Unit, Units, type_named
 from pgmbm.passes import XBM, Dense, FixProb
 from pgmbm.program import Program, compile
 from pgmbm.train.options import with_ignored_reset
@@ -157,6 +158,7 @@ def require_two_layers(model: Model) -> None:
 _RATE_SHARES = {"binary": 1.0, "spin": 0.25, "gaussian": 0.05}
 
 
+@dataclass(eq=False, repr=False)
 class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BoltzmannEstimator):  # type: ignore[misc]
     """A restricted Boltzmann machine, dense or sparse, with the interface of `BernoulliRBM`.
 
@@ -180,32 +182,18 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
     model_, history_, n_iter_ : the `pgmbm.Model`, its training history, and the epochs run
     """
 
-    def __init__(
-        self,
-        n_components: int = 256,
-        *,
-        learning_rate: float = 0.1,
-        batch_size: int = 10,
-        n_iter: int = 10,
-        verbose: int = 0,
-        random_state: Any = None,
-        topology: Any = "dense",
-        visible: str = "auto",
-        train_options: Mapping[str, Any] | None = None,
-        backend: str = "auto",
-        threads: int | None = None,
-    ) -> None:
-        self.n_components = n_components
-        self.learning_rate = learning_rate
-        self.batch_size = batch_size
-        self.n_iter = n_iter
-        self.verbose = verbose
-        self.random_state = random_state
-        self.topology = topology
-        self.visible = visible
-        self.train_options = train_options
-        self.backend = backend
-        self.threads = threads
+    n_components: int = 256
+    _: KW_ONLY
+    learning_rate: float = 0.1
+    batch_size: int = 10
+    n_iter: int = 10
+    verbose: int = 0
+    random_state: Any = None
+    topology: Any = "dense"
+    visible: str = "auto"
+    train_options: Mapping[str, Any] | None = None
+    backend: str = "auto"
+    threads: int | None = None
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Train afresh by PCD with a centred gradient, momentum and a rate that falls to 0."""
@@ -325,6 +313,7 @@ def _type_of(X: Any) -> str:
     return "spin" if abs(X).min() == abs(X).max() == 1 else "gaussian"
 
 
+@dataclass(eq=False, repr=False)
 class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[misc]
     """Features are input units and the class is one categorical unit, joined by hidden units.
 
@@ -350,30 +339,17 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
     model_, history_, n_iter_ : the `pgmbm.Model`, its training history, and the epochs run
     """
 
-    def __init__(
-        self,
-        n_components: int = 64,
-        *,
-        learning_rate: float = 0.05,
-        batch_size: int = 50,
-        n_iter: int = 30,
-        verbose: int = 0,
-        random_state: Any = None,
-        topology: Any = "dense",
-        train_options: Mapping[str, Any] | None = None,
-        backend: str = "auto",
-        threads: int | None = None,
-    ) -> None:
-        self.n_components = n_components
-        self.learning_rate = learning_rate
-        self.batch_size = batch_size
-        self.n_iter = n_iter
-        self.verbose = verbose
-        self.random_state = random_state
-        self.topology = topology
-        self.train_options = train_options
-        self.backend = backend
-        self.threads = threads
+    n_components: int = 64
+    _: KW_ONLY
+    learning_rate: float = 0.05
+    batch_size: int = 50
+    n_iter: int = 30
+    verbose: int = 0
+    random_state: Any = None
+    topology: Any = "dense"
+    train_options: Mapping[str, Any] | None = None
+    backend: str = "auto"
+    threads: int | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Maximise the log-probability of the labels, given the features."""

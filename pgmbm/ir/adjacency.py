@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -40,3 +40,14 @@ def primal_edges(model: Model) -> Array:
 def are_independent(model: Model, mask: Array) -> bool:
     """Whether no factor holds two of the units under this mask."""
     return all(count_in_rows(mask, scopes).max() <= 1 for scopes in unit_scopes(model))
+
+
+def adjacency_matrix(edges: Array, n_nodes: int) -> Any:
+    """The symmetric boolean CSR array of (n, 2) edges."""
+    from scipy import sparse
+
+    dtype = np.int32 if n_nodes < 2**31 else np.int64
+    ends = tuple(edges.T.astype(dtype, order="C"))
+    half = sparse.csr_array((np.ones(len(edges), bool), ends), shape=(n_nodes, n_nodes))
+    del edges, ends
+    return half + half.T

@@ -15,8 +15,19 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.expressions import as_weights
 from pgmbm.ir.factors import Factors, row_keys
 from pgmbm.ir.terms import slot_of
-from pgmbm.ir.unit_types import type_named, types_by_name
-from pgmbm.ir.units import ROLES, Group, Label, Role, State, Unit, Units, as_label, slot_choices
+from pgmbm.ir.units import (
+    ROLES,
+    Group,
+    Label,
+    Role,
+    State,
+    Unit,
+    Units,
+    as_label,
+    slot_choices,
+    type_named,
+    types_by_name,
+)
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model

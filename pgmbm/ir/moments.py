@@ -1,5 +1,6 @@
 """The means and variances of the columns of data, without a copy of it."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +30,7 @@ def slot_rates(columns: Units, rows: Rows, row_weights: Array) -> Array:
 
     values = LazyRows(len(rows), slots) if columns.is_one_hot.any() else rows
     if is_real.any() or isinstance(values, SparseRows):
-        _, mean, variance = _moments(values, row_weights)
+        _, mean, variance = column_moments(values, row_weights)
     else:
         mean, variance = _means(values, row_weights), np.zeros(len(is_real))
     mean = np.where(is_real, mean, mean.clip(-1, 1))  # rounding may overshoot
@@ -39,7 +40,7 @@ def slot_rates(columns: Units, rows: Rows, row_weights: Array) -> Array:
 def column_deviations(columns: Units, data: Any) -> Array:
     """The standard deviation of each column's values as they stand. NaN cells are skipped."""
     rows = as_streamed(columns, data, "observed")
-    mass, _, variance = _moments(rows, np.broadcast_to(1.0, len(rows)))
+    mass, _, variance = column_moments(rows)
     if not mass.any():
         raise InvalidValueError("the data holds no values")
     if len(bad := np.flatnonzero((mass > 0) & ~np.isfinite(variance))):
@@ -52,60 +53,71 @@ def _means(rows: Rows, weights: Array) -> Array:
     dtype = np.result_type(rows.dtype, np.float32)
     mass, sums = np.zeros((2, rows.shape[1]))
     for some, chunk in cached_chunks(rows):
-        shares, values = weights[some].astype(dtype), chunk.astype(dtype, copy=False)
-        if np.isnan(found := shares @ values).any():
-            mass += shares @ ~np.isnan(values)
-            sums += shares @ np.nan_to_num(values)
+        own, values = weights[some].astype(dtype), chunk.astype(dtype, copy=False)
+        if np.isnan(found := own @ values).any():
+            mass += own @ ~np.isnan(values)
+            sums += own @ np.nan_to_num(values)
         else:
-            mass += shares.sum(dtype=float)
+            mass += own.sum(dtype=float)
             sums += found
     return sums / np.where(mass > 0, mass, np.nan)
 
 
-def _moments(rows: Rows, weights: Array) -> Moments:
+def column_moments(rows: Rows, weights: Array | None = None) -> Moments:
+    """Of dense, lazy or sparse (rows, columns), under (rows,) sample weights. NaN is skipped."""
+    weights = np.broadcast_to(1.0, len(rows)) if weights is None else weights
     with np.errstate(invalid="ignore", over="ignore"):
         if isinstance(rows, SparseRows):
             mass, mean, variance = _sparse_moments(rows, weights)
         else:
-            mass, mean, variance = _dense_moments(rows, weights)
-        # The mean of a constant column is rounded, which leaves a trace that is no variation.
-        is_trace = np.isfinite(variance) & (np.sqrt(variance) <= 1e-10 * np.abs(mean))
-    return Moments(mass, mean, np.where(is_trace, 0.0, variance))
+            parts = (_dense_moments(rows[some], weights[some]) for some in row_chunks(*rows.shape))
+            mass, mean, variance = pooled(parts, rows.shape[1])
+        # Rounding the mean of a constant column leaves a tiny variance, which must count as 0.
+        is_constant = np.isfinite(variance) & (np.sqrt(variance) <= 1e-10 * np.abs(mean))
+    return Moments(mass, mean, np.where(is_constant, 0.0, variance))
 
 
-def _dense_moments(rows: Rows, weights: Array) -> Moments:
-    """By the pairwise update of Chan, Golub and LeVeque, which a large mean does not upset."""
-    masses, means, squares = np.zeros((3, rows.shape[1]))
-    for some in row_chunks(*rows.shape):
-        chunk, shares = rows[some].astype(np.float64), weights[some, None]
-        is_missing = np.isnan(chunk)
-        chunk[is_missing] = 0
-        mass = shares[:, 0] @ ~is_missing if is_missing.any() else shares.sum()
-        mean = (shares * chunk).sum(axis=0) / np.where(mass > 0, mass, 1)
-        chunk -= mean
-        chunk[is_missing] = 0
-        share = mass / np.where(masses + mass > 0, masses + mass, 1)
-        own = np.einsum("ij,ij->j", shares * chunk, chunk)
-        squares += own + (mean - means) ** 2 * masses * share
-        means += (mean - means) * share
+def pooled(parts: Iterable[Moments], width: int) -> Moments:
+    """The moments of several sets of rows together.
+
+    This is the pairwise update of Chan, Golub and LeVeque, which a large mean does not upset.
+    """
+    masses, means, squares = np.zeros((3, width))
+    for mass, mean, variance in parts:
+        shift, own = np.where(mass > 0, [mean - means, mass * variance], 0)
+        fraction = mass / np.where(masses + mass > 0, masses + mass, 1)
+        squares += own + shift**2 * masses * fraction
+        means += shift * fraction
         masses += mass
-    return Moments(masses, np.where(masses > 0, means, np.nan), squares / masses)
+    with np.errstate(invalid="ignore"):
+        return Moments(masses, np.where(masses > 0, means, np.nan), squares / masses)
+
+
+def _dense_moments(rows: Array, weights: Array) -> Moments:
+    chunk = rows.astype(np.float64)
+    is_missing = np.isnan(chunk)
+    chunk[is_missing] = 0
+    mass = weights @ ~is_missing if is_missing.any() else np.full(chunk.shape[1], weights.sum())
+    mean = (weights[:, None] * chunk).sum(axis=0) / mass
+    chunk -= mean
+    chunk[is_missing] = 0
+    return Moments(mass, mean, np.einsum("ij,ij->j", weights[:, None] * chunk, chunk) / mass)
 
 
 def _sparse_moments(rows: SparseRows, weights: Array) -> Moments:
     width = rows.shape[1]
     n_stored, stored, given, sums, squares = np.zeros((5, width))
     for first, column, values in rows.entries():
-        shares, is_given = weights[rows.rows_of(first, len(values))], ~np.isnan(values)
+        own, is_given = weights[rows.rows_of(first, len(values))], ~np.isnan(values)
         n_stored += np.bincount(column, minlength=width)
-        stored += np.bincount(column, shares, width)
-        given += np.bincount(column, shares * is_given, width)
-        sums += np.bincount(column, np.where(is_given, shares * values, 0), width)
+        stored += np.bincount(column, own, width)
+        given += np.bincount(column, own * is_given, width)
+        sums += np.bincount(column, np.where(is_given, own * values, 0), width)
     zeros = np.where(n_stored < len(rows), np.maximum(weights.sum() - stored, 0), 0)
     mass = given + zeros
     mean = sums / mass
     for first, column, values in rows.entries():
         distances = np.where(np.isnan(values), 0, values - mean[column])
-        shares = weights[rows.rows_of(first, len(values))]
-        squares += np.bincount(column, shares * distances**2, width)
+        own = weights[rows.rows_of(first, len(values))]
+        squares += np.bincount(column, own * distances**2, width)
     return Moments(mass, mean, (squares + zeros * mean**2) / mass)

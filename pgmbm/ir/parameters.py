@@ -6,8 +6,9 @@ x^2 for each modelled Gaussian, whose parameter is -1 / (2 sigma^2).
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -49,21 +50,17 @@ def with_parameters(model: Model, vector: Array) -> Model:
 
 def mean_statistics(model: Model, states: Array, weights: Array | None = None) -> Array:
     """The mean of statistics(x) over (rows, units) states, or its sum under `weights`."""
-    units = model.units
+    gaussians = model.units.gaussians
     if weights is None:
         weights = np.full(len(states), 1 / len(states))
-    total = np.zeros(model.n_parameters + len(units.gaussians))
+    total = np.zeros(model.n_parameters + len(gaussians))
     parts, squares = split(model, total)
-    widest = max([units.n_slots, *(group.index.size for group in model.factor_groups)])
-    for rows in row_chunks(len(states), widest):
-        chunk, weight = np.asarray(states[rows], np.float64), weights[rows]
-        slot_values = np.ascontiguousarray(units.slot_values(chunk).T)
+    for rows, chunk, slot_values, entries in _in_chunks(model, states):
         for group, part in zip(model.products.values(), parts, strict=False):
-            part += products_at(slot_values, group.index) @ weight
-        numbers = units.state_numbers(chunk).T
-        for group, part in zip(model.table_groups, parts[len(model.products) :], strict=True):
-            np.add.at(part, (np.arange(len(group))[:, None], *numbers[group.index.T]), weight)
-        squares += weight @ chunk[:, units.gaussians] ** 2
+            part += products_at(slot_values, group.index) @ weights[rows]
+        for at, part in zip(entries, parts[len(model.products) :], strict=True):
+            np.add.at(part, at, weights[rows])
+        squares += weights[rows] @ chunk[:, gaussians] ** 2
     return total
 
 
@@ -79,18 +76,23 @@ def products_at(slot_values: Array, index: Array) -> Array:
 
 def energies(model: Model, states: Array) -> Array:
     """E of each of the (rows, units) states, which are taken to be valid."""
+    units, found = model.units, np.empty(len(states))
+    for rows, chunk, slot_values, entries in _in_chunks(model, states):
+        total = model.offset - ((chunk / units.sigma)[:, units.gaussians] ** 2).sum(axis=1) / 2
+        for group in model.products.values():
+            total += group.weights @ products_at(slot_values, group.index)
+        for at, group in zip(entries, model.table_groups, strict=True):
+            total += group.weights[at].sum(axis=0)
+        found[rows] = 0.0 - total
+    return found
+
+
+def _in_chunks(model: Model, states: Array) -> Iterator[tuple[slice, Array, Array, list[Any]]]:
+    """Some rows, their values, their (slots, rows) values, and the entries they pick in tables."""
     units = model.units
-    found = np.empty(len(states))
     widest = max([units.n_slots, *(group.index.size for group in model.factor_groups)])
     for rows in row_chunks(len(states), widest):
         chunk = np.asarray(states[rows], np.float64)
-        slot_values = np.ascontiguousarray(units.slot_values(chunk).T)
-        score = model.offset - ((chunk / units.sigma)[:, units.gaussians] ** 2).sum(axis=1) / 2
-        for group in model.products.values():
-            score += group.weights @ products_at(slot_values, group.index)
         numbers = units.state_numbers(chunk).T
-        for group in model.table_groups:
-            entries = (np.arange(len(group))[:, None], *numbers[group.index.T])
-            score += group.weights[entries].sum(axis=0)
-        found[rows] = 0.0 - score
-    return found
+        entries = [(np.arange(len(g))[:, None], *numbers[g.index.T]) for g in model.table_groups]
+        yield rows, chunk, np.ascontiguousarray(units.slot_values(chunk).T), entries

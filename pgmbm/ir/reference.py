@@ -16,8 +16,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.model import Model
 from pgmbm.ir.terms import Scope
-from pgmbm.ir.unit_types import type_named
-from pgmbm.ir.units import Label, State, Unit
+from pgmbm.ir.units import Label, State, Unit, type_named
 
 MAX_STATES = 2**22
 

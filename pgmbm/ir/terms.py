@@ -60,7 +60,7 @@ def member_at(units: Units, slot: int) -> Label | State:
     """The inverse of `slot_of`."""
     index = units.slot_unit[slot]
     if units.is_one_hot[index]:
-        return State(units.label(index), int(slot - units.first_slot[index]))
+        return State(units.label(index), int(units.slot_state[slot]))
     return units.label(index)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmbm.ir.adjacency import primal_edges
+from pgmbm.ir.adjacency import adjacency_matrix, primal_edges
 from pgmbm.ir.arguments import Array, Seed, generator
 from pgmbm.ir.model import Model, require_model
 from pgmbm.ir.rows import row_chunks
@@ -177,17 +177,6 @@ class PathLengths(NamedTuple):
     connected: float
     #: Whether every node was a source, or only a random sample.
     exact: bool
-
-
-def adjacency_matrix(edges: Array, n_nodes: int) -> Any:
-    """The symmetric boolean CSR array of (n, 2) edges."""
-    from scipy import sparse
-
-    dtype = np.int32 if n_nodes < 2**31 else np.int64
-    ends = tuple(edges.T.astype(dtype, order="C"))
-    half = sparse.csr_array((np.ones(len(edges), bool), ends), shape=(n_nodes, n_nodes))
-    del edges, ends
-    return half + half.T
 
 
 def path_lengths(

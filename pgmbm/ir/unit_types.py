@@ -19,7 +19,6 @@ from typing import ClassVar
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.errors import one_of
 
 # Fewer draws would not repay the extra calls of `_bits`.
 _MANY = 2**14
@@ -35,7 +34,7 @@ class Kind(IntEnum):
 
 
 class UnitType(ABC):
-    """To add a type, subclass this or one of its subclasses, and list it in `UNIT_TYPES`."""
+    """To add a type, subclass this or one of its subclasses, and list it in `units.UNIT_TYPES`."""
 
     #: As in `Unit(type=...)`.
     name: ClassVar[str]
@@ -216,23 +215,3 @@ class Categorical(UnitType):
 
 def _one_hot(states: Array, like: Array) -> Array:
     return (states[:, None] == np.arange(like.shape[1])[:, None]).astype(like.dtype)
-
-
-UNIT_TYPES: dict[int, UnitType] = {
-    Binary.code: Binary(),
-    Spin.code: Spin(),
-    Gaussian.code: Gaussian(),
-    Categorical.code: Categorical(),
-}
-
-
-def types_by_name() -> dict[str, UnitType]:
-    return {each.name: each for each in UNIT_TYPES.values()}
-
-
-def type_named(name: str) -> UnitType:
-    for each in UNIT_TYPES.values():
-        if each.name == name:
-            return each
-    known = types_by_name()
-    return known[one_of("unit type", name, known)]

@@ -14,11 +14,32 @@ import numpy as np
 from pgmbm.ir.arguments import Array, positive, read_only, whole
 from pgmbm.ir.errors import InvalidValueError, one_of, unknown
 from pgmbm.ir.indexing import runs
-from pgmbm.ir.unit_types import UNIT_TYPES, UnitType, type_named
+from pgmbm.ir.unit_types import Binary, Categorical, Gaussian, Spin, UnitType
 
 Label: TypeAlias = str | int | tuple[Any, ...]
 #: A label, a group's name, a role, or a list of those.
 Selection: TypeAlias = Label | Sequence[Label]
+
+
+#: Every type of unit, by its code. A new type needs a line here and nowhere else.
+UNIT_TYPES: dict[int, UnitType] = {
+    Binary.code: Binary(),
+    Spin.code: Spin(),
+    Gaussian.code: Gaussian(),
+    Categorical.code: Categorical(),
+}
+
+
+def types_by_name() -> dict[str, UnitType]:
+    return {each.name: each for each in UNIT_TYPES.values()}
+
+
+def type_named(name: str) -> UnitType:
+    for each in UNIT_TYPES.values():
+        if each.name == name:
+            return each
+    known = types_by_name()
+    return known[one_of("unit type", name, known)]
 
 
 class Role(IntEnum):
@@ -201,13 +222,17 @@ class Units(Mapping[Label, Unit]):
     @cached_property
     def types(self) -> tuple[UnitType, ...]:
         """The types that occur, each once."""
-        return tuple(each for code, each in UNIT_TYPES.items() if (self.kind == int(code)).any())
+        return tuple(each for each in UNIT_TYPES.values() if self.is_of(each).any())
+
+    def is_of(self, unit_type: UnitType) -> Array:
+        """The mask of the units of this type."""
+        return self.kind == int(unit_type.code)
 
     def _where(self, holds: Callable[[UnitType], bool]) -> Array:
         """The mask of the units whose type answers yes."""
         mask = np.zeros(len(self), bool)
         for each in filter(holds, UNIT_TYPES.values()):
-            mask |= self.kind == int(each.code)
+            mask |= self.is_of(each)
         read_only(mask)
         return mask
 
@@ -324,6 +349,12 @@ class Units(Mapping[Label, Unit]):
     def slot_unit(self) -> Array:
         return np.repeat(np.arange(len(self)), self.width)
 
+    @cached_property
+    def slot_state(self) -> Array:
+        """The state of its unit in which each slot is 1. A real unit's slot counts as state 1."""
+        within = np.arange(self.n_slots) - self.first_slot[self.slot_unit]
+        return np.where(self.is_one_hot[self.slot_unit], within, 1)
+
     @property
     def n_slots(self) -> int:
         return len(self.slot_unit)
@@ -349,8 +380,7 @@ class Units(Mapping[Label, Unit]):
         """(rows, units) values -> (rows, slots) float64."""
         values = np.asarray(states, np.float64)[:, self.slot_unit]
         indicators = np.flatnonzero(self.is_one_hot[self.slot_unit])
-        state = indicators - self.first_slot[self.slot_unit[indicators]]
-        values[:, indicators] = values[:, indicators] == state
+        values[:, indicators] = values[:, indicators] == self.slot_state[indicators]
         return values
 
     def slot_variances(self, means: Array) -> Array:
@@ -361,9 +391,7 @@ class Units(Mapping[Label, Unit]):
         """The inverse of `slot_values`."""
         if not self.is_one_hot.any():
             return slot_values
-        state = np.arange(self.n_slots) - self.first_slot[self.slot_unit]
-        scale = np.where(self.is_one_hot[self.slot_unit], state, 1)
-        return np.add.reduceat(slot_values * scale, self.first_slot, axis=1)
+        return np.add.reduceat(slot_values * self.slot_state, self.first_slot, axis=1)
 
     def state_numbers(self, states: Array) -> Array:
         """(..., units) values -> positions along a table's axes. Spin -1 is 0, as are Gaussians."""
@@ -383,10 +411,3 @@ def slot_choices(units: Units, scopes: Array) -> tuple[Array, Array]:
         index, source = np.repeat(index, widths, axis=0), np.repeat(source, widths)
         index[:, column] = units.slots(members)
     return index, source
-
-
-def slot_profiles(units: Units, slots: Array, n_states: int) -> Array:
-    """(slots, n_states) integers: each slot's value in each state of its discrete unit."""
-    owner = units.slot_unit[slots]
-    is_on_at = np.where(units.is_one_hot[owner], slots - units.first_slot[owner], 1)
-    return np.where(np.arange(n_states) == is_on_at[:, None], 1, units.low[owner, None])

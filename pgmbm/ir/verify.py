@@ -14,8 +14,7 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors, is_ordered
 from pgmbm.ir.indexing import count_in_rows, rows_ascend
 from pgmbm.ir.terms import product_scopes, table_scopes
-from pgmbm.ir.unit_types import UNIT_TYPES
-from pgmbm.ir.units import Role, Units
+from pgmbm.ir.units import UNIT_TYPES, Role, Units
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model

@@ -13,8 +13,8 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.indexing import runs
-from pgmbm.ir.moments import column_deviations
-from pgmbm.ir.rows import Rows, SparseRows, chunks, row_chunks
+from pgmbm.ir.moments import Moments, column_deviations, column_moments, pooled
+from pgmbm.ir.rows import Rows, SparseRows, chunks, row_chunks, sparse_rows
 from pgmbm.ir.units import Units
 
 Measure: TypeAlias = Literal["correlation", "mutual_information"]
@@ -161,7 +161,8 @@ class Features(ABC):
         #: Each unit's first feature, and each feature's unit.
         self.first = np.cumsum(self._width) - self._width
         self.owner = np.repeat(np.arange(len(chosen)), self._width)
-        self.mean, deviation = self._moments()
+        _, mean, variance = pooled(self._moments(), len(self.owner))
+        self.mean, deviation = np.nan_to_num(mean), np.sqrt(np.nan_to_num(variance))
         is_live = self.varies[self.owner] & (deviation > 0)
         self.deviation = np.where(is_live, deviation, 0.0)
         self._scale = is_live / np.where(is_live, deviation, 1.0)
@@ -174,8 +175,8 @@ class Features(ABC):
         """(len(some), features)"""
 
     @abstractmethod
-    def _moments(self) -> tuple[Array, Array]:
-        """Each feature's mean and standard deviation."""
+    def _moments(self) -> Iterator[Moments]:
+        """The features' moments in each part of the rows."""
 
 
 class _Dense(Features):
@@ -198,16 +199,8 @@ class _Dense(Features):
             values[:, indicators] = np.where(np.isnan(codes), np.nan, codes == states)
             yield values
 
-    def _moments(self) -> tuple[Array, Array]:
-        counts, sums, squares = np.zeros((3, len(self.owner)))
-        for values in self._values():
-            is_given = ~np.isnan(values)
-            counts += is_given.sum(axis=0)
-            sums += values.sum(axis=0, where=is_given)
-        mean = sums / np.maximum(counts, 1)
-        for values in self._values():
-            squares += np.square(values - mean).sum(axis=0, where=~np.isnan(values))
-        return mean, np.sqrt(squares / np.maximum(counts, 1))
+    def _moments(self) -> Iterator[Moments]:
+        return map(column_moments, self._values())
 
 
 class _Sparse(Features):
@@ -234,16 +227,8 @@ class _Sparse(Features):
             part.data[is_missing] = self.mean[part.indices[is_missing]]
             yield part, part.T.tocsr()
 
-    def _moments(self) -> tuple[Array, Array]:
-        size = len(self.owner)
-        gaps, sums, squares = np.zeros((3, size))
-        for part in self._parts():
-            values = np.nan_to_num(part.data)
-            gaps += np.bincount(part.indices, np.isnan(part.data), size)
-            sums += np.bincount(part.indices, values, size)
-            squares += np.bincount(part.indices, values**2, size)
-        mean, square = np.array([sums, squares]) / np.maximum(len(self._rows) - gaps, 1)
-        return mean, np.sqrt(np.maximum(square - mean**2, 0))
+    def _moments(self) -> Iterator[Moments]:
+        return (column_moments(sparse_rows(part)) for part in self._parts())
 
     def _parts(self) -> Iterator[Any]:
         """(some rows, features) as CSR, with NaN in every feature of a missing value."""

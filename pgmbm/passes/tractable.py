@@ -16,13 +16,12 @@ from pgmbm.ir.adjacency import are_independent
 from pgmbm.ir.arguments import Array, Seed, generator, whole
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import BudgetError, InvalidValueError
-from pgmbm.ir.factors import Factors, rows_in
+from pgmbm.ir.factors import Factors, rows_in, table_products
 from pgmbm.ir.greedy_order import eliminate_greedily
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.rows import Rows, columns_of
 from pgmbm.ir.units import Role, Units
 from pgmbm.passes.base import check_budget
-from pgmbm.passes.basis import table_products
 from pgmbm.passes.topology import Topology, add_products
 
 #: Every pair of states is counted, in a few dense matrices.
@@ -97,8 +96,7 @@ class Tractable(Topology):
         values = np.zeros((len(units), columns.n_rows), np.min_scalar_type(units.n_states.max()))
         values[visible], values[hub] = columns.states, columns.clusters
         owners = units.slot_unit
-        state = np.arange(units.n_slots) - units.first_slot[owners]
-        is_on = values[owners] == np.where(units.is_one_hot[owners], state, 1)[:, None]
+        is_on = values[owners] == units.slot_state[:, None]
         found = [(np.empty((0, 3), np.int64), np.empty(0))]
         for column, unit in enumerate(visible if self.triples else ()):
             others = units.slots(np.concatenate([visible[bags.later(column)], hub]))

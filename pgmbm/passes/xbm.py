@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.ir.adjacency import adjacency_matrix
 from pgmbm.ir.arguments import Array, Seed, flag, generator, positive, share, whole
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.indexing import are_among, distinct, runs
 from pgmbm.ir.model import Model
 from pgmbm.ir.moments import column_deviations
-from pgmbm.ir.topology import adjacency_matrix, path_lengths
+from pgmbm.ir.topology import path_lengths
 from pgmbm.ir.units import Units
 from pgmbm.passes.base import check_budget
 from pgmbm.passes.topology import Between, Block, Layered, draw_ranks, pair_blocks, pairs_at

@@ -17,6 +17,7 @@ from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.data import is_named
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
+from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.units import Role, Units
 from pgmbm.report.rows import some_rows
 from pgmbm.train.history import History
@@ -124,15 +125,16 @@ def plot_moments(
     require(Model, model)
     one_of("order", order, (1, 2))
     columns = model.units.take(model.units.observed)
-    observed, drawn = (_slots(columns, some_rows(model, rows)) for rows in (data, samples))
+    sides = [some_rows(model, rows) for rows in (data, samples)]
+    rates = [slot_rates(columns, rows, np.ones(len(rows))) for rows in sides]
     if order == 1:
-        name, points = "mean", (_means(observed), _means(drawn))
+        name, points = "mean", (rates[0][:, 0], rates[1][:, 0])
     else:
-        varied = np.flatnonzero(_variances(columns, observed) > 1e-12)
+        varied = np.flatnonzero(rates[0][:, 1] > 1e-12)
         chosen = np.sort(np.random.default_rng(0).permutation(varied)[:_MOST_CORRELATED])
         owner = columns.slot_unit[chosen]
         pairs = owner[:, None] < owner
-        first, second = (_correlations(columns, x, chosen)[pairs] for x in (observed, drawn))
+        first, second = (_correlations(columns, sides[i], rates[i], chosen)[pairs] for i in (0, 1))
         name, points = "correlation", (first, second)
     is_known = np.isfinite(points).all(axis=0)
     if not is_known.any():
@@ -146,26 +148,10 @@ def plot_moments(
     return ax
 
 
-def _slots(columns: Units, rows: Array) -> Array:
-    return np.where(np.isnan(rows)[:, columns.slot_unit], np.nan, columns.slot_values(rows))
-
-
-def _means(values: Array) -> Array:
-    with np.errstate(invalid="ignore"):
-        return np.nansum(values, axis=0) / np.isfinite(values).sum(axis=0)
-
-
-def _variances(columns: Units, values: Array) -> Array:
-    """A grey level stands for a bit that is drawn from it, whose variance follows from its mean."""
-    means, is_real = _means(values), columns.is_real[columns.slot_unit]
-    of_states = columns.slot_variances(means)
-    return np.where(is_real, _means((values - means) ** 2), of_states)
-
-
-def _correlations(columns: Units, values: Array, chosen: Array) -> Array:
-    """Each over the rows that hold both columns; 0 for a column that never varies."""
-    deviations = np.sqrt(_variances(columns, values)[chosen].clip(min=1e-300))
-    scaled = (values[:, chosen] - _means(values[:, chosen])) / deviations
+def _correlations(columns: Units, rows: Array, rates: Array, chosen: Array) -> Array:
+    """Of the chosen slots, each pair over the rows that hold both; 0 if one never varies."""
+    values = np.where(np.isnan(rows)[:, columns.slot_unit], np.nan, columns.slot_values(rows))
+    scaled = (values[:, chosen] - rates[chosen, 0]) / np.sqrt(rates[chosen, 1].clip(min=1e-300))
     is_known, scaled = np.isfinite(scaled).astype(float), np.nan_to_num(scaled)
     with np.errstate(invalid="ignore"):
         return scaled.T @ scaled / (is_known.T @ is_known)
@@ -249,7 +235,7 @@ def guess_shape(model: Model, rows: Array | None) -> tuple[int, int] | None:
     """A square, if columns resemble those one line away; with no data, if they have no names."""
     units, pixels = model.units, pixel_units(model)
     side = math.isqrt(len(pixels))
-    if side < _SMALLEST_GUESS or side**2 != len(pixels) or np.ptp(units.kind[pixels]):
+    if side < _SMALLEST_GUESS or side**2 != len(pixels) or len(units.take(pixels).types) > 1:
         return None
     if rows is None:
         return None if is_named(units.take(pixels)) else (side, side)

@@ -251,7 +251,7 @@ def makeup_table(model: Model) -> Markup:
     units, rows = model.units, list[tuple[str, Any]]()
     for role_name, role in ROLES.items():
         for each in units.types:
-            if count := np.count_nonzero((units.role == role) & (units.kind == each.code)):
+            if count := np.count_nonzero((units.role == role) & units.is_of(each)):
                 rows.append((f"{role_name} {each.name} units", count))
     for order, group in model.products.items():
         rows.append(({1: "biases", 2: "pairs"}.get(order, f"products of {order}"), len(group)))

@@ -9,7 +9,8 @@ import pytest
 import pgmbm
 from pgmbm import Model, State, Unit
 from pgmbm.backends import BACKENDS, build, choose
-from pgmbm.ir.unit_types import UNIT_TYPES, Categorical, Kind
+from pgmbm.ir.unit_types import Categorical, Kind
+from pgmbm.ir.units import UNIT_TYPES
 from pgmbm.lower.plan import lower
 
 PACKAGE = Path(pgmbm.__file__).parent

@@ -18,10 +18,10 @@ from pgmbm.io.models.tokens import Tokens, read_tokens
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import BudgetError, FileError, InvalidValueError
-from pgmbm.ir.factors import Factors, row_keys
+from pgmbm.ir.factors import Factors, equal_rows, products_table
 from pgmbm.ir.model import Model, require_numeric
 from pgmbm.ir.unit_types import Binary, Categorical
-from pgmbm.ir.units import Group, Label, Role, Unit, Units, slot_profiles
+from pgmbm.ir.units import Group, Label, Role, Unit, Units
 
 _MAX_SCOPE = 32
 _MAX_WRITTEN_ENTRIES = 10**8
@@ -51,7 +51,7 @@ def read_model(path: FilePath) -> Model:
     firsts = _table_starts(tokens, int(starts[-1]), sizes) + 1
     tables = []
     for rows, index in scopes:
-        for alike, shape in _by_shape(n_states[index]):
+        for shape, alike in equal_rows(n_states[index]):
             positions = firsts[rows[alike], None] + np.arange(math.prod(shape))
             entries = _log_entries(tokens, positions).reshape(-1, *shape)
             tables.append(Factors.of(index[alike], entries))
@@ -109,12 +109,6 @@ def _table_starts(tokens: Tokens, first: int, sizes: Array) -> Array:
             remedy = "move it to a file of its own, for --evidence or load_evidence"
             raise tokens.error(end, f"expected {what}, but evidence follows; {remedy}")
     return starts
-
-
-def _by_shape(shapes: Array) -> Iterator[tuple[Array, tuple[int, ...]]]:
-    (keys,) = row_keys(shapes)
-    for first in np.unique(keys, return_index=True)[1]:
-        yield keys == keys[first], tuple(shapes[first].tolist())
 
 
 def _log_entries(tokens: Tokens, positions: Array) -> Array:
@@ -182,7 +176,8 @@ def read_evidence(path: FilePath, model: Model) -> dict[Label, int]:
 def write_model(model: Model, path: FilePath) -> None:
     """Write a MARKOV file with the same energies. Units are numbered, and spin -1 is state 0."""
     _require_writable(model)
-    groups = [*_product_tables(model), *model.table_groups, *_offset_table(model)]
+    products = (t for g in model.products.values() for t in products_table(model.units, g))
+    groups = [*products, *model.table_groups, *_offset_table(model)]
     if plain_suffix(path) != ".lg":
         groups = list(map(_as_weights, groups))
     lines = ["MARKOV", model.n_units, _line(model.units.n_states.tolist()), sum(map(len, groups))]
@@ -215,18 +210,6 @@ def _require_writable(model: Model) -> None:
             f"as UAI tables the model's products take {entries:.3g} entries, over the limit of "
             f"{_MAX_WRITTEN_ENTRIES:.3g}; save the model as .npz"
         )
-
-
-def _product_tables(model: Model) -> Iterator[Factors]:
-    units = model.units
-    for group in model.products.values():
-        scopes = units.slot_unit[group.index]
-        for alike, shape in _by_shape(units.n_states[scopes]):
-            table = group.weights[alike, None]
-            for slots, size in zip(group.index[alike].T, shape, strict=True):
-                values = slot_profiles(units, slots, size)
-                table = (table[:, :, None] * values[:, None]).reshape(len(table), -1)
-            yield Factors.of(scopes[alike], table.reshape(-1, *shape))
 
 
 def _offset_table(model: Model) -> Iterator[Factors]:

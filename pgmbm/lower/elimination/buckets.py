@@ -10,9 +10,9 @@ import numpy as np
 
 from pgmbm.ir.adjacency import primal_edges, unit_scopes
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.factors import distinct_rows
 from pgmbm.ir.model import Model
 from pgmbm.lower.elimination.cost import Machine
-from pgmbm.lower.elimination.fold import distinct_rows
 
 
 @dataclass(frozen=True)

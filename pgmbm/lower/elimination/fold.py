@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.factors import Factors, row_keys
+from pgmbm.ir.factors import Factors, distinct_rows
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Units
 
@@ -102,12 +102,6 @@ class _Catalogue:
             found.append(distinct)
             start += len(distinct)
         return found
-
-
-def distinct_rows(index: Array) -> tuple[Array, Array]:
-    """The distinct rows in order, and the place of each row among them."""
-    _, first, inverse = np.unique(row_keys(index)[0], return_index=True, return_inverse=True)
-    return index[first], inverse
 
 
 def fold(model: Model, fixed: Array) -> Fold:

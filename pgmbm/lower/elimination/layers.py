@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.factors import distinct_rows
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Units
-from pgmbm.lower.elimination.fold import distinct_rows
 
 MAX_CORE_BITS = 40
 # The low half is the kernels' inner loop. It is longer only to keep the high half this short.
@@ -100,12 +100,11 @@ def split_layers(model: Model, in_core: Array) -> Layers | None:
 
 
 def _literals(units: Units) -> Literals:
-    within = np.arange(units.n_slots) - units.first_slot[units.slot_unit]
     owner = np.repeat(np.arange(len(units)), units.n_states)
     state = np.arange(len(owner)) - (np.cumsum(units.n_states) - units.n_states)[owner]
     return Literals(
         np.concatenate([[-1], units.slot_unit, owner]),
-        np.concatenate([[0], np.where(units.is_one_hot[units.slot_unit], within, 1), state]),
+        np.concatenate([[0], units.slot_state, state]),
         np.concatenate([[1.0], units.low[units.slot_unit], np.zeros(len(owner))]),
     )
 

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmbm.ir.adjacency import adjacency_matrix
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.greedy_order import eliminate_greedily
+from pgmbm.ir.indexing import distinct
 from pgmbm.lower.elimination.cost import Machine
 
 #: No product above 2^this entries could ever be summed, so no order is followed past one.
@@ -156,8 +158,10 @@ def _dense_minor(edges: Array, bits: Array) -> Order | None:
         merges = coo_array((np.ones(n, bool), (np.arange(n), partner)), shape=(n, n))
         n, group = connected_components(merges, directed=False)
         first, second = group.astype(np.int64)[edges].T
-        keys = np.sort((np.minimum(first, second) * n + np.maximum(first, second))[first != second])
-        edges = np.column_stack(np.divmod(keys[np.diff(keys, prepend=-1) > 0], n))
+        keys = distinct(
+            (np.minimum(first, second) * n + np.maximum(first, second))[first != second]
+        )
+        edges = np.column_stack(np.divmod(keys, n))
         if dense := _dense_core(edges, np.full(n, bits.min())):
             return dense
     return None
@@ -199,7 +203,7 @@ def breadth_first_sweep(edges: Array, n: int) -> Array:
     """Toward a unit of least degree, which is usually on the rim."""
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-    order = reverse_cuthill_mckee(_graph(edges, n), symmetric_mode=True)
+    order = reverse_cuthill_mckee(adjacency_matrix(edges, n), symmetric_mode=True)
     return np.argsort(order).astype(np.float64)
 
 
@@ -223,19 +227,12 @@ def log_work_from_rim(edges: Array, n: int) -> float:
     """log2 of the work of a breadth-first sweep of the largest component, between far ends."""
     from scipy.sparse.csgraph import breadth_first_order
 
-    graph = _graph(edges, n)
+    graph = adjacency_matrix(edges, n)
     order = np.flatnonzero(is_swept := _largest_component(graph))
     for _ in range(2):
         order = breadth_first_order(graph, order[-1], return_predecessors=False)
     rank = np.argsort(np.append(order, np.flatnonzero(~is_swept))[::-1])
     return _log_work(edges[is_swept[edges[:, 0]]], rank)
-
-
-def _graph(edges: Array, n: int) -> Any:
-    from scipy.sparse import csr_array
-
-    ends = (edges.ravel(), edges[:, ::-1].ravel())
-    return csr_array((np.ones(edges.size, bool), ends), shape=(n, n))
 
 
 def _largest_component(graph: Any) -> Array:
@@ -249,7 +246,7 @@ def _drawing(edges: Array, n: int) -> tuple[Array, Array]:
     """The largest component as a mask, and its (units, 2) pivot MDS (Brandes and Pich 2007)."""
     from scipy.sparse.csgraph import dijkstra
 
-    graph = _graph(edges, n)
+    graph = adjacency_matrix(edges, n)
     is_drawn = _largest_component(graph)
     members = np.flatnonzero(is_drawn)
     nearest, distances = np.full(len(members), np.inf), []

@@ -14,6 +14,7 @@ import numpy as np
 
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.factors import distinct_rows
 from pgmbm.ir.model import Model
 from pgmbm.lower.elimination.buckets import Schedule, Tables, schedule, tabulate
 from pgmbm.lower.elimination.cost import (
@@ -27,7 +28,7 @@ from pgmbm.lower.elimination.cost import (
     Room,
     Task,
 )
-from pgmbm.lower.elimination.fold import Fold, distinct_rows, fold
+from pgmbm.lower.elimination.fold import Fold, fold
 from pgmbm.lower.elimination.layers import BLOCK_STATES, Layers, find_core, split_layers
 from pgmbm.lower.elimination.order import HOPELESS_BITS, find_order
 

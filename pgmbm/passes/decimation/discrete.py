@@ -11,10 +11,9 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.factors import Factors, equal_rows
+from pgmbm.ir.factors import Factors, equal_rows, products_table, table_products
 from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.units import Units
-from pgmbm.passes.basis import products_table, table_products
 from pgmbm.passes.decimation.reduction import Reduction
 
 #: Scores this near, as a share of the largest, differ only by the rounding of their sums.
@@ -156,9 +155,7 @@ def star_tables(
     tables = list(tables)
     for group in products:
         own, rows, axes = _locate(group, units.slot_unit[group.index], stars, row_of)
-        owners = units.slot_unit[own.index]
-        is_categorical = units.is_one_hot[owners]
-        entries = np.where(is_categorical, own.index - units.first_slot[owners], 1)
+        entries = units.slot_state[own.index]
         # Entry 0 of an axis stands for "not this unit", so state 0 must go in as a table.
         fits = entries.T.min(axis=0) > 0
         places = (entries * strides[axes]).sum(axis=1)

@@ -13,8 +13,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.expressions import exact
-from pgmbm.ir.factors import Factors
-from pgmbm.passes.basis import table_products
+from pgmbm.ir.factors import Factors, table_products
 from pgmbm.passes.decimation.discrete import require_allowed, star_tables
 from pgmbm.passes.decimation.reduction import Reduction
 

@@ -10,8 +10,8 @@ from pgmbm.backends.scipy.exact.closed_form import two_state_variance
 from pgmbm.backends.scipy.exact.solver import Spread, choose, log_sum, merge, mix, normalise
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.parameters import products_at
-from pgmbm.ir.unit_types import UNIT_TYPES, Kind
-from pgmbm.ir.units import Units
+from pgmbm.ir.unit_types import Kind
+from pgmbm.ir.units import UNIT_TYPES, Units
 from pgmbm.lower.elimination.layers import BLOCK_STATES, Half, Layers, Literals
 
 _BIT, _NO_PRECISION = UNIT_TYPES[Kind.BINARY], np.empty(0)
