@@ -147,8 +147,8 @@ def test_further_slices_equal_brute_force(method, model, seed, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "count_pieces", lambda *_: 9)
         patch.setattr("pgmbm.infer.exact.count_pieces", lambda *_: 9)
-        patch.setattr(pieces, "_MAX_OVERHEAD", np.inf)
-        patch.setattr(layers, "_LOW_BITS", 2)
+        patch.setattr(pieces, "MAX_OVERHEAD", np.inf)
+        patch.setattr(layers, "LOW_BITS", 2)
         clamped = np.arange(data.draw(st.integers(0, 1)))
         engine = engine_for(model, clamped, method, "scipy")
         assume(engine and engine.runner(1, MOMENTS).plan.cost.slices > engine.cost.slices)

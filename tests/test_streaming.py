@@ -75,8 +75,8 @@ def test_a_bad_entry_of_a_sparse_matrix_is_named():
 
 @pytest.mark.parametrize("source", ["sparse", "mapped", "missing"])
 def test_memory_does_not_grow_with_the_cells(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("pgmbm.ir.rows._CHUNK_ENTRIES", 2**14)
-    monkeypatch.setattr("pgmbm.ir.rows._SMALL", 2**14)
+    monkeypatch.setattr("pgmbm.ir.rows.CHUNK_ENTRIES", 2**14)
+    monkeypatch.setattr("pgmbm.ir.rows.SMALL_CELLS", 2**14)
     n_rows, width = 1200, 200
     data = sparse.random_array((n_rows, width), density=0.01, rng=0).tocsr()
     if source == "missing":
@@ -117,9 +117,9 @@ def peak_of(work):
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    monkeypatch.setattr("pgmbm.ir.rows._CHUNK_ENTRIES", 2**10)
-    monkeypatch.setattr("pgmbm.ir.rows._SMALL", 2**10)
-    monkeypatch.setattr("pgmbm.passes.dependence._HELD_ENTRIES", 2**10)
+    monkeypatch.setattr("pgmbm.ir.rows.CHUNK_ENTRIES", 2**10)
+    monkeypatch.setattr("pgmbm.ir.rows.SMALL_CELLS", 2**10)
+    monkeypatch.setattr("pgmbm.passes.dependence.HELD_ENTRIES", 2**10)
     monkeypatch.setattr("pgmbm.tables.matrices._LARGE_BYTES", 2**10)
     monkeypatch.setattr("pgmbm.spec.measures._PART_CELLS", 2**12)
 
@@ -150,7 +150,7 @@ def test_sparse_features_agree_whether_held_or_streamed(monkeypatch):
     everything = np.arange(4)
     expected = features_of(units, np.arange(3), rows).correlations(everything)
     for held in (7, 1000):
-        monkeypatch.setattr("pgmbm.passes.dependence._HELD_ENTRIES", held)
+        monkeypatch.setattr("pgmbm.passes.dependence.HELD_ENTRIES", held)
         found = features_of(units, np.arange(3), sparse.csr_array(rows)).correlations(everything)
         assert found == pytest.approx(expected, abs=1e-6)
 
@@ -158,7 +158,7 @@ def test_sparse_features_agree_whether_held_or_streamed(monkeypatch):
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize("kind", ["binary", "gaussian"])
 def test_weighted_rates_skip_missing_cells(container, kind, monkeypatch):
-    monkeypatch.setattr("pgmbm.ir.rows._CHUNK_ENTRIES", 20)
+    monkeypatch.setattr("pgmbm.ir.rows.CHUNK_ENTRIES", 20)
     rng, units = np.random.default_rng(0), Units.listed(dict.fromkeys("abcd", Unit(kind)))
     rows, weights = rng.random((40, 4)) * (rng.random((40, 4)) < 0.5), rng.random(40)
     rows[:, 0] = 1e9 + rng.random(40) if kind == "gaussian" else 1
@@ -186,12 +186,6 @@ def test_a_sparse_mask_prunes_as_a_dense_one_does():
     pruned = passes.Prune(keep=sparse.coo_matrix(mask)).apply(model)
     assert pruned == passes.Prune(keep=mask).apply(model)
     assert pruned.n_weights == mask.sum()
-
-
-def test_neighborhoods_refuses_hours_of_work(monkeypatch):
-    monkeypatch.setattr("pgmbm.passes.neighborhoods._MAX_PAIRS", 11)
-    with pytest.raises(BudgetError, match="weigh 12 pairs"):
-        passes.Neighborhoods().apply(pgmbm.rbm(4, 3, rng=0), data=np.eye(4))
 
 
 @pytest.mark.parametrize("how", ["mode", "mean", "draw"])

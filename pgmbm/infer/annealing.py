@@ -95,9 +95,9 @@ def move_costs(plan: Plan, weights: Array, slot_values: Array) -> Array:
     values = np.ones((layout.n_rows, len(slot_values)))
     values[: layout.ones] = slot_values.T
     # A table reads a two-state unit through two indicator rows, which follow its value.
-    mirrored = np.flatnonzero(layout.mirror)
-    low, high = layout.mirror[mirrored], layout.mirror[mirrored] + 1
-    values[high] = values[units.first_slot[mirrored]] > 0
+    in_tables = np.flatnonzero(layout.indicator)
+    low, high = layout.indicator[in_tables], layout.indicator[in_tables] + 1
+    values[high] = values[units.first_slot[in_tables]] > 0
     values[low] = 1 - values[high]
     fields = np.zeros_like(values)
     everywhere = Fields(plan, plan.free)
@@ -105,7 +105,7 @@ def move_costs(plan: Plan, weights: Array, slot_values: Array) -> Array:
 
     own, field = values[: layout.ones], fields[: layout.ones]
     gap = field * (1 - units.low)[units.slot_unit, None]
-    gap[units.first_slot[mirrored]] += fields[high] - fields[low]
+    gap[units.first_slot[in_tables]] += fields[high] - fields[low]
     flips = np.where(own > 0, gap, -gap)[units.is_two_state[units.slot_unit]]
     present = np.add.reduceat(own * field, units.first_slot)[units.slot_unit]
     # Of a category's moves only the cheapest counts, so that every unit has one vote.

@@ -274,7 +274,7 @@ def _schedule(
 
 
 def _betas(name: str, given: Any) -> Array:
-    """Checked, and with zeros raised to a beta whose temperature is finite but as good."""
+    """Checked betas. A zero becomes tiny instead, so that its temperature is finite."""
     try:
         betas = np.array(given, np.float64)
     except (TypeError, ValueError):
@@ -286,7 +286,7 @@ def _betas(name: str, given: Any) -> Array:
 
 # Any dimod sampler, such as annealing hardware, as the source of free statistics in training.
 
-# The share of its evidence that the estimate of beta keeps from one step to the next.
+# The estimate of beta discounts the Fisher information of earlier steps by this factor a step.
 _MEMORY = 0.8
 _MAX_CHANGE = 16
 _MAX_BETA = 1e6
@@ -312,10 +312,10 @@ class SamplerSource:
         self._is_estimated = beta is None
         self._information = 0.0
         self._keywords = sample_kwargs
-        self._complaints: set[str] = set()
+        self._warned_of: set[str] = set()
 
     def __call__(self, model: Model, rng: np.random.Generator) -> tuple[Array, Array]:
-        """(n, units) states of the model, and the share of each."""
+        """(n, units) states of the model, and their (n,) sample weights, which sum to 1."""
         spins = _as_spins(model)
         excess = self._excess(spins)
         samples = self._sample(at_temperature(spins, self.beta * excess), rng)
@@ -326,7 +326,7 @@ class SamplerSource:
         if self._is_estimated:
             self._estimate(_flip_costs(spins, states) / excess, counts)
         if excess > 1 and (excess := self._excess(spins)) > 1:
-            self._complain(
+            self._warn_once(
                 "range",
                 f"at beta {self.beta:.3g} the model is {excess:.3g} times too strong for the "
                 f"sampler's h_range or j_range, so it was scaled down and its samples are too hot; "
@@ -360,7 +360,7 @@ class SamplerSource:
         return excess * (1 + 1e-12) if excess > 1 else 1.0  # lest rounding pass a limit
 
     def _sample(self, spins: Model, rng: np.random.Generator) -> Any:
-        # A sampler that rescales each problem has no temperature of its own.
+        # A sampler that rescaled each problem would have a different beta at every step.
         wanted = {"seed": int(rng.integers(2**31)), "auto_scale": False}
         keywords = {k: v for k, v in wanted.items() if k in self.sampler.parameters}
         keywords |= self._keywords
@@ -398,16 +398,16 @@ class SamplerSource:
         self._information = _MEMORY * self._information + learned
         self.beta = min(max(self.beta * ratio, 1 / _MAX_BETA), _MAX_BETA)
         if self.beta in (1 / _MAX_BETA, _MAX_BETA):
-            self._complain(
+            self._warn_once(
                 "runaway",
                 f"the estimate of beta has run away to {self.beta:g}, as it does if the sampler "
                 f"only optimises or adapts to each problem's scale; fix its temperature, as with "
                 f"beta_range, or give beta",
             )
 
-    def _complain(self, topic: str, message: str) -> None:
-        if topic not in self._complaints:
-            self._complaints.add(topic)
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
             warn(message)
 
 

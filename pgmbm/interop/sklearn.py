@@ -153,9 +153,9 @@ def require_two_layers(model: Model) -> None:
         )
 
 
-#: Each type's share of `learning_rate`. Spins move twice as far as bits, and Gaussians' steps
-#: feed back on themselves.
-_RATE_SHARES = {"binary": 1.0, "spin": 0.25, "gaussian": 0.05}
+#: What multiplies `learning_rate` for each type. A spin's flip is twice a bit's, and large steps
+#: make Gaussian units diverge.
+_RATE_FACTORS = {"binary": 1.0, "spin": 0.25, "gaussian": 0.05}
 
 
 @dataclass(eq=False, repr=False)
@@ -267,7 +267,7 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
 
     def _start(self, X: Any, rng: np.random.Generator) -> tuple[Model, Any]:
         self._check_parameters()
-        one_of("visible type", self.visible, ("auto", *_RATE_SHARES))
+        one_of("visible type", self.visible, ("auto", *_RATE_FACTORS))
         self.visible_ = _type_of(X) if self.visible == "auto" else self.visible
         rows = self._rows(X)
         model = self._untrained([self._features(Unit(self.visible_))], rows, rng)
@@ -283,7 +283,7 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
 
     def _step_options(self) -> dict[str, Any]:
         return {
-            "learning_rate": self.learning_rate * _RATE_SHARES[self.visible_],
+            "learning_rate": self.learning_rate * _RATE_FACTORS[self.visible_],
             "momentum": 0.0,
             "weight_decay": 0.0,
             "standardize": self.visible_ == "gaussian",

@@ -248,12 +248,12 @@ def folded(name: str) -> str:
 
 
 def is_named(columns: Units) -> bool:
-    """Whether any label is more than a position, as v[0], v[1], ... are."""
+    """Whether any unit has a name of its own. Labels such as v[0] are only positions."""
     return any(columns.groups[group].labels for group in np.unique(columns.group))
 
 
 def remembering(units: Units, places: Sequence[int], header: Sequence[Any]) -> Units:
-    """With each observed unit keeping the name of its column, which is at one of `places`."""
+    """The units, with the i-th observed one noting that its column was `header[places[i]]`."""
     groups = list(units.groups)
     for number in np.unique(units.group[units.observed]).tolist():
         members = np.flatnonzero(units.group[units.observed] == number).tolist()

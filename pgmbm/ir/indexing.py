@@ -10,7 +10,7 @@ from pgmbm.ir.rows import row_chunks
 
 
 def in_cache(length: int) -> Iterator[slice]:
-    """Slices so short that their temporaries need no fresh memory, which is slow to get."""
+    """Slices of a long array, short enough that their temporaries stay in the cache."""
     return row_chunks(length, 64)
 
 

@@ -29,15 +29,15 @@ def energy(model: Model, states: Any) -> Array:
     """E of each of the (rows, units) states, term by term."""
     states = np.asarray(states, float)
     column = dict(zip(model.labels, states.T, strict=True))
-    score = np.zeros(len(states))
+    log_weight = np.zeros(len(states))
     for scope, weight in model.terms().items():
-        score += weight * _product(scope, column)
+        log_weight += weight * _product(scope, column)
     for scope, table in model.tables.items():
-        score += table[_entries(scope, column)]
+        log_weight += table[_entries(scope, column)]
     for label, unit in model.units.items():
         if not unit.n_states and unit.role != "input":
-            score -= column[label] ** 2 / (2 * unit.sigma**2)
-    return -score
+            log_weight -= column[label] ** 2 / (2 * unit.sigma**2)
+    return -log_weight
 
 
 def _product(scope: Scope, column: Mapping[Any, Array]) -> Any:
@@ -121,8 +121,8 @@ def enumerate_states(
         label for label, unit in model.units.items() if not unit.n_states and label not in evidence
     ]
 
-    # With the free Gaussians y at zero in `states`, -E = score + field . y - y . precision y / 2.
-    score = -energy(model, states)
+    # With the free Gaussians y at zero in `states`, -E = log_weight + field . y - y . precision y / 2.
+    log_weight = -energy(model, states)
     column = dict(zip(model.labels, states.T, strict=True))
     field = np.zeros((count, len(gaussians)))
     precision = np.tile(np.diag([model.units[g].sigma ** -2 for g in gaussians]), (count, 1, 1))
@@ -138,6 +138,6 @@ def enumerate_states(
     covariances = np.linalg.inv(precision) * temperature
     means = np.einsum("sij,sj->si", covariances, field) / temperature
     states[:, [model.labels.index(label) for label in gaussians]] = means
-    log_weights = (score + (field * means).sum(axis=1) / 2) / temperature
+    log_weights = (log_weight + (field * means).sum(axis=1) / 2) / temperature
     log_weights += np.linalg.slogdet(2 * np.pi * covariances)[1] / 2
     return Enumeration(model, states, log_weights, gaussians, covariances)

@@ -37,15 +37,16 @@ def require_room(what: str, shape: tuple[int, ...], bytes_each: int, remedy: str
         )
 
 
-#: A part of an array is copied outright if the whole has at most this many cells.
-_SMALL = 2**21
-_CHUNK_ENTRIES = 2**21
+#: A selection from an array of at most this many cells is copied, and from a larger one is lazy.
+SMALL_CELLS = 2**21
+#: The entries of the temporaries for one chunk of rows, which bound the working memory.
+CHUNK_ENTRIES = 2**21
 _DLPACK_CUDA = 2
 
 
 def row_chunks(n_rows: int, entries_per_row: int) -> Iterator[slice]:
     """Slices of rows, short enough that temporaries of this width stay small."""
-    step = max(1, _CHUNK_ENTRIES // max(1, entries_per_row))
+    step = max(1, CHUNK_ENTRIES // max(1, entries_per_row))
     return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
 
 
@@ -77,7 +78,7 @@ class LazyRows:
 
 @dataclass(frozen=True, eq=False)
 class SparseRows(LazyRows):
-    """What need not see the zeros reads the entries, in time that the width does not affect."""
+    """Rows of a sparse matrix. Code that can skip zeros reads `entries`, whatever the width."""
 
     #: CSR, with sorted columns and no entry twice.
     matrix: Any
@@ -97,7 +98,7 @@ class SparseRows(LazyRows):
 
 @dataclass(frozen=True, eq=False)
 class DeviceRows(LazyRows):
-    """Rows on a card, where its kernels read them as they lie. Indexing gives them on the host."""
+    """Rows in GPU memory, which kernels read in place. Indexing copies them to the host."""
 
     #: Any array with DLPack, such as CuPy's or torch's.
     array: Any
@@ -174,7 +175,7 @@ def columns_of(rows: Rows, mask: Array) -> Rows:
 
 
 def is_small(rows: Rows) -> bool:
-    return isinstance(rows, np.ndarray) and rows.size <= _SMALL
+    return isinstance(rows, np.ndarray) and rows.size <= SMALL_CELLS
 
 
 def chunks(rows: Rows) -> Iterator[Array]:

@@ -16,8 +16,6 @@ from pgmbm.ir.rows import row_chunks
 _MIN_TAIL = 10
 _MAX_CUTOFFS = 64
 _MAX_EXPONENT = 20.0
-#: Paths of two edges, after which no further nodes' clustering is measured.
-_CLUSTERING_WORK = 10**8
 _CHUNK_ENTRIES = 2**22
 #: Roughly how much faster BLAS counts shared neighbours than a sparse product does.
 _BLAS_ADVANTAGE = 50
@@ -57,7 +55,7 @@ def topology_statistics(model: Model, *, rng: Seed = 0) -> TopologyStatistics:
     paths = path_lengths(graph, rng)
     exponent, k_min = fit_power_law(degrees) or (None, None)
     side = _sides(graph, edges, component)
-    clustering, is_exact = (None, True) if side is None else _clustering(graph, side, rng)
+    clustering, is_exact = (None, True) if side is None else bipartite_clustering(graph, side, rng)
     return TopologyStatistics(
         n_edges=len(edges),
         degrees=degrees,
@@ -93,15 +91,15 @@ def _fit_tail(values: Array, counts: Array) -> tuple[float, float]:
     from scipy.optimize import minimize_scalar
     from scipy.special import zeta
 
-    shares, k_min = counts / counts.sum(), values[0]
-    mean_log = shares @ np.log(values)
+    observed, k_min = counts / counts.sum(), values[0]
+    mean_log = observed @ np.log(values)
     exponent = minimize_scalar(
         lambda a: a * mean_log + math.log(zeta(a, k_min)),
         bounds=(1.001, _MAX_EXPONENT),
         method="bounded",
     ).x
-    at_least = np.cumsum(shares[::-1])[::-1]
-    found = np.stack([at_least, at_least - shares])
+    at_least = np.cumsum(observed[::-1])[::-1]
+    found = np.stack([at_least, at_least - observed])
     fitted = zeta(exponent, np.stack([values, values + 1])) / zeta(exponent, k_min)
     return float(np.abs(found - fitted).max()), float(exponent)
 
@@ -116,11 +114,14 @@ def _sides(graph: Any, edges: Array, component: Array) -> Array | None:
     return side if (side[edges[:, 0]] != side[edges[:, 1]]).all() else None
 
 
-def _clustering(graph: Any, side: Array, rng: np.random.Generator) -> tuple[float, bool]:
+def bipartite_clustering(
+    graph: Any, side: Array, rng: np.random.Generator, max_work: int = 10**8
+) -> tuple[float, bool]:
     """Latapy, Magnien and Del Vecchio 2008, and whether every node was measured.
 
     A node's coefficient is the mean of |N(u) & N(v)| / |N(u) | N(v)| over the nodes v two steps
-    from it, or 0 if there is none. The graph's is the mean over its nodes.
+    from it, or 0 if there is none. The graph's is the mean over its nodes, or over a random
+    sample of them that starts about `max_work` paths of two edges.
     """
     n_nodes, degrees = len(side), np.diff(graph.indptr)
     layers = np.flatnonzero(side), np.flatnonzero(~side)
@@ -130,12 +131,12 @@ def _clustering(graph: Any, side: Array, rng: np.random.Generator) -> tuple[floa
     graph = graph.astype(np.float32 if n_nodes < 2**24 else np.float64)
     two_steps = graph @ degrees.astype(np.float64)
     dense_work = area * n_nodes / _BLAS_ADVANTAGE
-    if area <= 4 * _CHUNK_ENTRIES and dense_work < min(two_steps.sum(), _CLUSTERING_WORK):
+    if area <= 4 * _CHUNK_ENTRIES and dense_work < min(two_steps.sum(), max_work):
         block = graph[layers[0]][:, layers[1]].toarray()
         return (_dense_sum(block) + _dense_sum(block.T)) / n_nodes, True
     order = rng.permutation(n_nodes)
     work = np.cumsum(two_steps[order])
-    count = min(n_nodes, max(32, int(np.searchsorted(work, _CLUSTERING_WORK))))
+    count = min(n_nodes, max(32, int(np.searchsorted(work, max_work))))
     cuts = np.flatnonzero(np.diff(work[:count] // _CHUNK_ENTRIES)) + 1
     total = sum(_sparse_sum(graph, degrees, nodes) for nodes in np.split(order[:count], cuts))
     return total / count, count == n_nodes

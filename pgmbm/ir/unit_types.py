@@ -20,7 +20,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 
-# Fewer draws would not repay the extra calls of `_bits`.
+# From this many draws up, `_bits` is faster than comparing with uniform floats.
 _MANY = 2**14
 
 
@@ -67,13 +67,16 @@ class UnitType(ABC):
         """Why a unit cannot take `value`, and any remedy. It follows "found <value>, but"."""
 
     @abstractmethod
-    def log_normaliser(self, field: Array, precision: Array) -> Array: ...
+    def log_normaliser(self, field: Array, precision: Array) -> Array:
+        """The log of the sum, or the integral, of the weight over the unit's support."""
 
     @abstractmethod
-    def mean(self, field: Array, precision: Array) -> Array: ...
+    def mean(self, field: Array, precision: Array) -> Array:
+        """The expected slot values."""
 
     @abstractmethod
-    def mode(self, field: Array, precision: Array) -> Array: ...
+    def mode(self, field: Array, precision: Array) -> Array:
+        """The slot values of the likeliest state."""
 
     @abstractmethod
     def draw_about(self, mean: Array, precision: Array, rng: np.random.Generator) -> Array:
@@ -124,7 +127,7 @@ class TwoState(UnitType):
         return np.log((mean - self.low) / (1 - mean)) / self.span
 
     def _stretched(self, fractions: Array) -> Array:
-        """In place, from between 0 and 1 to between the two values."""
+        """Map [0, 1] to [low, 1], in place."""
         if self.low:
             fractions *= self.span
             fractions += self.low

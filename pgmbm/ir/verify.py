@@ -102,6 +102,7 @@ def check_normalisable(model: Model) -> None:
     def largest(values: Array) -> float:
         return _largest_eigenvalue(pairs, values, len(coupled))
 
+    # By Weyl's inequality this bounds the eigenvalue in all states of the gates at once.
     if largest(weights * ~is_gated) + largest(np.abs(weights) * is_gated) < 1 - 1e-12:
         return
     if math.prod(units.n_states[gates].tolist()) > _MAX_GATE_STATES:

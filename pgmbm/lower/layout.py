@@ -21,7 +21,7 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import split
 from pgmbm.ir.units import Units
 
-# Kernels index with 32 bits, and a product of order m is wired m times with m entries each.
+# Kernels index with 32 bits, and a product of order m takes m indices in each of its m fields.
 _MAX_WIRING = 2**29
 
 
@@ -41,7 +41,7 @@ class Layout:
     n_rows: int
     n_parameters: int
     #: Per unit, the first of its two indicator rows, or 0 if it has none.
-    mirror: Array
+    indicator: Array
     #: Per unit, the position of its quadratic term's weight, or 0 if it has none.
     square: Array
     #: By rising order, from 2. What a block covers is not repeated here.
@@ -56,8 +56,8 @@ class Layout:
         """A mask of the rows that change with these units."""
         mask = np.zeros(self.n_rows, bool)
         mask[self.units.slots(units)] = True
-        mirror = self.mirror[units]
-        mask[mirror[mirror > 0, None] + [0, 1]] = True
+        indicator = self.indicator[units]
+        mask[indicator[indicator > 0, None] + [0, 1]] = True
         return mask
 
 
@@ -71,8 +71,8 @@ def lay_out(model: Model, *, trainable: bool) -> Layout:
     in_table = np.zeros(len(units), bool)
     for group in model.table_groups:
         in_table[group.index] = True
-    is_mirrored = in_table & ~units.is_one_hot
-    mirror = np.where(is_mirrored, ones - 1 + 2 * np.cumsum(is_mirrored), 0)
+    has_indicators = in_table & ~units.is_one_hot
+    indicator = np.where(has_indicators, ones - 1 + 2 * np.cumsum(has_indicators), 0)
     square = np.zeros(len(units), np.int64)
     square[units.gaussians] = square_positions
 
@@ -84,11 +84,11 @@ def lay_out(model: Model, *, trainable: bool) -> Layout:
             blocks, is_covered = find_blocks(group.index, int(parameter[0]))
             terms = terms.take(~is_covered) if blocks else terms
         found.append(terms)
-    first_indicator = np.where(is_mirrored, mirror, units.first_slot)
+    first_indicator = np.where(has_indicators, indicator, units.first_slot)
     found += _table_terms(model, positions[len(model.products) :], first_indicator, trainable)
-    n_rows = ones + 1 + 2 * int(is_mirrored.sum())
+    n_rows = ones + 1 + 2 * int(has_indicators.sum())
     by_order = _by_order(found, ones)
-    return Layout(units, n_rows, n_parameters, mirror, square, by_order, blocks)
+    return Layout(units, n_rows, n_parameters, indicator, square, by_order, blocks)
 
 
 def _table_terms(
@@ -155,7 +155,8 @@ def find_blocks(pairs: Array, first_parameter: int) -> tuple[tuple[Block, ...], 
     order = np.lexsort((left[starts], lengths, right[starts]))
     starts, lengths = starts[order], lengths[order]
 
-    # A run continues a block if it repeats the run above it, at the block's own stride.
+    # A run is the pairs of one left slot with consecutive right ones: a row of a possible block.
+    # It continues a block if it has the columns of the run above it, at the block's own stride.
     repeats = (np.diff(right[starts]) == 0) & (np.diff(lengths) == 0) & (np.diff(left[starts]) == 1)
     strides = np.diff(starts)
     repeats[1:] &= ~repeats[:-1] | (strides[1:] == strides[:-1])

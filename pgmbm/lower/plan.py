@@ -16,7 +16,7 @@ from pgmbm.lower.layout import Layout, Terms, lay_out
 
 
 class Incidences(NamedTuple):
-    """Parts of fields: row `target` gains weight[parameter] times the product of rows `others`."""
+    """Terms of fields: row `target` gains weight[parameter] times the product of rows `others`."""
 
     target: Array
     others: Array
@@ -25,7 +25,10 @@ class Incidences(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Structure only. Plans that share a layout can work on each other's chains."""
+    """The colours of a sweep, in order. It holds no weights, so training can keep one plan.
+
+    Plans that share a layout can work on each other's chains.
+    """
 
     layout: Layout
     colours: tuple[Array, ...]
@@ -58,7 +61,7 @@ class Plan:
         return 8 * layout.n_rows + in_terms + (in_blocks if layout.blocks else 0)
 
     def incidences(self, units: Array) -> Iterator[Incidences]:
-        """What the rows of these units read, blocks aside: for each order, sorted by target."""
+        """The terms of these units' fields, for each order, sorted by row. Blocks are left out."""
         is_target = self.layout.rows_of(units)
         return (_incidences(terms, is_target) for terms in self.layout.terms)
 
@@ -77,7 +80,7 @@ class Plan:
 def _incidences(terms: Terms, is_target: Array) -> Incidences:
     order, entries = terms.rows.shape[1], terms.rows.ravel()
     is_read = is_target[terms.rows]
-    is_read[np.flatnonzero(terms.rows[:, 0] == terms.rows[:, 1])] = False  # precisions
+    is_read[np.flatnonzero(terms.rows[:, 0] == terms.rows[:, 1])] = False  # x^2 is part of no field
     # A target and its place in one integer sort many times faster than a stable argsort.
     shift, target = len(entries).bit_length(), np.flatnonzero(is_read)
     for some in in_cache(len(target)):
@@ -96,11 +99,15 @@ def _incidences(terms: Terms, is_target: Array) -> Incidences:
     return Incidences(target, others, parameter)
 
 
-def lower_for_holding(model: Model, patchy: Array, layout: Layout | None = None) -> Plan:
-    """Plan sweeps over the hidden units, and over visible ones that each chain may hold."""
-    visible = colour(model, np.isin(np.arange(model.n_units), patchy))
+def lower_for_holding(model: Model, holdable: Array, layout: Layout | None = None) -> Plan:
+    """Plan sweeps for rows with missing values, where each chain clamps different units.
+
+    The hidden units move in every chain. The visible units `holdable` move only in the chains
+    whose rows lack them.
+    """
+    visible = colour(model, np.isin(np.arange(model.n_units), holdable))
     hidden = colour(model, model.units.role == Role.HIDDEN)
-    # The last colour is summed out and softened, which no held unit may be.
+    # The last colour is summed out or replaced by its means, so it must hold no clamped unit.
     colours = visible + (hidden or (np.empty(0, np.int64),))
     return Plan(layout or lay_out(model, trainable=False), colours)
 
@@ -157,6 +164,7 @@ def _two_colours(edges: Array, is_chosen: Array, is_hidden: Array) -> list[Array
     side, opposite = np.split(connected_components(cover, directed=False)[1], 2)
     if (side == opposite).any():
         return None
+    # In each component, the side with more hidden units, or else with more units, goes last.
     merit = np.bincount(side, weights=1 + size * is_hidden, minlength=2 * size)
     lead = merit[side] - merit[opposite]
     is_last = (lead > 0) | ((lead == 0) & (side > opposite))

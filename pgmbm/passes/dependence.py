@@ -137,7 +137,7 @@ class Dependence:
 #: Below this share of cells that are not zero, sparse products are far cheaper.
 _SPARSE_SHARE = 0.03
 #: About this many sparse entries are held at a time.
-_HELD_ENTRIES = 2**22
+HELD_ENTRIES = 2**22
 
 
 def features_of(units: Units, chosen: Array, data: Any) -> "Features":
@@ -205,7 +205,7 @@ class _Dense(Features):
 
 class _Sparse(Features):
     def __init__(self, units: Units, chosen: Array, rows: Rows, n_entries: int) -> None:
-        self._rows_per_part = max(1, len(rows) * _HELD_ENTRIES // max(1, n_entries))
+        self._rows_per_part = max(1, len(rows) * HELD_ENTRIES // max(1, n_entries))
         super().__init__(units, chosen, rows)
 
     def correlations(self, some: Array) -> Array:

@@ -64,7 +64,7 @@ class Tractable(Topology):
         others = bags.members @ own - own + units.width[hub].sum()
         check_budget("tractable", int(own @ others**2 // 2), 3, "lower its width")
 
-        # Every pair in a bag is joined. That makes the graph chordal, so its best order is plain.
+        # Joining every pair in a bag makes the graph chordal, so exact sums find the best order.
         pairs = visible[np.argwhere(bags.members & ~np.eye(len(visible), dtype=bool))]
         spokes = np.column_stack([np.repeat(hub, len(visible)), np.tile(visible, len(hub))])
         at_zero = replace(self, scale=0.0).initialise(units, np.concatenate([pairs, spokes]), rng)
@@ -107,7 +107,7 @@ class Tractable(Topology):
 
 
 def _parts(model: Model) -> tuple[Array, Array, Array]:
-    """The visible units, the hub if there is one, and the other hidden units."""
+    """The visible units, the hub (the categorical hidden unit, if any), and the other hidden."""
     units = model.units
     if len(units.gaussians):
         raise InvalidValueError(
@@ -291,7 +291,7 @@ class _Gains:
 
 # Initial weights: a tree in each cluster, which has its best weights in closed form.
 
-#: Rows' worth of pull: of every count towards uniform, and of a cluster towards all the rows.
+#: Pseudo-counts: added to every count, and drawing a cluster's table towards that of all rows.
 _PSEUDO_COUNT, _POOLING = 0.3, 10.0
 
 
@@ -477,7 +477,7 @@ class Columns:
         """How often each two states occur together in these (columns, rows)."""
         from scipy.sparse import csr_array
 
-        # State 0 is what the others leave, which spares two-state columns 3/4 of the product.
+        # Counts with state 0 follow from the others, which saves 3/4 of the product for bits.
         column, state = self._listed
         counted = np.flatnonzero(state)
         indicators = np.ones((len(counted) + 1, states.shape[1]), np.float32)
@@ -494,12 +494,12 @@ class Columns:
         column, state = self._listed
         indicators = (self.states[column] == state[:, None]).astype(np.float32)
         prior = (indicators.sum(axis=1, keepdims=True) + 1) / (self.n_rows + 2)
-        shares = rng.dirichlet(np.ones(n_clusters), self.n_rows).astype(np.float32)
+        posterior = rng.dirichlet(np.ones(n_clusters), self.n_rows).astype(np.float32)
         for _ in range(_CLUSTERING_STEPS):
-            sizes = shares.sum(axis=0) + 1
-            scores = indicators.T @ np.log((indicators @ shares + prior) / sizes) + np.log(sizes)
-            # The floor spares the matrix product subnormal numbers, which are slow.
-            shares = np.exp((scores - scores.max(axis=1, keepdims=True)).clip(min=-30))
-            shares /= shares.sum(axis=1, keepdims=True)
-        clusters = (np.log(shares) + rng.gumbel(size=shares.shape)).argmax(axis=1)
+            sizes = posterior.sum(axis=0) + 1
+            logs = indicators.T @ np.log((indicators @ posterior + prior) / sizes) + np.log(sizes)
+            # The floor keeps subnormal numbers, which are slow, out of the matrix product.
+            posterior = np.exp((logs - logs.max(axis=1, keepdims=True)).clip(min=-30))
+            posterior /= posterior.sum(axis=1, keepdims=True)
+        clusters = (np.log(posterior) + rng.gumbel(size=posterior.shape)).argmax(axis=1)
         return replace(self, clusters=clusters, n_clusters=n_clusters)

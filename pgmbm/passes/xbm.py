@@ -100,7 +100,7 @@ class XBM(Layered):
             keys = self.draw(importance, n_hidden, rng)
             graph = adjacency_matrix(layers.at(keys), n_units)
             paths = path_lengths(graph, rng, max_sources=64 if n_units > 4096 else None)
-            # A graph in pieces has short paths only for want of long ones.
+            # The mean is over connected pairs, so a graph in small pieces must not pass.
             mean = paths.mean if paths.connected > 0.5 else math.inf
             if mean < math.log(n_units) or len(keys) == n_visible * n_hidden:
                 return keys
@@ -277,16 +277,16 @@ def _even(total: int, size: int) -> Array:
     return total // size + (np.arange(size) < total % size)
 
 
-def _apportion(shares: Array, total: int, cap: int) -> Array:
+def _apportion(wanted: Array, total: int, cap: int) -> Array:
     """Falling integers up to `cap` that sum to `total`, in proportion; no 0 if that can be."""
-    least = int(total >= len(shares))
-    values, counts = np.unique(shares, return_counts=True)
+    least = int(total >= len(wanted))
+    values, counts = np.unique(wanted, return_counts=True)
     low, high = 0.0, float(cap)
     for _ in range(100):
         middle = (low + high) / 2
         fits = np.clip(middle * values, least, cap) @ counts <= total
         low, high = (middle, high) if fits else (low, middle)
-    exact = np.clip(low * shares, least, cap)
+    exact = np.clip(low * wanted, least, cap)
     degrees = exact.astype(np.int64)
     degrees[np.argsort(degrees - exact, kind="stable")[: total - degrees.sum()]] += 1
     return np.sort(degrees)[::-1]

@@ -33,7 +33,7 @@ def engine_for(model, clamped, method, backend):
             found = plan._elimination(problem, tight, machine, np.inf, plan.LOG_Z)
     else:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(layers, "_LOW_BITS", 2)
+            patch.setattr(layers, "LOW_BITS", 2)
             plans = {p.cost.method: p for p in plan._enumerations(problem, machine)}
         found = plans.get(plan.ENUMERATION if method == "enumeration" else plan.CLOSED_FORM)
     return found and exact.Engine(problem, found, budget, backend, None)

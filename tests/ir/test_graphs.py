@@ -11,6 +11,7 @@ from scipy import stats
 
 from pgmbm import Model, State, Unit
 from pgmbm.ir import topology
+from pgmbm.ir.adjacency import adjacency_matrix, primal_edges
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.topology import fit_power_law, topology_statistics
 from pgmbm.machines import gxbm, rbm, xbm
@@ -111,16 +112,16 @@ def test_dense_and_empty_models():
     assert topology_statistics(Model.from_terms({"a": 1.0})).mean_path is None
 
 
-def test_samples_say_that_they_are(monkeypatch):
-    model = xbm(400, 300, rng=0)
-    exact = topology_statistics(model)
-    monkeypatch.setattr(topology, "_WORK", 1)
-    monkeypatch.setattr(topology, "_CLUSTERING_WORK", 2 * 10**5)
-    monkeypatch.setattr(topology, "_CHUNK_ENTRIES", 10**4)
-    sampled = topology_statistics(model)
-    assert (sampled.mean_path_exact, sampled.clustering_exact) == (False, False)
-    assert sampled.mean_path == pytest.approx(exact.mean_path, rel=0.06)
-    assert sampled.clustering == pytest.approx(exact.clustering, rel=0.2)
+def test_samples_say_that_they_are():
+    model, rng = xbm(400, 300, rng=0), np.random.default_rng(0)
+    exact, graph = topology_statistics(model), adjacency_matrix(primal_edges(model), 700)
+    paths = topology.path_lengths(graph, rng, max_sources=64)
+    clustering, is_exact = topology.bipartite_clustering(
+        graph, np.arange(700) < 400, rng, 2 * 10**5
+    )
+    assert (paths.exact, is_exact) == (False, False)
+    assert paths.mean == pytest.approx(exact.mean_path, rel=0.06)
+    assert clustering == pytest.approx(exact.clustering, rel=0.2)
 
 
 def test_the_fit_finds_the_exponent_and_where_the_law_starts():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import sparse, stats
 
-from pgmbm import Model, Unit, passes
+from pgmbm import BudgetError, Model, Unit, passes
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import assemble
 from pgmbm.ir.units import Group, Units
@@ -225,3 +225,10 @@ def test_links_join_near_places(radius, count):
 def test_receptive_field_faults(options, message):
     with pytest.raises(InvalidValueError, match=message):
         passes.ReceptiveFields(**options).apply(unjoined(4, 2))
+
+
+def test_hours_of_work_are_refused():
+    size = 400_000
+    layers = [Units.uniform(Group(role), Unit(role=role), size) for role in ("visible", "hidden")]
+    with pytest.raises(BudgetError, match=r"weigh 1.6e\+11 pairs"):
+        passes.Neighborhoods().apply(assemble(Units.concatenate(layers)), data=sparse.eye_array(2, size))

@@ -181,7 +181,7 @@ def test_ranks_are_uniform(count):
 @pytest.mark.parametrize("container", ["array", "frame", "csr", "coo"])
 @pytest.mark.parametrize("dtype", [np.uint8, float])
 def test_column_deviations(container, dtype, monkeypatch):
-    monkeypatch.setattr("pgmbm.ir.rows._CHUNK_ENTRIES", 16)
+    monkeypatch.setattr("pgmbm.ir.rows.CHUNK_ENTRIES", 16)
     rng = np.random.default_rng(0)
     rows = (rng.integers(256, size=(30, 3)) * (rng.random((30, 3)) < 0.6)).astype(dtype)
     if dtype is float:

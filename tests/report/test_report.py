@@ -104,20 +104,18 @@ def test_the_same_arguments_give_the_same_page(tmp_path):
     [
         (Model.from_terms({("a", "b", "c"): sympy.Symbol("J")}), "unbound symbols"),
         (Model.from_terms({}, tables={("a", "b"): [[-np.inf, 0], [0, 0]]}), "hard constraint"),
-        (Model.from_terms({("a", "b"): 1.0}), "too large for a report"),
+        (pgmbm.rbm(20_000, 1, rng=0), "too large for a report"),
     ],
 )
-def test_a_section_that_cannot_be_made_says_why(model, reason, page_of, monkeypatch):
-    monkeypatch.setattr("pgmbm.report.page._MOST_WEIGHTS", 0 if "large" in reason else 10)
+def test_a_section_that_cannot_be_made_says_why(model, reason, page_of):
     page = page_of(model, data=np.ones((4, model.n_units)))
     assert re.search(f"Not shown: [^.]*{reason}", page.text)
     assert "The degree distribution" in page.text
 
 
-def test_chains_stand_in_for_exact_draws_and_say_so(monkeypatch):
-    monkeypatch.setattr("pgmbm.report.rows._MOST_SWEEPS", 80)
+def test_chains_stand_in_for_exact_draws_and_say_so():
     drawn = report.rows.quick_draws(pgmbm.rbm(40, 40, scale=2.0, rng=0))
-    assert "64 Gibbs chains of 80 sweeps" in drawn.method
+    assert "64 Gibbs chains of 1,200 sweeps" in drawn.method
     assert "not mixed" in drawn.complaints[0]
 
 

@@ -74,7 +74,9 @@ class Structure:
     def sites(self) -> Array:
         layout, units = self.layout, self.layout.units
         kind_and_states = units.kind + 4 * units.n_states.astype(np.int64)
-        return self.device.records(units.first_slot, kind_and_states, layout.mirror, layout.square)
+        return self.device.records(
+            units.first_slot, kind_and_states, layout.indicator, layout.square
+        )
 
     @cached_property
     def fields(self) -> tuple[Array, ...]:
@@ -138,8 +140,8 @@ class Sweeper:
         colour = np.full(len(layout.units), -1)
         sizes = [len(units) for units in plan.colours]
         colour[plan.free] = np.arange(len(sizes)).repeat(sizes)
-        mirrored = np.flatnonzero(layout.mirror).repeat(2)
-        row_colour = np.concatenate([colour[layout.units.slot_unit], [-1], colour[mirrored]])
+        in_tables = np.flatnonzero(layout.indicator).repeat(2)
+        row_colour = np.concatenate([colour[layout.units.slot_unit], [-1], colour[in_tables]])
         lengths = np.diff(structure.starts)
         is_cut = lengths > _LONGEST_ROW
         # A categorical unit reads each of its fields several times.

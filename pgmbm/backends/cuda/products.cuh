@@ -7,9 +7,9 @@ struct __align__(8) Link {
     int other, parameter;
 };
 
-// What a unit's rows are. `mirror` and `square` are as in lower/layout.py.
+// What a unit's rows are. `indicator` and `square` are as in lower/layout.py.
 struct __align__(16) Site {
-    int slot, kind_and_states, mirror, square;
+    int slot, kind_and_states, indicator, square;
     INLINE int kind() const { return kind_and_states & 3; }
     INLINE int states() const { return kind_and_states >> 2; }
     INLINE float low() const { return kind() == SPIN ? -1.0f : 0.0f; }

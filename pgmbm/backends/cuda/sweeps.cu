@@ -74,7 +74,7 @@ struct Visit {
         Quad<float> value, low;
         UNROLLED(c, 4) value[c] = site.low() + (1 - site.low()) * high[c], low[c] = 1 - high[c];
         put(site.slot, value);
-        if (site.mirror) put(site.mirror, low), put(site.mirror + 1, high);
+        if (site.indicator) put(site.indicator, low), put(site.indicator + 1, high);
     }
 
     INLINE void draw_two_state(Quad<float> mean) const {
@@ -130,8 +130,8 @@ INLINE void two_state(const Visit& visit, const Run& run, const Heat& heat, int 
     // The scores of the lower state, and of the upper one above that.
     Quad<Real> lower = field(site.slot), gap;
     UNROLLED(c, 4) gap[c] = span * lower[c], lower[c] *= low;
-    if (site.mirror) {
-        Quad<Real> if_low = field(site.mirror), if_high = field(site.mirror + 1);
+    if (site.indicator) {
+        Quad<Real> if_low = field(site.indicator), if_high = field(site.indicator + 1);
         UNROLLED(c, 4) gap[c] += if_high[c] - if_low[c], lower[c] += if_low[c];
     }
     Quad<float> old = {}, high;

@@ -31,7 +31,7 @@ def are_two_layers(structure: Structure, plan: Plan, phases: Phases) -> bool:
     layout, clamped = plan.layout, phases.clamped.plan
     if (
         layout.blocks
-        or layout.mirror.any()
+        or layout.indicator.any()
         or (layout.units.kind != Kind.BINARY).any()
         or any(len(terms.rows) for terms in layout.terms[1:])
         or (len(plan.colours), len(clamped.colours)) != (2, 1)

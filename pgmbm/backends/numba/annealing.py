@@ -74,7 +74,7 @@ def round_off(
     if error > _MAX_ERROR * cold * scale or _headroom(layout, whole) < 1:
         return None
     links, sites = _link(plan, wiring, whole.astype(np.int16))
-    is_plain = not len(wiring.higher) and not layout.mirror.any()
+    is_plain = not len(wiring.higher) and not layout.indicator.any()
     return Rounded(links, None if is_plain else wiring.higher, sites, scale)
 
 
@@ -84,8 +84,8 @@ def _per_move(layout: Layout, amounts: Array) -> Array:
     for rows, parameter in layout.terms:
         sums += np.bincount(rows.ravel(), amounts[parameter].repeat(rows.shape[1]), len(sums))
     found = sums[: layout.ones] * np.where(layout.units.kind == Kind.SPIN, 2, 1)
-    mirror = layout.mirror[layout.mirror > 0]
-    found[layout.mirror > 0] += sums[mirror] + sums[mirror + 1]
+    indicator = layout.indicator[layout.indicator > 0]
+    found[layout.indicator > 0] += sums[indicator] + sums[indicator + 1]
     return found
 
 
@@ -196,17 +196,17 @@ def _field(row: Any, links: Any, higher: Any, x: Any) -> Any:
 @kernel(inline=True)
 def _flip(site: Any, threshold: Any, links: Any, higher: Any, x: Any) -> Any:
     """Flip the lanes in which that costs no more than `threshold`; return what it cost."""
-    kind, row, mirror = site
+    kind, row, indicator = site
     old = load(x, row)
     new = (0 if kind == SPIN else 1) - old
     cost = _field(row, links, higher, x) * (old - new)
-    if higher is not None and mirror:
-        low, high = load(x, mirror), load(x, mirror + ONE)
-        cost += (_field(mirror + ONE, links, higher, x) - _field(mirror, links, higher, x)) * (
-            high - low
-        )
-        store(x, mirror, where(cost > threshold, low, high))
-        store(x, mirror + ONE, where(cost > threshold, high, low))
+    if higher is not None and indicator:
+        low, high = load(x, indicator), load(x, indicator + ONE)
+        cost += (
+            _field(indicator + ONE, links, higher, x) - _field(indicator, links, higher, x)
+        ) * (high - low)
+        store(x, indicator, where(cost > threshold, low, high))
+        store(x, indicator + ONE, where(cost > threshold, high, low))
     store(x, row, where(cost > threshold, old, new))
     return where(cost > threshold, 0, cost)
 

@@ -107,7 +107,7 @@ class Chains:
         self.is_held = is_held
         holds, by_unit = self._holds["lanes"], self.by_pack(is_held)
         holds[:, : layout.ones] = by_unit[:, layout.units.slot_unit]
-        holds[:, layout.ones + 1 :] = by_unit[:, layout.mirror > 0].repeat(2, axis=1)
+        holds[:, layout.ones + 1 :] = by_unit[:, layout.indicator > 0].repeat(2, axis=1)
 
     def by_pack(self, values: Array) -> Array:
         """(first chains, columns) as (packs, columns, lanes), with zeros for the other chains."""

@@ -37,7 +37,7 @@ def should_tally(free: Plan, clamped: Plan) -> bool:
         return False
     if len(free.summed) < max(_LEAST_HIDDEN, len(free.colours[0])):
         return False
-    is_plain = not layout.mirror.any() and (layout.units.kind[free.summed] == Kind.BINARY).all()
+    is_plain = not layout.indicator.any() and (layout.units.kind[free.summed] == Kind.BINARY).all()
     has_inputs = len(free.free) < len(layout.units)
     return bool(is_plain and not has_inputs and np.array_equal(free.summed, clamped.summed))
 

@@ -135,8 +135,8 @@ def _draw_bits(sites: Any, means: Any, x: Any, stream: Any) -> int:
     """Draw the leading sites that are plain bits, which is often all. Returns their number."""
     number, state = 0, take_up(stream)
     while number < len(sites) // 3:
-        kind, row, mirror = site_at(sites, number)
-        if kind != BINARY or mirror:
+        kind, row, indicator = site_at(sites, number)
+        if kind != BINARY or indicator:
             break
         chance, state = next_uniform(state)
         store(x, row, where(chance < load(means, row), 1, 0))

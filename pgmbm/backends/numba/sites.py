@@ -43,11 +43,11 @@ def low_value(kind: Any) -> Any:
 
 
 @kernel(inline=True)
-def set_two_state(x: Any, row: Any, mirror: Any, low: Any, high_share: Any) -> None:
+def set_two_state(x: Any, row: Any, indicator: Any, low: Any, high_share: Any) -> None:
     store(x, row, high_share * (np.float32(1) - low) + low)
-    if mirror:
-        store(x, mirror, 1 - high_share)
-        store(x, mirror + ONE, high_share)
+    if indicator:
+        store(x, indicator, 1 - high_share)
+        store(x, indicator + ONE, high_share)
 
 
 @kernel(inline=True)

@@ -110,11 +110,11 @@ def _sum_out_two_state(
     """The units share one logarithm: a run is too short for factors of up to 2 to overflow."""
     low, change, mass, mass_then = low_value(sites[0]), filled(x, 0), filled(x, 1), filled(x, 1)
     for number in range(unsigned(len(sites) // 3)):
-        _, row, mirror = site_at(sites, number)
-        at = THREE * number if mirror else number
+        _, row, indicator = site_at(sites, number)
+        at = THREE * number if indicator else number
         at_high = cast(load(fields, at), np.float32)
         at_low = at_high * low
-        if mirror:
+        if indicator:
             at_low += cast(load(fields, at + ONE), np.float32)
             at_high += cast(load(fields, at + TWO), np.float32)
         now, then = (1 - beta) * anchor[row], (1 - before) * anchor[row]
@@ -125,7 +125,7 @@ def _sum_out_two_state(
         mass_then += mass_then * _lesser_odds((high_then - low_then) * LOG2_E)
         change += larger(low_now, high_now) - larger(low_then, high_then)
         high = where(_is_drawn_high(high_now - low_now, odds, uniform(stream)), 1, 0)
-        set_two_state(x, row, mirror, low, high)
+        set_two_state(x, row, indicator, low, high)
     return change + log(mass / mass_then)
 
 
@@ -223,10 +223,10 @@ def _update_two_state(
     low = low_value(sites[0])
     span = np.float32(1) - low
     for number in range(unsigned(len(sites) // 3)):
-        _, row, mirror = site_at(sites, number)
-        at = THREE * number if mirror else number
+        _, row, indicator = site_at(sites, number)
+        at = THREE * number if indicator else number
         gap = load(fields, at) * span
-        if mirror:
+        if indicator:
             gap += load(fields, at + TWO) - load(fields, at + ONE)
         gap = cast(gap * beta, np.float32) + (1 - beta) * (span * anchor[row])
         if how == METROPOLIS:
@@ -238,7 +238,7 @@ def _update_two_state(
             high = 1 / (1 + exp2(gap * -LOG2_E))
             if how == DRAW:
                 high = where(uniform(stream) < high, 1, 0)
-        set_two_state(x, row, mirror, low, high)
+        set_two_state(x, row, indicator, low, high)
 
 
 @kernel(inline=True)

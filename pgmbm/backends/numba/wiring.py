@@ -42,7 +42,7 @@ class Runs(NamedTuple):
 
     bounds: Array  # (runs + 1, 2): where each begins in `sites`, and in `rows`
     sites: Array
-    rows: Array  # of each unit: its slots, then any mirrors
+    rows: Array  # of each unit: its slots, then any indicator rows
     #: The rows that may be read before they are updated.
     read_first: Array
     #: None if all units have two states, which halves the code to compile.
@@ -52,13 +52,13 @@ class Runs(NamedTuple):
 def site_table(layout: Layout, units: Array) -> Array:
     """Records [kind, first row, detail], flattened.
 
-    The detail is a two-state unit's mirror, a Gaussian's square, or a number of categories.
+    The detail is a two-state unit's indicator row, a Gaussian's square, or a number of categories.
     """
     kind = layout.units.kind[units]
     detail = np.where(
         kind == Kind.CATEGORICAL,
         layout.units.n_states[units],
-        layout.mirror[units] + layout.square[units],
+        layout.indicator[units] + layout.square[units],
     )
     return _flat(kind, layout.units.first_slot[units], detail)
 
@@ -71,7 +71,7 @@ def in_runs(layout: Layout, colours: Sequence[Array]) -> tuple[Runs, Array]:
     """With the number of runs of each colour."""
     units = np.concatenate([np.empty(0, np.int64), *colours])
     colour = np.repeat(np.arange(len(colours)), [len(some) for some in colours]).astype(int)
-    size = layout.units.width[units] + 2 * (layout.mirror[units] > 0)
+    size = layout.units.width[units] + 2 * (layout.indicator[units] > 0)
     key = (colour * (size.max(initial=0) + 1) + size) * len(Kind) + layout.units.kind[units]
     order = np.argsort(key, kind="stable")
     units, size, key = units[order], size[order], key[order]
@@ -80,8 +80,8 @@ def in_runs(layout: Layout, colours: Sequence[Array]) -> tuple[Runs, Array]:
 
     ends = np.append(0, np.cumsum(size))
     rows = runs(layout.units.first_slot[units], size)
-    mirrored = np.flatnonzero(layout.mirror[units])
-    rows[ends[mirrored, None] + [1, 2]] = layout.mirror[units[mirrored], None] + [0, 1]
+    in_tables = np.flatnonzero(layout.indicator[units])
+    rows[ends[in_tables, None] + [1, 2]] = layout.indicator[units[in_tables], None] + [0, 1]
     stops = np.append(firsts, len(units))
     bounds = np.column_stack([3 * stops, ends[stops]])
     read_first = np.flatnonzero(~layout.rows_of(units[colour == 0]))

@@ -198,10 +198,12 @@ class ScipyKernels(Kernels[Chains]):
         place = self._fields[colour].place
         fields = self._fields[colour](weights, chains.values)
         for cohort, among in zip(self._cohorts[colour], self._places[colour], strict=True):
-            field, constant, mirror = among.of(fields), 0.0, cohort.mirror
-            if mirror is not None and isinstance(cohort.type, TwoState):
+            field, constant, indicator = among.of(fields), 0.0, cohort.indicator
+            if indicator is not None and isinstance(cohort.type, TwoState):
                 # Fields on the two indicators amount to a field on the value and a constant.
-                low, high = (fields[place[mirror + k]] * (mirror > 0)[:, None] for k in (0, 1))
+                low, high = (
+                    fields[place[indicator + k]] * (indicator > 0)[:, None] for k in (0, 1)
+                )
                 field = field + ((high - low) / cohort.type.span)[:, None]
                 constant = (low - cohort.type.low * high) / cohort.type.span
             yield Site(cohort, field, self._precision(cohort, weights), constant)

@@ -76,22 +76,22 @@ class Cohort(NamedTuple):
     slots: Array
     rows: Selection
     #: Each unit's first indicator row, or 0; None if no unit has one.
-    mirror: Array | None
+    indicator: Array | None
 
     def store(self, values: Array, new: Array) -> None:
         self.rows.put(values, new)
-        if self.mirror is not None and isinstance(self.type, TwoState):
-            has_one = self.mirror > 0
+        if self.indicator is not None and isinstance(self.type, TwoState):
+            has_one = self.indicator > 0
             high = (new[has_one, 0] - self.type.low) / self.type.span
-            values[self.mirror[has_one]] = 1 - high
-            values[self.mirror[has_one] + 1] = high
+            values[self.indicator[has_one]] = 1 - high
+            values[self.indicator[has_one] + 1] = high
 
 
 def cohorts(layout: Layout, units: Array) -> list[Cohort]:
     found = []
     for batch in layout.units.batches(units):
-        mirror = layout.mirror[batch.units]
-        found.append(Cohort(*batch, Selection(batch.slots), mirror if mirror.any() else None))
+        indicator = layout.indicator[batch.units]
+        found.append(Cohort(*batch, Selection(batch.slots), indicator if indicator.any() else None))
     return found
 
 
@@ -125,7 +125,7 @@ class Site(NamedTuple):
         A binary unit whose field rises by d gains -log(1 + mean (exp(-d) - 1)). That is half the
         work of two normalisers, but loses digits unless d is small.
         """
-        if isinstance(self.cohort.type, Binary) and self.cohort.mirror is None:
+        if isinstance(self.cohort.type, Binary) and self.cohort.indicator is None:
             own = self._own(start.field)
             falls = (before - beta) * (self.field - own if own.any() else self.field)
             if max(falls.max(), -falls.min()) < 1:

@@ -262,8 +262,8 @@ def list_steps(n_states: Any, given_starts: Any, given_scopes: Any) -> tuple[lis
 def reuse_space(sizes: Any, input_starts: Any, inputs: Any) -> list[int]:
     """Give each result the place of tables already read.
 
-    Small ones, which are many, share places by powers of two. Large ones follow them, each in the
-    first gap that holds it, and start on whole lines of the cache.
+    Small tables, which are many, take a vacant place of their size rounded up to a power of two.
+    Large ones lie after all those, each in the first gap that holds it, aligned to a cache line.
     """
     large, line = 2**12, 8
     n_given = len(sizes) - len(input_starts) + 1

@@ -54,7 +54,10 @@ class Cost:
 
 
 class Task(NamedTuple):
-    """What a kind of query takes: time as a multiple of log Z's, and copies of each `Room`."""
+    """What a kind of query takes, relative to log Z.
+
+    `passes` multiplies the time. The other fields count copies of the same field of `Room`.
+    """
 
     passes: int
     kept: int
@@ -71,12 +74,15 @@ class Room(NamedTuple):
 
     #: Whatever the task and the batch.
     fixed: float
-    #: For each row or slice in a batch: all tables, those alive at once, and temporaries.
+    #: The rest are for each row or slice in a batch. All tables, as a backward pass needs them.
     kept: float = 0.0
+    #: The tables that are alive at once, if each one's space is reused after it is read.
     reused: float = 0.0
+    #: Temporaries of the largest step.
     scratch: float = 0.0
 
     def column(self, task: Task) -> float:
+        """The bytes for one row or slice."""
         return task.kept * self.kept + task.reused * self.reused + task.scratch * self.scratch
 
     def least(self, task: Task) -> float:
@@ -90,7 +96,7 @@ class Room(NamedTuple):
 
 
 class SmallGraph(Protocol):
-    """A backend's own ways to find orders, made from a graph's edges and its units' bits."""
+    """A backend's faster search for orders, on a graph small enough for a matrix of bits."""
 
     def eliminate(
         self, bias: Array, fill_weight: float, size_weight: float, max_bits: float

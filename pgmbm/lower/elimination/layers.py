@@ -1,8 +1,8 @@
 """A small *core* of units that is enumerated, and *leaves* that are independent given it.
 
 The core is split in two halves, so that its states form a grid (high, low). Every statistic is
-a product of one feature of each half and at most one leaf. The core's score over the grid is
-then a product of matrices, and a leaf's field is a term in `high` plus a term in `low`.
+a product of one feature of each half and at most one leaf. The core's log weight over the grid
+is then a product of matrices, and a leaf's field is a term in `high` plus a term in `low`.
 """
 
 import math
@@ -17,8 +17,9 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.units import Units
 
 MAX_CORE_BITS = 40
-# The low half is the kernels' inner loop. It is longer only to keep the high half this short.
-_LOW_BITS, _HIGH_BITS = 10, 15
+# The low half is the kernels' inner loop, of 2^10 states. It grows beyond that only to keep the
+# high half within 2^15.
+LOW_BITS, HIGH_BITS = 10, 15
 
 #: The core's states are taken in blocks of about this many, which stay in cache.
 BLOCK_STATES = 2**17
@@ -82,13 +83,14 @@ def split_layers(model: Model, in_core: Array) -> Layers | None:
     bits = np.log2(np.maximum(units.n_states, 1))
     in_core = in_core | ~np.isin(units.n_states, (0, 2))
     while (total := bits[in_core].sum()) <= MAX_CORE_BITS:
-        low_bits = max(min(total, _LOW_BITS), total - _HIGH_BITS)
+        low_bits = max(min(total, LOW_BITS), total - HIGH_BITS)
         is_low = in_core & (np.cumsum(bits * in_core) <= low_bits)
         high, low, leaf = (
             np.where(np.append(mask, False)[literals.unit][terms], terms, 0)
             for mask in (in_core & ~is_low, is_low, ~in_core)
         )
         leaf = leaf.max(axis=1)
+        # A leaf whose field multiplies both halves is no sum of a term in each.
         torn = literals.unit[leaf[(leaf > 0) & high.any(axis=1) & low.any(axis=1)]]
         if len(torn) == 0:
             halves = _half(units, in_core & ~is_low, high), _half(units, is_low, low)

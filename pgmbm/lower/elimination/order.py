@@ -17,23 +17,24 @@ from pgmbm.lower.elimination.cost import Machine
 HOPELESS_BITS = 56.0
 #: The search goes on until it has taken this share of the time that its best order needs.
 _SHARE = 0.3
-#: It also ends after this many attempts without a better order, or if the basic heuristics
-#: leave this many times its own time limit at stake, which no search would close.
+#: It also ends after this many attempts without a better order, or if the sum would still take
+#: this many times the search's own limit after the basic heuristics: no search gains that much.
 _PATIENCE, _OUT_OF_REACH = 200, 1e5
 _MAX_PEELS = 8
 #: Up to this many units, a backend's `SmallGraph` takes over, and anneals the best order found.
 _MAX_SMALL_UNITS, _ATTEMPTS_BEFORE_ANNEALING = 4096, 12
-#: Its share is less, as such a backend's sums take well under their estimates.
+#: `_SHARE` for such a backend. It is less, as that backend's sums beat their estimates.
 _SMALL_SHARE = 0.2
-#: Every second run of annealing is twice as long.
+#: The moves of the first run of annealing, which double every second run; the most runs; and
+#: the time of a move.
 _FIRST_MOVES, _MAX_RUNS, _MOVE_SECONDS = 60_000, 16, 5e-8
 _FRUITLESS_RUNS = 4
-#: What a straight sweep takes to find.
+#: The time of `straight_sweep`: to start, and for each edge.
 _DRAWING_SECONDS, _DRAWING_EDGE_SECONDS = 1e-2, 1e-5
-#: A graph is unlike a lattice if a breadth-first sweep's work is the best order's to this power.
-#: It is then drawn only if that takes next to nothing of what is at stake.
+#: A straight sweep helps only on lattices. A graph is none if a breadth-first sweep takes the
+#: best order's work to this power. One is then tried only if it takes this share of the sum's time.
 _UNLIKE_A_LATTICE, _LONG_SHOT_SHARE = 1.5, 0.02
-#: A greedy order is quicker to try than a contraction on a graph of fewer edges.
+#: With fewer edges, trying a greedy order refuses a hopeless graph sooner than `_dense_minor`.
 _MIN_CONTRACTED_EDGES = 100_000
 
 
@@ -52,6 +53,8 @@ class Order(NamedTuple):
 
 
 class _Heuristic(NamedTuple):
+    """The arguments of `eliminate_greedily`. With a bias alone, units go in the order of it."""
+
     bias: Array
     fill_weight: float = 0.0
     size_weight: float = 0.0
@@ -200,7 +203,7 @@ _PIVOTS, _SMOOTHINGS, _DIRECTIONS = 8, 100, 48
 
 
 def breadth_first_sweep(edges: Array, n: int) -> Array:
-    """Toward a unit of least degree, which is usually on the rim."""
+    """Reverse Cuthill-McKee: toward a unit of least degree, which is usually on the rim."""
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
     order = reverse_cuthill_mckee(adjacency_matrix(edges, n), symmetric_mode=True)
@@ -278,10 +281,11 @@ def _log_work(edges: Array, rank: Array) -> float:
 
 
 def perfect_ranks(first: Any, second: Any, n: int) -> list[int]:
-    """Each unit's place in that order, or an empty list if the graph is not chordal.
+    """Each unit's place in a perfect elimination order, or an empty list if there is none.
 
     Maximum cardinality search (Tarjan and Yannakakis 1984) finds the order from its end: the next
     unit is one with the most neighbours placed. It stops once those neighbours are no clique.
+    It is written in the subset of Python that a backend can compile.
     """
     neighbours = [[unit][:0] for unit in range(n)]
     for edge in range(len(first)):

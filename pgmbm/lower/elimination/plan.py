@@ -50,7 +50,7 @@ class Buckets(NamedTuple):
 
 @dataclass(frozen=True)
 class ExactPlan:
-    #: The time is log Z's, for all the rows at stake. The memory is that of the task planned for.
+    #: The time is that of log Z for all `n_rows`. The memory is that of the task planned for.
     cost: Cost
     sliced: Array
     #: The part of `cost.seconds` that does not grow with the rows.
@@ -61,7 +61,7 @@ class ExactPlan:
     structure: Layers | Buckets | None = None
 
     def seconds_for(self, share: float) -> float:
-        """The time of log Z, for this share of the rows at stake."""
+        """The time of log Z, for this fraction of the rows that were planned for."""
         return self.start_seconds + share * (self.cost.seconds - self.start_seconds)
 
 
@@ -200,7 +200,7 @@ def enumerated(
 def _elimination(
     problem: Problem, budget: Budget, machine: Machine, rival: float, task: Task
 ) -> ExactPlan:
-    """Search for an order, and slice it to fit unless `rival` seconds are fewer already."""
+    """Search for an order and slice it to fit, unless another plan's `rival` seconds beat it."""
     discrete = np.flatnonzero(problem.is_free & ~problem.is_gaussian)
     n_rows = problem.n_rows
 
@@ -287,15 +287,17 @@ def eliminated(
 # The slices follow from structure alone and are made on one machine too, so that a result is the
 # same to the last bit wherever it is computed. They must therefore add little work.
 
-_MAX_OVERHEAD = 1.1
+#: Slicing for workers may multiply the time of a sum by this much.
+MAX_OVERHEAD = 1.1
 #: A sum of one second is cut in this many pieces, and one of a hundred in ten times as many.
 _PIECES_OF_A_SECOND = 8
 
 
 def count_pieces(plan: ExactPlan, seconds: float, batches: int = 1) -> int:
-    """For so long a run of this plan, which memory cuts in so many batches anyway.
+    """How many pieces to cut a run of `seconds` into, if memory already cuts it into `batches`.
 
-    A cut between batches is free. Others repeat the plan's start, so a piece must outlast that.
+    A cut between batches is free. Any other repeats the plan's set-up, so a piece must take far
+    longer than that.
     """
     wanted = _PIECES_OF_A_SECOND * math.sqrt(seconds)
     repaid = seconds / max(10 * plan.start_seconds, 1e-9)
@@ -305,7 +307,7 @@ def count_pieces(plan: ExactPlan, seconds: float, batches: int = 1) -> int:
 def sliced_to_share(
     problem: Problem, plan: ExactPlan, budget: Budget, machine: Machine, task: Task
 ) -> ExactPlan:
-    """The same sum in more slices, if it has too few rows and slices and more come cheap."""
+    """The same sum in more slices, if it has too few to share out and more add little work."""
     wanted = count_pieces(plan, plan.cost.seconds) / (problem.n_rows * plan.cost.slices)
     if wanted < 2 or plan.fold is None or plan.structure is None:
         return plan
@@ -326,7 +328,7 @@ def sliced_to_share(
             finer = eliminated(problem, order, sliced, budget, machine, task)
         if (
             finer is not None
-            and finer.cost.seconds <= _MAX_OVERHEAD * plan.cost.seconds
+            and finer.cost.seconds <= MAX_OVERHEAD * plan.cost.seconds
             and finer.room.least(task) <= budget.memory
         ):
             return finer
@@ -340,7 +342,7 @@ def _nearly_everywhere(buckets: Buckets, most_slices: float) -> Array:
     member = np.append(steps.scopes[starts[0] :], steps.summed[numbers])
     step = np.append(np.repeat(np.arange(len(steps.summed)), np.diff(starts)), numbers)
     work, found = steps.work, list[int]()
-    limit = _MAX_OVERHEAD * work.sum()
+    limit = MAX_OVERHEAD * work.sum()
     while len(found) < len(numbers) - 1:
         lacking = work.sum() - np.bincount(member, work[step], len(steps.n_states))
         lacking[found] = np.inf

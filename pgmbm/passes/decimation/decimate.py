@@ -83,7 +83,7 @@ class Decimate(Pass):
     ) -> None:
         rounds = list(plan_rounds(reduction, pending, self.max_order, self.max_entries))
         table_order = (self.max_order or math.inf) if self.tables else 0
-        # Set aside, the rest of the model costs nothing in each round and comes back unchanged.
+        # Factors that hold no pending unit are set aside, so that the rounds need not scan them.
         own = reduction.take(pending)
         others = reduction.products, reduction.tables
         reduction.products, reduction.tables = own
@@ -187,7 +187,7 @@ def _entries_as_products(group: Factors) -> int:
     return int(is_finite.sum()) * group.weights[0].size * group.order
 
 
-#: Chains and trees go in a few dozen rounds. A strip frees only its ends, and is not worth more.
+#: Chains and trees go in a few dozen rounds. A ladder loses only its ends in each, so we stop.
 _MAX_ROUNDS = 64
 
 
@@ -233,7 +233,7 @@ def _remove_some(reduction: Reduction) -> bool:
 
 
 def _in_few_factors(reduction: Reduction, is_even: Array) -> Array:
-    """A quick first cut, so that a model with nothing to remove costs next to nothing."""
+    """The units that are in few enough factors to be candidates. This is cheap to find out."""
     units = reduction.units
     count, highest = np.zeros(len(units), np.int64), 0
     for scopes in reduction.scopes():

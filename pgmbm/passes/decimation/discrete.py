@@ -16,7 +16,7 @@ from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.units import Units
 from pgmbm.passes.decimation.reduction import Reduction
 
-#: Scores this near, as a share of the largest, differ only by the rounding of their sums.
+#: Log weights this near, as a share of the largest, differ only by the rounding of their sums.
 _TIE = 16 * np.finfo(float).eps
 
 
@@ -26,16 +26,18 @@ def remove_round(reduction: Reduction, batches: list[Array], temperature: float)
     products, tables = reduction.remove(np.concatenate([stars[:, 0] for stars in batches]))
     left = []
     for stars in batches:
-        scores = star_tables(units, stars, products, tables, float)
-        shape = scores.shape[2:]
-        scores = scores.reshape(*scores.shape[:2], -1)
+        log_weights = star_tables(units, stars, products, tables, float)
+        shape = log_weights.shape[2:]
+        log_weights = log_weights.reshape(*log_weights.shape[:2], -1)
         if temperature == 0:
-            reduced = scores.max(axis=1)
-            reduction.steps.append(partial(_look_up, units, stars, *_best_states(scores, reduced)))
+            reduced = log_weights.max(axis=1)
+            reduction.steps.append(
+                partial(_look_up, units, stars, *_best_states(log_weights, reduced))
+            )
         else:
-            scores /= temperature
-            reduced = temperature * _log_sum_exp(scores)
-            reduction.steps.append(partial(_draw, units, stars, scores))
+            log_weights /= temperature
+            reduced = temperature * _log_sum_exp(log_weights)
+            reduction.steps.append(partial(_draw, units, stars, log_weights))
         # Constants go to the offset at once, or they would pile up and swamp weak couplings.
         peaks = reduced.max(axis=1)
         require_allowed(units, stars, peaks != -np.inf)
@@ -53,11 +55,11 @@ def require_allowed(units: Units, stars: Array, has_state: Array) -> None:
         )
 
 
-def _log_sum_exp(scores: Array) -> Array:
-    top = scores.max(axis=1)
+def _log_sum_exp(log_weights: Array) -> Array:
+    top = log_weights.max(axis=1)
     top[top == -np.inf] = 0
     with np.errstate(divide="ignore"):
-        return top + np.log(np.exp(scores - top[:, None]).sum(axis=1))
+        return top + np.log(np.exp(log_weights - top[:, None]).sum(axis=1))
 
 
 def as_products(units: Units, group: Factors) -> tuple[list[Factors], Factors]:
@@ -92,11 +94,11 @@ def _store(units: Units, centres: Array, numbers: Array, values: Array) -> None:
     values[centres] = numbers.astype(values.dtype) * (1 + is_spin) - is_spin
 
 
-def _best_states(scores: Array, tops: Array) -> tuple[Array, Array]:
+def _best_states(log_weights: Array, tops: Array) -> tuple[Array, Array]:
     """(stars, columns, states) with the best states first, and (stars, columns): how many tie."""
-    scale = np.abs(np.where(scores == -np.inf, 0, scores)).max(axis=(1, 2), keepdims=True)
-    is_best = (scores >= tops[:, None] - _TIE * scale).transpose(0, 2, 1)
-    counts, dtype = is_best.sum(axis=2), np.min_scalar_type(scores.shape[1])
+    scale = np.abs(np.where(log_weights == -np.inf, 0, log_weights)).max(axis=(1, 2), keepdims=True)
+    is_best = (log_weights >= tops[:, None] - _TIE * scale).transpose(0, 2, 1)
+    counts, dtype = is_best.sum(axis=2), np.min_scalar_type(log_weights.shape[1])
     ranked = np.argsort(~is_best, axis=2, kind="stable")[:, :, : counts.max()]
     return np.ascontiguousarray(ranked, dtype), counts.astype(dtype)
 
@@ -121,12 +123,12 @@ def _look_up(
 
 
 def _draw(
-    units: Units, stars: Array, scores: Array, values: Array, rng: np.random.Generator
+    units: Units, stars: Array, log_weights: Array, values: Array, rng: np.random.Generator
 ) -> None:
-    """The state with the highest score plus Gumbel noise has probability exp(score) / sum."""
-    for part in row_chunks(len(stars), values.shape[1] * scores.shape[1]):
+    """The state with the highest log weight plus Gumbel noise has probability exp(log_weight) / sum."""
+    for part in row_chunks(len(stars), values.shape[1] * log_weights.shape[1]):
         columns = joint_states(units, stars[part, 1:], values)
-        fields = np.take_along_axis(scores[part], columns[:, None], axis=2)
+        fields = np.take_along_axis(log_weights[part], columns[:, None], axis=2)
         if len(forbidden := np.argwhere(fields.max(axis=1) == -np.inf)):
             star, row = forbidden[0]
             raise InvalidValueError(

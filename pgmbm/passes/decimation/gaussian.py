@@ -186,10 +186,12 @@ def remove_gated_clusters(
         field, precision = _conditional(units, members, neighbours, products)
         covariance = np.linalg.inv(precision)
         mean = np.einsum("sij,sj->si", covariance, field)
-        score = (field * mean).sum(axis=1) / 2
+        log_weight = (field * mean).sum(axis=1) / 2
         if temperature:
-            score += temperature * np.linalg.slogdet(2 * np.pi * temperature * covariance)[1] / 2
-        table = Factors.of(neighbours[None], score.reshape(1, *shape))
+            log_weight += (
+                temperature * np.linalg.slogdet(2 * np.pi * temperature * covariance)[1] / 2
+            )
+        table = Factors.of(neighbours[None], log_weight.reshape(1, *shape))
         reduction.add(as_products(units, table)[0])
         root = np.linalg.cholesky(covariance) * temperature**0.5
         reduction.steps.append(partial(_draw_cluster, units, members, neighbours, mean, root))

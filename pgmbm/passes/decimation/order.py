@@ -1,7 +1,9 @@
 """The order in which discrete units go, from the structure alone.
 
-Each round is a set of units that share no factor, so that they can be removed together. Rounds
-are chosen greedily: by table size while tables are small, then by the fewest new links.
+This is multiple elimination: each round is a set of units that share no factor, so that array
+operations remove them together. Rounds are chosen greedily: by table size (minimum degree) while
+tables are small, then by the fewest new links (minimum fill). `ir.greedy_order` applies the same
+rules to one unit at a time, which gives exact sums better orders but takes a step for each unit.
 """
 
 from __future__ import annotations
@@ -51,7 +53,7 @@ def plan_rounds(
             eligible = _safest_associations(links, allowed, is_even)
         else:
             eligible = _cheapest(links, allowed, bits)
-        # No order changes the star of a unit that has no pending neighbour.
+        # A unit with no pending neighbour costs the same whenever it goes, so it goes now.
         chosen = links.independent(eligible | (allowed & (links.total(pending) == 0)), bits)
         entries += np.exp2(bits[chosen].clip(max=900)).sum()
         if entries > max_entries * (1 + 1e-6):
@@ -84,8 +86,10 @@ def _cheapest(links: Links, allowed: Array, bits: Array) -> Array:
 
 
 def _safest_associations(links: Links, allowed: Array, is_even: Array) -> Array:
-    """Serial associations, else stars that have a side of their triangle, else twins, else any.
+    """The units to remove next in standard decimation, which leaves only pairs.
 
+    In order of preference: those in series between two others, those with two linked neighbours,
+    those with the same neighbours as another unit, and then any.
     The first three never spoil a reduction that could succeed, since they only contract links.
     A bias counts as a link to one more unit, which is never removed.
     """
@@ -198,7 +202,7 @@ class Links:
         """The eligible units that are cheaper than all their eligible neighbours, ascending."""
         contested = eligible[self.source] & eligible[self.target]
         unit, rival = self.source[contested], self.target[contested]
-        # Ties broken by position would free one unit of a chain a round; scrambled, a third.
+        # If position broke ties, a chain would lose one unit a round. By a hash it loses a third.
         loses_tie = (cost[unit] == cost[rival]) & (_scramble(unit) > _scramble(rival))
         wins = eligible.copy()
         wins[unit[(cost[unit] > cost[rival]) | loses_tie]] = False

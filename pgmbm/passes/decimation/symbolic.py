@@ -35,21 +35,21 @@ def remove_round(
         np.add.at(parts, group.index, _sizes(group)[:, None])
     _check_budget(reduction, batches, parts, budget)
     for stars in batches:
-        scores = star_tables(units, stars, products, tables, object)
-        for star, table in zip(stars[:, None], scores, strict=True):
+        log_weights = star_tables(units, stars, products, tables, object)
+        for star, table in zip(stars[:, None], log_weights, strict=True):
             _remove_star(reduction, star, _each(exact, table), exact(temperature), table_order)
 
 
 def _remove_star(
-    reduction: Reduction, star: Array, scores: Array, temperature: Any, table_order: float
+    reduction: Reduction, star: Array, log_weights: Array, temperature: Any, table_order: float
 ) -> None:
     units, logs = reduction.units, _Logarithms(temperature)
     is_spin = units.is_spin[star[0, 0]]
-    columns = scores.reshape(len(scores), -1).T
+    columns = log_weights.reshape(len(log_weights), -1).T
     reduced = np.array([logs.sum_over(column, is_spin) for column in columns], object)
     is_allowed = np.array([not entry.is_Number or entry.is_finite for entry in reduced])
     require_allowed(units, star, np.array([is_allowed.any()]))
-    left = Factors(star[:, 1:], reduced.reshape(1, *scores.shape[1:]), np.zeros(1, bool))
+    left = Factors(star[:, 1:], reduced.reshape(1, *log_weights.shape[1:]), np.zeros(1, bool))
     if left.order <= table_order or not is_allowed.all():
         reduction.add(tables=[left.with_weights(_each(logs.gather, left.weights))])
         return
@@ -65,15 +65,17 @@ class _Logarithms:
         self.placeholders: dict[Any, Any] = {}
         self.arguments: dict[Any, Any] = {}
 
-    def sum_over(self, scores: Iterable[Any], is_spin: bool) -> Any:
-        """T log sum exp(score / T)."""
+    def sum_over(self, log_weights: Iterable[Any], is_spin: bool) -> Any:
+        """T log sum exp(log_weight / T)."""
         import sympy
 
-        allowed = [score for score in scores if not score.has(sympy.oo, -sympy.oo)]
+        allowed = [
+            log_weight for log_weight in log_weights if not log_weight.has(sympy.oo, -sympy.oo)
+        ]
         if len(allowed) < 2:
             return allowed[0] if allowed else -sympy.oo
         if self.temperature == 0:
-            is_number = all(score.is_number for score in allowed)
+            is_number = all(log_weight.is_number for log_weight in allowed)
             return sympy.Max(*allowed, evaluate=is_number)
         if is_spin:
             down, up = allowed
@@ -81,7 +83,9 @@ class _Logarithms:
             field = -field if field.could_extract_minus_sign() else field
             cosh = _call(sympy.cosh, field / self.temperature)
             return (up + down) / 2 + self._log(sympy.Integer(2)) + self._log(cosh)
-        terms = [_call(sympy.exp, (score - allowed[0]) / self.temperature) for score in allowed]
+        terms = [
+            _call(sympy.exp, (log_weight - allowed[0]) / self.temperature) for log_weight in allowed
+        ]
         return allowed[0] + self._log(sympy.Add(*terms))
 
     def _log(self, argument: Any) -> Any:
@@ -112,7 +116,7 @@ class _Logarithms:
 
 
 def _call(function: Any, argument: Any) -> Any:
-    """sympy spends most of its time looking for simplifications that symbols never allow."""
+    """Apply a function, unevaluated for symbols: sympy would search long and simplify nothing."""
     return function(argument, evaluate=bool(argument.is_number))
 
 
