@@ -36,7 +36,25 @@ __all__ = ["AnnealingSampler", "SamplerSource", "from_dimod", "to_bqm", "to_poly
 
 
 def from_dimod(problem: Any) -> Model:
-    """The model of a `BinaryQuadraticModel` or a `BinaryPolynomial`, with all units visible."""
+    """The model that gives every state the energy that dimod does, with all units visible.
+
+    Parameters
+    ----------
+    problem : dimod.BinaryQuadraticModel or dimod.BinaryPolynomial
+        Its variables must be strings, integers or tuples of those.
+
+    Returns
+    -------
+    Model
+        Its weights are minus the biases.
+
+    Examples
+    --------
+    >>> import dimod
+    >>> from pgmbm.interop.dimod import from_dimod
+    >>> from_dimod(dimod.BinaryPolynomial({("a", "b"): -1.5}, "SPIN")).terms()
+    {('a', 'b'): 1.5}
+    """
     model, variables = numbered(problem)
     try:
         labels = tuple(map(as_label, variables))
@@ -83,7 +101,24 @@ def _products(polynomial: Any, variables: Sequence[Hashable]) -> list[Factors]:
 
 
 def to_bqm(model: Model) -> Any:
-    """The `BinaryQuadraticModel` of a model of bits, or of spins, with no order above 2."""
+    """A quadratic model for dimod, in which every state keeps its energy.
+
+    Parameters
+    ----------
+    model : Model
+        Of bits alone or of spins alone, with no factor above order 2.
+
+    Returns
+    -------
+    dimod.BinaryQuadraticModel
+
+    Examples
+    --------
+    >>> from pgmbm import Model
+    >>> from pgmbm.interop.dimod import to_bqm
+    >>> float(to_bqm(Model.from_terms({("a", "b"): 2.0})).energy({"a": 1, "b": 1}))
+    -2.0
+    """
     model, vartype = _as_products(model)
     for order, group in model.products.items():
         if order > 2 and group.weights.any():
@@ -105,7 +140,24 @@ def to_bqm(model: Model) -> Any:
 
 
 def to_polynomial(model: Model) -> Any:
-    """The `BinaryPolynomial` of a model of bits, or of spins."""
+    """A polynomial for dimod, in which every state keeps its energy.
+
+    Parameters
+    ----------
+    model : Model
+        Of bits alone or of spins alone, with factors of any order.
+
+    Returns
+    -------
+    dimod.BinaryPolynomial
+
+    Examples
+    --------
+    >>> from pgmbm import Model
+    >>> from pgmbm.interop.dimod import to_polynomial
+    >>> to_polynomial(Model.from_terms({("a", "b", "c"): 2.0}))["a", "b", "c"]
+    -2.0
+    """
     model, vartype = _as_products(model)
     # A polynomial knows a variable only through its terms.
     terms = {(label,): 0.0 for label in model.labels} | model.terms()
@@ -152,9 +204,22 @@ _KEYWORDS = (
 
 
 class AnnealingSampler(dimod.Sampler, dimod.PolySampler, dimod.Initialized):  # type: ignore[misc]
-    """Simulated annealing of quadratic models and polynomials of any order.
+    """Simulated annealing of quadratic models and polynomials, as a dimod sampler.
 
-    Samplers are called over and over, so compiling pays and the default backend is numba.
+    Parameters
+    ----------
+    backend : str
+        Samplers are called over and over, so compiling pays, and the default is numba.
+    threads : int, optional
+        As for `pgmbm.compile`.
+
+    Examples
+    --------
+    >>> import dimod
+    >>> from pgmbm.interop.dimod import AnnealingSampler
+    >>> samples = AnnealingSampler("scipy").sample_ising({"a": 1}, {("a", "b"): 1}, num_sweeps=5)
+    >>> float(samples.first.energy)
+    -2.0
     """
 
     def __init__(self, backend: str = COMPILED, *, threads: int | None = None) -> None:
@@ -162,19 +227,79 @@ class AnnealingSampler(dimod.Sampler, dimod.PolySampler, dimod.Initialized):  # 
 
     @property
     def parameters(self) -> dict[str, list[str]]:
+        """The keywords that `sample` takes, each with the `properties` that bear on it."""
         described = {"beta_schedule_type": ["beta_schedule_options"]}
         return {keyword: described.get(keyword, []) for keyword in _KEYWORDS}
 
     @property
     def properties(self) -> dict[str, Any]:
+        """The values that `beta_schedule_type` takes, under `beta_schedule_options`."""
         return {"beta_schedule_options": _SCHEDULE_TYPES}
 
     def sample(self, bqm: Any, **parameters: Any) -> Any:
-        """A `SampleSet` for a `BinaryQuadraticModel`. See docs/annealing.md for the keywords."""
+        """Anneal a quadratic model, with the keywords of dwave-samplers.
+
+        Parameters
+        ----------
+        bqm : dimod.BinaryQuadraticModel
+        **parameters
+            Those below. As in dimod, any other is dropped with a warning.
+
+        Other Parameters
+        ----------------
+        num_reads : int
+            By default 1, or one for each initial state.
+        num_sweeps, num_sweeps_per_beta : int
+            The sweeps in all, 1,000 by default, and at each step of the schedule.
+        beta_range : (float, float)
+            The first and last inverse temperature. By default they follow from the biases.
+        beta_schedule_type : {"geometric", "linear", "custom"}
+            How the two are joined.
+        beta_schedule : sequence of float
+            Every inverse temperature, for the type "custom".
+        seed : int
+        initial_states, initial_states_generator
+            As in dimod: "random", "tile" or "none" supplies the states that are missing.
+        time_limit : float
+            In seconds.
+        descend : bool
+            End each read in a local minimum, which is the default.
+
+        Returns
+        -------
+        dimod.SampleSet
+
+        Examples
+        --------
+        >>> import dimod
+        >>> from pgmbm.interop.dimod import AnnealingSampler
+        >>> bqm = dimod.BinaryQuadraticModel({"a": -1.0}, {}, 0.0, "BINARY")
+        >>> len(AnnealingSampler("scipy").sample(bqm, num_reads=4, num_sweeps=5, seed=0))
+        4
+        """
         return self._sample(bqm, **self.remove_unknown_kwargs(**parameters))
 
     def sample_poly(self, polynomial: Any, **parameters: Any) -> Any:
-        """As `sample`, for a `BinaryPolynomial`."""
+        """Anneal a polynomial of any order.
+
+        Parameters
+        ----------
+        polynomial : dimod.BinaryPolynomial
+        **parameters
+            As for `sample`.
+
+        Returns
+        -------
+        dimod.SampleSet
+
+        Examples
+        --------
+        >>> import dimod
+        >>> from pgmbm.interop.dimod import AnnealingSampler
+        >>> cubic = dimod.BinaryPolynomial({("a", "b", "c"): 1.0}, "SPIN")
+        >>> float(AnnealingSampler("scipy").sample_poly(cubic, num_sweeps=5).first.energy)
+        -1.0
+        """
         return self._sample(polynomial, **self.remove_unknown_kwargs(**parameters))
 
     def _sample(
@@ -293,11 +418,33 @@ _MAX_BETA = 1e6
 
 
 class SamplerSource:
-    """A `method` for `Program.fit` that draws from `sampler`, passing it `sample_kwargs`.
+    """A `method` for `Program.fit` that takes the model's statistics from a dimod sampler.
 
-    A sampler at inverse temperature beta follows the model if it is sent the model divided by
-    beta. Unless `beta` is given, it is estimated from each step's samples by maximum
-    pseudo-likelihood (Besag 1975), starting from 1. The attribute `beta` is its present value.
+    A sampler at inverse temperature beta follows the model if it is sent the model divided by beta.
+
+    Parameters
+    ----------
+    sampler : dimod.Sampler or dimod.PolySampler
+        Such as annealing hardware.
+    beta : float, optional
+        The sampler's inverse temperature. By default it starts at 1, and is estimated from each
+        step's samples by maximum pseudo-likelihood (Besag 1975).
+    **sample_kwargs
+        Passed to the sampler at every step.
+
+    Attributes
+    ----------
+    beta : float
+        Its present value.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> from pgmbm.interop.dimod import AnnealingSampler, SamplerSource
+    >>> how = {"num_reads": 20, "num_sweeps": 5, "beta_range": (1, 1), "descend": False}
+    >>> source = SamplerSource(AnnealingSampler("scipy"), beta=1.0, **how)
+    >>> len(pgmbm.compile(pgmbm.rbm(2, 1, rng=0)).fit([[0, 1]], method=source, epochs=2, rng=0))
+    2
     """
 
     def __init__(self, sampler: Any, *, beta: float | None = None, **sample_kwargs: Any) -> None:

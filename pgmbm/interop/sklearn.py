@@ -164,22 +164,54 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
 
     Parameters
     ----------
-    n_components, learning_rate, batch_size, n_iter, verbose, random_state
-        As for `BernoulliRBM`.
-    topology : "dense", "xbm", "fixprob", or a pass such as ``XBM(n_weights=2000)``
-    visible : "auto", "binary", "spin" or "gaussian"
+    n_components : int
+        The number of hidden units.
+    learning_rate : float
+        The first step size, which falls to 0 over the run.
+    batch_size : int
+        The rows of a step.
+    n_iter : int
+        The number of epochs.
+    verbose : int
+        Show progress if it is not 0.
+    random_state : int or numpy.random.RandomState, optional
+    topology : {"dense", "xbm", "fixprob"} or Pass
+        What joins the features "v" to the hidden units "h", such as ``XBM(("v", "h"),
+        n_weights=2000)``.
+    visible : {"auto", "binary", "spin", "gaussian"}
         "auto" is binary for values in [0, 1], spin for -1 and +1, and else gaussian.
     train_options : dict, optional
-        Keywords of `Program.fit`, which overrule the choices made in `fit`.
-    backend, threads
+        Keywords of `Program.fit`, which overrule the estimator's own choices.
+    backend : str
+        As for `pgmbm.compile`.
+    threads : int, optional
         As for `pgmbm.compile`.
 
     Attributes
     ----------
-    components_, intercept_hidden_, intercept_visible_, h_samples_
-        As for `BernoulliRBM`. An edge that the topology lacks has weight 0.
-    visible_, sigma_ : the type of the visible units, and their sigma (1 unless gaussian)
-    model_, history_, n_iter_ : the `pgmbm.Model`, its training history, and the epochs run
+    components_ : ndarray of shape (n_components, n_features)
+        The weights. An edge that the topology lacks has weight 0.
+    intercept_hidden_, intercept_visible_ : ndarray of shape (n_components,) and (n_features,)
+        The biases.
+    h_samples_ : ndarray of shape (batch_size, n_components)
+        The hidden states of the chains that `partial_fit` carries on.
+    visible_ : str
+        The type of the visible units.
+    sigma_ : ndarray of shape (n_features,)
+        Their sigmas, which are 1 unless they are Gaussian.
+    model_ : Model
+        The trained model.
+    history_ : History
+        Its training.
+    n_iter_ : int
+        The epochs that were run.
+
+    Examples
+    --------
+    >>> from pgmbm.interop.sklearn import BoltzmannMachine
+    >>> X = [[0, 1, 1], [1, 0, 0]]
+    >>> BoltzmannMachine(4, n_iter=1, random_state=0).fit_transform(X).shape
+    (2, 4)
     """
 
     n_components: int = 256
@@ -196,7 +228,28 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
     threads: int | None = None
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Train afresh by PCD with a centred gradient, momentum and a rate that falls to 0."""
+        """Train afresh by PCD with a centred gradient, momentum and a rate that falls to 0.
+
+        Parameters
+        ----------
+        X : array_like or sparse matrix of shape (n_samples, n_features)
+        y : None
+            Ignored.
+        sample_weight : array_like of shape (n_samples,), optional
+            Whole numbers that average at most 10 act exactly as repeated rows.
+
+        Returns
+        -------
+        BoltzmannMachine
+            Itself.
+
+        Examples
+        --------
+        >>> from pgmbm.interop.sklearn import BoltzmannMachine
+        >>> X = [[0, 1, 1], [1, 0, 0]]
+        >>> BoltzmannMachine(4, n_iter=1, random_state=0).fit(X).components_.shape
+        (4, 3)
+        """
         X = self._validated(X, reset=True)
         numbers, weights = training_order(X, sample_weight)
         X, rng = X[numbers], self._generator()
@@ -211,7 +264,26 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
         return self
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Take one step on these rows, with the chains of `h_samples_` carried on."""
+        """Take one step of PCD on these rows, with the chains of `h_samples_` carried on.
+
+        Parameters
+        ----------
+        X : array_like or sparse matrix of shape (n_samples, n_features)
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        BoltzmannMachine
+            Itself.
+
+        Examples
+        --------
+        >>> from pgmbm.interop.sklearn import BoltzmannMachine
+        >>> X = [[0, 1, 1], [1, 0, 0]]
+        >>> BoltzmannMachine(4, random_state=0).partial_fit(X).partial_fit(X).h_samples_.shape
+        (10, 4)
+        """
         is_first = not hasattr(self, "model_")
         X, rng = self._validated(X, reset=is_first), self._next_generator()
         if is_first:
@@ -228,13 +300,49 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
         return self
 
     def transform(self, X: Any) -> Array:
-        """P(h = 1 | v) of each hidden unit."""
+        """P(h = 1 | v) of each hidden unit.
+
+        Parameters
+        ----------
+        X : array_like or sparse matrix of shape (n_samples, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_components)
+
+        Examples
+        --------
+        >>> from pgmbm.interop.sklearn import BoltzmannMachine
+        >>> X = [[0, 1, 1], [1, 0, 0]]
+        >>> machine = BoltzmannMachine(4, n_iter=1, random_state=0).fit(X)
+        >>> machine.transform(X).shape
+        (2, 4)
+        """
         check_is_fitted(self, "components_")
         X = self._validated(X)
         return expit(self._layers.hidden_fields(X)).astype(X.dtype, copy=False)
 
     def gibbs(self, v: Any) -> Array:
-        """Draw hidden units given `v`, and then visible ones; booleans if they are binary."""
+        """One step of block Gibbs sampling: draw the hidden units, and then the visible ones.
+
+        Parameters
+        ----------
+        v : array_like of shape (n_samples, n_features) or (n_features,)
+            The visible states to start from.
+
+        Returns
+        -------
+        ndarray
+            Of the shape of `v`, and boolean if the units are binary.
+
+        Examples
+        --------
+        >>> from pgmbm.interop.sklearn import BoltzmannMachine
+        >>> X = [[0, 1, 1], [1, 0, 0]]
+        >>> machine = BoltzmannMachine(4, n_iter=1, random_state=0).fit(X)
+        >>> machine.gibbs(X).shape
+        (2, 3)
+        """
         check_is_fitted(self, "components_")
         is_single = not sparse.issparse(v) and np.ndim(v) == 1
         rows = np.atleast_2d(v) if is_single else v if sparse.issparse(v) else np.asarray(v)
@@ -247,6 +355,22 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
         """Each row's log pseudo-likelihood: exact up to 64 columns, and else estimated from 64.
 
         For Gaussian units it is the log density, short of the constant log Z.
+
+        Parameters
+        ----------
+        X : array_like or sparse matrix of shape (n_samples, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+
+        Examples
+        --------
+        >>> from pgmbm.interop.sklearn import BoltzmannMachine
+        >>> X = [[0, 1, 1], [1, 0, 0]]
+        >>> machine = BoltzmannMachine(4, n_iter=1, random_state=0).fit(X)
+        >>> machine.score_samples(X).round()  # about 3 ln(1/2), as it has learnt little
+        array([-2., -2.])
         """
         check_is_fitted(self, "components_")
         return self._layers.scores(self._validated(X))
@@ -315,28 +439,52 @@ def _type_of(X: Any) -> str:
 
 @dataclass(eq=False, repr=False)
 class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[misc]
-    """Features are input units and the class is one categorical unit, joined by hidden units.
+    """The discriminative restricted Boltzmann machine (Larochelle and Bengio 2008).
 
-    p(class | features) and its gradient are exact, so nothing is sampled. Features outside
-    [0, 1] are standardised.
+    The features are input units, and the class is a categorical unit joined to them and to the
+    hidden units. p(class | features) and its gradient are exact, so nothing is sampled. Features
+    outside [0, 1] are standardised.
 
     Parameters
     ----------
     n_components : int
         The number of hidden units.
-    learning_rate, batch_size, n_iter
-        Adam's first step size, which falls to 0; the rows of a step; and the number of epochs.
-    topology : "dense", "xbm", "fixprob", or a pass such as ``XBM(("v", "h"), n_weights=2000)``
-        Joins the features "v" to the hidden units "h". The class is joined to all of both.
+    learning_rate : float
+        The first step size, which falls to 0 over the run.
+    batch_size : int
+        The rows of a step.
+    n_iter : int
+        The number of epochs.
+    verbose : int
+        Show progress if it is not 0.
+    random_state : int or numpy.random.RandomState, optional
+    topology : {"dense", "xbm", "fixprob"} or Pass
+        What joins the features "v" to the hidden units "h", such as ``XBM(("v", "h"),
+        n_weights=2000)``.
     train_options : dict, optional
-        Keywords of `Program.fit`, which overrule the choices made in `fit`.
-    backend, threads
+        Keywords of `Program.fit`, which overrule the estimator's own choices.
+    backend : str
+        As for `pgmbm.compile`.
+    threads : int, optional
         As for `pgmbm.compile`.
 
     Attributes
     ----------
-    classes_ : the labels, sorted, and with probability 0 if all their rows have weight 0
-    model_, history_, n_iter_ : the `pgmbm.Model`, its training history, and the epochs run
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted. One whose rows all have weight 0 gets probability 0.
+    model_ : Model
+        The trained model.
+    history_ : History
+        Its training.
+    n_iter_ : int
+        The epochs that were run.
+
+    Examples
+    --------
+    >>> from pgmbm.interop.sklearn import BoltzmannClassifier
+    >>> X, y = [[0, 1], [1, 0]], ["up", "down"]
+    >>> BoltzmannClassifier(2, n_iter=10, random_state=0).fit(X, y).score(X, y)
+    1.0
     """
 
     n_components: int = 64
@@ -352,7 +500,28 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
     threads: int | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Maximise the log-probability of the labels, given the features."""
+        """Maximise the log-probability of the labels given the features, by Adam.
+
+        Parameters
+        ----------
+        X : array_like or sparse matrix of shape (n_samples, n_features)
+        y : array_like of shape (n_samples,)
+            The labels.
+        sample_weight : array_like of shape (n_samples,), optional
+            Whole numbers that average at most 10 act exactly as repeated rows.
+
+        Returns
+        -------
+        BoltzmannClassifier
+            Itself.
+
+        Examples
+        --------
+        >>> from pgmbm.interop.sklearn import BoltzmannClassifier
+        >>> X, y = [[0, 1], [1, 0]], ["up", "down"]
+        >>> BoltzmannClassifier(2, n_iter=1).fit(X, y).classes_.tolist()
+        ['down', 'up']
+        """
         self._check_parameters()
         X, y = self._validated(X, y, reset=True)
         check_classification_targets(y)
@@ -390,7 +559,24 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
         return self
 
     def predict_proba(self, X: Any) -> Array:
-        """The exact probability of each of `classes_`."""
+        """The exact probability of each of `classes_`.
+
+        Parameters
+        ----------
+        X : array_like or sparse matrix of shape (n_samples, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+
+        Examples
+        --------
+        >>> from pgmbm.interop.sklearn import BoltzmannClassifier
+        >>> X, y = [[0, 1], [1, 0]], ["up", "down"]
+        >>> classifier = BoltzmannClassifier(2, n_iter=10, random_state=0).fit(X, y)
+        >>> classifier.predict_proba(X).sum(axis=1).round(6)
+        array([1., 1.])
+        """
         check_is_fitted(self, "model_")
         modelled = self._program(self.model_).predict_proba(self._validated(X), method="exact")
         probabilities = np.zeros((len(modelled), len(self.classes_)))
@@ -398,7 +584,24 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
         return probabilities
 
     def predict(self, X: Any) -> Array:
-        """The likeliest of `classes_`."""
+        """The likeliest of `classes_`.
+
+        Parameters
+        ----------
+        X : array_like or sparse matrix of shape (n_samples, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+
+        Examples
+        --------
+        >>> from pgmbm.interop.sklearn import BoltzmannClassifier
+        >>> X, y = [[0, 1], [1, 0]], ["up", "down"]
+        >>> classifier = BoltzmannClassifier(2, n_iter=10, random_state=0).fit(X, y)
+        >>> classifier.predict(X).tolist()
+        ['up', 'down']
+        """
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 

@@ -14,7 +14,17 @@ _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 class PgmbmError(Exception):
-    """The base of every error that a user can cause."""
+    """The base of every error that a user can cause.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> try:
+    ...     pgmbm.Unit("spinn")
+    ... except pgmbm.PgmbmError as error:
+    ...     print(error)
+    unknown unit type 'spinn'; did you mean 'spin'?
+    """
 
 
 class InvalidValueError(PgmbmError, ValueError):
@@ -26,7 +36,17 @@ class FileError(PgmbmError, ValueError):
 
 
 class BudgetError(PgmbmError):
-    """The work would pass a limit on time or memory, and was not started."""
+    """The work would pass a limit on time or memory, and was not started.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> try:
+    ...     pgmbm.passes.AllFactors(10).apply(pgmbm.rbm(100, 1, rng=0))
+    ... except pgmbm.BudgetError as error:
+    ...     print(str(error).split("; ")[-1])
+    lower the order or select fewer units
+    """
 
 
 class DeviceError(PgmbmError):
@@ -38,7 +58,15 @@ class DivergenceError(PgmbmError):
 
 
 class PgmbmWarning(UserWarning):
-    """A result was returned, but should not be trusted as it stands."""
+    """A result was returned, but should not be trusted as it stands.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import pgmbm
+    >>> with warnings.catch_warnings(action="error", category=pgmbm.PgmbmWarning):
+    ...     log_z = pgmbm.compile(pgmbm.rbm(3, 2, rng=0)).log_partition()  # a doubt would raise
+    """
 
 
 def warn(message: str) -> None:

@@ -65,6 +65,22 @@ class Model:
 
     E(x) = -(offset + sum_f w_f prod_{i in f} x_i + tables) + sum_gaussian x_i^2 / (2 sigma_i^2),
     and p(x) = exp(-E(x) / T) / Z. Build one with `from_terms` or `from_graph`.
+
+    Attributes
+    ----------
+    units : Mapping[label, Unit]
+        Every unit, in the order of the columns of a state.
+    offset : float or sympy expression
+        The constant in -E.
+
+    Examples
+    --------
+    >>> from pgmbm import Model
+    >>> model = Model.from_terms({("a", "b"): 2.0, "a": -0.5})
+    >>> model
+    <Model: 2 units, 1 weights>
+    >>> model.energy({"a": 1, "b": 1})
+    -1.5
     """
 
     units: Units
@@ -83,10 +99,33 @@ class Model:
         tables: Mapping[Any, Any] | None = None,
         frozen: Iterable[Any] = (),
     ) -> Model:
-        """Build a model from {labels: weight}, where () is the offset.
+        """Build a model from the weights of products of units.
 
-        Labels missing from `units` are visible units of `unit_type`. `tables` maps labels to an
-        array of log-weights with an axis for each. `frozen` lists keys that training leaves alone.
+        Parameters
+        ----------
+        terms : mapping
+            {labels: weight}. A lone label is a bias, and () is the offset. A categorical unit
+            enters as a `State`. A weight is a number or a sympy expression.
+        unit_type : str
+            The type of the labels that `units` lacks, which are visible.
+        units : Mapping[label, Unit], optional
+            Units of other types or roles. They come first, in this order.
+        tables : mapping, optional
+            {labels: log-weights}, an array with an axis for each label. -inf forbids a state.
+        frozen : iterable
+            Keys of `terms` or `tables` that training leaves alone.
+
+        Returns
+        -------
+        Model
+            Verified, and with repeated terms added up.
+
+        Examples
+        --------
+        >>> from pgmbm import Model
+        >>> model = Model.from_terms({("s", "t", "u"): 1.0}, unit_type="spin")
+        >>> model.energy([1, -1, -1])
+        -1.0
         """
         return _from_terms(terms, Unit(unit_type), units, tables, frozen)
 
@@ -94,11 +133,34 @@ class Model:
     def from_graph(
         cls, graph: Any, *, unit_type: str = "binary", hidden: Iterable[Label] = ()
     ) -> Model:
-        """Build a model from a networkx or igraph graph: a primal graph or a factor graph."""
+        """Build a model from a networkx or igraph graph.
+
+        Parameters
+        ----------
+        graph : networkx.Graph or igraph.Graph
+            A node for each unit, with an optional `bias`, and edges with an optional `weight`. Both
+            default to 0. A factor graph from `to_networkx` or `to_igraph` is read back whole.
+        unit_type : str
+            The type of the nodes that have no attribute `type`.
+        hidden : iterable of labels
+            The nodes to make hidden units.
+
+        Returns
+        -------
+        Model
+
+        Examples
+        --------
+        >>> import networkx
+        >>> from pgmbm import Model
+        >>> Model.from_graph(networkx.cycle_graph(5), unit_type="spin", hidden=[0]).hidden_labels
+        (0,)
+        """
         return assemble(*graphs.read(graph, unit_type, hidden))
 
     @property
     def labels(self) -> tuple[Label, ...]:
+        """The labels of all units, in the order of the columns of a state."""
         return self.units.labels
 
     @property
@@ -108,15 +170,28 @@ class Model:
 
     @property
     def hidden_labels(self) -> tuple[Label, ...]:
+        """The labels of the hidden units, in order."""
         return self.units.take(self.units.hidden).labels
 
     @property
     def encoding(self) -> Any:
-        """With one, data and evidence are in a table's own terms. See docs/columns.md."""
+        """How a table's cells become units' values, or None. See `from_columns`."""
         return self.notes.encoding
 
     def without_encoding(self) -> Model:
-        """The same model, which takes and gives the values of its units."""
+        """The same model, which takes and gives its units' values and not a table's cells.
+
+        Returns
+        -------
+        Model
+
+        Examples
+        --------
+        >>> import pgmbm
+        >>> model = pgmbm.from_columns({"smoker": ["yes", "no", "no"]})
+        >>> model.without_encoding().encoding is None
+        True
+        """
         return replace(self, notes=replace(self.notes, encoding=None))
 
     @property
@@ -126,6 +201,7 @@ class Model:
 
     @property
     def n_units(self) -> int:
+        """The number of units of every role."""
         return len(self.units)
 
     @property
@@ -166,7 +242,19 @@ class Model:
         return scopes
 
     def terms(self) -> dict[Scope, Any]:
-        """{labels: weight}, with labels in unit order. () is the offset, unless that is zero."""
+        """The weight of every product.
+
+        Returns
+        -------
+        dict
+            {labels: weight}, with labels in unit order. () is the offset, unless that is zero.
+
+        Examples
+        --------
+        >>> from pgmbm import Model
+        >>> Model.from_terms({"a": 1.0, ("b", "a"): 2.0}).terms()
+        {('a',): 1.0, ('a', 'b'): 2.0}
+        """
         found: dict[Scope, Any] = {} if self.offset == 0 else {(): self.offset}
         for group in self.products.values():
             scopes = terms.product_scopes(self.units, group.index)
@@ -174,7 +262,27 @@ class Model:
         return found
 
     def factors(self, order: int) -> tuple[Array, Array]:
-        """The (n, order) slot indices and n weights of the products of this order, read-only."""
+        """The products of one order, as read-only arrays.
+
+        Parameters
+        ----------
+        order : int
+            The number of units in a product: 1 for biases, 2 for pairs.
+
+        Returns
+        -------
+        index : ndarray of shape (n, order)
+            Slots. They are the units' positions, unless a categorical unit takes one for each
+            state.
+        weights : ndarray of shape (n,)
+
+        Examples
+        --------
+        >>> from pgmbm import Model
+        >>> Model.from_terms({("a", "b"): 2.0, ("b", "c"): -1.0}).factors(2)
+        (array([[0, 1],
+               [1, 2]]), array([ 2., -1.]))
+        """
         if whole("order", order, minimum=0) not in self.products:
             return np.empty((0, order), np.int64), np.empty(0)
         return self.products[order].index, self.products[order].weights
@@ -182,7 +290,25 @@ class Model:
     def with_factors(self, index: Any, weights: Any, *, frozen: Any = None) -> Model:
         """A model in which these are the products of their order; other orders are kept.
 
-        Repeated rows add up. Unless `frozen` says otherwise, what was frozen stays so.
+        Parameters
+        ----------
+        index : array_like of shape (n, order)
+            Slots, as `factors` gives them. Repeated rows add up.
+        weights : array_like of shape (n,), or a number
+        frozen : array_like of shape (n,), or a bool, optional
+            Which of them training leaves alone. By default, those that were frozen.
+
+        Returns
+        -------
+        Model
+
+        Examples
+        --------
+        >>> from pgmbm import Model
+        >>> model = Model.from_terms({("a", "b"): 2.0})
+        >>> index, weights = model.factors(2)
+        >>> model.with_factors(index, weights / 2).terms()
+        {('a', 'b'): 1.0}
         """
         group = Factors.of(index, weights, False if frozen is None else frozen)
         products = dict(self.products)
@@ -193,7 +319,24 @@ class Model:
         return assemble(self.units, groups, self.table_groups, self.offset, self.notes)
 
     def substitute(self, values: Mapping[Any, Any]) -> Model:
-        """Bind symbols, given by name, to numbers or other expressions."""
+        """Bind symbols in the weights.
+
+        Parameters
+        ----------
+        values : mapping
+            {name or symbol: number or expression}. Symbols that are not named stay.
+
+        Returns
+        -------
+        Model
+
+        Examples
+        --------
+        >>> import sympy
+        >>> from pgmbm import Model
+        >>> Model.from_terms({("a", "b"): 2 * sympy.Symbol("J")}).substitute({"J": 0.25}).terms()
+        {('a', 'b'): 0.5}
+        """
         known, values = self.symbols, mapping("the values of symbols", values)
         named = {one_of("symbol", str(name), known): value for name, value in values.items()}
 
@@ -211,22 +354,92 @@ class Model:
         return assemble(self.units, products, tables, offset, notes)
 
     def energy(self, states: Any) -> Any:
-        """E of each row of `states`, whose columns follow `labels`; a float for a single state."""
+        """The energy E of states of all units, hidden ones included.
+
+        Parameters
+        ----------
+        states : array_like of shape (rows, n_units) or (n_units,), or a mapping
+            Columns follow `labels`. A DataFrame or {label: value} is matched by name.
+
+        Returns
+        -------
+        ndarray of shape (rows,), or float
+            A float for a single state.
+
+        Examples
+        --------
+        >>> from pgmbm import Model
+        >>> Model.from_terms({("a", "b"): 2.0}).energy([[0, 1], [1, 1]])
+        array([ 0., -2.])
+        """
         require_numeric(self)
         rows, is_single = full_states(self.units, states)
         found = energies(self, rows)
         return float(found[0]) if is_single else found
 
     def to_networkx(self, view: str = "factor") -> Any:
-        """A `factor` graph, which `from_graph` reads back whole, or the `primal` graph."""
+        """The model as a networkx graph.
+
+        Parameters
+        ----------
+        view : {"factor", "primal"}
+            A factor graph has a node for each unit and for each factor, and `from_graph` reads it
+            back whole. The primal graph joins the units that share a factor.
+
+        Returns
+        -------
+        networkx.Graph
+
+        Examples
+        --------
+        >>> from pgmbm import Model
+        >>> Model.from_terms({("a", "b"): 2.0}).to_networkx("primal").edges["a", "b"]
+        {'weight': 2.0}
+        """
         return graphs.to_networkx(self, view)
 
     def to_igraph(self, view: str = "factor") -> Any:
-        """As `to_networkx`, for igraph."""
+        """The model as an igraph graph, whose vertices have the labels as `name`.
+
+        Parameters
+        ----------
+        view : {"factor", "primal"}
+            A factor graph has a node for each unit and for each factor, and `from_graph` reads it
+            back whole. The primal graph joins the units that share a factor.
+
+        Returns
+        -------
+        igraph.Graph
+
+        Examples
+        --------
+        >>> from pgmbm import Model
+        >>> Model.from_terms({("a", "b", "c"): 1.0}).to_igraph().vs["kind"]
+        ['unit', 'unit', 'unit', 'product']
+        """
         return graphs.to_igraph(self, view)
 
     def save(self, path: str | PathLike[str], format: str | None = None) -> None:
-        """Write atomically, in `format`, or in the one that the extension names, or as npz."""
+        """Write the model to a file, atomically.
+
+        Parameters
+        ----------
+        path : str or path
+            The file to write, under exactly this name.
+        format : {"npz", "uai", "qubo", "coo", "coo-spin", "coo-binary"}, optional
+            By default the one that the extension names, or npz if there is no extension. Only npz
+            keeps labels, roles and frozen flags; the others keep every energy, or refuse.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import pgmbm
+        >>> model = pgmbm.rbm(3, 2, rng=0)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save(f"{folder}/model.npz")
+        ...     pgmbm.load(f"{folder}/model.npz") == model
+        True
+        """
         import pgmbm  # the IR knows no format, so this is only a spelling of the public function
 
         pgmbm.save(self, path, format)

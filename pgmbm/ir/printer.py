@@ -58,7 +58,26 @@ def _groups(model: Model, limit: int) -> Iterator[tuple[str, Iterator[str]]]:
 
 
 def format_terms(model: Model, *, latex: bool = False) -> dict[Scope, str]:
-    """`model.terms()` with each weight as LaTeX, or as text that a spec can hold."""
+    """The model's terms with each weight written out.
+
+    Parameters
+    ----------
+    model : Model
+    latex : bool
+        Write LaTeX, and not the plain text that a spec can hold.
+
+    Returns
+    -------
+    dict
+        {labels: str}, with the keys of `Model.terms`.
+
+    Examples
+    --------
+    >>> import sympy
+    >>> from pgmbm import Model, passes
+    >>> passes.format_terms(Model.from_terms({("a", "b"): sympy.Symbol("J") / 2}))
+    {('a', 'b'): 'J/2'}
+    """
     from pgmbm.ir.model import require_model  # which imports this module
 
     require_model("format_terms", model)

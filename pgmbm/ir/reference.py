@@ -121,7 +121,7 @@ def enumerate_states(
         label for label, unit in model.units.items() if not unit.n_states and label not in evidence
     ]
 
-    # With the free Gaussians y at zero in `states`, -E = log_weight + field . y - y . precision y / 2.
+    # With the free Gaussians y at 0 in `states`, -E = log_weight + field.y - y.precision.y / 2.
     log_weight = -energy(model, states)
     column = dict(zip(model.labels, states.T, strict=True))
     field = np.zeros((count, len(gaussians)))

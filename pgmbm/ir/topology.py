@@ -23,25 +23,57 @@ _BLAS_ADVANTAGE = 50
 
 @dataclass(frozen=True, eq=False)
 class TopologyStatistics:
+    """What `topology_statistics` finds in the graph that joins the units which share a factor.
+
+    Attributes
+    ----------
+    n_edges, n_components : int
+        The edges and the connected components.
+    degrees : ndarray of shape (n_units,)
+        Each unit's number of neighbours.
+    exponent : float or None
+        Of p(k) ~ k^-exponent for degrees from `k_min` up; None if there is no tail to fit.
+    k_min : int or None
+        The least degree of that tail.
+    mean_path : float or None
+        The mean shortest path, over the pairs that a path joins; None without edges.
+    clustering : float or None
+        Latapy's coefficient; None unless the graph is bipartite and has edges.
+    mean_path_exact, clustering_exact : bool
+        False if that mean is over a random sample of nodes.
+    """
+
     n_edges: int
-    #: Each unit's number of neighbours.
     degrees: Array = field(repr=False)
-    #: Of p(k) ~ k^-exponent for degrees from `k_min` up; None if there is no tail to fit.
     exponent: float | None
     k_min: int | None
     n_components: int
-    #: Over the pairs that a path joins; None without edges.
     mean_path: float | None
-    #: False if the mean is over a random sample of sources.
     mean_path_exact: bool
-    #: Latapy's coefficient; None unless the graph is bipartite and has edges.
     clustering: float | None
-    #: False if the mean is over a random sample of nodes.
     clustering_exact: bool
 
 
 def topology_statistics(model: Model, *, rng: Seed = 0) -> TopologyStatistics:
-    """Measure the graph that joins the units which share a factor. Large graphs are sampled."""
+    """Measure the graph that joins the units which share a factor. Large graphs are sampled.
+
+    Parameters
+    ----------
+    model : Model
+    rng : int or numpy.random.Generator, optional
+        Picks the nodes that are measured in a large graph.
+
+    Returns
+    -------
+    TopologyStatistics
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> found = pgmbm.topology_statistics(pgmbm.rbm(3, 2, rng=0))
+    >>> found.degrees, found.mean_path
+    (array([2, 2, 2, 3, 3]), 1.4)
+    """
     from scipy.sparse import csgraph
 
     require_model("topology_statistics", model)

@@ -53,7 +53,25 @@ ROLES = {role.name.lower(): role for role in Role}
 
 @dataclass(frozen=True)
 class Unit:
-    """The description of a unit. Categorical units need `states`; Gaussian ones have `sigma`."""
+    """The description of a unit.
+
+    Parameters
+    ----------
+    type : {"binary", "spin", "gaussian", "categorical"}
+        Its values are 0 and 1; -1 and 1; any real number; or 0 to `states` - 1.
+    role : {"visible", "hidden", "input"}
+        Data gives visible units and inputs. Inputs are conditioned on, and never modelled.
+    states : int, optional
+        The number of states, which a categorical unit needs and no other takes.
+    sigma : float
+        A Gaussian unit's standard deviation, given all other units.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, Unit
+    >>> Model.from_terms({("v", "h"): 1.0}, units={"h": Unit("spin", "hidden")}).hidden_labels
+    ('h',)
+    """
 
     type: str = "binary"
     role: str = "visible"
@@ -79,7 +97,22 @@ class Unit:
 
 @dataclass(frozen=True)
 class State:
-    """In a term, the indicator that the categorical unit `unit` is in state `state` (from 0)."""
+    """In a term, the indicator that a categorical unit is in one state.
+
+    Parameters
+    ----------
+    unit : label
+        The categorical unit.
+    state : int
+        From 0.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, State, Unit
+    >>> die = Model.from_terms({State("d", 5): 1.5}, units={"d": Unit("categorical", states=6)})
+    >>> die.energy([[5], [0]])
+    array([-1.5,  0. ])
+    """
 
     unit: Label
     state: int

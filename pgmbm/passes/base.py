@@ -11,7 +11,14 @@ from pgmbm.ir.model import Model
 
 
 class Preserves(Enum):
-    """What a pass promises to leave as it was."""
+    """What a pass promises to leave as it was.
+
+    Examples
+    --------
+    >>> from pgmbm import passes
+    >>> passes.ToSpin().preserves.value
+    'the energy of every state'
+    """
 
     DISTRIBUTION = "the energy of every state"
     MARGINAL = "log Z, and the marginal of the units that remain"
@@ -20,13 +27,53 @@ class Preserves(Enum):
 
 
 class Pass(ABC):
-    """A rewrite of the IR. Subclass it as a frozen dataclass whose fields are its options."""
+    """A rewrite of the IR. Subclass it as a frozen dataclass whose fields are its options.
+
+    Attributes
+    ----------
+    preserves : Preserves
+        What the pass leaves as it was. By default, nothing.
+
+    Examples
+    --------
+    >>> from dataclasses import dataclass
+    >>> from pgmbm import Model, passes
+    >>> @dataclass(frozen=True)
+    ... class Shrink(passes.Pass):
+    ...     factor: float = 0.5
+    ...
+    ...     def apply(self, model, *, data=None, rng=None):
+    ...         index, weights = model.factors(2)
+    ...         return model.with_factors(index, self.factor * weights)
+    >>> Shrink().apply(Model.from_terms({("a", "b"): 2.0})).terms()
+    {('a', 'b'): 1.0}
+    """
 
     preserves: ClassVar[Preserves] = Preserves.NOTHING
 
     @abstractmethod
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
-        """The rewritten model. `data` has a column for each of the model's observed units."""
+        """Rewrite a model.
+
+        Parameters
+        ----------
+        model : Model
+            It is left as it is.
+        data : array_like of shape (rows, observed units), optional
+            For the passes that learn from data.
+        rng : int or numpy.random.Generator, optional
+            The source of randomness.
+
+        Returns
+        -------
+        Model
+
+        Examples
+        --------
+        >>> from pgmbm import Model, passes
+        >>> passes.AllFactors(2).apply(Model.from_terms({"a": 0, "b": 0, "c": 0}), rng=0).n_weights
+        3
+        """
 
 
 MAX_BYTES = 2**31

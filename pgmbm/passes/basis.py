@@ -19,7 +19,19 @@ from pgmbm.passes.base import Pass, Preserves, check_budget
 
 @dataclass(frozen=True)
 class ToSpin(Pass):
-    """Turn the bits among `units` (by default, all) into spins: x = (1 + s) / 2."""
+    """Turn bits into spins, by x = (1 + s) / 2. Every state keeps its energy.
+
+    Parameters
+    ----------
+    units : selection, optional
+        Labels, groups or roles. By default, all bits.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, passes
+    >>> passes.ToSpin().apply(Model.from_terms({("a", "b"): 4.0})).terms()
+    {(): 1.0, ('a',): 1.0, ('b',): 1.0, ('a', 'b'): 1.0}
+    """
 
     units: Selection | None = None
     preserves: ClassVar[Preserves] = Preserves.DISTRIBUTION
@@ -30,7 +42,19 @@ class ToSpin(Pass):
 
 @dataclass(frozen=True)
 class ToBinary(Pass):
-    """Turn the spins among `units` (by default, all) into bits: s = 2 x - 1."""
+    """Turn spins into bits, by s = 2 x - 1. Every state keeps its energy.
+
+    Parameters
+    ----------
+    units : selection, optional
+        Labels, groups or roles. By default, all spins.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, passes
+    >>> passes.ToBinary().apply(Model.from_terms({"s": 1.0}, unit_type="spin")).terms()
+    {(): -1.0, ('s',): 2.0}
+    """
 
     units: Selection | None = None
     preserves: ClassVar[Preserves] = Preserves.DISTRIBUTION
@@ -41,7 +65,14 @@ class ToBinary(Pass):
 
 @dataclass(frozen=True)
 class ToTables(Pass):
-    """Turn products into log-tables. Those that hold a Gaussian unit stay products."""
+    """Turn products into log-tables. Those that hold a Gaussian unit stay products.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, passes
+    >>> passes.ToTables().apply(Model.from_terms({("a", "b"): 2.0})).tables["a", "b"].tolist()
+    [[0.0, 0.0], [0.0, 2.0]]
+    """
 
     preserves: ClassVar[Preserves] = Preserves.DISTRIBUTION
 
@@ -61,7 +92,15 @@ class ToTables(Pass):
 
 @dataclass(frozen=True)
 class ToProducts(Pass):
-    """Turn log-tables into products."""
+    """Turn log-tables into products. A table that holds -inf is refused.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, passes
+    >>> model = Model.from_terms({}, tables={("a", "b"): [[0, 1], [1, 0]]})
+    >>> passes.ToProducts().apply(model).terms()
+    {('a',): 1.0, ('b',): 1.0, ('a', 'b'): -2.0}
+    """
 
     preserves: ClassVar[Preserves] = Preserves.DISTRIBUTION
 

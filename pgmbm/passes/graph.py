@@ -20,9 +20,23 @@ from pgmbm.passes.topology import Topology, add_products
 
 @dataclass(frozen=True)
 class Graph(Topology):
-    """Add the edges of a networkx or igraph graph, of a list, or of an edge-list file.
+    """Add the edges that you give. The weights of a repeated edge add up.
 
-    An edge is two labels and perhaps a weight. The weights of a repeated edge add up.
+    Parameters
+    ----------
+    edges : networkx.Graph, igraph.Graph or list, optional
+        In a list, an edge is two labels and perhaps a weight.
+    scale : float
+        The standard deviation of the weights of the edges that have none.
+    path : str or path, optional
+        An edge-list file, in place of `edges`.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, passes
+    >>> model = Model.from_terms(dict.fromkeys("abc", 0.0))
+    >>> passes.Graph([("a", "b", 0.5), ("b", "c")]).apply(model, rng=0).terms()["a", "b"]
+    0.5
     """
 
     edges: Any = None

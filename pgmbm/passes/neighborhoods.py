@@ -21,10 +21,32 @@ _MAX_PAIRS = 10**11
 
 @dataclass(frozen=True, kw_only=True)
 class Neighborhoods(Layered):
-    """Join each hidden unit to a centre feature and to features that depend on that centre.
+    """Join each hidden unit to a centre feature and to features that depend on it in the data.
 
-    A feature is drawn with probability proportional to its dependence ** `sharpness`. Of at most
-    `n_weights` edges, `n_links` join the most dependent pairs of features directly.
+    Parameters
+    ----------
+    between : pair of selections
+        The units to join. A selection is a label, a group's name, a role, or a list of those.
+    scale : float
+        The standard deviation of the new weights.
+    n_weights : int, optional
+        The most edges to add, links included. By default 20 for each hidden unit, and the links.
+    n_links : int
+        Join this many of the most dependent pairs of features directly.
+    measure : {"correlation", "mutual_information"}
+        How dependence is measured. Mutual information suits rare events.
+    sharpness : float
+        A feature is drawn with probability proportional to its dependence to this power.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, Unit, passes
+    >>> units = {i: Unit(role="visible" if i < 3 else "hidden") for i in range(5)}
+    >>> layers = Model.from_terms({}, units=units)
+    >>> rows = [[0, 0, 0], [1, 0, 1], [0, 1, 0], [1, 1, 1]]
+    >>> linked = passes.Neighborhoods(n_weights=1, n_links=1).apply(layers, data=rows, rng=0)
+    >>> linked.factors(2)[0]
+    array([[0, 2]])
     """
 
     n_weights: int | None = None

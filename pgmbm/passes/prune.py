@@ -16,10 +16,27 @@ from pgmbm.passes.base import Pass
 class Prune(Pass):
     """Remove products by a mask, or remove the weakest. Give one of the first four options.
 
-    `keep` is a mask over `model.factors(order)`, pairs by default, or a visible x hidden matrix.
-    Otherwise, of the products of `order` (by default, of two or more units), those go whose
-    |weight| * sigma is below `threshold`, or the weakest `fraction`, or as many as leaves the
-    model `n_weights`. Biases, tables and frozen products never go by magnitude.
+    A product's size is |weight|, times the sigma of any Gaussian unit. Biases, tables and frozen
+    products are never removed for their size.
+
+    Parameters
+    ----------
+    keep : array_like of bool, optional
+        Of shape (n,) over `model.factors(order)`, or a dense or sparse (visible, hidden) matrix.
+    threshold : float, optional
+        Remove the products of a size below this.
+    fraction : float, optional
+        Remove this fraction of the removable products, the smallest first.
+    n_weights : int, optional
+        Remove the smallest until the model has this many weights.
+    order : int, optional
+        Prune only products of this order. By default 2 for `keep`, and else every order from 2.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, passes
+    >>> passes.Prune(threshold=0.5).apply(Model.from_terms({(0, 1): 0.1, (1, 2): -2.0})).terms()
+    {(1, 2): -2.0}
     """
 
     keep: Any = None

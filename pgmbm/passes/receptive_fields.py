@@ -16,10 +16,28 @@ from pgmbm.passes.topology import Layered
 
 @dataclass(frozen=True, kw_only=True)
 class ReceptiveFields(Layered):
-    """Join each hidden unit to a window of the first layer, laid out row by row as `shape`.
+    """Join each hidden unit to one window of an image or a series. Windows share no weights.
 
-    `size` is the window's length along every axis, or along each. The first layer's units are
-    also joined to each other up to a distance of `link_radius`.
+    Parameters
+    ----------
+    between : pair of selections
+        The units to join. A selection is a label, a group's name, a role, or a list of those.
+    scale : float
+        The standard deviation of the new weights.
+    shape : list of int
+        The array that the first layer fills row by row, such as [28, 28].
+    size : int or list of int
+        The window's length along every axis, or along each.
+    link_radius : float
+        Also join the first layer's units to each other, up to this Euclidean distance.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, Unit, passes
+    >>> units = {i: Unit(role="visible" if i < 16 else "hidden") for i in range(20)}
+    >>> layers = Model.from_terms({}, units=units)
+    >>> passes.ReceptiveFields(shape=[4, 4], size=3).apply(layers, rng=0).n_weights
+    36
     """
 
     shape: list[int]

@@ -39,7 +39,23 @@ PASSES: dict[str, type] = {
 
 
 def register(name: str, cls: type) -> None:
-    """Let specs use a dataclass with an `apply` method under this name."""
+    """Let specs that are run from this process name a pass of your own.
+
+    Parameters
+    ----------
+    name : str
+        Its key in a spec's list of passes.
+    cls : type
+        A dataclass with an `apply` method, such as a subclass of `Pass`. Its fields are the
+        options.
+
+    Examples
+    --------
+    >>> from pgmbm import passes
+    >>> passes.register("dense", passes.XBM)
+    Traceback (most recent call last):
+    pgmbm.ir.errors.InvalidValueError: the name 'dense' is taken by Dense; choose another
+    """
     if not isinstance(name, str) or not name:
         raise InvalidValueError(f"a pass is registered under a name, not under {name!r}")
     if not (isinstance(cls, type) and dataclasses.is_dataclass(cls) and hasattr(cls, "apply")):

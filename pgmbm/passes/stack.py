@@ -27,6 +27,24 @@ class Stack(Pass):
     p(v, h, g) is proportional to p_lower(v, h) (p_upper(h, g) / q(h)) ** share, where q is
     independent units at the base rates of the upper machine's training data. Each machine alone
     gives h its whole input, so their plain product would count that input twice.
+
+    Parameters
+    ----------
+    upper : Model, optional
+        The machine to put on top.
+    path : str or path, optional
+        Its file, in place of `upper`.
+    on : selection, optional
+        The hidden units that its visible ones become, in order. By default all, or the last group.
+    share : float
+        The power of the upper machine, above 0 and up to 1.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> lower, upper = pgmbm.rbm(4, 2, rng=0), pgmbm.rbm(2, 1, rng=1)
+    >>> pgmbm.passes.Stack(upper).apply(lower).hidden_labels
+    ('h[0]', 'h[1]', 'h2[0]')
     """
 
     upper: Any = None

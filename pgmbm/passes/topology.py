@@ -117,7 +117,25 @@ def _every_slot(units: Units, scopes: Array) -> Array:
 
 @dataclass(frozen=True)
 class Dense(Between):
-    """Join every unit of one selection to every unit of another, or of the same."""
+    """Join every unit of one selection to every unit of another, or of the same.
+
+    Parameters
+    ----------
+    between : pair of selections
+        The units to join. A selection is a label, a group's name, a role, or a list of those.
+    scale : float
+        The standard deviation of the new weights.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, Unit, passes
+    >>> units = {i: Unit(role="visible" if i < 4 else "hidden") for i in range(7)}
+    >>> layers = Model.from_terms({}, units=units)
+    >>> passes.Dense().apply(layers, rng=0).n_weights
+    12
+    >>> passes.Dense(("visible", "visible")).apply(layers, rng=0).n_weights
+    6
+    """
 
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
         blocks = pair_blocks(model.units, *self.sides(model.units))
@@ -128,7 +146,24 @@ class Dense(Between):
 
 @dataclass(frozen=True)
 class AllFactors(Topology):
-    """Add every product of `order` of these units (by default, of all), save those of inputs."""
+    """Add every product of some number of units, except the products of inputs alone.
+
+    Parameters
+    ----------
+    order : int
+        The number of units in a product.
+    scale : float
+        The standard deviation of the new weights.
+    units : selection, optional
+        Labels, groups or roles. By default, all units.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, passes
+    >>> model = Model.from_terms(dict.fromkeys("abcd", 0.0))
+    >>> passes.AllFactors(3).apply(model, rng=0).n_weights
+    4
+    """
 
     order: int
     _: KW_ONLY

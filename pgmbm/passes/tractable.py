@@ -31,11 +31,26 @@ _MAX_WIDTH = 30
 
 @dataclass(frozen=True)
 class Tractable(Topology):
-    """Learn from the data a machine that can be summed exactly, with tables of 2^(width + 1).
+    """Learn from the data a machine whose exact sums are cheap.
 
-    A categorical hidden unit joins every visible unit, which makes a mixture. Each two-state
-    hidden unit joins the visible units of one clique. `triples` is the most products of three
-    slots to add, for each visible unit. See docs/tractable.md.
+    A categorical hidden unit joins every visible unit, which makes a mixture. Each two-state hidden
+    unit joins the visible units of one clique.
+
+    Parameters
+    ----------
+    width : int
+        The bound on the elimination width: no table has more than 2^(width + 1) entries.
+    scale : float
+        The standard deviation of the weights of two-state hidden units.
+    triples : int
+        The most products of three slots to add, for each visible unit.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, passes
+    >>> model, rows = Model.from_terms(dict.fromkeys("abc", 0.0)), [[0, 0, 1], [1, 1, 0]] * 10
+    >>> passes.Tractable(width=1).apply(model, data=rows, rng=0).n_weights  # a tree
+    2
     """
 
     width: int = 8

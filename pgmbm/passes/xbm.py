@@ -27,10 +27,38 @@ _TOP_UPS = 12
 
 @dataclass(frozen=True, kw_only=True)
 class XBM(Layered):
-    """Join two layers by a scale-free graph with local edges added (Algorithm 1).
+    """Join two layers by a scale-free graph with local edges: Algorithm 1 of Mocanu et al. 2016.
 
-    The hubs of the first layer go to its units of highest `importance`, or else of highest
-    standard deviation in the data. `n_weights` fixes the number of edges exactly.
+    Parameters
+    ----------
+    between : pair of selections
+        The units to join. A selection is a label, a group's name, a role, or a list of those.
+    scale : float
+        The standard deviation of the new weights.
+    gamma : float
+        The exponent of the power law of the degrees, above 1.
+    min_degree : int
+        Smaller degrees are raised to this.
+    sigma_neigh : float
+        How far a local edge strays from a unit's own place in the other layer, as a standard
+        deviation.
+    phi : int
+        The rounds of local edges. Each round gives every unit one.
+    relabel_last : bool
+        Place the hubs after adding the local edges, as the paper's prose does. That scatters them.
+    importance : list of float, optional
+        One for each unit of the first layer: the highest get the hubs. By default, the standard
+        deviations of the data.
+    n_weights : int, optional
+        The exact number of edges, which otherwise varies from draw to draw.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, Unit, passes
+    >>> units = {i: Unit(role="visible" if i < 40 else "hidden") for i in range(60)}
+    >>> layers = Model.from_terms({}, units=units)
+    >>> passes.XBM(n_weights=300).apply(layers, rng=0).n_weights
+    300
     """
 
     gamma: float = 2.0
@@ -204,9 +232,26 @@ def _top_up(
 
 @dataclass(frozen=True, kw_only=True)
 class FixProb(Between):
-    """Add each possible edge with one `probability`, or exactly `n_weights` edges at random.
+    """Add edges uniformly at random. By default, as many as one draw of `XBM` would.
 
-    With neither, it adds as many as one draw of `XBM` would.
+    Parameters
+    ----------
+    between : pair of selections
+        The units to join. A selection is a label, a group's name, a role, or a list of those.
+    scale : float
+        The standard deviation of the new weights.
+    probability : float, optional
+        Add each possible edge with this probability.
+    n_weights : int, optional
+        Add exactly this many edges instead.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, Unit, passes
+    >>> units = {i: Unit(role="visible" if i < 40 else "hidden") for i in range(60)}
+    >>> layers = Model.from_terms({}, units=units)
+    >>> passes.FixProb(n_weights=100).apply(layers, rng=0).n_weights
+    100
     """
 
     probability: float | None = None

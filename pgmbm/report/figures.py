@@ -57,7 +57,26 @@ def printable(text: object, most: int | None = None) -> str:
 
 
 def plot_learning_curve(history: History, *, ax: Axes | None = None) -> Axes:
-    """The log-likelihoods that training measured; without any, the largest gradient entry."""
+    """The log-likelihoods that training measured; without any, the largest gradient entry.
+
+    Parameters
+    ----------
+    history : History
+        What `Program.fit` returned.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from pgmbm import compile, rbm, report
+    >>> history = compile(rbm(2, 1, rng=0)).fit([[0, 1], [1, 0]], epochs=3, rng=0)
+    >>> report.plot_learning_curve(history).get_xlabel()
+    'epoch'
+    """
     require(History, history)
     if not len(history):
         raise InvalidValueError("the history has no epochs")
@@ -93,7 +112,26 @@ def _marker(points: Any) -> str:
 
 
 def plot_ais_weights(estimate: Estimate[Any], *, ax: Axes | None = None) -> Axes:
-    """The chains' log-weights about log Z. A spread well over 1 leaves few chains that count."""
+    """The chains' log-weights about log Z. A spread well over 1 leaves few chains that count.
+
+    Parameters
+    ----------
+    estimate : Estimate
+        Any that rests on log Z by annealed importance sampling.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from pgmbm import compile, rbm, report
+    >>> log_z = compile(rbm(3, 2, rng=0)).log_partition(method="ais", sweeps=20, rng=0)
+    >>> report.plot_ais_weights(log_z).get_ylabel()
+    'chains'
+    """
     require(Estimate, estimate)
     if estimate.log_weights is None:
         raise InvalidValueError("this estimate has no importance weights: log Z was not by AIS")
@@ -118,9 +156,30 @@ _MOST_CORRELATED = 80
 def plot_moments(
     model: Model, data: Any, samples: Any, *, order: int = 2, ax: Axes | None = None
 ) -> Axes:
-    """The samples against the data: means (order 1), or the correlations of 80 columns at most.
+    """The moments of samples against those of the data. A faithful model lies on the diagonal.
 
-    A category counts as a column of 0 and 1. A faithful model has its points on the diagonal.
+    Each category counts as a column of 0 and 1.
+
+    Parameters
+    ----------
+    model : Model
+    data, samples : array_like of shape (rows, observed units)
+        Of each, at most 10,000 rows are used.
+    order : {1, 2}
+        Compare the means, or the correlations among 80 columns at most.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from pgmbm import rbm, report
+    >>> data, samples = [[0, 1], [1, 1]], [[1, 1], [1, 0]]
+    >>> report.plot_moments(rbm(2, 1, rng=0), data, samples, order=1).get_xlabel()
+    'mean in the data'
     """
     require(Model, model)
     one_of("order", order, (1, 2))
@@ -158,7 +217,24 @@ def _correlations(columns: Units, rows: Array, rates: Array, chosen: Array) -> A
 
 
 def plot_interactions(interactions: Interactions, *, ax: Axes | None = None) -> Axes:
-    """A bar for each term of `Program.interactions`."""
+    """A bar for each term of `Program.interactions`.
+
+    Parameters
+    ----------
+    interactions : Interactions
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from pgmbm import compile, rbm, report
+    >>> report.plot_interactions(compile(rbm(3, 2, rng=0)).interactions(2)).get_xlabel()
+    'coefficient'
+    """
     require(Interactions, interactions)
     ax = axes(ax, 1 + 0.22 * len(interactions), xlabel="coefficient")
     sizes = np.array([term.coefficient for term in interactions])
@@ -180,9 +256,27 @@ _SMALLEST_GUESS = 5
 def plot_filters(
     model: Model, shape: tuple[int, int] | None = None, *, n: int = 40, ax: Axes | None = None
 ) -> Axes:
-    """The weights of the n hidden units with the largest: red is positive, and blue negative.
+    """Hidden units' weights as images, each on its own scale: red is positive, blue negative.
 
-    Each has its own scale. `shape` is an image's (height, width), and by default a square.
+    Parameters
+    ----------
+    model : Model
+    shape : (int, int), optional
+        An image's height and width. By default, a square.
+    n : int
+        How many to show. Those with the largest weights come first.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from pgmbm import rbm, report
+    >>> len(report.plot_filters(rbm(6, 4, rng=0), (2, 3)).images)
+    1
     """
     require(Model, model)
     units, pixels = model.units, pixel_units(model)
@@ -208,7 +302,29 @@ def plot_filters(
 def plot_samples(
     samples: Any, shape: tuple[int, int] | None = None, *, n: int = 40, ax: Axes | None = None
 ) -> Axes:
-    """The first n rows, of data or from `sample`, as images in which high values are dark."""
+    """Rows as images, in which high values are dark.
+
+    Parameters
+    ----------
+    samples : array_like of shape (rows, pixels)
+        Data, or what `Program.sample` gives.
+    shape : (int, int), optional
+        An image's height and width. By default, a square.
+    n : int
+        Show the first n rows.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from pgmbm import report
+    >>> len(report.plot_samples([[0, 1, 1, 0], [1, 0, 0, 1]]).images)
+    1
+    """
     n = whole("n", n)
     is_sparse = hasattr(samples, "tocsr")
     rows = samples.tocsr()[:n].toarray() if is_sparse else np.atleast_2d(samples)[:n]
@@ -268,7 +384,24 @@ _MOST_NAMES, _MOST_DRAWN = 32, 5000
 
 
 def plot_degrees(model: Model, *, ax: Axes | None = None) -> Axes:
-    """How many units have each number of neighbours; on log scales if the degrees range widely."""
+    """How many units have each number of neighbours; on log scales if the degrees range widely.
+
+    Parameters
+    ----------
+    model : Model
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from pgmbm import rbm, report
+    >>> report.plot_degrees(rbm(3, 2, rng=0)).get_xlabel()
+    'neighbours'
+    """
     from matplotlib.ticker import LogLocator
 
     require(Model, model)
@@ -298,7 +431,25 @@ def plot_degrees(model: Model, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_adjacency(model: Model, *, ax: Axes | None = None) -> Axes:
-    """The largest weight between each pair of units: observed against hidden, if that is all."""
+    """The largest weight between each pair of units: observed against hidden, if that is all.
+
+    Parameters
+    ----------
+    model : Model
+        Beyond 256 units along a side, neighbouring units share a cell.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from pgmbm import rbm, report
+    >>> report.plot_adjacency(rbm(3, 2, rng=0)).images[0].get_array().shape
+    (3, 2)
+    """
     require(Model, model)
     units, ax = model.units, axes(ax, height=4.2)
     rows = columns = np.arange(len(units))
@@ -338,7 +489,25 @@ def plot_adjacency(model: Model, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_hypergraph(model: Model, *, ax: Axes | None = None) -> Axes:
-    """Units on a circle, hidden ones orange. A factor of three or more is a small square."""
+    """Units on a circle, hidden ones orange. A factor of three or more is a small square.
+
+    Parameters
+    ----------
+    model : Model
+        Of at most 5,000 units and as many weights.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from pgmbm import rbm, report
+    >>> [text.get_text() for text in report.plot_hypergraph(rbm(2, 1, rng=0)).texts]
+    ['v[0]', 'v[1]', 'h[0]']
+    """
     from matplotlib.collections import LineCollection
 
     require(Model, model)

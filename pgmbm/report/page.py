@@ -64,10 +64,37 @@ def write_report(
     shape: tuple[int, int] | None = None,
     title: str = "pgmbm report",
 ) -> None:
-    """Write one self-contained page, with the sections that the arguments allow.
+    """Write one self-contained HTML page, with the sections that the arguments allow.
 
-    `log_z` is any estimate that rests on log Z, for its AIS weights. `shape` is an image's
-    (height, width); a square is guessed from the data. The same arguments give the same bytes.
+    The same arguments give the same bytes.
+
+    Parameters
+    ----------
+    path : str or path
+        The file to write.
+    model : Model
+    metrics : mapping, optional
+        {name: value}, for the table of results.
+    history : History, optional
+        What `Program.fit` returned, for the learning curve.
+    data : array_like of shape (rows, observed units), optional
+        Rows to compare with the model's samples.
+    sample_weight : array_like of shape (rows,), optional
+    log_z : Estimate, optional
+        Any estimate that rests on log Z, for its AIS weights.
+    shape : (int, int), optional
+        An image's height and width. By default, a square is guessed from the data.
+    title : str
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> from pgmbm import Model, report
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     page = pathlib.Path(folder, "report.html")
+    ...     report.write_report(page, Model.from_terms({"a": 1.0}), metrics={"log_z": 1.31})
+    ...     "1.31" in page.read_text(encoding="utf-8")
+    True
     """
     require(Model, model)
     rows, remarks = None, []

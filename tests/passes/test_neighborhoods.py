@@ -231,4 +231,6 @@ def test_hours_of_work_are_refused():
     size = 400_000
     layers = [Units.uniform(Group(role), Unit(role=role), size) for role in ("visible", "hidden")]
     with pytest.raises(BudgetError, match=r"weigh 1.6e\+11 pairs"):
-        passes.Neighborhoods().apply(assemble(Units.concatenate(layers)), data=sparse.eye_array(2, size))
+        passes.Neighborhoods().apply(
+            assemble(Units.concatenate(layers)), data=sparse.eye_array(2, size)
+        )

@@ -59,7 +59,27 @@ def read(path: FilePath, format: str | None = None) -> Model:
 
 
 def save(model: Model, path: FilePath, format: str | None = None) -> None:
-    """Write atomically, in `format`, or in the one that the extension names, or as npz."""
+    """Write a model to a file, atomically. `Model.save` does the same.
+
+    Parameters
+    ----------
+    model : Model
+    path : str or path
+        The file to write, under exactly this name.
+    format : {"npz", "uai", "qubo", "coo", "coo-spin", "coo-binary"}, optional
+        By default the one that the extension names, or npz if there is no extension. Only npz keeps
+        labels, roles and frozen flags; the others keep every energy, or refuse.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import pgmbm
+    >>> model = pgmbm.rbm(3, 2, rng=0)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pgmbm.save(model, f"{folder}/model.npz")
+    ...     pgmbm.load(f"{folder}/model.npz") == model
+    True
+    """
     require_model("save", model)
     write(model, path, format, otherwise="npz")
 

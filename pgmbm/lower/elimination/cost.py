@@ -15,7 +15,22 @@ _BATCH_BYTES = 2**25
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """Limits on one exact query: estimated `seconds`, and bytes of working `memory`."""
+    """Limits on one exact query, which are checked before it starts.
+
+    Parameters
+    ----------
+    seconds : float
+        The estimated time. It follows from the model's structure, so every computer agrees on it.
+    memory : float
+        Bytes of working memory. A sum that needs more is done in slices, which takes longer.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> program = pgmbm.compile(pgmbm.rbm(4, 3, rng=0), budget=pgmbm.Budget(seconds=60, memory=1e9))
+    >>> round(program.log_partition(method="exact").value, 1)
+    4.9
+    """
 
     seconds: float = 20.0
     memory: float = 3e9
@@ -27,14 +42,24 @@ class Budget:
 
 @dataclass(frozen=True)
 class Cost:
-    """An estimate made from structure alone, so the same on every computer."""
+    """What an exact sum will take. It follows from structure alone, so every computer agrees.
+
+    Attributes
+    ----------
+    method : str
+        Closed form, multivariate normal, enumeration or elimination.
+    width : int
+        The most units that are enumerated together, beside the one being summed out.
+    seconds, memory : float
+        The estimated time, and bytes of working memory.
+    slices : int
+        How many times the sum is repeated, each time with some units fixed in another state.
+    """
 
     method: str
-    #: The most units that are enumerated together, beside the one being summed out.
     width: int
     seconds: float
     memory: float
-    #: How many times the sum is repeated, each time with some units fixed in another state.
     slices: int = 1
     #: Planning stopped at a step this wide, so the figures are that step's alone.
     is_partial: bool = False

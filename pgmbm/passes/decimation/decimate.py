@@ -24,19 +24,37 @@ from pgmbm.passes.decimation.reduction import NotDecimatableError, Reduction, Re
 
 @dataclass(frozen=True)
 class Decimate(Pass):
-    """Sum out units, keeping log Z and the marginal of the others at one temperature."""
+    """Sum out units, keeping log Z and the marginal of the others at one temperature.
+
+    Parameters
+    ----------
+    units : selection
+        The units to remove: labels, groups or roles.
+    temperature : float, str or sympy expression
+        A number, or an expression in symbols.
+    maximize : bool
+        Keep the lowest energy of each remaining state instead, whatever the temperature.
+    max_order : int, optional
+        Refuse to go through factors of higher order. 2 is standard decimation.
+    tables : bool
+        Leave what discrete units give as log-tables, rather than as products.
+    max_entries : int
+        The budget: table entries, of 8 bytes each, over all removed units.
+
+    Examples
+    --------
+    >>> from pgmbm import Model, passes
+    >>> chain = Model.from_terms({("a", "b"): 1.0, ("b", "c"): 1.0}, unit_type="spin")
+    >>> round(passes.Decimate("b").apply(chain).terms()["a", "c"], 4)  # ln(cosh 2) / 2
+    0.6625
+    """
 
     units: Selection
     _: KW_ONLY
-    #: A number, or an expression in symbols.
     temperature: float | str | Any = 1.0
-    #: Keep the lowest energy of each remaining state instead, whatever the temperature.
     maximize: bool = False
-    #: Refuse to go through factors of higher order. 2 is standard decimation.
     max_order: int | None = None
-    #: Leave what discrete units give as log-tables, rather than as products.
     tables: bool = False
-    #: The budget: table entries, of 8 bytes each, over all removed units.
     max_entries: int = 2**26
 
     def __post_init__(self) -> None:
@@ -55,7 +73,24 @@ class Decimate(Pass):
         return self.rewrite(model).model
 
     def rewrite(self, model: Model) -> Rewrite:
-        """The decimated model, with the means to lift its states back."""
+        """Decimate, and keep the way back to the original's states.
+
+        Parameters
+        ----------
+        model : Model
+
+        Returns
+        -------
+        Rewrite
+            Its `model` is what `apply` gives.
+
+        Examples
+        --------
+        >>> from pgmbm import Model, passes
+        >>> chain = Model.from_terms({("a", "b"): 1.0, ("b", "c"): 1.0}, unit_type="spin")
+        >>> passes.Decimate("b").rewrite(chain)
+        <Rewrite: 3 units to 2>
+        """
         pending = _removable(model, model.units.select(self.units), self.max_order)
         reduction = Reduction(model)
         if not pending.any():
@@ -112,9 +147,26 @@ class Decimate(Pass):
 
 
 def is_decimatable(model: Model, units: Selection | None = None) -> bool:
-    """Whether `Decimate(units, max_order=2)` applies. By default, to all units but the inputs.
+    """Whether `Decimate(units, max_order=2)` applies.
 
-    That is, whether serial, parallel and star-triangle associations are found that remove them.
+    Parameters
+    ----------
+    model : Model
+    units : selection, optional
+        The units to remove. By default, all but the inputs.
+
+    Returns
+    -------
+    bool
+        Whether serial, parallel and star-triangle associations are found that remove them.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> pgmbm.passes.is_decimatable(pgmbm.rbm(2, 5, rng=0), "hidden")
+    True
+    >>> pgmbm.passes.is_decimatable(pgmbm.rbm(5, 2, rng=0), "hidden")
+    False
     """
     require_model("is_decimatable", model)
     roles, is_gaussian = model.units.role, model.units.is_real

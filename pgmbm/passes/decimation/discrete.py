@@ -125,7 +125,7 @@ def _look_up(
 def _draw(
     units: Units, stars: Array, log_weights: Array, values: Array, rng: np.random.Generator
 ) -> None:
-    """The state with the highest log weight plus Gumbel noise has probability exp(log_weight) / sum."""
+    """By the Gumbel-max trick: the highest log weight plus Gumbel noise is an exact draw."""
     for part in row_chunks(len(stars), values.shape[1] * log_weights.shape[1]):
         columns = joint_states(units, stars[part, 1:], values)
         fields = np.take_along_axis(log_weights[part], columns[:, None], axis=2)

@@ -26,7 +26,13 @@ class NotDecimatableError(InvalidValueError):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rewrite:
-    """A smaller `model`, and `lift`, which turns its states into states of the original."""
+    """A decimated model, and the way back from its states to the original's.
+
+    Attributes
+    ----------
+    model : Model
+        The model over the units that remain.
+    """
 
     model: Model
     _units: Units
@@ -38,9 +44,27 @@ class Rewrite:
         return f"<Rewrite: {len(self._units):,} units to {self.model.n_units:,}>"
 
     def lift(self, states: Any, rng: Seed = None) -> Array:
-        """(rows, units of `model`) -> (rows, original units), or one state for one.
+        """Fill in the removed units.
 
-        Summed units are drawn from their exact conditional; maximised ones take any best state.
+        Summed units are drawn from their exact conditional. Maximised ones take any best state.
+
+        Parameters
+        ----------
+        states : array_like of shape (rows, model.n_units) or (model.n_units,)
+            States of the decimated model.
+        rng : int or numpy.random.Generator, optional
+            The source of randomness.
+
+        Returns
+        -------
+        ndarray of shape (rows, original units) or (original units,)
+
+        Examples
+        --------
+        >>> from pgmbm import Model, passes
+        >>> chain = Model.from_terms({("a", "b"): 1.0, ("b", "c"): 1.0}, unit_type="spin")
+        >>> passes.Decimate("b", maximize=True).rewrite(chain).lift([-1, -1]).tolist()
+        [-1, -1, -1]
         """
         if self._steps is None:
             raise InvalidValueError("lifting needs numbers; substitute symbols before decimating")
