@@ -191,7 +191,7 @@ def test_each_part_has_long_runs_of_rows_from_all_over(n_rows, n_parts):
 
 @pytest.fixture
 def all_is_large(monkeypatch):
-    monkeypatch.setattr("pgmbm.ir.rows._SMALL", 0)
+    monkeypatch.setattr("pgmbm.ir.rows.SMALL_CELLS", 0)
 
 
 def bytes_sent(rows, **options):

@@ -23,7 +23,7 @@ from pgmbm.backends import choices
 from pgmbm.infer.method import Effort, Question, effort_of
 from pgmbm.infer.registry import METHODS, choose, name_of, names_for
 from pgmbm.ir.errors import unknown, warn
-from pgmbm.ir.units import Unit
+from pgmbm.ir.units import Unit, types_by_name
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.passes.registry import PASSES
 from pgmbm.tables.read_options import ReadOptions
@@ -256,8 +256,11 @@ class Sweep(Section):
 Name: TypeAlias = str | int | list[str | int]
 
 
+_SIZED_TYPES = [name for name, each in types_by_name().items() if not each.is_one_hot]
+
+
 class UnitGroup(Section):
-    type: Literal["binary", "spin", "gaussian", "categorical", "columns"] = Field(
+    type: Literal[*types_by_name(), "columns"] = Field(  # type: ignore[valid-type]
         default="binary", description="columns: a unit for each of the data's, of its own type."
     )
     role: Literal["visible", "hidden", "input"] = "visible"
@@ -267,8 +270,8 @@ class UnitGroup(Section):
 
     @model_validator(mode="after")
     def _describes_a_unit(self) -> "UnitGroup":
-        if self.type == "categorical" and self.states is None:
-            raise ValueError("a categorical unit needs its number of states, as in states: 3")
+        if self.type not in (*_SIZED_TYPES, "columns") and self.states is None:
+            raise ValueError(f"a {self.type} unit needs its number of states, as in states: 3")
         if self.type != "columns":
             self.unit()
         elif (self.role, self.size, self.states, self.sigma) != ("visible", None, None, 1):
@@ -299,7 +302,7 @@ class Table(Section):
 class ModelSection(Section):
     path: str | None = Field(default=None, description="A model file to start from.")
     units: dict[str | int, UnitGroup] = {}
-    unit_type: Literal["binary", "spin", "gaussian"] | None = Field(
+    unit_type: Literal[*_SIZED_TYPES] | None = Field(  # type: ignore[valid-type]
         default=None, description="Of the labels that terms use and units does not declare."
     )
     terms: list[Term] = []

@@ -114,6 +114,6 @@ def _codecs(model: Model) -> list[Codec]:
     found: list[Codec] = []
     for index in model.units.observed:
         unit = model.units.describe(index)
-        labels = (-1, 1) if unit.type == "spin" else tuple(range(unit.n_states))
+        labels = (-1, 1) if model.units.is_spin[index] else tuple(range(unit.n_states))
         found.append(Labels("", unit.type, labels) if labels else Scaled("", "", 0, 1, None, None))
     return found

@@ -19,7 +19,6 @@ from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import assemble
 from pgmbm.ir.parameters import mean_statistics, parameters
 from pgmbm.ir.units import Group, Units
-from pgmbm.lower.elimination import order
 from tests.infer.test_exact import BACKENDS, METHODS, check_queries, close, engine_for
 
 NO_ROW = np.empty((1, 0))
@@ -212,14 +211,6 @@ def test_hopeless_models_are_refused_with_the_cost(model, width):
         BudgetError, match=rf"width {width}\b.* of memory.*larger budget.*ais.*anneal"
     ):
         exact.prepare(model, [])
-
-
-def test_a_large_tangled_graph_is_refused_by_contraction():
-    edges = np.random.default_rng(0).integers(100_000, size=(300_000, 2))
-    found = order._dense_minor(edges[edges[:, 0] != edges[:, 1]], np.ones(100_000))
-    assert found.width > order.HOPELESS_BITS
-    chain = np.arange(200_000)[:, None] + np.arange(2)
-    assert order._dense_minor(chain, np.ones(200_001)) is None
 
 
 def test_a_costlier_query_respects_the_budget_too():

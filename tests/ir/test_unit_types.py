@@ -1,7 +1,13 @@
 """A unit type is one class and one line in `UNIT_TYPES`, and other code only asks it questions."""
 
 import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,25 +15,12 @@ import pytest
 import pgmbm
 from pgmbm import Model, State, Unit
 from pgmbm.backends import BACKENDS, build, choose
-from pgmbm.ir.unit_types import Categorical, Kind
+from pgmbm.ir.unit_types import Kind
 from pgmbm.ir.units import UNIT_TYPES
 from pgmbm.lower.plan import lower
+from tests.ir.die import Die
 
 PACKAGE = Path(pgmbm.__file__).parent
-
-
-class Die(Categorical):
-    """Drawn by the Gumbel-max trick, so that a test can tell whose code ran."""
-
-    name, code = "die", 200
-    n_draws = 0
-
-    def draw_about(self, mean, precision, rng):
-        self.n_draws += 1
-        return self.mode(np.log(mean) + rng.gumbel(size=mean.shape).astype(mean.dtype), precision)
-
-    def refusal(self, value, n_states):
-        return f"this die has {n_states} faces"
 
 
 @pytest.fixture
@@ -49,9 +42,10 @@ def test_a_new_type_is_summed_exactly_by_its_support(die, backend):
 
 def test_a_new_type_is_sampled_by_its_own_methods(die):
     program = pgmbm.compile(loaded("die"))
-    rows = program.sample(4000, method="gibbs", rng=0)
+    with mock.patch.object(die, "draw_about", wraps=die.draw_about) as draw:
+        rows = program.sample(4000, method="gibbs", rng=0)
     expected = program.marginals().value["d"]
-    assert die.n_draws > 0
+    assert draw.called
     assert np.bincount(rows[:, 0]) / len(rows) == pytest.approx(expected, abs=0.05)
 
 
@@ -80,19 +74,74 @@ def test_a_backend_without_the_kernel_refuses_the_type(die, backend):
     assert choose("auto", plan, 10**6, 10**6) == "scipy"
 
 
-def test_only_types_and_kernels_name_kinds():
-    def is_code(node):
-        return isinstance(node, ast.Attribute) and node.attr == "kind"
+@pytest.mark.slow
+def test_a_file_and_a_line_in_a_copy_of_the_package_add_a_type(tmp_path):
+    copy = shutil.copytree(PACKAGE, tmp_path / "pgmbm", ignore=shutil.ignore_patterns("*.nb?"))
+    shutil.copy(Path(__file__).with_name("die.py"), copy / "ir")
+    units, table = copy / "ir/units.py", "UNIT_TYPES: dict[int, UnitType] = {"
+    line = f"from pgmbm.ir.die import Die\n{table}\n    Die.code: Die(),"
+    units.write_text(units.read_text("utf-8").replace(table, line), "utf-8")
+    (tmp_path / "spec.yaml").write_text(
+        "model: {units: {d: {type: die, states: 6}}}\nevaluate: [log_z]\n"
+    )
+    script = "import pgmbm; print(pgmbm.run('spec.yaml').metrics['log_z'])"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
+    assert float(printed) == pytest.approx(np.log(6))
 
-    def faults(tree):
-        for node in ast.walk(tree):
-            if isinstance(node, ast.alias) and node.name == Kind.__name__:
+
+def test_the_manual_shows_the_type_that_is_tested():
+    source = Path(__file__).with_name("die.py").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
+    assert source[source.index("class ") :] in page
+
+
+def comparisons_of_kinds(source):
+    """The lines that test for one particular type, by its code, its name or its class."""
+    names = {each.name for each in UNIT_TYPES.values()}
+    classes = {type(each).__name__ for each in UNIT_TYPES.values()}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Compare):
+            attributes = {n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute)}
+            words = {n.value for n in ast.walk(node) if isinstance(n, ast.Constant)}
+            by_number = re.search(r"\.kind(\[.*\])? [=!<>]+ \d", ast.unparse(node))
+            if (
+                by_number
+                or "code" in attributes
+                or (attributes & {"type", "name"} and words & names)
+            ):
                 yield node.lineno
-            if isinstance(node, ast.Compare) and is_code(node.left):
-                other = node.comparators[0]
-                if isinstance(other, ast.Constant) and isinstance(other.value, int):
-                    yield node.lineno
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "isinstance":
+            if classes & set(re.findall(r"\w+", ast.unparse(node.args[1]))):
+                yield node.lineno
+        elif isinstance(node, ast.alias) and node.name == Kind.__name__:
+            yield node.lineno
 
-    paths = [path for path in PACKAGE.rglob("*.py") if PACKAGE / "backends" not in path.parents]
-    assert paths
-    assert not [(p.name, n) for p in paths for n in faults(ast.parse(p.read_text("utf-8")))]
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "from pgmbm.ir.unit_types import Kind",
+        "units.kind[chosen] == 1",
+        "Spin.code != units.kind",
+        "unit.type in ('binary', 'spin')",
+        "batch.type.name == 'gaussian'",
+        "isinstance(batch.type, Gaussian)",
+    ],
+)
+def test_a_comparison_of_kinds_is_noticed(fault):
+    assert list(comparisons_of_kinds(fault)) == [1]
+
+
+def test_only_types_and_kernels_compare_kinds():
+    # A table's columns have types of their own, some of which share a name with a unit's.
+    exempt = re.compile(r"backends/|ir/units\.py|tables/encoding/")
+    found = [
+        f"{name}:{line}"
+        for path in PACKAGE.rglob("*.py")
+        if not exempt.match(name := path.relative_to(PACKAGE).as_posix())
+        for source in [path.read_text("utf-8")]
+        for line in comparisons_of_kinds(source)
+        if "codec.type" not in source.split("\n")[line - 1]
+    ]
+    assert found == []

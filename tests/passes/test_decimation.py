@@ -15,7 +15,8 @@ from pgmbm.ir.reference import enumerate_states
 from pgmbm.ir.units import Group, Units
 from pgmbm.passes.base import Preserves
 from pgmbm.passes.decimation import Decimate, is_decimatable, maximise_low_degree
-from pgmbm.passes.decimation.reduction import NotDecimatableError
+from pgmbm.passes.decimation.order import plan_rounds
+from pgmbm.passes.decimation.reduction import NotDecimatableError, Reduction
 from tests.strategies import DISCRETE, models, random_states, seeds
 
 discrete_models = models(types=DISCRETE, hard_zeros=True, max_units=7)
@@ -212,11 +213,11 @@ def test_removing_everything_leaves_log_z(model, log_z):
 def test_a_long_chain_goes_in_few_rounds():
     n = 20_000
     links = Factors.of(np.column_stack([np.arange(n - 1), np.arange(1, n)]), 0.5)
-    rewrite = Decimate("s").rewrite(assemble(Units.uniform(Group("s"), Unit("spin"), n), [links]))
-    assert rewrite.model.offset == pytest.approx(
+    chain = assemble(Units.uniform(Group("s"), Unit("spin"), n), [links])
+    assert Decimate("s").apply(chain).offset == pytest.approx(
         n * math.log(2) + (n - 1) * math.log(math.cosh(0.5))
     )
-    assert len(rewrite._steps) < 100
+    assert len(list(plan_rounds(Reduction(chain), np.ones(n, bool), None, math.inf))) < 100
 
 
 def test_another_temperature():

@@ -10,16 +10,14 @@ from pgmbm import Model, PgmbmError, Unit
 from pgmbm.ir import reference
 from pgmbm.ir.adjacency import primal_edges
 from pgmbm.ir.parameters import parameters, with_parameters
-from pgmbm.lower.elimination.cost import Machine
-from pgmbm.lower.elimination.order import find_order, perfect_ranks
+from pgmbm.lower.elimination.order import find_order
 from pgmbm.passes import Dense, Tractable
+from tests.lower.test_order import HASTY
 
 pytestmark = pytest.mark.filterwarnings("ignore:the best weight is infinite")
 
 HUB, LOCAL = Unit("categorical", "hidden", 3), Unit(role="hidden")
 KINDS = [Unit(), Unit("spin"), Unit("categorical", states=3), Unit("categorical", states=1)]
-#: With nothing at stake, the search stops at its first order.
-HASTY = (Machine(lambda function: function, 1, 1, 1, 1, 0), lambda work: 0.0, 0.0)
 
 
 def blank(visible, **hidden):
@@ -52,27 +50,6 @@ def test_the_engine_finds_an_order_within_the_width(seed):
     if seed % 2 == 0:  # the others are so sparse that enumeration may be quicker still
         cost = pgmbm.compile(model, backend="scipy").cost({0: 1})
         assert (cost.method, cost.width <= width) == ("elimination", True)
-
-
-def test_a_perfect_order_is_found_exactly_when_there_is_one():
-    verdicts = set()
-    for seed in range(150):
-        graph = nx.gnp_random_graph(9, 0.3, seed)
-        graph = nx.complete_to_chordal_graph(graph)[0] if seed % 3 == 0 else graph
-        ranks = perfect_ranks(*np.reshape(graph.edges, (-1, 2)).T.tolist(), 9)
-        verdicts.add(bool(ranks))
-        assert bool(ranks) == nx.is_chordal(graph)
-        for unit in graph if ranks else ():
-            later = [other for other in graph[unit] if ranks[other] > ranks[unit]]
-            assert all(graph.has_edge(a, b) for a in later for b in later if a != b)
-    assert verdicts == {True, False}
-
-
-def test_a_chordal_graph_is_not_left_to_minimum_degree():
-    """Two cliques of four, joined by a path: its middle has the least degree, and must wait."""
-    graph = nx.barbell_graph(4, 1)
-    order = find_order(np.array(graph.edges), np.ones(9), *HASTY)
-    assert order.work == 2 * (len(list(nx.enumerate_all_cliques(graph))))
 
 
 def test_a_planted_loop_and_triple_are_found():
