@@ -13,11 +13,16 @@ from pgmbm.ir.units import Units
 
 
 class Moments(NamedTuple):
-    """Over the cells of each column that are given. Where none is, `mass` is 0 and the rest NaN."""
+    """Over the cells of each column that are given. Where none is, `mass` is 0 and `mean` NaN."""
 
     mass: Array
     mean: Array
-    variance: Array
+    #: The weighted sum of squared deviations from the mean.
+    squares: Array
+
+    @property
+    def variance(self) -> Array:
+        return self.squares / np.where(self.mass > 0, self.mass, np.nan)
 
 
 def slot_rates(columns: Units, rows: Rows, row_weights: Array) -> Array:
@@ -30,7 +35,8 @@ def slot_rates(columns: Units, rows: Rows, row_weights: Array) -> Array:
 
     values = LazyRows(len(rows), slots) if columns.is_one_hot.any() else rows
     if is_real.any() or isinstance(values, SparseRows):
-        _, mean, variance = column_moments(values, row_weights)
+        moments = column_moments(values, row_weights)
+        mean, variance = moments.mean, moments.variance
     else:
         mean, variance = _means(values, row_weights), np.zeros(len(is_real))
     mean = np.where(is_real, mean, mean.clip(-1, 1))  # rounding may overshoot
@@ -40,7 +46,8 @@ def slot_rates(columns: Units, rows: Rows, row_weights: Array) -> Array:
 def column_deviations(columns: Units, data: Any) -> Array:
     """The standard deviation of each column's values as they stand. NaN cells are skipped."""
     rows = as_streamed(columns, data, "observed")
-    mass, _, variance = column_moments(rows)
+    moments = column_moments(rows)
+    mass, variance = moments.mass, moments.variance
     if not mass.any():
         raise InvalidValueError("the data holds no values")
     if len(bad := np.flatnonzero((mass > 0) & ~np.isfinite(variance))):
@@ -68,13 +75,15 @@ def column_moments(rows: Rows, weights: Array | None = None) -> Moments:
     weights = np.broadcast_to(1.0, len(rows)) if weights is None else weights
     with np.errstate(invalid="ignore", over="ignore"):
         if isinstance(rows, SparseRows):
-            mass, mean, variance = _sparse_moments(rows, weights)
+            found = _sparse_moments(rows, weights)
         else:
             parts = (_dense_moments(rows[some], weights[some]) for some in row_chunks(*rows.shape))
-            mass, mean, variance = pooled(parts, rows.shape[1])
+            found = pooled(parts, rows.shape[1])
         # Rounding the mean of a constant column leaves a tiny variance, which must count as 0.
-        is_constant = np.isfinite(variance) & (np.sqrt(variance) <= 1e-10 * np.abs(mean))
-    return Moments(mass, mean, np.where(is_constant, 0.0, variance))
+        is_zero = np.isfinite(found.squares) & (
+            np.sqrt(found.variance) <= 1e-10 * np.abs(found.mean)
+        )
+    return found._replace(squares=np.where(is_zero, 0.0, found.squares))
 
 
 def pooled(parts: Iterable[Moments], width: int) -> Moments:
@@ -83,14 +92,13 @@ def pooled(parts: Iterable[Moments], width: int) -> Moments:
     This is the pairwise update of Chan, Golub and LeVeque, which a large mean does not upset.
     """
     masses, means, squares = np.zeros((3, width))
-    for mass, mean, variance in parts:
-        shift, own = np.where(mass > 0, [mean - means, mass * variance], 0)
+    for mass, mean, own in parts:
+        shift = np.where(mass > 0, mean - means, 0)
         fraction = mass / np.where(masses + mass > 0, masses + mass, 1)
         squares += own + shift**2 * masses * fraction
         means += shift * fraction
         masses += mass
-    with np.errstate(invalid="ignore"):
-        return Moments(masses, np.where(masses > 0, means, np.nan), squares / masses)
+    return Moments(masses, np.where(masses > 0, means, np.nan), squares)
 
 
 def _dense_moments(rows: Array, weights: Array) -> Moments:
@@ -101,7 +109,7 @@ def _dense_moments(rows: Array, weights: Array) -> Moments:
     mean = (weights[:, None] * chunk).sum(axis=0) / mass
     chunk -= mean
     chunk[is_missing] = 0
-    return Moments(mass, mean, np.einsum("ij,ij->j", weights[:, None] * chunk, chunk) / mass)
+    return Moments(mass, mean, np.einsum("ij,ij->j", weights[:, None] * chunk, chunk))
 
 
 def _sparse_moments(rows: SparseRows, weights: Array) -> Moments:
@@ -120,4 +128,4 @@ def _sparse_moments(rows: SparseRows, weights: Array) -> Moments:
         distances = np.where(np.isnan(values), 0, values - mean[column])
         own = weights[rows.rows_of(first, len(values))]
         squares += np.bincount(column, own * distances**2, width)
-    return Moments(mass, mean, (squares + zeros * mean**2) / mass)
+    return Moments(mass, mean, squares + np.nan_to_num(zeros * mean**2, posinf=np.inf))

@@ -161,8 +161,8 @@ class Features(ABC):
         #: Each unit's first feature, and each feature's unit.
         self.first = np.cumsum(self._width) - self._width
         self.owner = np.repeat(np.arange(len(chosen)), self._width)
-        _, mean, variance = pooled(self._moments(), len(self.owner))
-        self.mean, deviation = np.nan_to_num(mean), np.sqrt(np.nan_to_num(variance))
+        moments = pooled(self._moments(), len(self.owner))
+        self.mean, deviation = np.nan_to_num([moments.mean, np.sqrt(moments.variance)])
         is_live = self.varies[self.owner] & (deviation > 0)
         self.deviation = np.where(is_live, deviation, 0.0)
         self._scale = is_live / np.where(is_live, deviation, 1.0)

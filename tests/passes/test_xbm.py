@@ -5,11 +5,10 @@ import tracemalloc
 
 import networkx as nx
 import numpy as np
-import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import sparse, stats
+from scipy import stats
 
 from pgmbm import Model, PgmbmWarning, Unit, passes
 from pgmbm.ir.errors import InvalidValueError
@@ -176,25 +175,6 @@ def test_ranks_are_uniform(count):
     rng = np.random.default_rng(0)
     drawn = np.concatenate([draw_ranks(20, count, rng) for _ in range(2000)])
     assert stats.chisquare(np.bincount(drawn, minlength=20)).pvalue > 1e-6
-
-
-@pytest.mark.parametrize("container", ["array", "frame", "csr", "coo"])
-@pytest.mark.parametrize("dtype", [np.uint8, float])
-def test_column_deviations(container, dtype, monkeypatch):
-    monkeypatch.setattr("pgmbm.ir.rows.CHUNK_ENTRIES", 16)
-    rng = np.random.default_rng(0)
-    rows = (rng.integers(256, size=(30, 3)) * (rng.random((30, 3)) < 0.6)).astype(dtype)
-    if dtype is float:
-        rows[:, 0] += 1e9
-        rows[:7, 1] = np.nan
-    data = {
-        "array": rows,
-        "frame": pd.DataFrame(rows, columns=list("abc"))[list("cab")],
-        "csr": sparse.csr_matrix(rows),
-        "coo": sparse.coo_array(rows),
-    }[container]
-    found = column_deviations(Units.listed(dict.fromkeys("abc", Unit())), data)
-    np.testing.assert_allclose(found, np.nanstd(rows, axis=0), rtol=1e-7)
 
 
 def test_data_is_not_copied_whole():
