@@ -141,6 +141,8 @@ def _text(answer: Answer, as_json: bool) -> str:
 def described(found: "Estimate[Any]") -> dict[str, Any]:
     """All but the value."""
     head = {"stderr": found.stderr, "exact": found.exact, "method": found.method}
+    if found.lower is not None:
+        head |= {"lower": found.lower, "upper": found.upper}
     return {**head, **found.diagnostics, "warnings": found.warnings}
 
 
@@ -150,20 +152,28 @@ def with_error(found: "Estimate[float]") -> str:
     how, figures = found.method.upper(), found.diagnostics
     if "ess" in figures:
         how += f", effective sample size {figures['ess']:.0f} of {figures['chains']:.0f}"
-    return f"{found.value:.4f} +/- {found.stderr:.2g} ({how})"
+    return f"{found.value:.4f} +/- {found.stderr:.2g} ({how}){_bounds(found.lower, found.upper)}"
+
+
+def _bounds(lower: float | None, upper: float | None) -> str:
+    from pgmbm.infer.estimate import outward
+
+    return "" if lower is None or upper is None else f", certainly {outward(lower, upper)}"
 
 
 def metric_lines(metrics: Mapping[str, Any]) -> str:
     """A metric's error stands beside it."""
     rows = []
     for name, value in metrics.items():
-        if name.endswith(("_stderr", "_exact", "_warnings")):
+        if name.endswith(("_stderr", "_exact", "_warnings", "_lower", "_upper")):
             continue
         text, error = cell(value), metrics.get(f"{name}_stderr")
         if error is not None:
             text += f" +/- {error:.2g}" if error else " (exact)"
         elif metrics.get(f"{name}_exact") is False:
             text += " (sampled)"
+        if error:
+            text += _bounds(metrics.get(f"{name}_lower"), metrics.get(f"{name}_upper"))
         rows.append([name, text])
     return table(rows)
 

@@ -139,6 +139,8 @@ def _score_table(
         name: cells.column(i).cells for i, name in enumerate(names_of(cells)) if i not in used
     }
     scores = {"log_prob": each.value, "stderr": each.stderr}
+    if not (each.exact or each.lower is None):
+        scores |= {"lower": each.lower, "upper": each.upper}
     for name, values in (scores | {name: n for name, n in counts.items() if n.any()}).items():
         while name in columns:
             name += "_"

@@ -1,7 +1,7 @@
 """An answer together with how far it can be trusted."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -28,6 +28,9 @@ class Estimate(Generic[T]):
         What was raised as `PgmbmWarning`. Empty when nothing speaks against the estimate.
     log_weights
         Each chain's log importance weight, where log Z came from AIS.
+    lower, upper
+        Bounds that the true value is certain to keep, which may be infinite. They are None where
+        there is no bound, and equal to the value where a sum is exact.
 
     Examples
     --------
@@ -45,6 +48,12 @@ class Estimate(Generic[T]):
     diagnostics: Mapping[str, float] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     log_weights: Array | None = field(default=None, repr=False, compare=False)
+    lower: T | None = None
+    upper: T | None = None
+
+    def within(self, lower: T | None, upper: T | None) -> Self:
+        """The same estimate, with these bounds."""
+        return replace(self, lower=lower, upper=upper)
 
     def announced(self) -> Self:
         """Raise its warnings."""
@@ -71,3 +80,8 @@ def estimate(
     return Estimate(
         value, stderr, method == "exact", method, diagnostics or {}, distinct, log_weights
     )
+
+
+def outward(lower: float, upper: float) -> str:
+    """Bounds in words, rounded so that they still hold."""
+    return f"from {np.floor(lower * 1e4) / 1e4:.4f} to {np.ceil(upper * 1e4) / 1e4:.4f}"

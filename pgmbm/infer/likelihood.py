@@ -28,7 +28,8 @@ def log_partition(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[
         if found[0] == -np.inf:
             cause = "the evidence is impossible" if len(clamped) else "Z is 0"
             raise ImpossibleEvidenceError(f"{cause}: hard constraints forbid every state")
-        return Estimate(float(found[0]), 0.0, True, "exact")
+        value = float(found[0])
+        return estimate(value, 0.0, "exact").within(value, value)
     query = replace(query, model=condition(query.model, clamped, row[0]))
     sums = query.method.log_sums(query, _NO_UNITS, _NO_VALUES, "log Z")
     value, stderr = float(sums.value[0]), float(sums.stderr[0])
@@ -52,14 +53,15 @@ def mean_of(rows: Estimate[Array]) -> Estimate[float]:
     if count > 1 and np.isfinite(rows.value).all():
         diagnostics["row_stderr"] = float(rows.value.std(ddof=1) / np.sqrt(count))
     mean = float(rows.value.mean())
-    return estimate(mean, stderr, rows.method, diagnostics, rows.warnings, rows.log_weights)
+    found = estimate(mean, stderr, rows.method, diagnostics, rows.warnings, rows.log_weights)
+    return found.within(*(b if b is None else float(b.mean()) for b in (rows.lower, rows.upper)))
 
 
 def log_prob(query: Query, data: Any) -> Estimate[Array]:
     units = query.model.units
     rows = streamed_rows(units, data, missing=True)
     if not len(rows):
-        return estimate(np.zeros(0), np.zeros(0), "exact")
+        return estimate(np.zeros(0), np.zeros(0), "exact").within(np.zeros(0), np.zeros(0))
     if Question.LOG_Z not in query.method.answers:
         return query.method.log_prob(query, rows)
     own = _row_sums(query.preferring_exact(), rows, "the rows' weights", query.method.for_rows)
@@ -72,10 +74,13 @@ def log_prob(query: Query, data: Any) -> Estimate[Array]:
     else:
         total = log_partition(query, None)
         diagnostics = {"log_z": total.value, "log_z_stderr": total.stderr, **total.diagnostics}
+        if total.lower is not None and total.upper is not None:
+            diagnostics |= {"log_z_lower": total.lower, "log_z_upper": total.upper}
     method = own.method if total.exact else total.method
     value, error = own.value - total.value, np.hypot(own.stderr, total.stderr)
     warnings = own.warnings + total.warnings
-    return estimate(value, error, method, diagnostics, warnings, total.log_weights)
+    found = estimate(value, error, method, diagnostics, warnings, total.log_weights)
+    return found.within(value, value) if found.exact else found
 
 
 def _row_sums(

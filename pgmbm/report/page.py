@@ -16,7 +16,7 @@ from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
 from pgmbm.backends import REFERENCE
-from pgmbm.infer.estimate import Estimate
+from pgmbm.infer.estimate import Estimate, outward
 from pgmbm.infer.interactions import Interactions
 from pgmbm.io.files import replacing
 from pgmbm.ir.arguments import Array, mapping
@@ -240,6 +240,7 @@ class _Report:
 # The report's tables: metrics, the model's makeup, its columns and its interactions.
 
 _MOST_COLUMNS = 100
+_QUALIFIERS = ("stderr", "exact", "lower", "upper")
 
 
 def metric_table(metrics: Mapping[str, Any]) -> Iterator[Markup]:
@@ -249,7 +250,7 @@ def metric_table(metrics: Mapping[str, Any]) -> Iterator[Markup]:
         stem, _, suffix = name.rpartition("_")
         if suffix == "warnings":
             doubts |= dict.fromkeys(value)
-        elif suffix not in ("stderr", "exact") or stem.removesuffix("_row") not in metrics:
+        elif suffix not in _QUALIFIERS or stem.removesuffix("_row") not in metrics:
             rows.append((name.replace("_", " "), _number(value), _trust(metrics, name)))
     if rows:
         yield html("values", "Results", rows)
@@ -262,6 +263,11 @@ def _trust(metrics: Mapping[str, Any], name: str) -> str:
         verdict = f"± {error:.2g}, estimated" if error else "estimated"
     else:
         verdict = "exact" if is_exact or error == 0 else ""
+    if error and f"{name}_lower" in metrics:
+        # JSON holds an infinite bound as null.
+        lower, upper = metrics[f"{name}_lower"], metrics.get(f"{name}_upper")
+        bounds = outward(-np.inf if lower is None else lower, np.inf if upper is None else upper)
+        verdict += f"; certainly {bounds}"
     by_rows = metrics.get(f"{name}_row_stderr")
     return verdict + (f"; ± {by_rows:.2g} from the choice of rows" if by_rows else "")
 

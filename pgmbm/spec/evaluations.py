@@ -24,6 +24,8 @@ from pgmbm.spec.parse import Parsed
 from pgmbm.tables.matrices import Table, log_factor_of, stacked_rows, take_rows
 from pgmbm.train.preparation import weighted_rows
 
+_LOG_Z = ("log_z", "log_z_stderr", "log_z_lower", "log_z_upper")
+
 
 def check_evaluations(parsed: Parsed, model: Model) -> None:
     """Find what cannot be measured before the model is trained."""
@@ -72,7 +74,7 @@ def evaluate(
             else:
                 found = MEASURES[type(entry)](program, entry, table, seed)
         # The log Z behind a likelihood gives way to one that was asked for.
-        asked = ("log_z", "log_z_stderr") if "log_z_exact" in metrics else ()
+        asked = set(_LOG_Z) & set(metrics) if "log_z_exact" in metrics else ()
         metrics = metrics | found | {name: metrics[name] for name in asked}
     metrics |= _shortfalls(entries, metrics)
     sums += log_probs.values()
@@ -123,7 +125,8 @@ def _log_probs(
 
 
 def _part(rows: Estimate[Array], which: slice) -> Estimate[Array]:
-    return replace(rows, value=rows.value[which], stderr=rows.stderr[which])
+    part = replace(rows, value=rows.value[which], stderr=rows.stderr[which])
+    return part.within(*(b if b is None else b[which] for b in (rows.lower, rows.upper)))
 
 
 def _likelihood_metrics(entry: schema.LogLikelihood, rows: Estimate[Array]) -> Metrics:
@@ -131,7 +134,7 @@ def _likelihood_metrics(entry: schema.LogLikelihood, rows: Estimate[Array]) -> M
     metrics = _described(name, found)
     if "row_stderr" in found.diagnostics:
         metrics[f"{name}_row_stderr"] = found.diagnostics["row_stderr"]
-    shared = [] if entry.name else ["log_z", "log_z_stderr", "ess"]
+    shared = [] if entry.name else [*_LOG_Z, "ess"]
     return metrics | {key: found.diagnostics[key] for key in shared if key in found.diagnostics}
 
 
@@ -152,6 +155,8 @@ def _raise_check(
 
 def _described(name: str, found: Estimate[float]) -> Metrics:
     metrics = {name: found.value, f"{name}_stderr": found.stderr, f"{name}_exact": found.exact}
+    if found.lower is not None and found.upper is not None:
+        metrics |= {f"{name}_lower": found.lower, f"{name}_upper": found.upper}
     return metrics | ({f"{name}_warnings": list(found.warnings)} if found.warnings else {})
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from pgmbm.io.spelling import protect
 from pgmbm.spec.sweeps.cells import Outcome, Point, describe
 
-_QUALIFIERS = ("_stderr", "_exact", "_warnings")
+_QUALIFIERS = ("_stderr", "_exact", "_warnings", "_lower", "_upper")
 
 
 @dataclass(frozen=True)
