@@ -14,7 +14,7 @@ from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.parameters import parameters
 from pgmbm.ir.units import Units
-from pgmbm.passes.dependence import features_of
+from pgmbm.passes.neighborhoods import features_of
 from pgmbm.spec.data import load_data
 from pgmbm.spec.measures import Agreement
 from pgmbm.spec.parse import parse
@@ -119,7 +119,7 @@ def peak_of(work):
 def short_chunks(monkeypatch):
     monkeypatch.setattr("pgmbm.ir.rows.CHUNK_ENTRIES", 2**10)
     monkeypatch.setattr("pgmbm.ir.rows.SMALL_CELLS", 2**10)
-    monkeypatch.setattr("pgmbm.passes.dependence.HELD_ENTRIES", 2**10)
+    monkeypatch.setattr("pgmbm.passes.neighborhoods.HELD_ENTRIES", 2**10)
     monkeypatch.setattr("pgmbm.tables.matrices._LARGE_BYTES", 2**10)
     monkeypatch.setattr("pgmbm.spec.measures._PART_CELLS", 2**12)
 
@@ -150,7 +150,7 @@ def test_sparse_features_agree_whether_held_or_streamed(monkeypatch):
     everything = np.arange(4)
     expected = features_of(units, np.arange(3), rows).correlations(everything)
     for held in (7, 1000):
-        monkeypatch.setattr("pgmbm.passes.dependence.HELD_ENTRIES", held)
+        monkeypatch.setattr("pgmbm.passes.neighborhoods.HELD_ENTRIES", held)
         found = features_of(units, np.arange(3), sparse.csr_array(rows)).correlations(everything)
         assert found == pytest.approx(expected, abs=1e-6)
 

@@ -55,7 +55,7 @@ def from_dimod(problem: Any) -> Model:
     >>> from_dimod(dimod.BinaryPolynomial({("a", "b"): -1.5}, "SPIN")).terms()
     {('a', 'b'): 1.5}
     """
-    model, variables = numbered(problem)
+    model, variables = _numbered(problem)
     try:
         labels = tuple(map(as_label, variables))
     except InvalidValueError as error:
@@ -63,7 +63,7 @@ def from_dimod(problem: Any) -> Model:
     return replace(model, units=replace(model.units, groups=(Group("", labels),)))
 
 
-def numbered(problem: Any) -> tuple[Model, Sequence[Hashable]]:
+def _numbered(problem: Any) -> tuple[Model, Sequence[Hashable]]:
     """The model with labels of its own, so that any variable will do; and the variables."""
     if isinstance(problem, dimod.BinaryQuadraticModel):
         variables = list(problem.variables)
@@ -164,7 +164,7 @@ def to_polynomial(model: Model) -> Any:
     return dimod.BinaryPolynomial({scope: 0.0 - w for scope, w in terms.items()}, vartype)
 
 
-def require_two_states(model: Model) -> None:
+def _require_two_states(model: Model) -> None:
     if len(others := np.flatnonzero(~model.units.is_two_state)):
         raise InvalidValueError(
             f"dimod has only bits and spins, but {model.units.label(others[0])!r} is "
@@ -174,7 +174,7 @@ def require_two_states(model: Model) -> None:
 
 def _as_products(model: Model) -> tuple[Model, str]:
     require_numeric(model)
-    require_two_states(model)
+    _require_two_states(model)
     is_spin = model.units.is_spin
     if is_spin.any() and not is_spin.all():
         raise InvalidValueError(
@@ -318,7 +318,7 @@ class AnnealingSampler(dimod.Sampler, dimod.PolySampler, dimod.Initialized):  # 
         time_limit: float | None = None,
         descend: bool = True,
     ) -> Any:
-        model, variables = numbered(problem)
+        model, variables = _numbered(problem)
         rng = generator(seed)
         reads = None if num_reads is None else whole("num_reads", num_reads)
         sweeps = None if num_sweeps is None else whole("num_sweeps", num_sweeps, minimum=0)
@@ -350,12 +350,12 @@ class AnnealingSampler(dimod.Sampler, dimod.PolySampler, dimod.Initialized):  # 
     def _initial(self, variables: Sequence[Hashable], vartype: Any, given: Any) -> Array:
         stand_in = dimod.BinaryQuadraticModel(dict.fromkeys(variables, 0), {}, 0, vartype)
         try:
-            return states_of(self.parse_initial_states(stand_in, *given).initial_states, variables)
+            return _states_of(self.parse_initial_states(stand_in, *given).initial_states, variables)
         except ValueError as error:
             raise InvalidValueError(f"initial_states: {error}") from None
 
 
-def states_of(samples: Any, variables: Sequence[Hashable]) -> Array:
+def _states_of(samples: Any, variables: Sequence[Hashable]) -> Array:
     """A `SampleSet`'s samples, with columns in the order of `variables`."""
     return samples.record.sample[:, [samples.variables.index(v) for v in variables]]
 
@@ -466,7 +466,7 @@ class SamplerSource:
         spins = _as_spins(model)
         excess = self._excess(spins)
         samples = self._sample(at_temperature(spins, self.beta * excess), rng)
-        states = np.where(states_of(samples, model.labels) > 0, 1.0, -1.0)
+        states = np.where(_states_of(samples, model.labels) > 0, 1.0, -1.0)
         counts = samples.record.num_occurrences.astype(np.float64)
         if not counts.sum():
             raise InvalidValueError(f"{type(self.sampler).__name__} returned no samples")
@@ -560,7 +560,7 @@ class SamplerSource:
 
 def _as_spins(model: Model) -> Model:
     """Hardware states its ranges for spins, and bits would carry other biases there."""
-    require_two_states(model)
+    _require_two_states(model)
     if len(inputs := model.units.inputs):
         raise InvalidValueError(
             f"a sampler would draw the input {model.units.label(inputs[0])!r}, which must be "

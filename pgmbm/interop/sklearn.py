@@ -67,7 +67,7 @@ class BoltzmannEstimator(BaseEstimator):  # type: ignore[misc]
         mapping("train_options", self.train_options)
 
     def _generator(self) -> np.random.Generator:
-        return seeded(check_random_state(self.random_state))
+        return _seeded(check_random_state(self.random_state))
 
     def _untrained(
         self, observed: list[Units], X: Any, rng: np.random.Generator, scale: float = 0.01
@@ -105,11 +105,11 @@ class BoltzmannEstimator(BaseEstimator):  # type: ignore[misc]
         self.model_, self.n_iter_ = program.model, len(self.history_)
 
 
-def seeded(state: np.random.RandomState) -> np.random.Generator:
+def _seeded(state: np.random.RandomState) -> np.random.Generator:
     return np.random.default_rng(state.randint(2**31 - 1, size=4))
 
 
-def training_order(
+def _training_order(
     X: Any, sample_weight: Any, ties: Array | None = None
 ) -> tuple[Array, Array | None]:
     """The numbers of the rows to train on, and their weights if any.
@@ -134,7 +134,7 @@ def training_order(
     return numbers[order], None if weights is None else weights[order]
 
 
-def is_within_unit_range(X: Any) -> bool:
+def _is_within_unit_range(X: Any) -> bool:
     """With room for the rounding of a scaler."""
     return bool(X.min() >= -1e-6 and X.max() <= 1 + 1e-6)
 
@@ -143,7 +143,7 @@ def dense(X: Any) -> Array:
     return X.toarray() if sparse.issparse(X) else X
 
 
-def require_two_layers(model: Model) -> None:
+def _require_two_layers(model: Model) -> None:
     is_hidden = np.isin(model.factors(2)[0], model.units.hidden)
     is_pairwise = not model.table_groups and max(model.products) <= 2
     if not is_pairwise or (is_hidden.sum(axis=1) != 1).any():
@@ -251,13 +251,13 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
         (4, 3)
         """
         X = self._validated(X, reset=True)
-        numbers, weights = training_order(X, sample_weight)
+        numbers, weights = _training_order(X, sample_weight)
         X, rng = X[numbers], self._generator()
         model, rows = self._start(X, rng)
         options = self._step_options() | {"method": "pcd", "center": True, "momentum": 0.8}
         options["learning_rate"] = {"start": options["learning_rate"], "end": 0}
         self._train(model, rows, weights, rng, **options)
-        require_two_layers(self.model_)
+        _require_two_layers(self.model_)
         self._publish(X.dtype)
         starts = X[rng.integers(X.shape[0], size=self.batch_size)]
         self.h_samples_ = self._layers.draw_hidden(starts, rng).astype(X.dtype)
@@ -395,13 +395,13 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
         self.visible_ = _type_of(X) if self.visible == "auto" else self.visible
         rows = self._rows(X)
         model = self._untrained([self._features(Unit(self.visible_))], rows, rng)
-        require_two_layers(model)
+        _require_two_layers(model)
         return model, rows
 
     def _rows(self, X: Any) -> Any:
         if self.visible_ != "binary":
             return dense(X)
-        if not is_within_unit_range(X) or (X.min() >= 0 and X.max() <= 1):
+        if not _is_within_unit_range(X) or (X.min() >= 0 and X.max() <= 1):
             return X
         return X.maximum(0).minimum(1) if sparse.issparse(X) else X.clip(0, 1)
 
@@ -422,7 +422,7 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
     def _next_generator(self) -> np.random.Generator:
         if not hasattr(self, "random_state_"):
             self.random_state_ = check_random_state(self.random_state)
-        return seeded(self.random_state_)
+        return _seeded(self.random_state_)
 
     def _advance_chains(self, model: Model, rng: np.random.Generator) -> tuple[Array, Array]:
         layers = Layers.of(model)
@@ -432,7 +432,7 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
 
 
 def _type_of(X: Any) -> str:
-    if is_within_unit_range(X):
+    if _is_within_unit_range(X):
         return "binary"
     return "spin" if abs(X).min() == abs(X).max() == 1 else "gaussian"
 
@@ -526,14 +526,14 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
         X, y = self._validated(X, y, reset=True)
         check_classification_targets(y)
         by_class = np.argsort(y, kind="stable")
-        numbers, weights = training_order(X, sample_weight, by_class)
+        numbers, weights = _training_order(X, sample_weight, by_class)
         X, rng = X[numbers], self._generator()
         self.classes_, classes = np.unique(y, return_inverse=True)
         # A class without weight gets no state, since training would never bring it down to 0.
         self._modelled, states = np.unique(classes[numbers], return_inverse=True)
         if len(self.classes_) < 2:
             raise InvalidValueError("the rows hold one class, but a classifier needs at least two")
-        needs_scaling = not is_within_unit_range(X)
+        needs_scaling = not _is_within_unit_range(X)
         parts = [dense(X) if needs_scaling else X, states[:, None].astype(X.dtype)]
         rows = sparse.hstack(parts, "csr") if sparse.issparse(parts[0]) else np.hstack(parts)
 

@@ -51,11 +51,11 @@ def read(
 
 
 def to_networkx(model: Model, view: str) -> Any:
-    return as_networkx(_draw(model, view))
+    return _as_networkx(_draw(model, view))
 
 
 def to_igraph(model: Model, view: str) -> Any:
-    return as_igraph(_draw(model, view))
+    return _as_igraph(_draw(model, view))
 
 
 def _draw(model: Model, view: str) -> PlainGraph:
@@ -299,7 +299,7 @@ def _columns(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def as_networkx(plain: PlainGraph) -> Any:
+def _as_networkx(plain: PlainGraph) -> Any:
     import networkx
 
     def row(columns: dict[str, list[Any]], i: int) -> dict[str, Any]:
@@ -314,7 +314,7 @@ def as_networkx(plain: PlainGraph) -> Any:
     return graph
 
 
-def as_igraph(plain: PlainGraph) -> Any:
+def _as_igraph(plain: PlainGraph) -> Any:
     import igraph
 
     return igraph.Graph(

@@ -56,7 +56,7 @@ def slot_of(units: Units, member: Label | State) -> int:
     return int(units.first_slot[index]) + member.state
 
 
-def member_at(units: Units, slot: int) -> Label | State:
+def _member_at(units: Units, slot: int) -> Label | State:
     """The inverse of `slot_of`."""
     index = units.slot_unit[slot]
     if units.is_one_hot[index]:
@@ -89,7 +89,7 @@ def tables_from(
 
 
 def product_scopes(units: Units, index: Array) -> list[Scope]:
-    members = {slot: member_at(units, slot) for slot in np.unique(index).tolist()}
+    members = {slot: _member_at(units, slot) for slot in np.unique(index).tolist()}
     return [tuple(members[slot] for slot in row) for row in index.tolist()]
 
 

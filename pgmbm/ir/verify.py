@@ -82,7 +82,7 @@ def check_normalisable(model: Model) -> None:
     factors that join two Gaussians. It is positive definite if C's eigenvalues are below 1.
     """
     units = model.units
-    couplings = gaussian_couplings(model)
+    couplings = _gaussian_couplings(model)
     if not couplings or any(gated.weights.dtype == object for _, gated in couplings):
         return
     coupled = np.unique(np.concatenate([pairs.ravel() for pairs, _ in couplings]))
@@ -120,7 +120,7 @@ def check_normalisable(model: Model) -> None:
             )
 
 
-def gaussian_couplings(model: Model) -> list[tuple[Array, Factors]]:
+def _gaussian_couplings(model: Model) -> list[tuple[Array, Factors]]:
     """The factors that join two modelled Gaussians: those units (n, 2), and the other slots."""
     units = model.units
     if len(units.gaussians) < 2:

@@ -54,7 +54,7 @@ class Between(Topology):
         object.__setattr__(self, "between", tuple(between))
 
     def sides(self, units: Units) -> tuple[Array, Array]:
-        return select_some(units, self.between[0]), select_some(units, self.between[1])
+        return _select_some(units, self.between[0]), _select_some(units, self.between[1])
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Layered(Between):
 
     def layers(self, units: Units, *, needs_second: bool = True) -> tuple[Array, Array]:
         if not needs_second:
-            return select_some(units, self.between[0]), np.empty(0, np.int64)
+            return _select_some(units, self.between[0]), np.empty(0, np.int64)
         first, second = self.sides(units)
         if len(both := np.intersect1d(first, second, assume_unique=True)):
             raise InvalidValueError(
@@ -82,7 +82,7 @@ class Layered(Between):
         return add_products(model, self.initialise(units, pairs, rng), biases)
 
 
-def select_some(units: Units, selection: Selection) -> Array:
+def _select_some(units: Units, selection: Selection) -> Array:
     chosen = units.select(selection)
     if len(chosen) == 0:
         raise InvalidValueError(f"{selection!r} selects no unit of the model")
@@ -175,7 +175,7 @@ class AllFactors(Topology):
 
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
         units = model.units
-        chosen = np.arange(len(units)) if self.units is None else select_some(units, self.units)
+        chosen = np.arange(len(units)) if self.units is None else _select_some(units, self.units)
         if self.order > len(chosen):
             raise InvalidValueError(
                 f"a factor of order {self.order} needs that many units; {len(chosen)} are selected"

@@ -73,7 +73,7 @@ class Tractable(Topology):
         columns = Columns.of(units.take(visible), _visible_rows(units, data), rng)
         if len(hub):
             columns = columns.clustered(int(units.n_states[hub[0]]), rng)
-        forest = spanning_forest(columns, capacity, rng)
+        forest = _spanning_forest(columns, capacity, rng)
         bags = grow(columns, forest, capacity, rng)
         own = units.width[visible]
         others = bags.members @ own - own + units.width[hub].sum()
@@ -83,11 +83,11 @@ class Tractable(Topology):
         pairs = visible[np.argwhere(bags.members & ~np.eye(len(visible), dtype=bool))]
         spokes = np.column_stack([np.repeat(hub, len(visible)), np.tile(visible, len(hub))])
         at_zero = replace(self, scale=0.0).initialise(units, np.concatenate([pairs, spokes]), rng)
-        parents = leaves_first(forest, len(visible))[1]
+        parents = _leaves_first(forest, len(visible))[1]
         groups = [
             at_zero,
             self._triples(units, visible, hub, columns, bags),
-            *tree_products(units, visible, hub, columns, parents),
+            *_tree_products(units, visible, hub, columns, parents),
             self.initialise(units, _attachments(visible, local, bags, rng), rng),
         ]
         return _with_new(model, assemble(units, groups))
@@ -115,7 +115,7 @@ class Tractable(Topology):
         found = [(np.empty((0, 3), np.int64), np.empty(0))]
         for column, unit in enumerate(visible if self.triples else ()):
             others = units.slots(np.concatenate([visible[bags.later(column)], hub]))
-            found.append(interacting(is_on, units.slots(unit[None]), others, owners))
+            found.append(_interacting(is_on, units.slots(unit[None]), others, owners))
         index, gains = map(np.concatenate, zip(*found, strict=True))
         best = np.argsort(-gains, kind="stable")[: self.triples * len(visible)]
         return Factors.of(index[best[gains[best] > np.log(columns.n_rows + 1) / 2]], 0.0)
@@ -201,7 +201,7 @@ _DRAWN_ROWS = 4000
 _SHUFFLES = 16
 
 
-def spanning_forest(columns: Columns, capacity: float, rng: np.random.Generator) -> Array:
+def _spanning_forest(columns: Columns, capacity: float, rng: np.random.Generator) -> Array:
     """The (n, 2) edges of most mutual information (Chow and Liu 1968), given the cluster."""
     from scipy.sparse.csgraph import minimum_spanning_tree
 
@@ -214,7 +214,7 @@ def spanning_forest(columns: Columns, capacity: float, rng: np.random.Generator)
 def grow(columns: Columns, forest: Array, capacity: float, rng: np.random.Generator) -> Bags:
     """Add edges to the forest while they gain more than chance would, and bags have room."""
     n, edges, gains_of = len(columns.bits), forest, _Gains(columns)
-    bags = Bags(forest, leaves_first(forest, n)[0], columns.bits, capacity)
+    bags = Bags(forest, _leaves_first(forest, n)[0], columns.bits, capacity)
     freedom = np.outer(columns.n_states - 1, columns.n_states - 1)
     chance = (freedom + np.sqrt(freedom) * np.log(n * n)) / 2
     refusals = np.zeros((n, n), np.int8)
@@ -231,7 +231,7 @@ def grow(columns: Columns, forest: Array, capacity: float, rng: np.random.Genera
     return bags
 
 
-def leaves_first(forest: Array, n: int) -> tuple[Array, Array]:
+def _leaves_first(forest: Array, n: int) -> tuple[Array, Array]:
     """An order in which each unit comes before its parent, and the parents; -1 for a root."""
     first, second = forest.T.tolist()
     by_degree = eliminate_greedily(first, second, [1.0] * n, [0.0] * n, 0.0, 1.0, np.inf)[0]
@@ -310,7 +310,7 @@ class _Gains:
 _PSEUDO_COUNT, _POOLING = 0.3, 10.0
 
 
-def tree_products(
+def _tree_products(
     units: Units, visible: Array, hub: Array, columns: Columns, parents: Array
 ) -> Iterator[Factors]:
     """The products of p(hub) prod_i p(column i | its parent, hub). `hub` lists one unit or none."""
@@ -346,7 +346,7 @@ def _in_each_state(units: Units, hub: Array, scope: Array, tables: Array) -> Ite
 _FITTING_STEPS = 20
 
 
-def interacting(is_on: Array, own: Array, others: Array, owners: Array) -> tuple[Array, Array]:
+def _interacting(is_on: Array, own: Array, others: Array, owners: Array) -> tuple[Array, Array]:
     """The (n, 3) triples of an `own` slot and two `others`, and the nats that each would gain.
 
     `is_on` is (slots, rows), and `owners` gives each slot's unit.

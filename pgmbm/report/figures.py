@@ -53,7 +53,7 @@ def printable(text: object, most: int | None = None) -> str:
     return "".join(" " if unicodedata.category(c) in ("Cc", "Cs") else c for c in shown)
 
 
-# How the work went: the learning curve, and the weights of annealed importance sampling.
+# Diagnostics: the learning curve, and the weights of annealed importance sampling.
 
 
 def plot_learning_curve(history: History, *, ax: Axes | None = None) -> Axes:

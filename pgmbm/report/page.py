@@ -146,12 +146,12 @@ class _Report:
                 yield heading, parts
 
     def _summary(self) -> Iterator[Markup]:
-        results = list(metric_table(self.metrics))
-        yield from (*results[:1], makeup_table(self.model), *results[1:])
+        results = list(_metric_table(self.metrics))
+        yield from (*results[:1], _makeup_table(self.model), *results[1:])
 
     def _columns(self) -> Iterator[Markup]:
         if self.model.encoding is not None:
-            yield from column_table(self.model.encoding)
+            yield from _column_table(self.model.encoding)
 
     def _progress(self) -> Iterator[Markup]:
         if self.history:
@@ -173,7 +173,7 @@ class _Report:
             self._require_small("pgmbm interactions searches it")
             program = compile(self.model, backend=REFERENCE, budget=_INTERACTIONS_BUDGET)
             try:
-                yield from interaction_tables(program.interactions(8))
+                yield from _interaction_tables(program.interactions(8))
             except BudgetError:
                 raise BudgetError(
                     "the hidden units are joined to each other, and summing them out takes longer "
@@ -226,10 +226,8 @@ class _Report:
         return quick_draws(self.model)
 
     def _doubts(self) -> Iterator[Markup]:
-        for complaint in self._drawn.complaints:
-            yield html(
-                "warning", f"The report's short run may not stand for the model: {complaint}."
-            )
+        for message in self._drawn.warnings:
+            yield html("warning", f"The report's short run may not stand for the model: {message}.")
 
     def _require_small(self, remedy: str) -> None:
         require_numeric(self.model)
@@ -243,7 +241,7 @@ _MOST_COLUMNS = 100
 _QUALIFIERS = ("stderr", "exact", "lower", "upper")
 
 
-def metric_table(metrics: Mapping[str, Any]) -> Iterator[Markup]:
+def _metric_table(metrics: Mapping[str, Any]) -> Iterator[Markup]:
     """Each metric beside its errors, and then every warning about them."""
     rows, doubts = [], dict[str, None]()
     for name, value in metrics.items():
@@ -280,7 +278,7 @@ def _number(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
 
 
-def makeup_table(model: Model) -> Markup:
+def _makeup_table(model: Model) -> Markup:
     units, rows = model.units, list[tuple[str, Any]]()
     for role_name, role in ROLES.items():
         for each in units.types:
@@ -295,7 +293,7 @@ def makeup_table(model: Model) -> Markup:
     return html("values", "Model", [(name, _number(value), "") for name, value in rows])
 
 
-def column_table(encoding: Encoding) -> Iterator[Markup]:
+def _column_table(encoding: Encoding) -> Iterator[Markup]:
     """Of many columns, those that were left out or remarked on come first."""
     rows = list(encoding.described())
     if len(rows) > _MOST_COLUMNS:
@@ -307,7 +305,7 @@ def column_table(encoding: Encoding) -> Iterator[Markup]:
         )
 
 
-def interaction_tables(found: Interactions) -> Iterator[Markup]:
+def _interaction_tables(found: Interactions) -> Iterator[Markup]:
     yield html(
         "note",
         "A coefficient is what making these changes together adds to the log-probability, beyond "

@@ -33,7 +33,7 @@ class Drawn(NamedTuple):
     rows: Array
     #: How they were drawn, and what speaks against them.
     method: str
-    complaints: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 def some_rows(model: Model, data: Any, sample_weight: Any = None) -> Array:
@@ -74,5 +74,5 @@ def quick_draws(model: Model) -> Drawn:
     drawn = draw(sampler_for(query, clamped, _CHAINS, sweeps), row, _CHAINS, _DRAWS, thin)
     states = units.values_from_slots(drawn.slots.reshape(-1, units.n_slots))
     method = f"{_CHAINS} Gibbs chains of {sweeps:,} sweeps, started from noise"
-    findings = tuple(complaint.partition(";")[0] for complaint in drawn.warnings)
+    findings = tuple(message.partition(";")[0] for message in drawn.warnings)
     return Drawn(states[:, units.observed].astype(float), method, findings)

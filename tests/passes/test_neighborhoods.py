@@ -9,7 +9,7 @@ from pgmbm import BudgetError, Model, Unit, passes
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import assemble
 from pgmbm.ir.units import Group, Units
-from pgmbm.passes.dependence import Dependence
+from pgmbm.passes.neighborhoods import Dependence
 from pgmbm.tables.matrices import Table
 
 

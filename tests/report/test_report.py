@@ -116,7 +116,7 @@ def test_a_section_that_cannot_be_made_says_why(model, reason, page_of):
 def test_chains_stand_in_for_exact_draws_and_say_so():
     drawn = report.rows.quick_draws(pgmbm.rbm(40, 40, scale=2.0, rng=0))
     assert "64 Gibbs chains of 1,200 sweeps" in drawn.method
-    assert "not mixed" in drawn.complaints[0]
+    assert "not mixed" in drawn.warnings[0]
 
 
 def test_moments_are_those_of_the_rows():

@@ -39,7 +39,7 @@ def read_biqmac(path: FilePath) -> Model:
         message = "both 'i j' and 'j i' are given, but each line stands for both; keep one triangle"
         raise tokens.error(mirrored[0], message)
     with np.errstate(over="ignore"):
-        products = products_of(pairs, weights * (1 + is_pair))
+        products = _products_of(pairs, weights * (1 + is_pair))
     notes = Notes(objective=("qubo", 1.0, 0.0))
     return tokens.model(_units(tokens, "binary"), products, notes=notes)
 
@@ -81,18 +81,18 @@ def read_qubo(path: FilePath) -> Model:
         message = f"the header declares {declared:,} nodes and couplers, but {len(terms):,} follow"
         raise tokens.error(4, message)
     pairs = tokens.integers(terms[:, :2], "a node", high=n_units - 1)
-    products = [*products_of(pairs, tokens.reals(terms[:, 2], "a weight")), read_offset(text)]
+    products = [*_products_of(pairs, tokens.reals(terms[:, 2], "a weight")), _read_offset(text)]
     units = Units.uniform(Group("x", range(n_units)), Unit("binary"), n_units)
     return tokens.model(units, products, notes=Notes(objective=("qubo", 1.0, 0.0)))
 
 
 def write_qubo(model: Model, path: FilePath) -> None:
     """Units are numbered from 0, in order."""
-    require_quadratic(model, "QUBO", ("binary",))
+    _require_quadratic(model, "QUBO", ("binary",))
     (nodes, biases), (couplers, weights) = model.factors(1), model.factors(2)
     header = f"p qubo 0 {model.n_units} {len(nodes)} {len(couplers)}"
-    terms = [*lines_of(nodes[:, [0, 0]], biases), *lines_of(couplers, weights)]
-    write_lines(path, [*offset_lines(model, "c"), header, *terms])
+    terms = [*_lines_of(nodes[:, [0, 0]], biases), *_lines_of(couplers, weights)]
+    write_lines(path, [*_offset_lines(model, "c"), header, *terms])
 
 
 # dimod's COO text: lines `i j bias`, and a comment `# vartype=SPIN` or `BINARY`.
@@ -106,8 +106,8 @@ def read_coo(path: FilePath, unit_type: str | None = None) -> Model:
     tokens = text.without(rb"#.*")
     terms = tokens.records(0, "i j bias")
     numbers, pairs = np.unique(tokens.integers(terms[:, :2], "a variable"), return_inverse=True)
-    products = products_of(pairs.reshape(-1, 2), tokens.reals(terms[:, 2], "a bias"))
-    products.append(read_offset(text))
+    products = _products_of(pairs.reshape(-1, 2), tokens.reals(terms[:, 2], "a bias"))
+    products.append(_read_offset(text))
     is_run = len(numbers) > 0 and numbers[-1] - numbers[0] == len(numbers) - 1
     labels = range(numbers[0], numbers[-1] + 1) if is_run else tuple(numbers.tolist())
     units = Units.uniform(Group("x", labels), Unit(_unit_type(text, unit_type)), len(labels))
@@ -136,7 +136,7 @@ def _unit_type(tokens: Tokens, settled: str | None) -> str:
 def write_coo(model: Model, path: FilePath, unit_type: str | None = None) -> None:
     """Labels are kept if all are whole numbers from 0 up; else units are numbered in order."""
     types = (unit_type,) if unit_type else ("spin", "binary")
-    require_quadratic(model, "COO", types)
+    _require_quadratic(model, "COO", types)
     is_numbered = all(isinstance(label, int) and 0 <= label < 2**53 for label in model.labels)
     numbers = np.array(model.labels, np.int64) if is_numbered else np.arange(model.n_units)
     (biased, biases), (pairs, weights) = model.factors(1), model.factors(2)
@@ -144,9 +144,9 @@ def write_coo(model: Model, path: FilePath, unit_type: str | None = None) -> Non
     lone = np.setdiff1d(np.arange(model.n_units), np.union1d(biased, pairs))
     linear = np.append(biased, lone)[:, None][:, [0, 0]]
     vartype = model.units.type_of(0).name if model.n_units else types[0]
-    lines = lines_of(numbers[linear], np.append(biases, np.zeros(len(lone))))
-    comments = [f"# vartype={vartype.upper()}", *offset_lines(model, "#")]
-    write_lines(path, [*comments, *lines, *lines_of(numbers[pairs], weights)])
+    lines = _lines_of(numbers[linear], np.append(biases, np.zeros(len(lone))))
+    comments = [f"# vartype={vartype.upper()}", *_offset_lines(model, "#")]
+    write_lines(path, [*comments, *lines, *_lines_of(numbers[pairs], weights)])
 
 
 # Lines `i j bias`, the body of QUBO and COO files: E = sum bias x_i x_j, with `i i` linear.
@@ -154,19 +154,19 @@ def write_coo(model: Model, path: FilePath, unit_type: str | None = None) -> Non
 _OFFSET = re.compile(rb"(?im)^[ \t]*[c#][ \t]+energy[ \t]+offset[ \t]*=(.*)|^.+")
 
 
-def read_offset(text: Tokens) -> Factors:
-    """The constant that `offset_lines` wrote, as factors of no units."""
+def _read_offset(text: Tokens) -> Factors:
+    """The constant that `_offset_lines` wrote, as factors of no units."""
     tokens = Tokens(text.path, _OFFSET.sub(rb"\1", text.text))
     values = tokens.reals(np.arange(len(tokens)), "the energy offset")
     return Factors.of(np.empty((len(values), 0), np.int64), 0 - values)
 
 
-def offset_lines(model: Model, comment: str) -> list[str]:
+def _offset_lines(model: Model, comment: str) -> list[str]:
     """Neither format has a place for a constant, and other readers skip a comment."""
     return [f"{comment} energy offset = {-float(model.offset)!r}"] if model.offset else []
 
 
-def products_of(pairs: Array, biases: Array) -> list[Factors]:
+def _products_of(pairs: Array, biases: Array) -> list[Factors]:
     is_linear = pairs[:, 0] == pairs[:, 1]
     return [
         Factors.of(pairs[is_linear, :1], 0 - biases[is_linear]),
@@ -174,13 +174,13 @@ def products_of(pairs: Array, biases: Array) -> list[Factors]:
     ]
 
 
-def lines_of(pairs: Array, weights: Array) -> list[str]:
+def _lines_of(pairs: Array, weights: Array) -> list[str]:
     """In plain decimals, since dimod's reader skips a line that has an exponent."""
     biases = (np.format_float_positional(bias, trim="0") for bias in 0 - weights)
     return [f"{i} {j} {bias}" for (i, j), bias in zip(pairs.tolist(), biases, strict=True)]
 
 
-def require_quadratic(model: Model, name: str, allowed: tuple[str, ...]) -> None:
+def _require_quadratic(model: Model, name: str, allowed: tuple[str, ...]) -> None:
     """Refuse a model that the format `name` would alter. It holds one of the `allowed` types."""
     require_numeric(model)
     units = model.units
