@@ -82,11 +82,12 @@ def decode(path: object, content: bytes, encoding: str | None, remedy: str) -> T
     name = encoding or chardet.detect(content.translate(_NO_CONTROLS), **how)["encoding"]
     try:
         if name is None or "\0" in (text := content.decode(name)):
-            raise FileError(f"{path} is not a text file; {remedy}")
+            raise FileError(f"{path} is not a text file, or holds NUL bytes; {remedy}")
     except UnicodeError as error:
         raise FileError(f"{path} is truncated, damaged or not {name} ({error})") from None
     text = text.lstrip("\ufeff").rstrip("\x1a")
-    return Text(_LINE_END.sub("\n", text) if "\r" in text else text, name, text)
+    plain = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return Text(plain, name, text)
 
 
 @contextmanager

@@ -296,6 +296,7 @@ def _as_array(values: Any) -> Array:
 
 
 def _filled(column: Column, fills: Array) -> Array:
+    """The column's cells with its gaps taken from `fills`, in a wider dtype only if need be."""
     rows = np.flatnonzero(column.missing)
     pairs = [(row, fills[row]) for row in rows if spelling.as_text(fills[row])]
     if not pairs:

@@ -107,7 +107,7 @@ class Column:
             values[i] = truth
         return values[self._distinct.rows]
 
-    @property
+    @cached_property
     def parsed(self) -> Array:
         """Each cell as a number, or NaN if it is none."""
         return self._parsed[self._distinct.rows]
@@ -149,7 +149,7 @@ class Column:
             cells = list(number)
             number.update(zip(cells, range(len(cells)), strict=True))
             index = np.fromiter(map(number.__getitem__, given), np.int32, len(given))
-        return _Distinct(cells, [spelling.as_text(cell) for cell in cells], index)
+        return _Distinct(cells, list(map(spelling.as_text, cells)), index)
 
     @cached_property
     def _parsed(self) -> Array:
@@ -179,7 +179,8 @@ class Column:
         return self._absent_given(self.expected)
 
     def _absent_given(self, expected: Sequence[str] | None) -> Array:
-        words, na = [text.lower() for text in self._distinct.texts], self.origin.na
+        """The rules are those of "Missing values" in docs/data.md."""
+        words, na = list(map(str.lower, self._distinct.texts)), self.origin.na
         named = {spelling.as_text(word).lower() for word in na or ()}
         absent = np.array([not word or word in named for word in words], bool)
         if na:
@@ -211,8 +212,14 @@ class Column:
 
     @property
     def may_be_called_na(self) -> bool:
-        """Whether NA was taken for a gap unasked, though the labels look just like it."""
-        return self.origin.na is None and "NA" in self.na_found and _are_initials(self.levels)
+        """Whether NA was taken for a gap unasked, though it would fit among the labels."""
+        if self.origin.na is not None or "NA" not in self.na_found:
+            return False
+        words = " ".join(self.levels).lower()
+        lacks_north_america = "europe" in words.split() and not re.search(
+            r"(?<!south )(?<!latin )america|\busa?\b|united states", words
+        )
+        return lacks_north_america or _are_initials(self.levels)
 
     @cached_property
     def _coding(self) -> tuple[list[str], Array]:

@@ -192,10 +192,28 @@ DATASETS: dict[str, Dataset] = {
 
 
 def load_dataset(name: str, split: str = "train", **options: Any) -> Any:
-    """One split, an example a row, unscaled: uint8, except for `music` and `normal`.
+    """Get one split of a named data set, from PGMBM_DATA, the cache or its public address.
 
-    `news20_bow` is a scipy CSR array, and the others are dense.
-    Only `letters`, which is generated, takes `options`: those of `noisy_letters`.
+    Parameters
+    ----------
+    name : str
+        Such as "digits", "mnist" or "mushrooms". docs/data.md lists them all.
+    split : str
+        "train", "valid" or "test", if the set has it.
+    **options
+        Only the generated set "letters" takes any: `noise`, the share of pixels that are negated
+        (0.2); `code`, "bits" or "category"; `copies` of the alphabet (100); and `seed` (0).
+
+    Returns
+    -------
+    array of shape (rows, columns)
+        Unscaled, and uint8 except for "music" and "normal". "news20_bow" is a scipy CSR array.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> pgmbm.load_dataset("normal", "test").shape
+    (300, 100)
     """
     dataset = DATASETS[one_of("data set", name, DATASETS)]
     one_of(f"split of {name}:", split, dataset.splits)

@@ -1,7 +1,9 @@
 """Evidence in a user's own terms, from Python or a file, turned into the values of units."""
 
 import math
+import re
 from dataclasses import dataclass
+from json import JSONDecodeError
 from typing import Any
 
 import numpy as np
@@ -68,6 +70,8 @@ def _encode_one(codec: Codec, value: Any) -> tuple[Column, float, float]:
             raise InvalidValueError(f"{codec.name!r} takes a number, not {value!r}") from None
     if not math.isnan(state):
         return column, state, log_share
+    if np.ndim(value) == 0 and not as_text(value):
+        raise InvalidValueError(f"{codec.name!r} has no value; leave out what is not known")
     if isinstance(codec, Labels) and codec.is_text:
         raise InvalidValueError(f"{codec.name!r}: {unknown('label', value, codec.labels)}")
     verb = "is one of" if isinstance(codec, Labels) else "is"
@@ -75,9 +79,35 @@ def _encode_one(codec: Codec, value: Any) -> tuple[Column, float, float]:
 
 
 def load_evidence(path: FilePath, model: Model) -> dict[Label, Any]:
-    """{label: value} for this model's queries, from a UAI evidence file or a JSON object."""
+    """Read the values at which a query is to hold some units.
+
+    Parameters
+    ----------
+    path : str or path
+        A JSON object of labels and values, or a UAI evidence file. A model of a table's columns
+        takes only JSON, in the table's own labels and scales.
+    model : Model
+        Each label and value is checked against it.
+
+    Returns
+    -------
+    dict
+        {label: value}, as the `evidence` of any query.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile, pgmbm
+    >>> model = pgmbm.from_columns({"smoker": ["yes", "no", "no"], "cough": [1, 0, 1]})
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "evidence.json")
+    ...     _ = path.write_text('{"smoker": "yes"}')
+    ...     pgmbm.load_evidence(path, model)
+    {'smoker': 'yes'}
+    """
     text = read_text(path)
-    if plain_suffix(path) != ".json" and not text.lstrip().startswith("{"):
+    if plain_suffix(path) == ".json" and not text.strip():
+        raise FileError(f"{path} is empty; for no evidence, write {{}}")
+    if plain_suffix(path) != ".json" and not re.search(r"(?m)^\s*\{", text):
         if model.encoding is not None:
             raise FileError(f'{path}: a model of columns takes JSON, as in {{"smoker": "yes"}}')
         return dict(read_evidence(path, model))
@@ -87,6 +117,12 @@ def load_evidence(path: FilePath, model: Model) -> dict[Label, Any]:
             raise ValueError('expected labels and their values, as in {"a": 1}')
         found = {label_for(model.units, name): value for name, value in named.items()}
         evidence_arrays(model.units, encode_evidence(model, found).values)
+    except JSONDecodeError as error:
+        raise FileError(
+            f"{path}, line {error.lineno}: not valid JSON at {text[error.pos :][:20]!r} "
+            f"({error.msg.lower()}). JSON has double quotes, and no comments, code fences or "
+            f'trailing commas, as in {{"smoker": "yes", "age": 40}}'
+        ) from None
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path}: {error}") from None
     return found

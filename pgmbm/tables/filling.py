@@ -47,6 +47,7 @@ def impute(query: Query, data: Any, how: str, probabilities: bool) -> Any:
 
 
 def _filled(query: Query, cells: Cells, how: str, probabilities: bool) -> Cells:
+    """Match the columns, infer each gap, and decode it into the spelling of its column."""
     model = query.model
     cells, places = matched(model.units, model.encoding, cells)
     rows, codecs = values_of(unit_rows(model, cells)), _codecs(model)

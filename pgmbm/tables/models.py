@@ -27,10 +27,41 @@ def from_columns(
     types: Mapping[Any, str] | None = None,
     na: Sequence[Any] | None = None,
 ) -> Model:
-    """A visible unit for each usable column, in the group "v", and binary hidden units, "h".
+    """Make a model with a visible unit for each usable column of a table.
 
-    It has biases only: passes add the rest. `types` overrules the guess at a column's type, and
-    `na` lists the spellings of a missing value. See docs/columns.md.
+    The model has biases only; passes add the rest. It keeps the table's `encoding`, so that its
+    queries take and give the table's own labels and scales. See docs/columns.md.
+
+    Parameters
+    ----------
+    data : table of shape (rows, columns)
+        A data frame (pandas, polars or pyarrow), a mapping of columns, records, an array or a
+        sparse matrix.
+    n_hidden : int
+        The number of binary hidden units.
+    types : mapping, optional
+        {column: type}, to overrule a guess. A type is "binary", "spin", "categorical", "code",
+        "count", "binned", "gaussian", "positive" or "ignore".
+    na : sequence, optional
+        The spellings of a missing value, such as ``[-999, "refused"]``.
+
+    Returns
+    -------
+    Model
+        The columns are the group "v", labelled by their names. The hidden units are "h".
+
+    Warns
+    -----
+    PgmbmWarning
+        If a column is left out unasked, as identifiers, dates and free text are.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> table = {"smoker": ["yes", "no", "no", "no"], "diet": ["fish", "meat", "vegan", "meat"]}
+    >>> print(pgmbm.from_columns(table).encoding)
+    smoker  binary       'no', 'yes'
+    diet    categorical  'fish', 'meat', 'vegan'
     """
     options, data = ReadOptions(na=na), as_frame(data)
     encoding = infer_encoding(as_cells(data, options), mapping("types", types), options.na)
@@ -50,7 +81,30 @@ def require_distinct(units: Units) -> None:
 
 
 def load(path: FilePath, format: str | None = None) -> Model:
-    """Read a model. Without `format`, the extension decides, or else the content."""
+    """Read a model from a model file or a problem file. See docs/formats.md.
+
+    Parameters
+    ----------
+    path : str or path
+        The file, which may be packed by gzip, bzip2, xz or zstd.
+    format : str, optional
+        Such as "npz", "uai", "qubo", "gset" or "cnf". Without it, the extension decides, or else
+        the content.
+
+    Returns
+    -------
+    Model
+        With the encoding of its table, if it was saved with one.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile, pgmbm
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "model.npz")
+    ...     pgmbm.rbm(3, 2, rng=0).save(path)
+    ...     pgmbm.load(path).n_units
+    5
+    """
     model = formats.read(path, format)
     if (stored := model.notes.encoding) is None:
         return model

@@ -19,13 +19,13 @@ from pgmbm.tables.encoding.table import Encoding
 _USUAL_WORK, _FIXED_SECONDS, _COMPILING_SECONDS = 20.0, 4.0, 18.0
 
 _MOST_STATES_OF_A_COLUMN, _MOST_STATES = 32, 1000
-#: The graph is learnt as if missing cells were noise.
-_GAPPY_SHARE = 0.1
+#: The most rows with a missing cell for the exact recipe, whose graph takes such cells for noise.
+_INCOMPLETE_SHARE = 0.1
 _MOST_CLUSTERS, _ROWS_A_CLUSTER = 8, 100
 _EPOCHS, _FEWEST_EPOCHS, _WIDTHS = 60, 20, (9, 8, 7)
 
 _MOST_WEIGHTS, _MOST_HIDDEN, _SMALLEST_DEGREE = 30_000, 400, 20
-#: Their couplings' eigenvalues are found at every step.
+#: The most Gaussians that are joined to each other: each step finds their couplings' eigenvalues.
 _MOST_COUPLED = 150
 #: Multiplications that comparing columns with each other may take.
 _COMPARING_WORK = 1e11
@@ -43,12 +43,15 @@ _LEAST_GAIN, _PRIOR_ROWS = 0.2, 5.0
 
 @dataclass(frozen=True)
 class Shape:
+    """All that a recipe is chosen from."""
+
     columns: Units
     #: By split: the rows, and those of them that lack a cell.
     n_rows: Mapping[str, int]
-    n_gappy: Mapping[str, int]
+    n_incomplete: Mapping[str, int]
     #: The share of the training cells that are stored; 1 unless they are sparse.
     density: float = 1.0
+    #: Pairs of columns with many labels that say much about each other.
     strong_pairs: Sequence[tuple[int, int]] = ()
 
     @classmethod
@@ -61,7 +64,7 @@ class Shape:
         return cls(
             columns,
             {split: rows.shape[0] for split, rows in data.items()},
-            {split: _count_gappy(rows) for split, rows in data.items()},
+            {split: _count_incomplete(rows) for split, rows in data.items()},
             getattr(values, "nnz", n_rows * width) / (n_rows * width),
             strong_pairs(columns, values),
         )
@@ -86,7 +89,7 @@ def typical_width(width: Array) -> float:
     return float((width**2).sum() / width.sum())
 
 
-def _count_gappy(values: Any) -> int:
+def _count_incomplete(values: Any) -> int:
     if values.dtype.kind != "f":
         return 0
     if hasattr(values, "tocoo"):
@@ -96,6 +99,7 @@ def _count_gappy(values: Any) -> int:
 
 
 def recipe_for(shape: Shape, backend: str, seconds: float | None) -> dict[str, Any]:
+    """The sections of a spec: exact learning if the table and the time allow it, and else PCD."""
     work = _USUAL_WORK if seconds is None else max(0.2 * seconds, 0.8 * seconds - _FIXED_SECONDS)
     if recipe := exact_recipe(shape, work):
         return recipe
@@ -112,7 +116,8 @@ def exact_recipe(shape: Shape, seconds: float) -> dict[str, Any] | None:
     columns, n_states = shape.columns, shape.columns.n_states
     if len(columns.gaussians) or n_states.max() > _MOST_STATES_OF_A_COLUMN:
         return None
-    if n_states.sum() > _MOST_STATES or shape.n_gappy["train"] > _GAPPY_SHARE * shape.n_train:
+    has_many_gaps = shape.n_incomplete["train"] > _INCOMPLETE_SHARE * shape.n_train
+    if n_states.sum() > _MOST_STATES or has_many_gaps:
         return None
     # Each cluster has tables of its own, which for labels take many rows to fill.
     if shape.n_train < _ROWS_A_CLUSTER * (typical_width(columns.width) ** 2 - 1):
@@ -150,12 +155,14 @@ def _pass_seconds(shape: Shape) -> float:
 def _epoch_seconds(shape: Shape, width: int) -> float:
     """Each row with a gap costs as much as log Z. The rates are those of one recent core."""
     columns = shape.columns
-    sums = 1 + shape.n_gappy["train"] + shape.n_gappy["valid"] / 10
+    sums = 1 + shape.n_incomplete["train"] + shape.n_incomplete["valid"] / 10
     return len(columns) * (3e-4 + 2e-7 * 2**width * sums) + 1e-7 * shape.n_train * columns.n_slots
 
 
 @dataclass(frozen=True)
 class _Design:
+    """A candidate model: its hidden layer, the passes that wire it, and its size."""
+
     n_hidden: int
     passes: list[dict[str, Any]]
     n_weights: int
@@ -320,7 +327,7 @@ class _Work:
 
     def step_seconds(self, batch_size: int) -> float:
         design = self.design
-        clamped = 2 + _CLAMPED_SWEEPS * bool(self.shape.n_gappy["train"])
+        clamped = 2 + _CLAMPED_SWEEPS * bool(self.shape.n_incomplete["train"])
         sweeps = clamped * self.sweep_seconds(batch_size) + (self.k + 1) * self.sweep_seconds(
             _CHAINS
         )
@@ -329,14 +336,14 @@ class _Work:
     def validation_seconds(self) -> float:
         """AIS for log Z, and for each row that lacks a cell."""
         seconds = 2000 * self.sweep_seconds(_CHAINS)
-        if n_gappy := self.shape.n_gappy["valid"]:
-            sweeps = np.clip(50_000 // n_gappy, 100, 2000)
-            seconds += sweeps * self.sweep_seconds(max(1024, 4 * n_gappy))
+        if n_incomplete := self.shape.n_incomplete["valid"]:
+            sweeps = np.clip(50_000 // n_incomplete, 100, 2000)
+            seconds += sweeps * self.sweep_seconds(max(1024, 4 * n_incomplete))
         return float(seconds)
 
 
 def strong_pairs(columns: Units, values: Array) -> list[tuple[int, int]]:
-    """A forest of them, the best first."""
+    """Pairs of columns, one with many labels, that predict each other: a forest, the best first."""
     n_states = columns.n_states
     chosen = np.argsort(-n_states, kind="stable")[:_MOST_COLUMNS]
     chosen = chosen[n_states[chosen] > 1]

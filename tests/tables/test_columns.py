@@ -147,7 +147,7 @@ def test_marginals_are_indexed_by_label_and_agree_with_samples(program):
         ({"income": -5}, "cannot be -5"),
         ({"visits": 1.5}, "cannot be 1.5"),
         ({"height": "tall"}, "takes a number"),
-        ({"height": None}, "cannot be None"),
+        ({"height": None}, "has no value"),
         ({"vote": 1, "VOTE": -1}, "twice"),
     ],
 )

@@ -12,7 +12,6 @@ from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.units import Units
 from pgmbm.machines import rbm
 from pgmbm.tables.cells import Cells
-from pgmbm.tables.files import delimited
 from pgmbm.tables.files.data_file import read_table
 from pgmbm.tables.files.table_writer import write_cells
 from pgmbm.tables.matrices import Table
@@ -94,8 +93,7 @@ def test_the_default_header_of_pandas_is_no_row(saved):
         pytest.param(gzip.compress(PLAIN.encode())[:-9], "truncated", id="gzip"),
     ],
 )
-def test_faults_name_the_place(content, message, saved, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK_CELLS", 4)
+def test_faults_name_the_place(content, message, saved):
     with pytest.raises(FileError, match=message):
         read_table(saved(content))
 
@@ -181,3 +179,8 @@ def test_edge_lists(content, saved):
 def test_edge_list_faults(content, message, saved):
     with pytest.raises(FileError, match=message):
         with_edges(saved(content))
+
+
+def test_a_fault_far_down_a_long_file_names_its_line(saved):
+    with pytest.raises(FileError, match="line 30002, column 'b'"):
+        read_table(saved("a,b\n" + "1,2\n" * 30_000 + "3,x\n4,5\n"))

@@ -1,5 +1,5 @@
 import json
-import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,21 +14,26 @@ from pgmbm.ir.units import Group, Unit, Units
 from pgmbm.spec import planning
 from pgmbm.spec.parse import parse, read
 from pgmbm.tables import recipes
-from pgmbm.tables.recipes import Shape
+from pgmbm.tables.recipes import Shape, exact_recipe, sampled_recipe
 from tests.surveys import LEFT_OUT, survey
 
 ROOT = Path(__file__).parents[2]
 BASELINE = [{"independent_log_likelihood": {"on": "test"}}]
 
 
+def plan_for(monkeypatch, seconds):
+    """Shorter recipes. Unlike --seconds, this sets no clock, so a busy machine changes nothing."""
+    monkeypatch.setattr(recipes, "exact_recipe", lambda shape, _: exact_recipe(shape, seconds))
+    monkeypatch.setattr(
+        recipes, "sampled_recipe", lambda shape, _, backend: sampled_recipe(shape, seconds, backend)
+    )
+
+
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("pgmbm.spec.run.write_report", lambda *a, **k: None)
-    monkeypatch.setattr(recipes, "_STEPS", 100)
-    monkeypatch.setattr(recipes, "_CLAMPED_SWEEPS", 2)
-    monkeypatch.setattr(recipes, "_ENOUGH_STEPS", 100)
-    monkeypatch.setattr(recipes, "_USUAL_WORK", 1.0)
+    plan_for(monkeypatch, 1.0)
     return tmp_path
 
 
@@ -52,7 +57,7 @@ def noisy_copies(n_rows, seed=0):
 
 
 def test_a_survey_with_gaps_is_described_learnt_and_run_again_from_its_spec(folder, monkeypatch):
-    monkeypatch.setattr(recipes, "_USUAL_WORK", 2.5)
+    plan_for(monkeypatch, 2.5)
     table = survey(200)
     table.mask(np.random.default_rng(0).random(table.shape) < 0.2).to_csv("s.csv", index=False)
     metrics, told = fit("s.csv --type agree=gaussian")
@@ -88,8 +93,12 @@ def test_bits_are_learnt_exactly_and_come_near_the_truth(monkeypatch):
 
 
 def test_strongly_correlated_measurements_stay_normalisable(monkeypatch):
-    monkeypatch.setattr(recipes, "_FEWEST_STEPS", 300)
-    monkeypatch.setattr(recipes, "_STEPS", 300)
+    def shortened(shape, seconds, backend):
+        recipe = sampled_recipe(shape, seconds, backend)  # the usual one, which joins Gaussians
+        recipe["train"] |= {"epochs": 50, "learning_rate": {"start": 0.04, "end": 0}}
+        return recipe
+
+    monkeypatch.setattr(recipes, "sampled_recipe", shortened)
     rng = np.random.default_rng(0)
     np.save("real.npy", 50 + 10 * (rng.normal(size=(400, 1)) + 0.1 * rng.normal(size=(400, 4))))
     assert gain(fit("real.npy")[0]) > 3
@@ -184,7 +193,8 @@ def test_every_shape_gets_a_valid_recipe(groups, n_rows):
     assert spec.train.epochs >= 1
 
 
-def test_only_related_columns_of_many_labels_get_a_table():
+def test_only_related_columns_of_many_labels_get_a_table(monkeypatch):
+    plan_for(monkeypatch, 20)
     town, other = np.random.default_rng(0).integers(100, size=(2, 1000))
     table = pd.DataFrame({"town": town, "other": other, "county": town // 10, "land": town // 50})
     table.map("n{}".format).to_csv("rows.csv", index=False)
@@ -234,14 +244,25 @@ def test_init_writes_the_digits_spec_and_overwrites_only_when_asked():
     assert call("init spec.toml").exit_code == 2
 
 
-def test_scoring_rows_with_gaps_keeps_to_the_time_limit(tmp_path):
+def test_a_time_limit_bounds_the_scoring_too():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 40)).round(2)).add_prefix("c")
+    table.to_csv("wide.csv", index=False)
+    spec = planning.plan({"train": {"path": "wide.csv"}, "validation": {}}, {}, 10, None).spec
+    assert spec["budget"] == {"seconds": 1}
+    assert spec["evaluate"][0]["log_likelihood"]["sweeps"] < 2000
+
+
+def test_rows_with_gaps_take_no_more_effort_than_log_z():
     rng = np.random.default_rng(0)
-    values = rng.normal(size=(300, 3)) @ rng.normal(size=(3, 1000)) + rng.normal(size=(300, 1000))
-    table = pd.DataFrame(values.round(2)).add_prefix("c")
-    labels = table.columns[::2]
-    table[labels] = np.where(table[labels] > 0, "yes", "no")
-    table.mask(rng.random(table.shape) < 0.05).to_csv(tmp_path / "wide.csv", index=False)
-    line = ["fit", str(tmp_path / "wide.csv"), "--out", str(tmp_path / "run"), "--threads", "1"]
-    began = time.process_time()
-    assert CliRunner().invoke(app, [*line, "--seconds", "10"]).exit_code == 0
-    assert time.process_time() - began < 25
+    terms = {(i, j): rng.normal() for i in range(8) for j in range(i)}
+    model = pgmbm.Model.from_terms(terms)
+    program = pgmbm.compile(model, backend="scipy", budget=pgmbm.Budget(seconds=1e-9))
+    rows = np.where(rng.random((30, 8)) < 0.6, np.nan, rng.integers(2, size=(30, 8)))
+    exact = pgmbm.compile(model, backend="scipy").log_prob(rows).value
+    with warnings.catch_warnings(action="ignore"):
+        few, many = (
+            program.log_prob(rows, method="ais", chains=chains, sweeps=100, rng=0).value - exact
+            for chains in (16, 500)
+        )
+    # The spread leaves out the error of log Z, which all rows share.
+    assert few.std() > 1.7 * many.std() > 1e-6

@@ -275,7 +275,7 @@ def test_slips_join_their_label_and_gaps_stay_gaps(cells, labels):
 
 def test_na_among_codes_is_settled_by_other_columns_or_by_the_user():
     table = {"land": ["US", "DE", "NA"] * 3}
-    with pytest.raises(PgmbmError, match="row 2, column 'land': among codes, 'NA'"):
+    with pytest.raises(PgmbmError, match="row 2, column 'land': among codes or regions, 'NA'"):
         pgmbm.from_columns(table)
     assert "NA" in pgmbm.from_columns(table, na=[""]).encoding["land"].labels
     assert "NA" not in pgmbm.from_columns(table, na=["NA"]).encoding["land"].labels

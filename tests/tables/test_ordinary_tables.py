@@ -197,3 +197,37 @@ def test_a_column_may_be_called_path():
     data = {"train": {"path": "rows.csv"}, "types": {"log.path": "ignore"}}
     spec = {"data": data, "model": {"units": {"v": {"type": "columns"}}}}
     assert pgmbm.run(spec, overrides={"data.types.path": "ignore"}).model.labels == ("x",)
+
+
+@pytest.mark.parametrize("stray", ["small.", "\uff53\uff4d\uff41\uff4c\uff4c"])
+def test_a_full_stop_or_wide_letters_make_no_new_label(stray):
+    program = uniform({"x": ["small", "large"] * 10 + [stray]})
+    assert program.model.encoding["x"].labels == ("large", "small")
+    assert program.log_prob({"x": [stray]}).value == pytest.approx([np.log(0.5)])
+
+
+@pytest.mark.parametrize("cells", [["120E3", "12E4", "7"], ["Inc", "Inc.", "Ltd"]])
+def test_spellings_that_are_both_in_use_stay_apart(cells):
+    assert sorted(encoding(cells)["x"].labels) == cells
+
+
+def test_na_may_be_the_continent_that_is_lacking():
+    with pytest.raises(PgmbmError, match="among codes or regions"):
+        encoding(["NA", "Europe", "Asia", "South America"])
+    assert "NA" not in encoding(["NA", "Europe", "Americas"])["x"].labels
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"x": "a",}', "line 1: not valid JSON .* trailing commas"),
+        ('// known\n{"x": "a"}', "line 1: not valid JSON at '// known"),
+        ("{\n'x': 'a'}", "line 2: not valid JSON at .'x'"),
+        ('{"x": null}', "'x' has no value"),
+        ("\n", "is empty"),
+    ],
+)
+def test_bad_evidence_names_its_cause(text, message):
+    Path("e.json").write_text(text)
+    with pytest.raises(PgmbmError, match=message):
+        pgmbm.load_evidence("e.json", pgmbm.from_columns({"x": ["a", "b", "a"]}))

@@ -149,12 +149,13 @@ def _are_codes(column: Column) -> bool:
         return False
     _, first, counts = np.unique(column.codes, return_index=True, return_counts=True)
     # 1 and 1.0 are one number from two programs, and so are 1.5 and 1.50 if most have such a twin.
-    is_used = (counts > 1) & [bool(re.search(r"\d[.,]\d", str(c))) for c in column.cells[first]]
+    is_used = (counts > 1) & [bool(re.search(r"\d[.,eE]\d", str(c))) for c in column.cells[first]]
     _, twins = np.unique(column.parsed[first[is_used]], return_counts=True)
     return 0 < (twins > 1).sum() <= max(3, len(twins) / 3)
 
 
 def _identifies_rows(name: str, numbers: Any, distinct: Any, decimals: int | None) -> str | None:
+    """Why a column of numbers seems to name its rows, or None."""
     count, is_unique = len(distinct), len(distinct) == len(numbers) > 2
     if _ID_NAME.search(name) and (is_unique or count > _FEW):
         return "an identifier, by its name"
@@ -174,6 +175,7 @@ def _identifies_rows(name: str, numbers: Any, distinct: Any, decimals: int | Non
 
 
 def _measure_type(numbers: Any, decimals: int | None) -> str:
+    """Ranges if values pile up, a log-normal if they are skewed, and else a Gaussian."""
     lowest, size = numbers.min(), np.abs(numbers).max()
     is_count, deviation = decimals == 0 and lowest >= 0, size * (numbers / size).std()
     in_ranges = "count" if is_count else "binned"
@@ -238,8 +240,8 @@ def require_clear_gaps(columns: list[Column], modelled: list[Column]) -> None:
     if unclear and not any("NA" in c.na_found and not c.may_be_called_na for c in columns):
         place = unclear[0].place(int(unclear[0].missing.argmax()))
         raise InvalidValueError(
-            f"{place}: among codes, 'NA' may be one of them or a missing value; give `na` as an "
-            f'empty text (--na "") to keep it as a label, or as NA (--na NA)'
+            f"{place}: among codes or regions, 'NA' may be one of them or a missing value; give "
+            f'`na` as an empty text (--na "") to keep it as a label, or as NA (--na NA)'
         )
 
 

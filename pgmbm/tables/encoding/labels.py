@@ -24,8 +24,9 @@ _FAMILIES = (
     {"no", "yes", "n", "y"},
     {"false", "true", "f", "t"},
 )
-#: A second letter case is a slip while it is no commoner than this, beside the first.
+#: A second spelling is a slip while it has at most this share of the first one's uses.
 _STRAY_SHARE = 0.2
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _GENOTYPE = re.compile(r"(?i)(([a-z])[/|]?\2)+")
 
 
@@ -88,7 +89,7 @@ class Labels(Codec):
     def _lookups(self) -> list[tuple[Callable[[str], Hashable], dict[Hashable, int]]]:
         """Ever looser spellings. One that two labels share names neither."""
         texts = [str(label) for label in self.labels]
-        spellings: list[Callable[[str], Hashable]] = [str, folded, _number]
+        spellings: list[Callable[[str], Hashable]] = [str, folded, _loose, _number]
         if _are_truths(texts):
             spellings.append(_truth)
         found = []
@@ -119,6 +120,11 @@ class Labels(Codec):
         return shown + (f", ... ({len(self.labels)} in all)" if len(self.labels) > 6 else "")
 
 
+def _loose(text: str) -> str:
+    """What is left of a label without its case, spacing, letter width and final full stop."""
+    return re.sub(r"(?<=\w\w)\.$", "", folded(text.translate(_FULL_WIDTH)))
+
+
 def _number(text: str) -> float | None:
     """Lets 7 stand for the code 007, once a spreadsheet has dropped the zeros."""
     return float(text) if re.fullmatch(r"[+-]?\d{1,15}(\.\d*)?", text) else None
@@ -135,7 +141,7 @@ def _are_truths(texts: Sequence[str]) -> bool:
 def spellings(column: Column) -> list[list[str]]:
     """The ways in which each label is written, the commonest first. Labels are sorted."""
     levels = column.levels
-    key: Callable[[str], Any] = _truth if _are_truths(levels) else folded
+    key: Callable[[str], Any] = _truth if _are_truths(levels) else _loose
     groups: dict[Any, list[str]] = {}
     for _, level in _by_frequency(column):
         groups.setdefault(key(level), []).append(level)
@@ -143,7 +149,7 @@ def spellings(column: Column) -> list[list[str]]:
     for count, level in _by_frequency(column):
         counts[_spaced(level)] -= count
     mixed = {name: {*map(_spaced, group)} for name, group in groups.items()}
-    mixed = {name: ways for name, ways in mixed.items() if len(ways) > 1 and key is folded}
+    mixed = {name: ways for name, ways in mixed.items() if len(ways) > 1 and key is _loose}
     # Several words in two styles each, such as Male, male, Female and female, are two sources.
     is_styled = sum(not _are_symbols(ways) and len(name) > 2 for name, ways in mixed.items()) > 1
     for name, ways in mixed.items():

@@ -21,7 +21,25 @@ IGNORED, GROUPS, WEIGHTS = "ignored on request", "it groups the rows", "it weigh
 
 @dataclass(frozen=True)
 class Encoding(Opaque):
-    """How the columns of a table become visible units. `print` it to see what was decided."""
+    """How the columns of a table become visible units. `print` it to see what was decided.
+
+    Attributes
+    ----------
+    types : dict
+        {name: type} of every column, with "ignore" for one that is left out.
+    left_out : mapping
+        {name: the reason} of the columns that have no unit.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> table = {"smoker": ["yes", "no", "no"], "ward": ["A", "B", "A"]}
+    >>> encoding = pgmbm.from_columns(table, types={"ward": "ignore"}).encoding
+    >>> encoding.types
+    {'smoker': 'binary', 'ward': 'ignore'}
+    >>> encoding.left_out
+    {'ward': 'ignored on request'}
+    """
 
     #: Of the modelled columns, in the table's order. A codec's name is its unit's label.
     codecs: tuple[Codec, ...]

@@ -49,6 +49,7 @@ def read_table(path: FilePath, options: ReadOptions | None = None) -> Table:
 
 
 def _read(path: FilePath, options: ReadOptions, keep_blank: bool) -> Cells | Delimited:
+    """Text is returned unsplit, since a table of plain numbers has a quicker way."""
     # A pipe can be read only once, and an array on disk need not be read at all.
     start = files.read_bytes(path, 8) if as_path(path).is_file() else b""
     is_mappable = options.format in (None, "npy", "npz", "xlsx")

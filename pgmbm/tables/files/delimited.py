@@ -18,7 +18,8 @@ from pgmbm.tables.read_options import ReadOptions, setting
 
 _MOST_RAGGED = 20
 _NUMBER = r"[-+.\deE]+|(?i:nan?|true|false|\?)"
-_BLOCK_CELLS = 2**18
+#: Rows are gathered in small blocks, since many live lists slow the garbage collector.
+_BLOCK_CELLS = 2**13
 #: Rows of a wide table are judged until they hold this many cells.
 _HEAD_CELLS = 2**19
 
@@ -37,9 +38,11 @@ class Delimited:
         if self.delimiter == " ":
             self.lines = ["" if re.match(r"\s*#(?!N/A)", line) else line for line in self.lines]
         opening = rf'(^|[\n{re.escape(self.delimiter)}]) +"'
-        self.is_padded = bool(re.search(opening, source.content[: 2**20]))
+        self.is_padded = ' "' in source.content and bool(
+            re.search(opening, source.content[: 2**20])
+        )
         head = self._head(first)
-        prose = {
+        prose = {  # a space follows each delimiter, as in a sentence
             n
             for n, cells in head
             if self.lines[n - 1].count(self.delimiter + " ") == len(cells) - 1
@@ -59,13 +62,15 @@ class Delimited:
         return [grid.column_name(cell, i == 0) for i, cell in enumerate(self.start.row.cells)]
 
     def cells(self, keep_blank: bool) -> Cells:
+        """Split every line below the titles. `keep_blank` keeps rows of empty cells."""
         rows = self._records(self.above)
         header = next(rows) if self.start.is_header else None
-        blocks, lines, ragged = [], [], list[Record]()
+        blocks, lines, ragged = [], list[int](), list[Record]()
         body = self._body(rows, header and header.cells, keep_blank, ragged)
         while block := list(itertools.islice(body, max(1, _BLOCK_CELLS // self.width))):
-            lines += [row.line for row in block]
-            blocks.append(self._shared([cell for row in block for cell in row.cells]))
+            numbers, texts = zip(*block, strict=True)
+            lines += numbers
+            blocks.append(self._shared(list(itertools.chain.from_iterable(texts))))
         table = np.concatenate([np.empty(0, object), *blocks]).reshape(-1, self.width)
         if header is not None and self.start.lacks_corner:
             header = Record(header.line, ["", *header.cells])
@@ -113,6 +118,7 @@ class Delimited:
             )
         except ValueError:
             return None
+        # A last row that sums the others is for `cells` to judge.
         sums = values[:-1].sum(axis=0)
         has_totals = np.isclose(values[-1], sums, rtol=1e-3).all(where=~np.isnan(sums))
         return None if values.shape[1] != self.width or has_totals else (values, names)
@@ -145,6 +151,7 @@ class Delimited:
         return raw_records(self.path, lines, self.delimiter, first + 1, self.is_padded)
 
     def _head(self, first: int) -> list[Record]:
+        """The first rows that are not blank, from which titles and the header are told."""
         head: list[Record] = []
         size = 0
         for line, row in self._records(first):
@@ -172,7 +179,9 @@ class Delimited:
         width, first = self.width, self.start.row.cells
         for row in rows:
             cells = row.cells
-            if not cells[0].strip() and not "".join(cells).strip():
+            if len(cells) == width > 1 and cells[0].strip() and cells != header:
+                yield row  # nearly every row, and so it is tested first
+            elif not cells[0].strip() and not "".join(cells).strip():
                 if keep_blank and (len(cells) >= width > 1 or cells == [""] * width):
                     yield Record(row.line, (cells + [""] * width)[:width])
             elif len(cells) == width:
@@ -207,7 +216,7 @@ class Delimited:
 
     def _shared(self, cells: list[str]) -> Array:
         """One object for all equal cells, which saves most of the memory."""
-        distinct = {cell: cell for cell in cells}
+        distinct = dict(zip(cells, cells, strict=True))
         if "'" in "".join(distinct):
             distinct = {cell: spelling.unprotect_cell(cell) for cell in distinct}
         return np.fromiter(map(distinct.__getitem__, cells), object, len(cells))

@@ -1,7 +1,8 @@
 """From the rows below a header to a table's columns, less totals, notes and rules."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,14 +21,22 @@ from pgmbm.tables.read_options import setting
 ROW_NAMES = ("", "Unnamed: 0")
 
 _MOST_AT_END = 40
-_SUMMARY = re.compile(
-    r"(?i)((grand|sub)[ -]?)?(totals?|sum|summe|gesamt|average|avg|mean|median):?"
-)
-_STATISTIC = re.compile(r"(?i)(total|average|avg|mean|median|min(imum)?|max(imum)?|count|all)\b.*")
-_NOTE = re.compile(
-    r"(?i)(sources?|notes?|quelle)\s*:.*|\D+:|[*†©]+ ?\w+ .*|\(\d+ rows?\b.*\)", re.S
-)
-_AMOUNT = re.compile(r"[$€£¥]? ?[-+]?[\d.,' ]+ ?[$€£¥%]?")
+_TOTAL = r"((grand|sub)[ -]?)?(totals?|totaal|totale|sum|summe|gesamt)"
+#: A label that makes its row a summary, whatever the numbers are.
+_SUMMARY = re.compile(rf"(?i)({_TOTAL}|average|avg|mean|median):?")
+#: A label that starts so may be data, as Max is, unless the numbers are these statistics.
+_STATISTICS: dict[str, list[Callable[[Array], Any]]] = {
+    rf"{_TOTAL}|all|overall": [np.sum, np.mean, np.size],
+    r"average|avg|mean": [np.mean],
+    r"median": [np.median],
+    r"min(imum)?": [np.min],
+    r"max(imum)?": [np.max],
+    r"count|n": [np.size],
+    r"sd|std|st\.? ?dev|standard deviation": [np.std, lambda x: np.std(x, ddof=len(x) > 1)],
+}
+_RULES = ("---", "===", "___")
+_NOTE = re.compile(r"(?is)(sources?|notes?|quelle)\s*:.*|\D+:|[*†©]+ ?\w+ .*|\(\d+ rows?\b.*\)|```")
+_AMOUNT = re.compile(r"[$€£¥]? ?[-+]?[\d.,' ]+ ?[$€£¥%]?|=\w+\(.*")
 _DASHES = re.compile(r"[-=_\u2013\u2014]+")
 
 
@@ -94,13 +103,15 @@ def rows_aside(cells: Cells, n_last: int | None) -> list[int]:
         return list(range(end, count))
     found, end = _within(columns), count
     last = range(count - 1, max(0, count - _MOST_AT_END), -1)
-    named = [row for row in last if _STATISTIC.fullmatch(as_text(columns[0].cells[row]))]
-    for row in last:
-        if any(texts := _texts(columns, row)):
-            above = np.delete(np.arange(row), [other for other in (*found, *named) if other < row])
-            if not (kind := found.get(row) or _kind(columns, row, texts, above)):
-                break
-            found[row], end = kind, row
+    # One row of statistics does not count towards the next. A label that recurs is data.
+    labels = {row: next(filter(None, _texts(columns, row)), "") for row in last}
+    uses = Counter(labels.values())
+    named = [row for row in last if uses[labels[row]] == 1 and _statistics(labels[row])]
+    for row in filter(labels.get, last):
+        above = np.delete(np.arange(row), [other for other in (*found, *named) if other < row])
+        if not (kind := found.get(row) or _kind(columns, row, above)):
+            break
+        found[row], end = kind, row
     if found:
         first, more = min(found), f" and {len(found) - 1} more that are no data" * (len(found) > 1)
         warn(
@@ -116,37 +127,49 @@ def _texts(columns: list[Column], row: int) -> list[str]:
     return [as_text(column.cells[row]) for column in columns]
 
 
+def _statistics(label: str) -> list[Callable[[Array], Any]]:
+    return next((fs for name, fs in _STATISTICS.items() if re.match(rf"(?i)({name})\b", label)), [])
+
+
 def _within(columns: list[Column]) -> dict[int, str]:
     """Subtotals and rules, which may stand anywhere, and dashes in the place of units."""
-    marked, found, start = {0}, {}, 0
-    for column in columns[:2]:
-        codes = [
-            i for i, text in enumerate(column.levels) if re.search("(?i)total|^[-=_]{3}", text)
-        ]
-        marked.update(np.flatnonzero(np.isin(column.codes, codes)).tolist())
-    for row in sorted(marked) if len(columns[0]) > 2 else ():
+    if len(columns[0]) < 3:
+        return {}
+    marked, found, start = {0: ""}, {}, 0
+    for cells in (column.cells.tolist() for column in columns[:2]):
+        texts = (cell for cell in set(cells) if isinstance(cell, str))
+        if words := {t for t in texts if "total" in t.lower() or t.lstrip().startswith(_RULES)}:
+            marked |= {row: cell for row, cell in enumerate(cells) if cell in words}
+    # A label such as "Total loss" sums the rows above it now and then, but misses more often.
+    lead = Counter[str]()
+    for row, label in sorted(marked.items()):
         given = [(c, text) for c, text in zip(columns, _texts(columns, row), strict=True) if text]
         if all(_DASHES.fullmatch(text) for _, text in given) and len(given) > 1:
             if row or any(text not in column.cells[1:] for column, text in given):
                 found[row], start = "dashes", row + 1
-        elif row > start and _match(columns, row, np.arange(start, row), [np.sum], 1):
-            found[row], start = "totals", row + 1
-    return found
+        elif row > start and lead[label] > -3:
+            group = re.sub(rf"(?i){_TOTAL}", "", label).strip(" :-")  # as North in "North Total"
+            is_plain = not group or group in _texts(columns, row - 1)
+            is_sum = _match(columns, row, np.arange(start, row), [np.sum], 1 if is_plain else 2)
+            lead[label] += 1 if is_sum else -1
+            if is_sum:
+                found[row], start = "totals", row + 1
+    return {row: kind for row, kind in found.items() if kind == "dashes" or lead[marked[row]] > 0}
 
 
-def _kind(columns: list[Column], row: int, texts: list[str], above: Array) -> str | None:
+def _kind(columns: list[Column], row: int, above: Array) -> str | None:
     """What one of the last rows holds, unless that is data."""
-    given = [(c, text) for c, text in zip(columns, texts, strict=True) if text]
+    given = [(c, text) for c, text in zip(columns, _texts(columns, row), strict=True) if text]
     (column, first), rest = given[0], [text for _, text in given[1:]]
     if column.cells[row] in column.cells[above] or len(above) < 2:
         return None
-    words = [text for text in texts if not is_value(text) and not _AMOUNT.fullmatch(text)]
+    words = [text for _, text in given if not is_value(text) and not _AMOUNT.fullmatch(text)]
     if _SUMMARY.fullmatch(first) and rest and words == [first]:
         return "totals"
     if words in ([], [first]) and len(columns) > 1:
-        is_named = bool(_STATISTIC.fullmatch(first))
-        others = [np.mean, np.median, np.min, np.max, np.size] if is_named else []
-        if _match(columns, row, above, [np.sum, *others], 1 if is_named else 3):
+        named = _statistics(first)
+        # With no label to say so, it takes a sum of several rows. Means may stand beside it.
+        if _match(columns, row, above, named or [np.sum, np.mean], 1 if named else 3):
             return "totals"
     if _NOTE.fullmatch(first):
         return "notes"
@@ -158,28 +181,43 @@ def _kind(columns: list[Column], row: int, texts: list[str], above: Array) -> st
     earlier = [as_text(cell) for cell in column.cells[above[:200]]]
     is_prose = len(first.split()) > 1 + max(len(text.split()) for text in earlier)
     is_among_numbers = any(earlier) and all(map(is_value, earlier))
-    near = [r for r in range(max(0, row - _MOST_AT_END), row + 1) if any(_texts(columns, r))]
-    gaps = np.flatnonzero(np.diff(np.asarray(column.origin.lines)[near]) > 1)
-    is_apart = 0 < len(gaps) < len(near) / 3 and gaps[0] >= max(1, len(near) - 6)
-    is_remark = is_apart and not re.fullmatch(r"\S*\d\S*", first)
+    is_remark = _stands_apart(columns, row) and not re.fullmatch(r"\S*\d\S*", first)
     return "notes" if is_remark or (not rest and (is_prose or is_among_numbers)) else None
 
 
+def _stands_apart(columns: list[Column], row: int) -> bool:
+    """Whether a blank line comes shortly before the row, and none among the rows above that."""
+    texts = {r: "".join(_texts(columns, r)) for r in range(max(0, row - _MOST_AT_END), row + 1)}
+    near = [r for r in texts if texts[r]]
+    heights = [1 + texts[r].count("\n") for r in near[1:]]  # a quoted cell may span lines
+    gaps = np.flatnonzero(np.diff(np.asarray(columns[0].origin.lines)[near]) > heights)
+    return 0 < len(gaps) < len(near) / 3 and gaps[0] >= max(3, len(near) - 6)
+
+
 def _match(
-    columns: list[Column], row: int, above: Array, statistics: list[Any], least: int
+    columns: list[Column],
+    row: int,
+    above: Array,
+    statistics: list[Callable[[Array], Any]],
+    least: int,
 ) -> bool:
-    """Whether the row's numbers are one statistic of the rows above, of which `least` count."""
-    numbered = False
+    """Whether each of the row's numbers is one of these statistics of the rows above.
+
+    If `least` is over 1, the row has no telling label. Then a column needs so many numbers that
+    are not 0, and one cell must be the first statistic and differ from all that it was made of.
+    """
+    is_shown = False
     for column in columns:
         if (text := as_text(column.cells[row])).lower() in MISSING_NUMBER or not is_value(text):
             continue
         values, own = column.parsed[above], column.parsed[row]
         values = values[np.isfinite(values)]
-        if np.count_nonzero(values) < least or (least > 1 and own in values):
+        if np.count_nonzero(values) < least:
             return False
         decimals = len(found[1]) if (found := re.search(r"[.,](\d+)$", text)) else 0
         slack = 0.51 * 10.0**-decimals * (decimals > 0) + 1e-9 * abs(own)
-        statistics, numbered = [f for f in statistics if abs(f(values) - own) <= slack], True
-        if not statistics:
+        hits = [abs(statistic(values) - own) <= slack for statistic in statistics]
+        if not any(hits):
             return False
-    return numbered
+        is_shown |= least == 1 or (hits[0] and own not in values)
+    return is_shown

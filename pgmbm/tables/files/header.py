@@ -1,4 +1,8 @@
-"""Telling titles, the header and data apart, in the first rows of a text file or a sheet."""
+"""Telling titles, the header and data apart, in the first rows of a text file or a sheet.
+
+All rests on `_odds`, which says how unlike the rows below it a row is. A *value* is a cell that
+could stand in a column of numbers, and a *word* is any other.
+"""
 
 import itertools
 import math
@@ -55,6 +59,15 @@ def find_start(
         return Start(head[at], options.header is not False)
     is_header = _is_header(path, row, below)
     _check_single(path, row, below, _SURE if is_header else 2 * _SURE)
+    if is_header and options.skip_rows is None and not _words_above_numbers(row, below):
+        _warn_of_later_header(path, rows[at:])
+    # One column of names such as "Li, Bo" looks like two columns under a title.
+    if at and not is_header and row.line in prose and not any(map(is_value, row.cells)):
+        warn(
+            f"{path}, line {rows[at - 1].line}: passed over {rows[at - 1].cells[0][:40]!r} as a "
+            f"title, and found no header; if it is one, {setting('delimiter')} or "
+            f"{setting('skip_rows')}"
+        )
     return Start(head[at], is_header)
 
 
@@ -73,6 +86,19 @@ def _below_notes(rows: list[Record], width: int) -> int:
         if are_notes and (at > 1 or _odds(rows[0], below) < _SURE):
             return at
     return 0
+
+
+def _warn_of_later_header(path: object, rows: list[Record]) -> None:
+    """Few rows of words cannot prove that what stands above a blank line is only notes."""
+    heights = [1 + "".join(row.cells).count("\n") for row in rows]
+    apart = [i for i in range(1, len(rows)) if rows[i].line - rows[i - 1].line > heights[i]]
+    if len(apart) == 1 and (at := apart[0]) < 3:
+        row, below = rows[at], rows[at + 1 :]
+        if _could_name(row, below) and _odds(row, below) > 0:
+            warn(
+                f"{path}, line {row.line}: read {', '.join(row.cells[:3])[:60]!r} as data; if it "
+                f"is the header, {setting('skip_rows')}, or else {setting('header')}"
+            )
 
 
 def _check_single(path: object, header: Record, below: list[Record], sure: float) -> None:
@@ -105,6 +131,7 @@ def _is_marked(row: Record) -> bool:
 
 
 def _is_title(rows: list[Record], width: int, spaced: bool) -> bool:
+    """Whether the first of `rows` is a title that leaves some columns empty, or stands apart."""
     row, following, below = rows[0], rows[1], rows[1:]
     filled = [cell for cell in row.cells if cell]
     if is_value(filled[0]) or _is_marked(row) or _lacks_corner(row, below, width):
@@ -147,6 +174,7 @@ def _is_wide_title(rows: list[Record], prose: Container[int]) -> bool:
 
 
 def _lacks_corner(row: Record, below: list[Record], width: int) -> bool:
+    """Whether the row is a header as R writes it, with no heading over the row names."""
     if len(row.cells) != width - 1 or not below or any(map(is_value, row.cells)):
         return False
     names = [other.cells[0] for other in below]
@@ -159,6 +187,7 @@ def _lacks_corner(row: Record, below: list[Record], width: int) -> bool:
 
 
 def _is_header(path: object, row: Record, below: list[Record]) -> bool:
+    """Warns if the call is close, and refuses a row that is half header and half data."""
     filled = [cell for cell in row.cells if cell.lower() not in MISSING_NUMBER]
     # Files that were joined repeat their header.
     others = [other for other in below if other.cells != row.cells]
@@ -215,6 +244,7 @@ def _is_numeric(counts: Counter[str]) -> bool:
 
 
 def _words_above_numbers(row: Record, below: list[Record]) -> list[int]:
+    """The columns in which this row has a new word, and those below have numbers."""
     found = []
     for column, cell in enumerate(row.cells[:_COLUMNS_JUDGED]):
         if not is_value(cell):
