@@ -36,7 +36,7 @@ def types_by_name() -> dict[str, UnitType]:
 
 def type_named(name: str) -> UnitType:
     for each in UNIT_TYPES.values():
-        if each.name == name:
+        if isinstance(name, str) and each.name == name:
             return each
     known = types_by_name()
     return known[one_of("unit type", name, known)]
