@@ -288,7 +288,7 @@ def test_arguments_are_neither_ignored_nor_left_to_numpy():
     program = pgmbm.compile(clique(2, 0.1))
     with pytest.raises(PgmbmError, match="sweeps has no effect"):
         program.trace(1, sweeps=5, burn_in=0)
-    with pytest.raises(PgmbmError, match="list of temperatures"):
+    with pytest.raises(PgmbmError, match="did you mean 'temperatures'"):
         program.thermodynamics([1], temperature=2)
     with pytest.raises(PgmbmError, match="a temperature must be"):
         program.thermodynamics([[1], [1, 2]])
