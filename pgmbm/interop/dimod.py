@@ -258,8 +258,10 @@ class AnnealingSampler(dimod.Sampler, dimod.PolySampler, dimod.Initialized):  # 
         beta_schedule : sequence of float
             Every inverse temperature, for the type "custom".
         seed : int
-        initial_states, initial_states_generator
-            As in dimod: "random", "tile" or "none" supplies the states that are missing.
+        initial_states : samples-like
+            Where the reads start, in any form that dimod takes.
+        initial_states_generator : {"random", "tile", "none"}
+            As in dimod, what supplies the initial states that are missing.
         time_limit : float
             In seconds.
         descend : bool
