@@ -136,6 +136,7 @@ def test_lazy_labels_stay_lazy(path):
     assert found.labels == ("v[1]", "v[2]", "v[3]", "v[4]", 1, 2, 3, 4)
 
 
+@pytest.mark.slow
 def test_a_cut_or_flipped_file_never_gives_another_model(path):
     content, expected = path.read_bytes(), fixture_model()
     for at in range(0, len(content), 13):
