@@ -60,6 +60,7 @@ def test_a_trained_gxbm_agrees_with_enumeration():
     assert_close(program.log_partition(method="ais", rng=0), truth, 0.02)
 
 
+@pytest.mark.slow
 def test_a_trained_mnist_rbm_with_20_hidden_units(data_folder):
     rows = pgmbm.load_dataset("mnist_binarized")[:20_000]
     program = pgmbm.compile(pgmbm.rbm(784, 20, rng=0))

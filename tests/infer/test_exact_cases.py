@@ -174,6 +174,7 @@ def test_a_sweep_is_found_for_a_grid():
     assert exact.prepare(grid(20), [], backend="numba").cost.width <= 20
 
 
+@pytest.mark.slow
 def test_a_large_tree():
     n = 100_000
     parents = (np.random.default_rng(0).random(n - 1) * np.arange(1, n)).astype(int)
