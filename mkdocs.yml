@@ -27,7 +27,7 @@ nav:
   - Tutorials: [fit.md, tutorial-images.md, tutorial-decimation.md, tutorial-annealing.md]
   - Models: [models.md, passes.md, decimation.md, tractable.md]
   - Learning: [training.md, exact-learning.md, columns.md, sklearn.md, report.md]
-  - Queries: [inference.md, exact.md, annealing.md]
+  - Queries: [inference.md, exact.md, bounds.md, annealing.md]
   - Scale: [scale.md, gpu.md, cluster.md]
   - Files and commands: [specs.md, sweeps.md, cli.md, data.md, formats.md, limits.md]
   - API reference:

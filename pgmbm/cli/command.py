@@ -152,7 +152,13 @@ def with_error(found: "Estimate[float]") -> str:
     how, figures = found.method.upper(), found.diagnostics
     if "ess" in figures:
         how += f", effective sample size {figures['ess']:.0f} of {figures['chains']:.0f}"
-    return f"{found.value:.4f} +/- {found.stderr:.2g} ({how}){_bounds(found.lower, found.upper)}"
+    bounds = _bounds(found.lower, found.upper)
+    return f"{found.value:.4f} +/- {error_text(found.stderr)} ({how}){bounds}"
+
+
+def error_text(error: float) -> str:
+    """NaN is the error of an approximation that cannot tell its own."""
+    return f"{error:.2g}" if error == error else "unknown"
 
 
 def _bounds(lower: float | None, upper: float | None) -> str:
@@ -169,7 +175,7 @@ def metric_lines(metrics: Mapping[str, Any]) -> str:
             continue
         text, error = cell(value), metrics.get(f"{name}_stderr")
         if error is not None:
-            text += f" +/- {error:.2g}" if error else " (exact)"
+            text += f" +/- {error_text(error)}" if error else " (exact)"
         elif metrics.get(f"{name}_exact") is False:
             text += " (sampled)"
         if error:

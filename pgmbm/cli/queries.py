@@ -56,7 +56,8 @@ def marginals(
         "stderr": errors,
     }
     largest = max((error.max() for error in errors), default=0)
-    verdict = "exact" if found.exact else f"by {found.method}; standard errors up to {largest:.2g}"
+    size = "unknown" if np.isnan(largest) else f"up to {largest:.2g}"
+    verdict = "exact" if found.exact else f"by {found.method}; standard errors {size}"
     rows = zip(found.value, map(_marginal_line, values, states), strict=True)
     return Answer(content, f"{table(rows)}\n({verdict})")
 

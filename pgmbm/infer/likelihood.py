@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.infer import exact
+from pgmbm.infer import constrained, exact
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.method import Method, Question
 from pgmbm.infer.missing import ever_given, solved
@@ -18,23 +18,28 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.rows import Rows, mapped, take
 from pgmbm.ir.units import Role
 
-_NO_UNITS, _NO_VALUES = np.empty(0, np.int64), np.empty((1, 0))
-
 
 def log_partition(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[float]:
     clamped, row = given(query.model, evidence)
     found = query.exactly(exact.log_partition, clamped, row)
     if found is not None:
         if found[0] == -np.inf:
-            cause = "the evidence is impossible" if len(clamped) else "Z is 0"
-            raise ImpossibleEvidenceError(f"{cause}: hard constraints forbid every state")
+            raise _impossible(clamped)
         value = float(found[0])
         return estimate(value, 0.0, "exact").within(value, value)
     query = replace(query, model=condition(query.model, clamped, row[0]))
-    sums = query.method.log_sums(query, _NO_UNITS, _NO_VALUES, "log Z")
+    sums = constrained.log_z(query)
+    if sums.value[0] == -np.inf:
+        raise _impossible(clamped)
     value, stderr = float(sums.value[0]), float(sums.stderr[0])
     log_weights = None if sums.log_weights is None else sums.log_weights[0]
-    return estimate(value, stderr, sums.method, sums.diagnostics, sums.warnings, log_weights)
+    total = estimate(value, stderr, sums.method, sums.diagnostics, sums.warnings, log_weights)
+    return total.within(*(b if b is None else float(b[0]) for b in (sums.lower, sums.upper)))
+
+
+def _impossible(clamped: Array) -> ImpossibleEvidenceError:
+    cause = "the evidence is impossible" if len(clamped) else "Z is 0"
+    return ImpossibleEvidenceError(f"{cause}: hard constraints forbid every state")
 
 
 def log_likelihood(query: Query, data: Any) -> Estimate[float]:
@@ -47,7 +52,7 @@ def mean_of(rows: Estimate[Array]) -> Estimate[float]:
     if count == 0:
         raise InvalidValueError("the data has no rows")
     shared = diagnostics.get("log_z_stderr", 0.0) ** 2
-    own = max(0.0, (rows.stderr**2).mean() - shared)
+    own = np.maximum(0.0, (rows.stderr**2).mean() - shared)
     # The log of an unbiased estimate is low by half its variance, and that does not average out.
     stderr = float(np.sqrt(shared + own / count + own**2 / 4))
     if count > 1 and np.isfinite(rows.value).all():
@@ -96,7 +101,7 @@ def _row_sums(
             value[numbers] = found
             continue
         clamped, some = ever_given(query.model.units.observed, take(rows, numbers))
-        sums = method_for(some).log_sums(query, clamped, some, what)
+        sums = constrained.log_sums(replace(query, method=method_for(some)), clamped, some, what)
         value[numbers], error[numbers], method = sums.value, sums.stderr, sums.method
         warnings += sums.warnings
     return estimate(value, error, method, {}, warnings)

@@ -12,11 +12,12 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 
 from pgmbm.backends.interface import FORBIDDEN
+from pgmbm.infer import constrained
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.method import Method, Question, effort_of, no_effect
 from pgmbm.infer.missing import ever_given
 from pgmbm.infer.query import Query
-from pgmbm.infer.sampler import Sampler, always_given, neutral_start, no_allowed_state
+from pgmbm.infer.sampler import Sampler, always_given, neutral_start
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError
@@ -103,7 +104,9 @@ class MarkovChain(Method, ABC):
         """Warnings that R-hat cannot give, about (draws, chains, series) values."""
 
     def means(self, query: Query, clamped: Array, rows: Rows, wanted: Array) -> Estimate[Array]:
-        return _means_of_draws(query, *ever_given(clamped, rows), wanted)
+        found = _means_of_draws(query, *ever_given(clamped, rows), wanted)
+        # Hard constraints may have cut the chains off from each other.
+        return (found.warnings and constrained.drawn_means(query, clamped, rows, wanted)) or found
 
     def refuse(self, *names: str, on: str) -> None:
         """For the options that a query does not read."""
@@ -181,7 +184,8 @@ def draw(
     if (share := diagnostics.get("allowed_share", 1)) < 0.5:
         warnings.append(
             f"only {share:.0%} of the chains found a state that the hard constraints allow, and "
-            f"the others are copies of those, so errors may be too small; try more burn_in"
+            f"the others are copies of those or came from a search, so errors may be too small; "
+            f"try more burn_in"
         )
     warnings += _unresolved_gaussians(sampler, slots[-1])
     return Draws(slots, method.name, {"r_hat": r_hat, "ess": ess, **diagnostics}, tuple(warnings))
@@ -205,6 +209,7 @@ def new_chains(sampler: Sampler, job: Job, rungs: int = 1) -> Any:
     shape = len(rows) * each * rungs, sampler.units.n_slots
     require_room("sampling", shape, 8, "ask for fewer chains")
     chains = sampler.chains_from(neutral_start(sampler.units), rows, each * rungs)
+    sampler.rows = rows
     if initial is not None:
         states, _ = full_states(sampler.units, initial)
         if len(states) not in (1, each):
@@ -229,13 +234,26 @@ def replace_forbidden(
         return {}
     has_allowed = np.asarray(is_allowed.any(axis=2))
     if not has_allowed.any(axis=1).all():
-        raise no_allowed_state()
+        return _restart(sampler, chains, shape, np.flatnonzero(~has_allowed.any(axis=1)))
     pick = np.arange(is_allowed.size).reshape(shape)
     pick = np.take_along_axis(pick, _donors(is_allowed), axis=2)
     pick = np.take_along_axis(pick, _donors(has_allowed)[..., None], axis=1)
     everyone = np.arange(len(sampler.units))
     sampler.kernels.write(chains, everyone, sampler.states(chains), pick.ravel())
     return {"allowed_share": float(has_allowed.mean())}
+
+
+def _restart(
+    sampler: Sampler, chains: Any, shape: tuple[int, int, int], lost: Array
+) -> dict[str, float]:
+    """Search for states for the rows in which no chain is allowed."""
+    query, rows = sampler.query, np.asarray(sampler.rows[lost], float)
+    found, are_samples = constrained.starts(query, sampler.clamped, rows, shape[1])
+    states = sampler.states(chains).astype(float).reshape(*shape, -1)
+    states[lost] = found.reshape(len(lost), shape[1], 1, -1)
+    everyone, pick = np.arange(len(sampler.units)), np.arange(math.prod(shape))
+    sampler.kernels.write(chains, everyone, states.reshape(len(pick), -1), pick)
+    return replace_forbidden(sampler, chains, shape) | ({} if are_samples else {"allowed_share": 0})
 
 
 def _donors(is_allowed: Array) -> Array:

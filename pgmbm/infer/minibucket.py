@@ -34,6 +34,7 @@ from pgmbm.lower.elimination.buckets import spread, tabulate
 from pgmbm.lower.elimination.fold import fold
 from pgmbm.lower.elimination.order import breadth_first_sweep, find_order
 
+NO_UNITS, NO_VALUES = np.empty(0, np.int64), np.empty((1, 0))
 #: A unit of the sampling plans' `cost`.
 WORK_SECONDS = 1e-10
 # Seconds to fold a parameter; to order, make or place a table; and in one pass, for each part and
@@ -166,11 +167,16 @@ class Network(NamedTuple):
     has_zeros: bool
 
 
-def network_of(query: Query, clamped: Array, values: Array, meter: Meter) -> Network | None:
+def network_of(
+    query: Query, clamped: Array, values: Array, meter: Meter, *, is_ordered: bool = True
+) -> Network | None:
     """The model's discrete free units given (rows, clamped) values, if the meter allows it."""
     if (query.model.n_units - len(clamped)) * _PART > meter.seconds:
         return None
-    folded = fold(query.model, clamped)
+    # A fold needs the units of one state to be fixed.
+    lone = np.setdiff1d(np.flatnonzero(query.model.units.n_states == 1), clamped)
+    folded = fold(query.model, np.append(clamped, lone))
+    values = np.pad(values, ((0, 0), (0, len(lone))))
     model = folded.reduced
     n_states, groups = model.units.n_states, model.factor_groups
     if any(order > _MAX_BITS for order in model.products):
@@ -183,7 +189,7 @@ def network_of(query: Query, clamped: Array, values: Array, meter: Meter) -> Net
         return None
     found = Folder(folded, query.parameters).apply(values)
     given = spread(tables) @ found.theta if groups else found.theta
-    order = _order(model, query.runtime.backend)
+    order = _order(model, query.runtime.backend) if is_ordered else np.arange(model.n_units)
     ranks, scopes, views = np.argsort(order)[tables.scopes], [], []
     for table, first in enumerate((np.cumsum(tables.sizes) - tables.sizes).tolist()):
         axes = slice(*tables.starts[table : table + 2])
@@ -289,6 +295,8 @@ def splits(network: Network | None, meter: Meter) -> Iterator[Split]:
         if not meter.affords(0, split.memory):
             return
         yield split
+        if split.is_whole:
+            return
         limit *= _GROWTH
 
 
@@ -324,7 +332,7 @@ class MiniBuckets:
             if matching and len(parts) > 1:
                 moved += self._match(parts)
             for part in parts:
-                message = _soft_max(self.joints[part], [0], self.heat * self.weights[part])
+                message = soft_max(self.joints[part], [0], self.heat * self.weights[part])
                 self.tables[self.n_given + part] = message
                 if message.ndim == 1:
                     total += message
@@ -340,7 +348,7 @@ class MiniBuckets:
 
     def _marginal(self, part: int, belief: Array, kept: "tuple[int, ...] | set[int]") -> Array:
         axes = [axis for axis, unit in enumerate(self.split.parts[part]) if unit not in kept]
-        return _soft_max(belief, axes, self.heat * self.weights[part])
+        return soft_max(belief, axes, self.heat * self.weights[part])
 
     def _match(self, parts: range) -> float:
         """Make a bucket's parts agree on the units that all have. Gives the sizes of the shifts."""
@@ -405,7 +413,7 @@ def pinned(split: Split, states: Array, is_max: bool = False) -> Array:
     return buckets.forward(matching=False)
 
 
-def _soft_max(table: Array, axes: list[int], heat: float) -> Array:
+def soft_max(table: Array, axes: list[int], heat: float) -> Array:
     """heat * log sum exp(table / heat) over these axes, which is their maximum at a heat of 0."""
     if not axes:
         return table

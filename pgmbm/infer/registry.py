@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from pgmbm.infer.ais import AIS, RAISE
+from pgmbm.infer.belief_propagation import BeliefPropagation
 from pgmbm.infer.gibbs import Gibbs
+from pgmbm.infer.importance import Importance
 from pgmbm.infer.method import Effort, Exact, Method, Question, effort_of, no_effect
 from pgmbm.infer.query import Query, tempered
 from pgmbm.infer.runtime import Runtime
@@ -23,6 +25,8 @@ METHODS: dict[str, type[Method]] = {
     "raise": RAISE,
     "gibbs": Gibbs,
     "tempering": ParallelTempering,
+    "importance": Importance,
+    "bp": BeliefPropagation,
 }
 
 

@@ -58,10 +58,14 @@ class Sampler:
         self.model = with_cheapest_factors(query.model)
         query = replace(query, model=self.model)
         self.query, self.clamped, self.units = query, clamped, self.model.units
+        #: The clamped values of the newest Markov chains, in case they must be started again.
+        self.rows = np.empty((0, len(clamped)))
         #: The clamped units that some rows lack.
         self.partly_given = clamped[:0] if rows is None else clamped[count_missing(rows) > 0]
         if len(self.partly_given):
-            self.plan = lower_for_holding(query.model, self.partly_given, layout)
+            # A unit that no row gives is not among the clamped ones, and must move too.
+            moving = np.union1d(self.partly_given, np.setdiff1d(self.units.observed, clamped))
+            self.plan = lower_for_holding(query.model, moving, layout)
         else:
             self.plan = lower(query.model, clamped, layout)
         self.kernels = query.runtime.kernels(self.plan, chains, sweeps)

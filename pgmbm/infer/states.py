@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmbm.infer import exact
+from pgmbm.infer import constrained, exact
 from pgmbm.infer.mcmc import draw, markov_chain, sampler_for
 from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array, whole
@@ -107,6 +107,9 @@ def sample(query: Query, count: int, evidence: Mapping[Any, Any] | None) -> Arra
         return user_states(units, found[0])
     if not count:
         return user_states(units, np.empty((0, len(units))))
+    clamped, row = given(query.model, evidence)
+    if (states := constrained.samples(query, clamped, row[0], count)) is not None:
+        return user_states(units, states)
     method = markov_chain(query)
     chains = method.chains or int(np.clip(count, 16, method.most_chains))
     kept = -(-count // chains)

@@ -7,7 +7,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.factors import Factors, equal_rows
+from pgmbm.ir.factors import Factors, canonical, equal_rows
 from pgmbm.ir.model import Model, Notes, assemble
 from pgmbm.ir.terms import table_scopes
 from pgmbm.ir.units import Units
@@ -43,8 +43,12 @@ def condition(model: Model, fixed: Array, values: Array) -> Model:
         for group in model.table_groups
         for reduced in _slice_tables(units, group, is_free, units.state_numbers(state))
     ]
+    free = units.take(is_free)
+    # Tables that now share a scope may together forbid all that each allows.
+    for group in canonical(free, (), tables)[2]:
+        _require_an_entry(free, group.index, group.weights)
     offset = model.offset - ((state / units.sigma)[units.gaussians] ** 2).sum() / 2
-    return assemble(units.take(is_free), products, tables, offset, kept_notes(model, is_free))
+    return assemble(free, products, tables, offset, kept_notes(model, is_free))
 
 
 def kept_notes(model: Model, is_kept: Array) -> Notes:
@@ -65,13 +69,16 @@ def _slice_tables(
             for free, column in zip(keep, alike.index.T, strict=True)
         ]
         weights = alike.weights[np.arange(len(alike)), *entries]
-        forbidden = (weights.reshape(len(alike), -1) == -np.inf).all(axis=1)
-        if forbidden.any():
-            scope = table_scopes(units, alike.index[forbidden])[0]
-            raise ImpossibleEvidenceError(
-                f"the evidence is impossible: the table over {scope} forbids it"
-            )
+        _require_an_entry(units, alike.index, weights)
         yield Factors(alike.index[:, keep], weights, alike.frozen)
+
+
+def _require_an_entry(units: Units, index: Array, weights: Array) -> None:
+    if (forbidden := (weights.reshape(len(index), -1) == -np.inf).all(axis=1)).any():
+        scope = table_scopes(units, index[forbidden])[0]
+        raise ImpossibleEvidenceError(
+            f"the evidence is impossible: the table over {scope} forbids it"
+        )
 
 
 def at_temperature(model: Model, temperature: float) -> Model:

@@ -416,6 +416,17 @@ class Units(Mapping[Label, Unit]):
         values[:, indicators] = values[:, indicators] == self.slot_state[indicators]
         return values
 
+    def slot_means(self, shares: Array) -> Array:
+        """(states of all units, n) probabilities -> (slots, n) means. Real units' are 0."""
+        owner, means = self.slot_unit, np.zeros((self.n_slots, shares.shape[1]))
+        state = np.where(self.is_one_hot[owner], np.arange(len(owner)) - self.first_slot[owner], 1)
+        place, is_discrete = (
+            (np.cumsum(self.n_states) - self.n_states)[owner] + state,
+            ~self.is_real[owner],
+        )
+        means[is_discrete] = shares[place[is_discrete]]
+        return np.where(self.is_spin[owner, None], 2 * means - 1, means)
+
     def slot_variances(self, means: Array) -> Array:
         """(slots,) variances that these means imply. Those of real units' slots mean nothing."""
         return np.where(self.is_spin[self.slot_unit], 1, means) - means**2

@@ -258,10 +258,10 @@ def _metric_table(metrics: Mapping[str, Any]) -> Iterator[Markup]:
 def _trust(metrics: Mapping[str, Any], name: str) -> str:
     error, is_exact = metrics.get(f"{name}_stderr"), metrics.get(f"{name}_exact")
     if error or is_exact is False:
-        verdict = f"± {error:.2g}, estimated" if error else "estimated"
+        verdict = f"± {error:.2g}, estimated" if error and error > 0 else "estimated"
     else:
         verdict = "exact" if is_exact or error == 0 else ""
-    if error and f"{name}_lower" in metrics:
+    if (error or is_exact is False) and f"{name}_lower" in metrics:
         # JSON holds an infinite bound as null.
         lower, upper = metrics[f"{name}_lower"], metrics.get(f"{name}_upper")
         bounds = outward(-np.inf if lower is None else lower, np.inf if upper is None else upper)

@@ -155,3 +155,15 @@ def test_rounding_of_large_energies_is_in_the_error_of_raise():
 def test_no_rows_have_no_scores():
     model = Model.from_terms({("x", "y"): 1.0}, units={"x": Unit(role="input")})
     assert pgmbm.compile(model).log_prob(np.empty((0, 2)), method="ais").value.shape == (0,)
+
+
+def test_a_column_that_no_row_gives_is_summed_out_beside_other_gaps():
+    terms = {(0, 1): 1.0, (1, 2): -0.5, (2, 3): 0.7, (0, 3): 0.4, (3,): 0.5}
+    model, rows = pgmbm.Model.from_terms(terms), np.full((2, 4), np.nan)
+    rows[:, 0], rows[1, 1] = (1, 0), 1
+    program = pgmbm.compile(model, budget=pgmbm.Budget(seconds=1e-9), backend="scipy")
+    np.testing.assert_allclose(
+        program.log_prob(rows, sweeps=100, rng=0).value,
+        pgmbm.compile(model).log_prob(rows).value,
+        atol=0.05,
+    )

@@ -7,19 +7,27 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgmbm import Budget, Model, compile
+from pgmbm import Budget, Model, Unit, compile
 from pgmbm.cli.command import described, metric_lines, with_error
-from pgmbm.infer import minibucket
+from pgmbm.infer import constraints, minibucket
 from pgmbm.infer.estimate import estimate
-from pgmbm.infer.minibucket import Meter, MiniBuckets, Split, bracket, network_of, pinned
+from pgmbm.infer.minibucket import (
+    NO_UNITS,
+    NO_VALUES,
+    Meter,
+    MiniBuckets,
+    Split,
+    bracket,
+    network_of,
+    pinned,
+)
 from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.reference import enumerate_states
-from pgmbm.report.page import metric_table
+from pgmbm.report import page
 from pgmbm.spec.evaluations import _described
 from tests.strategies import DISCRETE, models, random_states, seeds
 
-NO_UNITS, NO_VALUES = np.empty(0, np.int64), np.empty((1, 0))
 discrete = st.booleans().flatmap(lambda hard: models(DISCRETE, max_units=7, hard_zeros=hard))
 
 
@@ -140,9 +148,20 @@ def test_bounds_are_shown_rounded_outward():
     found = estimate(1.5, 0.1, "ais").within(-np.inf, 2.00001)
     metrics, shown = _described("log_z", found), "certainly from -inf to 2.0001"
     assert (described(found)["lower"], metrics["log_z_upper"]) == (-np.inf, 2.00001)
-    for text in (with_error(found), metric_lines(metrics), "".join(metric_table(metrics))):
+    for text in (with_error(found), metric_lines(metrics), "".join(page._metric_table(metrics))):
         assert (shown in text, "upper" in text) == (True, False)
 
 
-def test_examples():
-    assert doctest.testmod(minibucket).failed == 0
+def test_units_of_one_state_are_summed():
+    units = {"lone": Unit("categorical", states=1)}
+    model = Model.from_terms(
+        {("a", "b"): 1.0}, units=units, tables={("lone", "a"): [[0.5, -1]], "lone": [2.0]}
+    )
+    found = bracket(query_of(model), NO_UNITS, NO_VALUES, 1e12)
+    np.testing.assert_allclose(found, [truth(model, NO_UNITS, NO_VALUES)] * 2, atol=1e-9)
+
+
+@pytest.mark.parametrize("module", [minibucket, constraints])
+def test_examples(module):
+    failed, attempted = doctest.testmod(module, verbose=False)
+    assert (failed, attempted > 0) == (0, True)
