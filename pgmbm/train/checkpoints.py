@@ -1,6 +1,12 @@
-"""A run's whole state in one file, and the check that it is the same run that goes on."""
+"""A run's whole state in one file, and the check that it is the same run that goes on.
+
+The state is encrypted, since it gives training rows away: chains start at rows or are clamped to
+them, and a small batch's momentum is little else. Resuming needs the rows anyway, so their digest
+is the key, and the file keeps only a hash of that.
+"""
 
 import dataclasses
+import hashlib
 import itertools
 import json
 import secrets
@@ -17,15 +23,14 @@ from pgmbm.io.archives import open_archive
 from pgmbm.io.documents import changes, digest, from_json
 from pgmbm.io.files import replacing
 from pgmbm.io.models import model_file
-from pgmbm.ir.arguments import as_path
+from pgmbm.ir.arguments import Array, as_path
 from pgmbm.ir.errors import BudgetError, FileError, InvalidValueError, PgmbmError, warn
 from pgmbm.ir.model import Model
 from pgmbm.train.learner import State
 from pgmbm.train.options import Training, with_ignored_reset
-from pgmbm.train.sealing import fingerprint, toggled
 
 FORMAT = 2
-#: The names of the tables in a run's identity. The digest of the first seals the state.
+#: The names of the tables in a run's identity. The digest of the first is the key.
 _TABLES = ("the training data", "the sample weights", "the validation data")
 #: Writing takes at most one part in this many of the run's time, and waits at least a second.
 _WORK_PER_WRITE = 30
@@ -63,7 +68,7 @@ class Checkpoint:
             warn(f"there is no checkpoint at {self.path}, so training starts from the beginning")
             return None
         saved = self._read()
-        with self.trusting():
+        with self.blaming_the_file():
             results = [*saved.header.get("results", ()), saved.header["result"]]
             self._results = list(dict.fromkeys(filter(None, results)))
             self.n_epochs = len(saved.header["epochs"])
@@ -75,11 +80,12 @@ class Checkpoint:
             )
         if (nonce := saved.header["nonce"]) is None:
             return saved
-        return saved._replace(state=self._toggled(saved.state, nonce))
+        return saved._replace(state=self._ciphered(saved.state, nonce))
 
-    def _toggled(self, state: State, nonce: str) -> State:
+    def _ciphered(self, state: State, nonce: str) -> State:
+        """Encrypts, and decrypts. Each array has its own key, or the XOR of two would be open."""
         return {
-            part: {n: toggled(a, f"{self._key} {nonce} {part}/{n}") for n, a in held.items()}
+            part: {n: _xor_with_stream(a, f"{self._key} {nonce} {part}/{n}") for n, a in held.items()}
             for part, held in state.items()
         }
 
@@ -119,7 +125,7 @@ class Checkpoint:
         header = {"pgmbm": "checkpoint", "format": FORMAT, "identity": self._identity}
         header |= {"nonce": nonce, "results": self._results}
         text = json.dumps(header | saved.header, default=_plain)
-        parts = self._toggled(saved.state, nonce) | {
+        parts = self._ciphered(saved.state, nonce) | {
             f"{n} model": model_file.to_arrays(m) for n, m in saved.models.items()
         }
         arrays = {f"{part}/{name}": a for part, held in parts.items() for name, a in held.items()}
@@ -131,9 +137,9 @@ class Checkpoint:
         self._due = now + max(1.0, _WORK_PER_WRITE * (now - began))
 
     def _read(self) -> Saved:
-        """With its state as the file has it: sealed, unless the header's nonce is None."""
+        """With its state as the file has it: encrypted, unless the header's nonce is None."""
         parts: State = defaultdict(dict)
-        with self.trusting(), open_archive(self.path) as archive:
+        with self.blaming_the_file(), open_archive(self.path) as archive:
             header = from_json(archive["header"].tobytes().decode())
             found = header["format"] if header["pgmbm"] == "checkpoint" else None
             if found in (1, FORMAT):
@@ -149,8 +155,8 @@ class Checkpoint:
         raise FileError(f"{self.path} has checkpoint format {found}, not {FORMAT}; upgrade pgmbm")
 
     @contextmanager
-    def telling_of_itself(self) -> Iterator[None]:
-        """Around the work that it protects."""
+    def noting_how_to_resume(self) -> Iterator[None]:
+        """Add that to an error that interrupts the run."""
         try:
             yield
         except (KeyboardInterrupt, FileError, ExecutorError) as error:
@@ -162,8 +168,8 @@ class Checkpoint:
             raise
 
     @contextmanager
-    def trusting(self) -> Iterator[None]:
-        """Around code that takes the file's content at its word."""
+    def blaming_the_file(self) -> Iterator[None]:
+        """Report an error in code that uses the file's content as damage to the file."""
         try:
             yield
         except BudgetError:
@@ -175,22 +181,30 @@ class Checkpoint:
             ) from None
 
 
+def _xor_with_stream(array: Array, key: str) -> Array:
+    """A stream cipher: the array's bytes XOR the SHAKE-256 of `key`."""
+    stream = np.frombuffer(hashlib.shake_256(key.encode()).digest(array.nbytes), np.uint8)
+    mixed = np.frombuffer(array.tobytes(), np.uint8) ^ stream
+    return mixed.view(array.dtype).reshape(array.shape)
+
+
 def _keyless(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """Every table's digest is hidden, as the validation rows may be the training rows."""
-    return {**identity, **{n: fingerprint(identity[n]) for n in _TABLES if n in identity}}
+    """Every table's digest is hashed again, as the validation rows may be the training rows."""
+    hashes = {n: hashlib.sha256(identity[n].encode()) for n in _TABLES if n in identity}
+    return {**identity, **{n: "sha256:" + found.hexdigest()[:32] for n, found in hashes.items()}}
 
 
 def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
-    """Its state is open, and its options may include some that the method ignores."""
+    """Its state is not encrypted, and its options may include some that the method ignores."""
     identity = _keyless(header["identity"])
     identity["train"] = with_ignored_reset(identity["train"])
     return header | {"identity": identity, "nonce": None}
 
 
-def run_identity(options: Training, tables: Mapping[str, Any]) -> dict[str, Any]:
-    """An option that is off is left out, so that a later version may add more."""
+def run_identity(options: Training, *tables: Any) -> dict[str, Any]:
+    """`tables` are the `_TABLES`. An option that is off is left out, so that more may be added."""
     settings = {name: value for name, value in vars(options).items() if value is not False}
-    digests = {name: digest(table) for name, table in tables.items() if table is not None}
+    digests = {n: digest(table) for n, table in zip(_TABLES, tables, strict=True) if table is not None}
     return {"train": settings, **digests}
 
 

@@ -11,61 +11,100 @@ Ending: TypeAlias = Literal["epochs", "converged", "patience", "seconds"]
 
 @dataclass(frozen=True)
 class Epoch:
+    """One entry of a `History`, with the settings of the epoch's last step.
+
+    Attributes
+    ----------
+    gradient
+        The largest entry of the penalised gradient in that step.
+    log_likelihood
+        In exact training, the mean over the epoch's rows, each before the step that it gave.
+    valid_log_likelihood, valid_stderr
+        Where the validation rows were scored after it. The error is 0 if that was exact.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> epoch = pgmbm.compile(pgmbm.rbm(2, 1, rng=0)).fit([[0, 1]], epochs=3)[-1]
+    >>> epoch.number, epoch.learning_rate
+    (3, 0.05)
+    """
+
     number: int
     seconds: float
     learning_rate: float
     momentum: float
     k: int
-    #: The largest entry of the penalised gradient in the epoch's last step.
     gradient: float
-    #: Exact training only: the mean over the epoch's rows, each before the step that it gave.
     log_likelihood: float | None
     n_weights: int
-    #: In epochs after which the validation rows were scored. The error is 0 if that was exact.
     valid_log_likelihood: float | None = None
     valid_stderr: float | None = None
 
 
 @dataclass(frozen=True)
 class MomentCheck:
-    """The gaps between clamped and free moments, in standard errors of the data's moments."""
+    """The gaps between clamped and free moments, in standard errors of the data's moments.
+
+    Attributes
+    ----------
+    allowed_gap
+        The gap that chance alone exceeds somewhere in 1 of 20 data sets.
+    unmet, unmet_frozen
+        The trained factors past `allowed_gap`, the worst first; and the frozen ones, with (x, x)
+        for a sigma that was not learnt.
+    unbounded
+        Factors that can rule out a state which the data lacks, so that only the weight decay
+        keeps their weights finite.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a",): 0.0}))
+    >>> program.fit([[0], [1], [1]], method="exact", optimizer="lbfgs").moments.met
+    True
+    """
 
     largest_gap: float
-    #: The gap that chance alone exceeds somewhere in 1 of 20 data sets.
     allowed_gap: float
-    #: The trained factors past `allowed_gap`, the worst first.
     unmet: tuple[Scope, ...]
-    #: The same for frozen factors, and (x, x) for a sigma that was not learnt. A factor frozen at
-    #: weight 0 thus asks whether the model explains a moment that it does not hold.
     unmet_frozen: tuple[Scope, ...]
-    #: Factors over units with a joint state that the data lacks and the model can rule out, so
-    #: that only the weight decay keeps their weights finite.
     unbounded: tuple[Scope, ...]
 
     @property
     def met(self) -> bool:
+        """Whether every trained factor is within `allowed_gap`."""
         return not self.unmet
 
 
 @dataclass(frozen=True)
 class History(Sequence[Epoch]):
-    """A sequence of epochs, and how the run ended."""
+    """A sequence of epochs, and how the run ended. `Program.fit` returns it, and has an example.
+
+    Attributes
+    ----------
+    stopped_by
+        "epochs", "patience", "seconds", or "converged": within `tolerance`, or L-BFGS at its end.
+    best_epoch
+        The epoch whose weights were kept: the last, or with `patience` the best on validation.
+    moments
+        After exact training, how well the data's moments are met.
+    """
 
     epochs: tuple[Epoch, ...]
     backend: str
-    #: What ended the run. "converged" is a gradient within `tolerance`, or L-BFGS at its end.
     stopped_by: Ending
-    #: The epoch whose weights were kept: the last, or with `patience` the best on validation.
     best_epoch: int
-    #: Exact training only.
     moments: MomentCheck | None = None
 
     @property
     def converged(self) -> bool:
+        """Whether that is what `stopped_by` says."""
         return self.stopped_by == "converged"
 
     @property
     def seconds(self) -> float:
+        """The sum over the epochs, which leaves out setting up and validation."""
         return sum(epoch.seconds for epoch in self.epochs)
 
     def __len__(self) -> int:

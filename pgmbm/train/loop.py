@@ -1,25 +1,75 @@
-"""The one training loop: follow clamped statistics minus free statistics uphill."""
+"""The one training loop: epochs and batches, schedules, validation and early stopping."""
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
+from pgmbm.infer import likelihood
+from pgmbm.infer.estimate import Estimate
+from pgmbm.infer.method import Effort, Question
+from pgmbm.infer.registry import ask
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.data import streamed_rows
+from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.train.checkpoints import Saved
-from pgmbm.train.estimator import Batch, Job, Step
 from pgmbm.train.history import Ending, Epoch
-from pgmbm.train.learner import Learner
-from pgmbm.train.pruning import pruned, sizes
-from pgmbm.train.rewiring import carried_over, rewired
-from pgmbm.train.validation import Validation, checks_since_best
+from pgmbm.train.learner import Learner, Step
+from pgmbm.train.objective import Batch, Job
+from pgmbm.train.preparation import require_allowed
+from pgmbm.train.rewiring import carried_over, pruned, pruning_sizes, rewired
 
 _SECONDS_PER_REPORT = 0.1
 _BATCHES_PER_REWIRING = 100
+#: AIS at this effort costs about as much as 300 steps of PCD-5.
+_EFFORT, _STEPS_PER_SCORE = Effort(chains=64, sweeps=2000), 1000
+_EXACT_SECONDS = 0.3
+
+
+class Validation:
+    """Held-out rows, which are scored exactly if that is quick, and else by a short AIS run."""
+
+    def __init__(self, job: Job, data: Any, log_factors: Array | None) -> None:
+        try:
+            self.rows = streamed_rows(job.model.units, data, missing=True)
+            require_allowed(job.model, self.rows)
+        except InvalidValueError as error:
+            raise InvalidValueError(f"the validation rows: {error}") from None
+        if not self.rows.shape[0]:
+            raise InvalidValueError("there are no validation rows")
+        self._log_factor = 0.0 if log_factors is None else float(log_factors.mean())
+        options, self._runtime = job.options, job.runtime
+        if not options.objective().is_exact:
+            budget = job.runtime.budget
+            budget = replace(budget, seconds=min(budget.seconds, _EXACT_SECONDS))
+            self._runtime = replace(job.runtime, budget=budget)
+        usual = min(_STEPS_PER_SCORE // job.steps_per_epoch, options.epochs // 20)
+        self.every = options.validate_every or max(1, usual)
+
+    def score(self, model: Model) -> Estimate[float]:
+        """Always with one seed, so that scores differ by the model more than by chance."""
+        query = ask(model, self._runtime, Question.LOG_PROB, "auto", _EFFORT, 1.0, 0)
+        score = likelihood.log_likelihood(query, self.rows)
+        return replace(score, value=score.value + self._log_factor)
+
+
+def _scores_since_best(epochs: Sequence[Epoch]) -> int | None:
+    """How many scores have followed the best one; None while none is finite.
+
+    Models of another size do not count.
+    """
+    scores = [
+        epoch.valid_log_likelihood
+        for epoch in epochs
+        if epoch.valid_log_likelihood is not None and epoch.n_weights == epochs[-1].n_weights
+    ]
+    finite = list(filter(math.isfinite, scores))
+    return len(scores) - 1 - scores.index(max(finite)) if finite else None
 
 
 class Loop:
@@ -33,11 +83,11 @@ class Loop:
         validation: Validation | None,
         finish: Callable[[Model], Model],
     ) -> None:
-        """`finish` turns a model in training into one of the user's data."""
+        """`finish` undoes any standardising, so that a model can be scored on the user's rows."""
         self._began = time.perf_counter()
         self._options, self._row_weights = job.options, row_weights
         self._validation, self._finish = validation, finish
-        self._sizes = sizes(job.model, job.options.prune)
+        self._sizes = pruning_sizes(job.model, job.options.prune)
         self.learner = learner(job)
         self.epochs: list[Epoch] = []
         #: With `patience`, the model of the best epoch so far.
@@ -46,7 +96,7 @@ class Loop:
         self._round, self._in_round = 0, 0
         #: What ended the current round early.
         self._ending: Ending | None = None
-        #: Set only where the last epoch has been scored or is about to be.
+        #: Whether `seconds` have run out. It is set only where the last epoch can still be scored.
         self._is_late = False
 
     @property
@@ -60,10 +110,11 @@ class Loop:
 
     @property
     def n_rows(self) -> int:
-        """That the run will go through, unless it stops early."""
+        """The rows that the run will go through, unless it stops early."""
         return len(self._sizes) * self._options.epochs * len(self._row_weights)
 
     def epoch(self, report: Callable[[int, str], None]) -> None:
+        """Run one, and now and then call report(rows done, status)."""
         began = time.perf_counter()
         self._restructure()
         self._in_round += 1
@@ -72,9 +123,9 @@ class Loop:
         rows_done = (self._round * job.options.epochs + self._in_round - 1) * n_rows
         steps, reported, log_likelihoods = self._steps(number), 0.0, []
         for first in steps:
-            step, slope = learner.advance(first, steps)
-            if slope is not None and slope.log_likelihood is not None:
-                log_likelihoods.append(slope.log_likelihood * job.batch_size / n_rows)
+            step, gradient = learner.advance(first, steps)
+            if gradient is not None and gradient.log_likelihood is not None:
+                log_likelihoods.append(gradient.log_likelihood * job.batch_size / n_rows)
             if (now := time.perf_counter()) > reported + _SECONDS_PER_REPORT:
                 in_epoch = (step.number - 1) % job.steps_per_epoch
                 report(rows_done + in_epoch * job.batch_size, self._status(number))
@@ -82,10 +133,11 @@ class Loop:
             self._is_late = self._seconds_used() >= 1
             if self._is_late:
                 break
-        assert slope is not None
-        learner.guard.check_model(number, step.number, step.rate)
-        learner.look()
-        steepest, is_whole = learner.steepest(slope), len(log_likelihoods) == job.steps_per_epoch
+        assert gradient is not None
+        learner.check_divergence(step, with_z=True)
+        learner.update_averages()
+        steepest = learner.map.steepest(gradient.vector)
+        is_whole = len(log_likelihoods) == job.steps_per_epoch
         if learner.optimiser.is_done or steepest < (job.options.tolerance or 0):
             self._ending = "converged"
         found = (steepest, sum(log_likelihoods) if is_whole else None, job.model.n_weights)
@@ -95,7 +147,7 @@ class Loop:
         report(rows_done + n_rows, self._status(number))
 
     def _steps(self, number: int) -> Iterator[Step]:
-        """Those of this epoch. Schedules may follow the clock, so they are read on demand."""
+        """This epoch's steps. Schedules may follow the clock, so they are read on demand."""
         (rates, momenta, ks), n_alike = self._options.curves(), self._count_alike()
         before = (self._in_round - 1) * self.learner.job.steps_per_epoch
         for count, batch in enumerate(self._batches()):
@@ -118,12 +170,12 @@ class Loop:
         size = job.batch_size
         order = np.arange(n_rows) if size == n_rows else job.rng.permutation(n_rows)
         order = self.learner.arranged(order)
-        shares = self._row_weights[order] / size
+        weights = self._row_weights[order] / size
         for first in range(0, n_rows, size):
-            yield Batch(order[first : first + size], shares[first : first + size])
+            yield Batch(order[first : first + size], weights[first : first + size])
 
     def _seconds_used(self) -> float:
-        """As a share of those allowed."""
+        """As a fraction of those allowed."""
         if self._options.seconds is None:
             return 0.0
         return (time.perf_counter() - self._began) / self._options.seconds
@@ -150,7 +202,7 @@ class Loop:
             self.epochs[-1], valid_log_likelihood=score.value, valid_stderr=score.stderr
         )
         if options.patience is not None:
-            if (waited := checks_since_best(self.epochs)) == 0:
+            if (waited := _scores_since_best(self.epochs)) == 0:
                 self.best, self.best_epoch = model, len(self.epochs)
             elif waited is not None and waited >= options.patience:
                 self._ending = "patience"
@@ -158,7 +210,7 @@ class Loop:
             self._is_late = self._seconds_used() >= 1
 
     def model(self) -> Model:
-        """The result so far, as it is trained."""
+        """The result so far, before `finish`."""
         return self.learner.model() if self.best is None else self.best
 
     def _restructure(self) -> None:
@@ -189,7 +241,7 @@ class Loop:
     def saved(self) -> Saved:
         job = self.learner.job
         header = {
-            "backend": self.learner.backend,
+            "backend": self.learner.objective.backend,
             "epochs": [vars(epoch) for epoch in self.epochs],
             "position": [self._round, self._in_round, self.best_epoch, self._ending],
             "sizes": self._sizes,

@@ -1,179 +1,211 @@
-"""What all estimators that run chains share: the kernels, the clamped phase and the contrast."""
+"""The Monte Carlo gradient: statistics with the data clamped, less those of free chains.
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+Here are the clamped (positive) phase, which all sampled methods share, and the two methods that
+draw the free (negative) phase afresh. `contrastive_divergence.py` has the others.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from pgmbm import backends
 from pgmbm.backends import snapshots
 from pgmbm.backends.arrays import HOST
-from pgmbm.backends.interface import Phases, Picked
+from pgmbm.backends.interface import Picked
 from pgmbm.infer.sampler import hold_given
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.parameters import parameters
+from pgmbm.ir.parameters import with_parameters
 from pgmbm.ir.rows import count_missing, require_room
 from pgmbm.lower.layout import lay_out
-from pgmbm.lower.plan import Plan, lower, lower_for_holding
-from pgmbm.train.estimator import Batch, Job
-from pgmbm.train.optimisers import Slope
+from pgmbm.lower.plan import lower, lower_for_holding
+from pgmbm.train.objective import Batch, Gradient, Job, Objective, Schedule
 
-_MOST_REPEATS = 100
-#: A step is about this many sweeps' work for each of its k.
-_SWEEPS_PER_K = 4
+if TYPE_CHECKING:
+    from pgmbm.train.options import Training
 
 
-class MonteCarlo(ABC):
-    """The clamped phase: hidden means in closed form, or after a short annealed run of sweeps.
+@dataclass(eq=False, kw_only=True)
+class MonteCarlo(Objective):
+    """Hidden means come in closed form, or else after `clamped_sweeps` annealed sweeps.
 
-    Missing cells are drawn in that run, together with the hidden units.
+    Missing cells are drawn in those sweeps, together with the hidden units. In both phases the
+    last colour usually ends at its means ("softened"), which lowers the noise without a bias.
     """
 
-    def __init__(self, job: Job) -> None:
-        self.job, model = job, job.model
-        layout = lay_out(model, trainable=True)
+    clamped_sweeps: int
+
+    def start(self, job: Job) -> None:
+        model, arrays = job.model, backends.arrays_of(job.runtime.backend)
+        super().start(job := replace(job, rows=arrays.resident(job.rows)))
+        layout, observed = lay_out(model, trainable=True), model.units.observed
+        self.incomplete = observed[count_missing(job.rows) > 0]
+        sweeps = self.sweeps_per_step() + self.clamped_sweeps * bool(len(self.incomplete))
         plan = lower(model, layout=layout)
-        self._patchy = model.units.observed[count_missing(job.rows) > 0]
-        each = self.sweeps_per_step() + job.options.clamped_sweeps * bool(len(self._patchy))
-        self.free = job.runtime.kernels(plan, job.batch_size, each * job.n_steps)
-        if len(self._patchy):
-            plan = lower_for_holding(model, self._patchy, layout)
+        self.free = job.runtime.kernels(plan, job.batch_size, sweeps * job.n_steps)
+        if len(self.incomplete):
+            self.clamped = self.free.for_fewer(lower_for_holding(model, self.incomplete, layout))
         else:
-            plan = lower(model, model.units.observed, layout)
-        self.clamped = self.free.for_fewer(plan)
-        self.backend, self.momentum_step = self.free.name, self.free.momentum_step
-        self.arrays = self.free.arrays
-        self._observed = self.arrays.put(model.units.observed)
-        self._in_place = self.arrays.in_place(job.rows)
+            self.clamped = self.free.for_fewer(lower(model, observed, layout))
+        self.backend, self.arrays = self.free.name, self.free.arrays
+        self.momentum_step = self.free.momentum_step  # type: ignore[assignment]
+        self._observed, self.rows_in_place = arrays.put(observed), arrays.in_place(job.rows)
         self._require_room(job.batch_size, "lower batch_size")
         self.positive = self.clamped.chains(job.batch_size, job.rng)
-        #: The chains whose random streams go on from step to step, by name.
-        self.lasting = {"positive": self.positive}
-        #: Those whose values do too. The others are written afresh at each step.
-        self._remembering = set() if self.clamped.plan.is_closed_form else {"positive"}
-        self._last_shares = np.ones(job.batch_size)
-        sweeps = 1 if self.clamped.plan.is_closed_form else job.options.clamped_sweeps
+        #: The chains that `state` saves: their random streams, and for some their values too.
+        self.chains_by_name = {"positive": self.positive}
+        self.persistent = set() if self.clamped.plan.is_closed_form else {"positive"}
+        self.last_weights = np.ones(job.batch_size)
+        sweeps = 1 if self.clamped.plan.is_closed_form else self.clamped_sweeps
         # Starting warm lets hidden units forget the previous batch's rows.
         self.clamped_betas = np.minimum(1, np.arange(1, sweeps + 1) / ((sweeps + 1) // 2))
-        squares = (_gaussian_squares(kernels.plan) for kernels in (self.clamped, self.free))
-        self._softened = [self.arrays.put(positions) for positions in squares]
-        self._has_variances = any(map(len, self._softened))
+        #: For each phase, where the parameters hold the squares of its softened Gaussians.
+        self._squares = [
+            arrays.put(layout.square[plan.summed[layout.units.is_real[plan.summed]]])
+            for plan in (self.clamped.plan, self.free.plan)
+        ]
 
     def sweeps_per_step(self) -> float:
+        """A step's rough cost, from which "auto" chooses the backend."""
         return 3 + self.job.options.curves().k(1, 0.5)
 
-    @abstractmethod
-    def gradient(self, parameters: Array, batch: Batch, k: int) -> Array: ...
-
-    def slope(self, parameters: Array, batch: Batch, k: int) -> Slope:
-        self._last_shares = batch.shares
-        return Slope(self.gradient(parameters, batch, k))
-
-    def clamped_means(self) -> Array:
-        """Each slot's weighted mean over the last batch, in the clamped phase."""
-        shares = self._last_shares
-        return self.clamped.total(self.positive, shares) / shares.sum()
-
-    def state(self) -> dict[str, Array]:
-        """All that later steps depend on, besides the parameters and the job's generator."""
-        state = {"last_shares": self._last_shares}
-        for name, chains in self.lasting.items():
-            saved = snapshots.snapshot(self.free, chains, with_values=name in self._remembering)
-            state |= {f"{name}_{part}": array for part, array in saved.items()}
-        return state
-
-    def restore(self, state: Mapping[str, Array]) -> None:
-        """Go on from the `state` of an estimator on the same units, whatever its factors."""
-        self._last_shares = state["last_shares"]
-        for name, chains in self.lasting.items():
-            saved = {key.removeprefix(f"{name}_"): array for key, array in state.items()}
-            snapshots.restore(self.free, chains, saved)
-
-    def room_to_repeat(self, k: int) -> int:
-        """How many steps like the last the kernels can take by themselves, in a moment."""
-        if self._in_place is None or len(self._patchy) or not self.free.can_repeat:
-            return 0
-        chains = max(self.job.batch_size, self.job.options.chains or 0)
-        return min(_MOST_REPEATS, int(self.free.sweeps_per_burst(chains) / (_SWEEPS_PER_K * k)))
-
-    def clamp(self, parameters: Array, batch: Batch) -> Array:
-        """Run the clamped phase, and give the weights that kernels take."""
-        weights = self.free.narrowed(parameters)
-        self.write(self.positive, batch.pick)
-        self.clamped.sweep(self.positive, weights, self.clamped_betas, soften=True)
-        return weights
-
-    def subtract(
-        self, weights: Array, batch: Batch, negative: Any, shares: Array, *, softened: bool = True
-    ) -> Array:
-        gradient = self.free.contrast(self.positive, batch.shares, negative, shares)
-        return self.with_variances(gradient, weights, batch, softened=softened)
-
-    def with_variances(
-        self, gradient: Array, weights: Array, batch: Batch, *, softened: bool = True
-    ) -> Array:
-        """Where a Gaussian holds its mean, its square lacks the variance."""
-        for squares, sign in zip(self._softened, (1, -softened), strict=True):
-            if len(squares):
-                gradient[squares] -= sign * batch.shares.sum() / (2 * weights[squares])
-        return gradient
-
-    def phases(self, negative: Any, *, is_persistent: bool) -> Phases:
-        job, self.lasting["negative"] = self.job, negative
-        source = (job.model.units.observed, job.options.binarize == "sample")
-        keeps_means = job.options.follows_means or "positive" in self._remembering
-        chains = (self.positive, negative, is_persistent, keeps_means)
-        return Phases(self.clamped, *source, self.clamped_betas, *chains)
-
-    def divergence(
-        self, phases: Phases, parameters: Array, batch: Batch, k: int, shares: Array
-    ) -> Array:
-        """Both phases in one call of the kernels. `shares` are those of the negative chains."""
-        weights, picked = self.free.narrowed(parameters), self._picked(self.positive, batch.pick)
-        gradient = self.free.divergence(phases, weights, picked, k, (batch.shares, shares))
-        return self.with_variances(gradient, weights, batch) if self._has_variances else gradient
-
-    def write(self, chains: Any, pick: Array) -> None:
-        observed, draw = self.job.model.units.observed, self.job.options.binarize == "sample"
-        self.clamped.write(chains, observed, *self._picked(chains, pick), draw=draw)
-
-    def _picked(self, chains: Any, pick: Array) -> Picked:
-        """Complete rows are read where they lie. Others are fetched, and their given cells held."""
-        if self._in_place is not None and not len(self._patchy):
-            return Picked(self._in_place, pick)
-        fetched = (self.job.rows if self._in_place is None else self._in_place)[pick]
-        if len(self._patchy):
-            fetched = hold_given(self.clamped, chains, self._observed, self.arrays.put(fetched))
-        return Picked(fetched, np.arange(len(pick)))
+    def negative_chains(self, count: int, *, saved: bool = True) -> Any:
+        self._require_room(count, "use fewer chains")
+        chains = self.free.chains(count, self.job.rng, like=self.positive)
+        if saved:
+            self.chains_by_name["negative"] = chains
+        return chains
 
     def _require_room(self, count: int, remedy: str) -> None:
-        """Both phases hold a float32 for each. A card refuses by itself what it cannot hold."""
+        """Two phases hold a float32 for each value. A card refuses by itself what is too much."""
         if self.arrays is HOST:
             require_room("training", (count, self.free.plan.layout.n_rows), 8, remedy)
 
-    def negative_chains(self, count: int) -> Any:
-        self._require_room(count, "use fewer chains")
-        return self.free.chains(count, self.job.rng, like=self.positive)
+    def rows_for(self, chains: Any, indices: Array) -> Picked:
+        """Complete rows are read in place. Otherwise each chain is clamped at its given cells."""
+        if self.rows_in_place is not None and not len(self.incomplete):
+            return Picked(self.rows_in_place, indices)
+        rows = (self.job.rows if self.rows_in_place is None else self.rows_in_place)[indices]
+        if len(self.incomplete):
+            rows = hold_given(self.clamped, chains, self._observed, self.arrays.put(rows))
+        return Picked(rows, np.arange(len(indices)))
 
-    def chains_at_data(self, count: int) -> Any:
-        """Chains that outlive a batch, and so cannot follow the inputs of its rows."""
-        job = self.job
+    def clamp(self, chains: Any, parameters: Array, indices: Array, *, soften: bool) -> Array:
+        """Run the clamped phase on these rows. Returns the parameters as kernels take them."""
+        weights, job = self.free.narrowed(parameters), self.job
+        rows, draw = self.rows_for(chains, indices), job.options.binarize == "sample"
+        self.clamped.write(chains, job.model.units.observed, *rows, draw=draw)
+        self.clamped.sweep(chains, weights, self.clamped_betas, soften=soften)
+        return weights
+
+    def contrast(
+        self, weights: Array, batch: Batch, negative: Any, chain_weights: Array, *, softened: bool
+    ) -> Gradient:
+        """The weighted statistics of the positive chains, less those of the negative ones."""
+        vector = self.free.contrast(self.positive, batch.weights, negative, chain_weights)
+        return self.finished(vector, weights, batch, softened=softened)
+
+    def finished(self, vector: Array, weights: Array, batch: Batch, *, softened: bool) -> Gradient:
+        """The square of a Gaussian's mean lacks its variance, so that is added here."""
+        self.last_weights = batch.weights
+        for squares, sign in zip(self._squares, (1, -softened), strict=True):
+            if len(squares):
+                vector[squares] -= sign * batch.weights.sum() / (2 * weights[squares])
+        return Gradient(vector)
+
+    def clamped_means(self) -> Array:
+        return self.clamped.total(self.positive, self.last_weights) / self.last_weights.sum()
+
+    def state(self) -> dict[str, Array]:
+        state = {"last_shares": self.last_weights}
+        for name, chains in self.chains_by_name.items():
+            saved = snapshots.snapshot(self.free, chains, with_values=name in self.persistent)
+            state |= {f"{name}_{part}": array for part, array in saved.items()}
+        return state
+
+    def restore(self, state: dict[str, Array]) -> None:
+        self.last_weights = state["last_shares"]
+        for name, chains in self.chains_by_name.items():
+            saved = {key.removeprefix(f"{name}_"): array for key, array in state.items()}
+            snapshots.restore(self.free, chains, saved)
+
+
+@dataclass(eq=False, kw_only=True)
+class Annealing(MonteCarlo):
+    """Both phases are annealed afresh for every row, then measured over k sweeps.
+
+    This is the Boltzmann machine's original rule, and the baseline of Farguell et al.
+    """
+
+    default_batch_size: ClassVar = "all"
+    k: Schedule
+    temperatures: int | list[float] = 20
+    #: No option here: the clamped phase follows the temperatures too.
+    clamped_sweeps: int = field(default=1, init=False)
+
+    def start(self, job: Job) -> None:
+        if isinstance(listed := self.temperatures, int):
+            # Chains lag behind a falling temperature, so they then rest at 1 for as long again.
+            listed = [*np.geomspace(10, 1, listed).tolist(), *[1.0] * listed]
+        self._betas, self.clamped_sweeps = np.sort(1 / np.array(listed, float)), len(listed)
+        super().start(job)
+        self._negative = self.negative_chains(job.batch_size)
+        self._sampled = [(self.free, self._negative)]
+        if not self.clamped.plan.is_closed_form:
+            self.clamped_betas = self._betas
+            self._sampled.append((self.clamped, self.positive))
+
+    def sweeps_per_step(self) -> float:
+        return len(self._betas) + 3 * super().sweeps_per_step()
+
+    def gradient(self, parameters: Array, batch: Batch, k: int) -> Gradient:
+        weights = self.clamp(self.positive, parameters, batch.indices, soften=True)
+        self.clamped.harden(self.positive, self._negative, weights)
+        self.free.sweep(self._negative, weights, self._betas, soften=True)
+        phases = weights, batch, self._negative, batch.weights
+        total = self.contrast(*phases, softened=True).vector.astype(float)
+        for _ in range(k - 1):
+            for kernels, chains in self._sampled:
+                kernels.harden(chains, chains, weights)
+                kernels.sweep(chains, weights, soften=True)
+            total += self.contrast(*phases, softened=True).vector
+        return Gradient(total / k)
+
+
+@dataclass(eq=False, kw_only=True)
+class OutsideSampler(MonteCarlo):
+    """Free states come from a function that is given as `method`, such as annealing hardware.
+
+    A sampler that adapts keeps what it has learnt in an array `_memory`, which checkpoints save.
+    """
+
+    def conflict(self, options: "Training") -> str | None:
+        reason = "parts run their own chains, so they cannot go with a sampler"
+        return reason if options.parts else None
+
+    def start(self, job: Job) -> None:
         if len(job.model.units.inputs):
-            raise InvalidValueError(
-                "persistent chains cannot follow input units from batch to batch; "
-                "use method 'cd', 'annealing' or 'exact'"
-            )
-        chains = self.negative_chains(count)
-        self._remembering.add("negative")
-        self.write(chains, job.rng.integers(len(job.rows), size=count))
-        weights = self.free.narrowed(parameters(job.model))
-        self.clamped.sweep(chains, weights, self.clamped_betas)
-        if len(self._patchy):
-            self.clamped.hold(chains, np.zeros((0, job.model.n_units), bool))
-        return chains
+            raise InvalidValueError("an outside sampler cannot train a model with input units")
+        super().start(job)
+        self._sampler: Any = job.options.method
 
+    def gradient(self, parameters: Array, batch: Batch, k: int) -> Gradient:
+        weights = self.clamp(self.positive, parameters, batch.indices, soften=True)
+        model = with_parameters(self.job.model, self.arrays.get(parameters))
+        states, frequencies = self._sampler(model, self.job.rng)
+        states, _ = full_states(model.units, states)
+        negative = self.negative_chains(len(states), saved=False)
+        self.free.write(negative, np.arange(model.n_units), states, np.arange(len(states)))
+        chain_weights = np.asarray(frequencies, float) * batch.weights.sum()
+        return self.contrast(weights, batch, negative, chain_weights, softened=False)
 
-def _gaussian_squares(plan: Plan) -> Array:
-    is_gaussian = plan.layout.units.is_real[plan.summed]
-    return plan.layout.square[plan.summed[is_gaussian]]
+    def state(self) -> dict[str, Array]:
+        memory = getattr(self._sampler, "_memory", None)
+        return super().state() | ({} if memory is None else {"source": memory})
+
+    def restore(self, state: dict[str, Array]) -> None:
+        super().restore(state)
+        if "source" in state:
+            self._sampler._memory = state["source"]

@@ -1,129 +1,127 @@
-"""Ways to climb the penalised log-likelihood, one step at a time."""
+"""Optimisers, which climb the penalised log-likelihood one step at a time."""
 
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.train.centring import Centring
-from pgmbm.train.coordinates import Coordinates
+from pgmbm.train.objective import Gradient
+from pgmbm.train.parameter_map import Centring, ParameterMap
+
+#: Free parameters -> the gradient there, on the current batch.
+GradientAt: TypeAlias = Callable[[Array], Gradient]
 
 
-class Slope(NamedTuple):
-    """The gradient of a batch's mean log-likelihood, and that mean where it is known."""
-
-    gradient: Array
-    log_likelihood: float | None = None
-
-
-Objective: TypeAlias = Callable[[Array], Slope]
-MomentumStep: TypeAlias = Callable[[Array, Array, Array, Array, float, float], None]
-
-
-class Optimiser(Protocol):
+@dataclass
+class Optimiser:
+    map: ParameterMap
+    centring: Centring | None
+    #: The backend's form of `backends.interface.momentum_step`.
+    momentum_step: Callable[..., None]
     #: True once no step can gain anything.
-    is_done: bool
+    is_done: bool = False
 
-    def step(self, objective: Objective, rate: float, momentum: float) -> Slope:
-        """Move the coordinates' values in place; return the slope from before the move."""
+    def __post_init__(self) -> None:
+        """Set up the state."""
 
-    def state(self) -> dict[str, Array]:
-        """Its memory, on the host. All but scalars have an entry a parameter on their last axis."""
-
-    def restore(self, state: dict[str, Array]) -> None: ...
-
-
-class Momentum:
-    """Mocanu et al., Eq. 7: step = momentum * last step + rate * (gradient - decay * values)."""
-
-    is_done = False
-
-    def __init__(
-        self, coordinates: Coordinates, kernel: MomentumStep, centring: Centring | None = None
-    ) -> None:
-        self._coordinates, self._kernel, self._centring = coordinates, kernel, centring
-        self._no_decay = np.zeros_like(coordinates.decay)
-        self._velocity: Array | None = None
-
-    def step(self, objective: Objective, rate: float, momentum: float) -> Slope:
-        values, decay = self._coordinates.values, self._coordinates.decay
-        slope = objective(values)
-        if self._velocity is None:
-            self._velocity = np.zeros_like(slope.gradient)  # it need be no more precise than that
-        gradient = slope.gradient
-        if self._centring is not None:
-            gradient, decay = self._coordinates.ascent(slope.gradient), self._no_decay
-            self._centring.gradient(gradient)
-            self._centring.step(gradient)
-        self._kernel(values, self._velocity, gradient, decay, rate, momentum)
-        (self._centring or self._coordinates).project(values)
-        return slope
+    def step(self, objective: GradientAt, rate: float, momentum: float) -> Gradient:
+        """Move the map's values in place. Returns the gradient from before the move."""
+        raise NotImplementedError
 
     def state(self) -> dict[str, Array]:
-        velocity = self._velocity
-        return {} if velocity is None else {"velocity": self._coordinates.arrays.get(velocity)}
+        """On the host. All but scalars have one entry a parameter on their last axis."""
+        raise NotImplementedError
 
     def restore(self, state: dict[str, Array]) -> None:
-        self._velocity = self._coordinates.arrays.put(state["velocity"].copy())
+        raise NotImplementedError
 
 
-class Adam:
-    """Kingma and Ba 2015, with `momentum` as their beta 1, on the penalised gradient."""
+class Momentum(Optimiser):
+    """Mocanu et al., Eq. 7: step = momentum * last step + rate * (gradient - decay * values)."""
 
-    is_done = False
-    _SQUARES_MEMORY, _EPSILON = 0.999, 1e-8
+    _velocity: Array | None = None
 
-    def __init__(self, coordinates: Coordinates, centring: Centring | None = None) -> None:
-        self._coordinates, self._centring = coordinates, centring
-        #: Running means of the gradient and its square, and the weight that each has gathered.
-        self._moments = coordinates.arrays.put(np.zeros((2, len(coordinates.values)), np.float32))
-        self._gathered = [0.0, 0.0]
+    def step(self, objective: GradientAt, rate: float, momentum: float) -> Gradient:
+        gradient = objective(self.map.values)
+        vector, decay = gradient.vector, self.map.decay
+        if self._velocity is None:
+            self._velocity = np.zeros_like(vector)  # it need be no more precise than that
+        if self.centring is not None:
+            vector, decay = self.map.ascent(vector), self._no_decay
+            self.centring.gradient(vector)
+            self.centring.step(vector)
+        self.momentum_step(self.map.values, self._velocity, vector, decay, rate, momentum)
+        (self.centring or self.map).project(self.map.values)
+        return gradient
 
-    def step(self, objective: Objective, rate: float, momentum: float) -> Slope:
-        values = self._coordinates.values
-        slope = objective(values)
-        ascent = self._coordinates.ascent(slope.gradient).astype(np.float32, copy=False)
-        if self._centring is not None:
-            self._centring.gradient(ascent)
-        # The epsilon in the square also keeps a vanishing gradient out of the slow subnormal range.
-        news = ascent + np.float32(1e-30), ascent**2 + np.float32(self._EPSILON**2)
-        for power, memory in enumerate((momentum, self._SQUARES_MEMORY)):
-            moment, new = self._moments[power], news[power]
-            moment -= new
-            moment *= memory
-            moment += new
-            self._gathered[power] = memory * self._gathered[power] + 1 - memory
-        step = np.divide(self._moments[0], np.sqrt(self._moments[1], out=ascent), out=ascent)
-        step *= rate * self._gathered[1] ** 0.5 / self._gathered[0]
-        step[self._coordinates.fixed] = 0
-        if self._centring is not None:
-            self._centring.step(step)
-        values += step
-        (self._centring or self._coordinates).project(values)
-        return slope
+    @cached_property
+    def _no_decay(self) -> Array:
+        return np.zeros_like(self.map.decay)
 
     def state(self) -> dict[str, Array]:
-        first, second = map(np.array, self._gathered)
-        moments = self._coordinates.arrays.get(self._moments)
+        return {} if self._velocity is None else {"velocity": self.map.arrays.get(self._velocity)}
+
+    def restore(self, state: dict[str, Array]) -> None:
+        self._velocity = self.map.arrays.put(state["velocity"].copy())
+
+
+class Adam(Optimiser):
+    """Kingma and Ba 2015, with `momentum` as their beta 1, on the penalised gradient."""
+
+    _BETA_2, _EPSILON = 0.999, 1e-8
+
+    def __post_init__(self) -> None:
+        #: Running means of the gradient and its square, and their bias corrections.
+        self._moments = self.map.arrays.put(np.zeros((2, len(self.map.values)), np.float32))
+        self._corrections = [0.0, 0.0]
+
+    def step(self, objective: GradientAt, rate: float, momentum: float) -> Gradient:
+        values = self.map.values
+        gradient = objective(values)
+        ascent = self.map.ascent(gradient.vector).astype(np.float32, copy=False)
+        if self.centring is not None:
+            self.centring.gradient(ascent)
+        # The small constants keep a vanishing gradient out of the slow subnormal range.
+        news = ascent + np.float32(1e-30), ascent**2 + np.float32(self._EPSILON**2)
+        for power, beta in enumerate((momentum, self._BETA_2)):
+            moment, new = self._moments[power], news[power]
+            moment -= new
+            moment *= beta
+            moment += new
+            self._corrections[power] = beta * self._corrections[power] + 1 - beta
+        step = np.divide(self._moments[0], np.sqrt(self._moments[1], out=ascent), out=ascent)
+        step *= rate * self._corrections[1] ** 0.5 / self._corrections[0]
+        step[self.map.fixed] = 0
+        if self.centring is not None:
+            self.centring.step(step)
+        values += step
+        (self.centring or self.map).project(values)
+        return gradient
+
+    def state(self) -> dict[str, Array]:
+        first, second = map(np.array, self._corrections)
+        moments = self.map.arrays.get(self._moments)
         return {"moments": moments, "first": first, "second": second}
 
     def restore(self, state: dict[str, Array]) -> None:
-        self._moments[:] = self._coordinates.arrays.put(state["moments"])
-        self._gathered = [float(state["first"]), float(state["second"])]
+        self._moments[:] = self.map.arrays.put(state["moments"])
+        self._corrections = [float(state["first"]), float(state["second"])]
 
 
 class _Point(NamedTuple):
     """The penalised log-likelihood at `values`, and its gradient."""
 
     values: Array
-    slope: Slope
+    gradient: Gradient
     height: float
     ascent: Array
 
 
-class LBFGS:
+class LBFGS(Optimiser):
     """Limited-memory BFGS within bounds, for an objective free of noise.
 
     scipy's own driver runs to the end in one call, and cannot back away from weights that leave
@@ -132,44 +130,42 @@ class LBFGS:
 
     _MEMORY, _MAX_TRIALS = 20, 50
 
-    def __init__(self, coordinates: Coordinates) -> None:
-        self._coordinates = coordinates
-        #: Each step, and how much the ascent fell over it.
+    def __post_init__(self) -> None:
+        #: Each step, and the fall of the penalised gradient over it: the usual (s, y).
         self._steps: deque[tuple[Array, Array]] = deque(maxlen=self._MEMORY)
         self._here: _Point | None = None
-        self.is_done = False
 
-    def step(self, objective: Objective, rate: float, momentum: float) -> Slope:
-        here = self._here or self._point(objective, self._coordinates.values.copy())
+    def step(self, objective: GradientAt, rate: float, momentum: float) -> Gradient:
+        here = self._here or self._point(objective, self.map.values.copy())
         there = self._search(objective, here)
         if there is here and self._steps:
             self._steps.clear()  # what is left is to try the plain gradient
             there = self._search(objective, here)
         self._steps.append((there.values - here.values, here.ascent - there.ascent))
         self._here, self.is_done = there, there is here
-        self._coordinates.values[:] = there.values
-        return here.slope
+        self.map.values[:] = there.values
+        return here.gradient
 
     def state(self) -> dict[str, Array]:
-        shape = len(self._steps), 2, len(self._coordinates.values)
+        shape = len(self._steps), 2, len(self.map.values)
         return {"steps": np.reshape(self._steps, shape)}
 
     def restore(self, state: dict[str, Array]) -> None:
         self._steps.extend((move, fall) for move, fall in state["steps"])
 
-    def _point(self, objective: Objective, values: Array) -> _Point:
-        slope, pull = objective(values), self._coordinates.decay * values
-        assert slope.log_likelihood is not None
-        height = slope.log_likelihood - float(pull @ values) / 2
-        return _Point(values, slope, height, slope.gradient - pull)
+    def _point(self, objective: GradientAt, values: Array) -> _Point:
+        gradient, pull = objective(values), self.map.decay * values
+        assert gradient.log_likelihood is not None
+        height = gradient.log_likelihood - float(pull @ values) / 2
+        return _Point(values, gradient, height, gradient.vector - pull)
 
-    def _search(self, objective: Objective, here: _Point) -> _Point:
+    def _search(self, objective: GradientAt, here: _Point) -> _Point:
         """Double, then bisect, to a step that meets the weak Wolfe conditions; or stay `here`."""
         direction, best = self._direction(here), here
         short, length, long = 0.0, 1.0, np.inf
         for _ in range(self._MAX_TRIALS):
             values = here.values + length * direction
-            self._coordinates.project(values)
+            self.map.project(values)
             move = values - here.values
             promise = here.ascent @ move
             if abs(promise) <= 1e-15 * max(1, abs(here.height)):  # lost in rounding
@@ -190,7 +186,7 @@ class LBFGS:
         """The quasi-Newton step for the coordinates that no bound holds."""
         from scipy.optimize import LbfgsInvHessProduct
 
-        ascent = self._coordinates.within_bounds(here.values, here.ascent)
+        ascent = self.map.within_bounds(here.values, here.ascent)
         is_loose = ascent == here.ascent
         steps = list(self._steps)
         if not is_loose.all():
@@ -202,4 +198,7 @@ class LBFGS:
         scale = (moves[-1] @ falls[-1]) / (falls[-1] @ falls[-1])
         falls *= scale  # scipy starts from the identity, not from this multiple of it
         direction = scale * LbfgsInvHessProduct(moves, falls).matvec(ascent)
-        return self._coordinates.within_bounds(here.values, direction)
+        return self.map.within_bounds(here.values, direction)
+
+
+OPTIMISERS: dict[str, type[Optimiser]] = {"momentum": Momentum, "adam": Adam, "lbfgs": LBFGS}

@@ -1,38 +1,33 @@
 """The options of training: the keywords of `fit`, and the keys of a spec's `train`."""
 
-from collections.abc import Callable, Mapping
+from bisect import bisect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral
-from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from pgmbm.ir.arguments import Array, positive, share, whole
+from pgmbm.infer.method import no_effect
+from pgmbm.ir.arguments import name_and_options, positive, share, whole
 from pgmbm.ir.errors import InvalidValueError, one_of
-from pgmbm.ir.model import Model
-from pgmbm.train.schedules import Curve, Schedule, curve
+from pgmbm.train import METHODS
+from pgmbm.train.monte_carlo import OutsideSampler
+from pgmbm.train.objective import Objective, Schedule
 
-Method: TypeAlias = Literal["cd", "mean_cd", "pcd", "tempering", "annealing", "exact"]
-#: An outside sampler: the current model -> (rows, units) states, and their shares of 1.
-Source: TypeAlias = Callable[[Model, np.random.Generator], tuple[Array, Array]]
+#: (epoch from 1, fraction of all steps done) -> a schedule's value
+Curve: TypeAlias = Callable[[int, float], float]
+#: Each optimizer's default learning rate and momentum. L-BFGS reads neither.
+_DEFAULTS = {"momentum": (0.05, 0.5), "adam": (0.003, 0.9), "lbfgs": (0.05, 0.5)}
+_LBFGS_DEFAULTS = dict(zip(("learning_rate", "momentum"), _DEFAULTS["lbfgs"], strict=True))
+#: The options that some methods read and others refuse.
+_OF_METHODS = ("k", "chains", "temperatures", "clamped_sweeps")
 
 
 class Curves(NamedTuple):
     learning_rate: Curve
     momentum: Curve
     k: Curve
-
-
-#: The learning rate and momentum that each optimizer has unless they are given.
-_USUAL = {"momentum": (0.05, 0.5), "adam": (0.003, 0.9), "lbfgs": (0.05, 0.5)}
-_LBFGS_DEFAULTS = dict(zip(("learning_rate", "momentum"), _USUAL["lbfgs"], strict=True))
-#: The methods that read each of these options. A `Source` counts as "sampler".
-_READERS = {
-    "k": ("cd", "mean_cd", "pcd", "tempering", "annealing"),
-    "chains": ("pcd", "tempering"),
-    "temperatures": ("tempering", "annealing"),
-    "clamped_sweeps": ("cd", "mean_cd", "pcd", "tempering", "sampler"),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +60,9 @@ class Rewiring:
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """See docs/training.md. In Python, `method` may also be a `Source`."""
+    """`Program.fit` describes each of them."""
 
-    method: Method = "cd"
+    method: Any = "cd"
     epochs: int = 10
     batch_size: int | Literal["all"] | None = None
     learning_rate: Schedule | None = None
@@ -98,112 +93,107 @@ class Training:
     combine_every: int | None = None
 
     def __post_init__(self) -> None:
-        if not callable(self.method):
-            one_of("training method", self.method, get_args(Method))
-        usual = _USUAL[one_of("optimizer", self.optimizer, _USUAL)]
-        for name, value in zip(("learning_rate", "momentum"), usual, strict=True):
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, value)
-        object.__setattr__(self, "prune", _nested("prune", Pruning, self.prune))
-        object.__setattr__(self, "rewire", _nested("rewire", Rewiring, self.rewire))
+        self._normalise()
         one_of("sigma", self.sigma, ("fixed", "data", "learn"))
         one_of("binarize", self.binarize, (None, "sample"))
         for name in ("center", "data_biases", "standardize"):
             one_of(f"value of {name}", getattr(self, name), (False, True))
         whole("epochs", self.epochs, minimum=0)
         whole("clamped_sweeps", self.clamped_sweeps)
-        positive("weight_decay", self.weight_decay, or_zero=True)
-        if self.bias_decay is not None:
-            positive("bias_decay", self.bias_decay, or_zero=True)
-        if self.coupling_bound is not None and positive("coupling_bound", self.coupling_bound) >= 1:
-            raise InvalidValueError(f"coupling_bound must be below 1, not {self.coupling_bound!r}")
+        _rate("weight_decay", self.weight_decay)
+        counts = ("batch_size", "chains", "patience", "validate_every", "parts", "combine_every")
+        checks: dict[str, Callable[[str, Any], Any]] = dict.fromkeys(counts, whole)
+        checks |= dict.fromkeys(("tolerance", "seconds", "weight_bound", "bias_bound"), positive)
+        checks |= {"bias_decay": _rate, "average": share, "coupling_bound": positive}
         if isinstance(self.batch_size, str):
-            one_of("word for batch_size", self.batch_size, ("all",))
-        elif self.batch_size is not None:
-            whole("batch_size", self.batch_size)
-        for name in ("chains", "patience", "validate_every", "parts", "combine_every"):
+            checks["batch_size"] = lambda name, word: one_of(f"word for {name}", word, ("all",))
+        for name, check in checks.items():
             if getattr(self, name) is not None:
-                whole(name, getattr(self, name))
-        if self.average is not None:
-            share("average", self.average)
-        for name in ("tolerance", "seconds", "weight_bound", "bias_bound"):
-            if getattr(self, name) is not None:
-                positive(name, getattr(self, name))
-        if self.temperatures is not None and not np.iterable(self.temperatures):
-            count = whole("the number of temperatures", self.temperatures, minimum=2)
-            object.__setattr__(self, "temperatures", count)
-        elif self.temperatures is not None:
-            listed = [positive("each of temperatures", t) for t in cast(Any, self.temperatures)]
-            object.__setattr__(self, "temperatures", listed)
-            if min(listed, default=0) != 1:
-                raise InvalidValueError(f"the lowest of temperatures must be 1, not in {listed}")
-        self._check_combinations()
+                check(name, getattr(self, name))
+        if (self.coupling_bound or 0) >= 1:
+            raise InvalidValueError(f"coupling_bound must be below 1, not {self.coupling_bound!r}")
+        if conflict := self._conflict():
+            raise InvalidValueError(conflict)
         self.curves()
         for name, reason in ignored(vars(self)).items():
-            raise InvalidValueError(f"{name} has no effect {reason}; leave it out")
+            raise no_effect(name, reason, ())
 
-    def _check_combinations(self) -> None:
+    def _normalise(self) -> None:
+        """Checkpoints and sweeps compare options, so each has one spelling."""
+        values = vars(self)
+        if not callable(self.method):
+            name, own = name_and_options("method", self.method)
+            known = METHODS[one_of("training method", name, METHODS)].options()
+            for key in list(own):
+                if one_of(f"option of {name}:", key, known) in _OF_METHODS:
+                    if not np.array_equal(values[key], _default(key)):
+                        raise InvalidValueError(f"{key} is given both in method and beside it")
+                    values[key] = own.pop(key)
+            values["method"] = {name: own} if own else name
+        defaults = _DEFAULTS[one_of("optimizer", self.optimizer, _DEFAULTS)]
+        for key, value in zip(("learning_rate", "momentum"), defaults, strict=True):
+            values[key] = value if values[key] is None else values[key]
+        values["prune"] = _nested("prune", Pruning, self.prune)
+        values["rewire"] = _nested("rewire", Rewiring, self.rewire)
+        if np.iterable(self.temperatures):
+            listed = [positive("each of temperatures", t) for t in cast(Any, self.temperatures)]
+            values["temperatures"] = listed
+            if min(listed, default=0) != 1:
+                raise InvalidValueError(f"the lowest of temperatures must be 1, not in {listed}")
+        elif self.temperatures is not None:
+            values["temperatures"] = whole("the number of temperatures", self.temperatures, 2)
+
+    def _conflict(self) -> str | None:
+        objective = self.objective()
         if self.prune and self.rewire:
-            raise InvalidValueError(
-                "rewire keeps the number of weights, so it cannot go with prune"
-            )
+            return "rewire keeps the number of weights, so it cannot go with prune"
         if self.center and self.bias_bound:
-            raise InvalidValueError("center needs free biases, so it cannot go with bias_bound")
-        if self.method == "mean_cd" and self.sigma == "learn":
-            raise InvalidValueError("mean_cd leaves out the noise, so it cannot learn sigma")
-        if self.rewire and self.method == "exact":
-            raise InvalidValueError("rewire would widen the model, so it cannot go with 'exact'")
-        if self.parts and self.method == "exact":
-            raise InvalidValueError(
-                "parts cannot go with method 'exact': each would repeat the whole sum for log Z"
-            )
-        if self.parts and callable(self.method):
-            raise InvalidValueError("parts run their own chains, so they cannot go with a sampler")
+            return "center needs free biases, so it cannot go with bias_bound"
         for name in ("batch_size", "chains"):
-            if isinstance(count := getattr(self, name), Integral) and count < (self.parts or 1):
-                raise InvalidValueError(
-                    f"{name} is {count}, which {self.parts} parts cannot share; "
-                    f"raise it, or lower parts"
-                )
+            if isinstance(n := getattr(self, name), Integral) and n < (self.parts or 1):
+                remedy = "raise it, or lower parts"
+                return f"{name} is {n}, which {self.parts} parts cannot share; {remedy}"
         if self.optimizer == "lbfgs" and (self.center or self.average):
-            raise InvalidValueError("center and average go with the optimizers momentum and adam")
-        if self.optimizer == "lbfgs" and (
-            self.method != "exact" or self.batch_size not in (None, "all") or self.binarize
-        ):
-            raise InvalidValueError(
+            return "center and average go with the optimizers momentum and adam"
+        is_noisy = not objective.is_exact or self.batch_size not in (None, "all") or self.binarize
+        if self.optimizer == "lbfgs" and is_noisy:
+            return (
                 "lbfgs needs a gradient free of noise: method 'exact', with no batch_size "
                 "and no binarize"
             )
+        return objective.conflict(self)
+
+    def objective(self) -> Objective:
+        """A new one, of `method` and with its options, that is yet to be started."""
+        kind, own = OutsideSampler, {}
+        if not callable(self.method):
+            name, own = name_and_options("method", self.method)
+            kind = cast(Any, METHODS[name])
+        given = {name: getattr(self, name) for name in _OF_METHODS if name in kind.options()}
+        return kind(**{name: value for name, value in given.items() if value is not None}, **own)
 
     @property
     def follows_means(self) -> bool:
+        """Whether the hidden units' means are tracked."""
         return bool(self.center or self.rewire)
 
     def curves(self) -> Curves:
         return Curves(
-            curve("learning_rate", self.learning_rate, _rate),
-            curve("momentum", self.momentum, _momentum),
-            curve("k", self.k, _sweeps),
+            _curve("learning_rate", self.learning_rate, _rate),
+            _curve("momentum", self.momentum, _momentum),
+            _curve("k", self.k, _sweeps),
         )
-
-    def rows_per_batch(self, n_rows: int) -> int:
-        """By default 100, or all rows where every pattern is solved or annealed on its own.
-
-        It is rounded up, so that all parts have as many.
-        """
-        size = self.batch_size or ("all" if self.method in ("exact", "annealing") else 100)
-        return n_rows if size == "all" else min(size + -size % (self.parts or 1), n_rows)
 
 
 def ignored(options: Mapping[str, Any]) -> dict[str, str]:
     """The options that are not at their defaults and would change nothing, each with the reason."""
-    method = options.get("method", Training.method)
-    method = method if method in get_args(Method) else "sampler"
-    unread = {
-        name: f"with method {method!r}, only with {', '.join(readers)}"
-        for name, readers in _READERS.items()
-        if method not in readers
-    }
+    kinds, method = METHODS | {"sampler": OutsideSampler}, options.get("method", Training.method)
+    method = "sampler" if callable(method) else name_and_options("method", method)[0]
+    method = method if method in kinds else "sampler"  # a checkpoint stores a sampler's type
+    unread = {}
+    for name in _OF_METHODS:
+        if method not in (readers := [n for n, kind in kinds.items() if name in kind.options()]):
+            unread[name] = f"with method {method!r}, only with {', '.join(readers)}"
     if options.get("parts") is None:
         unread["combine_every"] = "without parts"
     if options.get("optimizer") == "lbfgs":
@@ -250,3 +240,34 @@ def _momentum(name: str, value: Any) -> float:
 
 def _sweeps(name: str, value: Any) -> float:
     return whole(name, int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _curve(name: str, schedule: Any, check: Callable[[str, Any], float]) -> Curve:
+    """`check` is given the name and each of the schedule's numbers."""
+    if callable(schedule):
+        return lambda epoch, _: check(name, schedule(epoch))
+    if isinstance(schedule, Mapping) and set(schedule) == {"start", "end"}:
+        start, end = (check(name, schedule[key]) for key in ("start", "end"))
+        return lambda _, done: start + (end - start) * done
+    steps = {epoch: check(name, value) for epoch, value in _by_epoch(name, schedule).items()}
+    firsts = sorted(steps)
+    return lambda epoch, _: steps[firsts[bisect(firsts, epoch) - 1]]
+
+
+def _by_epoch(name: str, schedule: Any) -> dict[int, Any]:
+    steps: dict[int, Any] = {}
+    if isinstance(schedule, Real):
+        steps = {1: schedule}
+    elif isinstance(schedule, Mapping):
+        if all(str(epoch).isdecimal() for epoch in schedule):  # JSON and TOML keys are text
+            steps = {int(epoch): value for epoch, value in schedule.items()}
+    elif hasattr(schedule, "tolist"):
+        return _by_epoch(name, schedule.tolist())
+    elif isinstance(schedule, Sequence) and not isinstance(schedule, str):
+        steps = dict(enumerate(schedule, start=1))
+    if min(steps, default=0) != 1:
+        raise InvalidValueError(
+            f"{name} must be a number, a list with one for each epoch, {{start: a, end: b}}, or "
+            f"{{1: a, 6: b, ...}} with the epochs where it changes, from 1; not {schedule!r}"
+        )
+    return steps

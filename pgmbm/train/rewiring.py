@@ -1,42 +1,72 @@
-"""Moving weights to where they do more good, at a fixed budget.
+"""Changing the structure during training: train-prune-train, and rewiring at a fixed budget.
 
-The products that explain least go (as in Mocanu et al. 2018), and of many candidates those with
-the steepest gradient take their place (as in Evci et al. 2020).
+In rewiring, the products that explain least go (as in Mocanu et al. 2018), and of many candidates
+those with the steepest gradient take their place (as in Evci et al. 2020).
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors, row_keys, rows_in
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.parameters import split
 from pgmbm.ir.units import Units
-from pgmbm.train.centring import partner_means
-from pgmbm.train.estimator import Batch
+from pgmbm.passes.prune import Prune
 from pgmbm.train.learner import Learner
+from pgmbm.train.objective import Batch
+from pgmbm.train.options import Pruning
+from pgmbm.train.parameter_map import partner_means
 
+_WEAKENING, _MAX_WEAKENINGS = 0.8, 20
 _CANDIDATES_PER_WEIGHT = 4
 #: Added to a variance, so that a unit that hardly ever changes does not look all-important.
 _LEAST_VARIANCE = 0.01
 
 
+def pruning_sizes(model: Model, pruning: Pruning | None) -> list[int]:
+    """The number of weights in each round of training."""
+    found = [model.n_weights]
+    if pruning is not None:
+        pruned(model, pruning.n_weights)  # refuses a target out of reach
+        while found[-1] > pruning.n_weights and len(found) <= pruning.rounds:
+            found.append(max(pruning.n_weights, int(found[-1] * (1 - pruning.fraction))))
+    return found
+
+
+def pruned(model: Model, n_weights: int) -> Model:
+    """Cutting a coupling of Gaussians can leave Z infinite. The other weights then start weaker."""
+    prune = Prune(n_weights=n_weights)
+    for _ in range(_MAX_WEAKENINGS if len(model.units.gaussians) > 1 else 0):
+        with suppress(InvalidValueError):
+            return prune.apply(model)
+        products = {
+            order: g.with_weights(g.weights * np.where(g.frozen | (order == 1), 1, _WEAKENING))
+            for order, g in model.products.items()
+        }
+        model = replace(model, products=products)
+    return prune.apply(model)
+
+
 def rewired(learner: Learner, fraction: float, batches: Iterable[Batch], k: int) -> Model:
-    """The current model, with this share of its trained products of each order replaced."""
-    model, means = learner.model(averaged=False), np.nan_to_num(learner.means.values)
+    """The current model, with this fraction of its trained products of each order replaced."""
+    model, means = learner.model(averaged=False), np.nan_to_num(learner.means)
     groups = [group for order, group in model.products.items() if order > 1]
     deviations = _deviations(model, means)
     candidates = [_candidates(model.units, group, learner.job.rng) for group in groups]
-    slopes = _centred_slopes(learner, model, candidates, means, batches, k)
+    gradients = _centred_gradients(learner, model, candidates, batches, k)
     biases, products = model.products.get(1), []
     fields = np.zeros(model.units.n_slots)
-    for group, new, slope in zip(groups, candidates, slopes, strict=True):
+    for group, new, gradient in zip(groups, candidates, gradients, strict=True):
         count = min(len(new), round(fraction * np.count_nonzero(~group.frozen)))
         effect = np.abs(group.weights) * deviations[group.index].prod(axis=1)
         weakest = np.argsort(np.where(group.frozen, np.inf, effect), kind="stable")
-        promise = np.abs(slope) / np.sqrt(deviations[new.index].prod(axis=1) ** 2 + 1e-3)
+        promise = np.abs(gradient) / np.sqrt(deviations[new.index].prod(axis=1) ** 2 + 1e-3)
         products += [group.take(weakest[count:]), new.take(np.argsort(-promise)[:count])]
         gone = group.take(weakest[:count])
         np.add.at(fields, gone.index, gone.weights[:, None] * partner_means(gone.index, means))
@@ -59,7 +89,7 @@ def _deviations(model: Model, means: Array) -> Array:
 def _candidates(units: Units, group: Factors, rng: np.random.Generator) -> Factors:
     """New products at weight 0: old ones with a member changed for another of its kind and role.
 
-    The stand-in is two steps away in the graph, which keeps to a neighbourhood, or is any.
+    The new member is usually two steps away in the graph, which keeps a neighbourhood together.
     """
     index = group.index[~group.frozen].repeat(_CANDIDATES_PER_WEIGHT, axis=0)
     at = np.arange(len(index)), rng.integers(group.order, size=len(index))
@@ -88,20 +118,15 @@ def _neighbours(group: Factors, units: Units, slots: Array, rng: np.random.Gener
     return group.index[product, (place + rng.integers(1, group.order, len(slots))) % group.order]
 
 
-def _centred_slopes(
-    learner: Learner,
-    model: Model,
-    candidates: list[Factors],
-    means: Array,
-    batches: Iterable[Batch],
-    k: int,
+def _centred_gradients(
+    learner: Learner, model: Model, candidates: list[Factors], batches: Iterable[Batch], k: int
 ) -> list[Array]:
     """The candidates' gradients over these batches, less what the biases can explain."""
     products = [*model.products.values(), *candidates]
     wider = assemble(model.units, products, model.table_groups, model.offset, model.notes)
-    total = learner.summed_gradient(wider, batches, k)
+    total = learner.objective.total_gradient(wider, batches, k)
     by_order = dict(zip(wider.products, split(wider, total)[0], strict=False))
-    of_slots = np.zeros(model.units.n_slots)
+    of_slots, means = np.zeros(model.units.n_slots), np.nan_to_num(learner.means)
     of_slots[wider.factors(1)[0][:, 0]] = by_order.get(1, 0)
     return [
         by_order[new.order][rows_in(wider.products[new.order].index, new.index)]

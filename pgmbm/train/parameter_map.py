@@ -1,17 +1,19 @@
-"""The numbers that an optimiser moves, and how they become a model's parameters.
+"""The map from the free parameters, which an optimiser moves, to a model's parameters.
 
-They are the parameters themselves, except around Gaussian units. There they are the
+It is the identity, except around Gaussian units. There the free parameters are the
 (a, w, log sigma) of Mocanu et al.: a bias is a / sigma^2, and any other weight is w over the
-sigma of each Gaussian that it joins.
+sigma of each Gaussian that it joins. Objectives and kernels see only the model's parameters.
 """
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from pgmbm.backends.arrays import HOST, Arrays
+from pgmbm.backends.blas_threads import blas_threads
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, split
+from pgmbm.lower.layout import Block, find_blocks
 from pgmbm.train.options import Training
 
 #: A learnt sigma stays above this share of its column's standard deviation. Without a floor,
@@ -20,14 +22,13 @@ SIGMA_FLOOR = 0.1
 _ALL = slice(None)
 
 
-class Coordinates:
+class ParameterMap:
+    """`values` are the free parameters, with their decay and bounds."""
+
     def __init__(
         self, model: Model, options: Training, deviations: Array, arrays: Arrays = HOST
     ) -> None:
-        """`deviations` is each modelled Gaussian's spread in the data, 0 if hidden or constant.
-
-        All vectors that are given or returned are among `arrays`, as is `values`.
-        """
+        """`deviations` are the Gaussians' in the data, or 0. Vectors live in `arrays`."""
         self.arrays, put = arrays, arrays.put
         natural = parameters(model)
         self.n_gaussians = len(model.units.gaussians)
@@ -80,11 +81,12 @@ class Coordinates:
         self.project(self.values)
 
     @property
-    def are_parameters(self) -> bool:
+    def is_identity(self) -> bool:
         """Whether the values are the parameters themselves, all of them free to go anywhere."""
         return not (self.n_gaussians or len(self.fixed) or self._bounds)
 
     def project(self, values: Array) -> None:
+        """In place, onto the bounds."""
         if self._bounds is not None:
             np.clip(values, *self._bounds, out=values)
         if self._coupling_bound is not None and len(self._couplings):
@@ -97,7 +99,7 @@ class Coordinates:
                 values[self._couplings] *= self._coupling_bound / largest
 
     def within_bounds(self, values: Array, direction: Array, at: slice = _ALL) -> Array:
-        """`direction`, without the parts that push against a bound. Both may be a part, `at`."""
+        """`direction`, without the parts that push against a bound. Both cover the slice `at`."""
         if self._bounds is None:
             return direction
         lower, upper = (bound[at] for bound in self._bounds)
@@ -109,6 +111,14 @@ class Coordinates:
         ascent *= self.decay[at]
         return np.subtract(gradient[at], ascent, out=ascent)
 
+    def steepest(self, gradient: Array) -> float:
+        """The largest entry of the penalised gradient that no bound holds back."""
+        largest = [0.0]
+        for some in self.arrays.chunks(len(self.values)):
+            ascent = self.within_bounds(self.values[some], self.ascent(gradient, some), some)
+            largest.append(float(np.abs(ascent).max()))
+        return float(np.max(largest))
+
     def scales(self, values: Array) -> Array:
         """What each value but a sigma is multiplied by to give its parameter."""
         if self._powers is None:
@@ -116,6 +126,7 @@ class Coordinates:
         return np.exp(-(self._powers @ values[self._sigmas]))
 
     def parameters(self, values: Array) -> Array:
+        """The model's parameter vector at these values."""
         if not self.n_gaussians and not len(self._forbidden):
             return values
         log_sigma = values[self._sigmas]
@@ -168,3 +179,92 @@ def _powers(model: Model) -> csr_array:
         matrix += csr_array((powers, entries), shape=matrix.shape)
         first += len(group)
     return matrix
+
+
+def partner_means(index: Array, means: Array) -> Array:
+    """For each member of each product, the product of the other members' means."""
+    members, places = means[index], np.arange(index.shape[1])
+    if len(places) == 2:
+        return members[:, ::-1]
+    return np.column_stack([members[:, places != place].prod(axis=1) for place in places])
+
+
+class Centring:
+    """The centred gradient (Montavon and Mueller 2012), for products of any order.
+
+    A weight moves as if it multiplied units less their means, and the biases make up the
+    difference. That is a change of coordinates, so the optimum stays where it is.
+    """
+
+    def __init__(self, model: Model, parameter_map: ParameterMap) -> None:
+        self._map, self._arrays = parameter_map, parameter_map.arrays
+        put, fixed = self._arrays.put, self._arrays.get(parameter_map.fixed)
+        biases = model.factors(1)[0][:, 0]
+        position = np.full(model.units.n_slots, -1)
+        position[biases] = np.arange(len(biases))
+        position[biases[fixed[fixed < len(biases)]]] = -1
+        self._position, self._means = put(position), put(np.zeros(len(position), np.float32))
+        indices = [group.index for order, group in model.products.items() if order > 1]
+        orders = np.concatenate([np.empty(0, int), *(np.full(*i.shape) for i in indices)])
+        self._biases = slice(len(biases))
+        self._weights = slice(len(biases), len(biases) + len(orders))
+        columns = position[np.concatenate([np.empty(0, int), *map(np.ravel, indices)])]
+        rows = np.arange(len(orders)).repeat(orders)
+        is_used = (columns >= 0) & ~np.isin(rows + len(biases), fixed)
+        # In a dense block the shifts have rank two, unless sigmas or fixed weights break that.
+        self._blocks: tuple[Block, ...] = ()
+        if 2 in model.products and not parameter_map.n_gaussians and is_used.all():
+            self._blocks, is_covered = find_blocks(indices[0], len(biases))
+            is_used[: 2 * len(is_covered)] = ~is_covered.repeat(2)
+        rows, columns = rows[is_used], columns[is_used]
+        self._rows, self._columns, self._is_used = put(rows), put(columns), put(is_used)
+        self._indices = [put(index) for index in indices]
+        # (weights, biases): how far a step of each weight moves the field that a bias sets.
+        entries = np.zeros(len(rows), np.float32), (rows, columns)
+        self._shifts = self._arrays.sparse(csr_array(entries, shape=(len(orders), len(biases))))
+        self._transposed = self._shifts.T
+
+    def move_to(self, means: Array) -> None:
+        """Centre on these means, one a slot."""
+        self._means[:] = means = self._arrays.put(np.nan_to_num(means))
+        if not len(self._rows):
+            return
+        parts = [partner_means(index, means).ravel() for index in self._indices]
+        shifts = np.concatenate(parts)[self._is_used]
+        if self._map.n_gaussians:
+            scales = self._map.scales(self._map.values)
+            shifts *= scales[self._weights][self._rows] / scales[self._columns]
+        self._shifts.data[:] = self._transposed.data[:] = shifts
+
+    def gradient(self, gradient: Array) -> None:
+        """In place, from the model's coordinates to centred ones."""
+        if len(self._rows):
+            gradient[self._weights] -= self._shifts @ gradient[self._biases]
+        for block in self._blocks:
+            left, right = (gradient[self._position[side]] for side in (block.left, block.right))
+            factors = np.column_stack([left, self._means[block.left]])
+            with blas_threads(1):
+                matrix = self._arrays.block(block, gradient)
+                matrix -= factors @ np.stack([self._means[block.right], right])
+
+    def step(self, step: Array) -> None:
+        """In place, from centred coordinates to the model's."""
+        if len(self._rows):
+            step[self._biases] -= self._transposed @ step[self._weights]
+        for block in self._blocks:
+            matrix = self._arrays.block(block, step)
+            with blas_threads(1):
+                step[self._position[block.left]] -= matrix @ self._means[block.right]
+                step[self._position[block.right]] -= self._means[block.left] @ matrix
+
+    def project(self, values: Array) -> None:
+        """Where a bound cuts a weight's step short, the biases give back their part of it."""
+        if not self._map.bounds_weights:
+            self._map.project(values)
+            return
+        cut = np.zeros_like(values)
+        cut[self._weights] = -values[self._weights]
+        self._map.project(values)
+        cut[self._weights] += values[self._weights]
+        self.step(cut)
+        values[self._biases] += cut[self._biases]
