@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from functools import wraps
 from inspect import signature
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
 
 from pgmbm.infer import expectations, likelihood, minimisation, prediction, states
 from pgmbm.infer.cluster import Executor
@@ -26,6 +26,7 @@ from pgmbm.tables.encoding.rows import unit_rows
 from pgmbm.tables.evidence import encode_evidence
 from pgmbm.tables.matrices import values_of
 from pgmbm.train.history import History
+from pgmbm.train.objective import Schedule
 from pgmbm.train.options import Training
 
 Evidence: TypeAlias = Mapping[Any, Any] | None
@@ -76,10 +77,10 @@ def compile(
     return Program(model, runtime)
 
 
-def _query(
+def _with_hints(
     function: Callable[Concatenate["Program", P], T],
 ) -> Callable[Concatenate["Program", P], T]:
-    """Hold BLAS to the program's threads, and make a wrong keyword a `PgmbmError` with a hint."""
+    """Make a wrong keyword a `PgmbmError` that suggests the right one."""
     known, shared = list(signature(function).parameters)[1:], vars(Effort())
 
     @wraps(function)
@@ -88,10 +89,22 @@ def _query(
             if name in shared and name not in known:
                 raise no_effect(name, f"on {function.__name__}", [k for k in known if k in shared])
             one_of("argument", name, known)
+        return function(program, *arguments, **keywords)
+
+    return checked
+
+
+def _query(
+    function: Callable[Concatenate["Program", P], T],
+) -> Callable[Concatenate["Program", P], T]:
+    """Hold BLAS to the program's threads, and give hints."""
+
+    @wraps(function)
+    def held(program: "Program", /, *arguments: P.args, **keywords: P.kwargs) -> T:
         with program._runtime.blas_threads():
             return function(program, *arguments, **keywords)
 
-    return checked
+    return _with_hints(held)
 
 
 class Program:
@@ -132,10 +145,40 @@ class Program:
         """An immutable snapshot, with the current weights."""
         return self._model
 
+    @_with_hints
     def fit(
         self,
         X: Any,
         *,
+        method: str | Mapping[str, Any] | Callable[..., tuple[Array, Array]] = "cd",
+        epochs: int = 10,
+        batch_size: int | Literal["all"] | None = None,
+        learning_rate: Schedule | None = None,
+        momentum: Schedule | None = None,
+        weight_decay: float = 0.0002,
+        bias_decay: float | None = None,
+        k: Schedule = 1,
+        chains: int | None = None,
+        clamped_sweeps: int = 10,
+        temperatures: int | list[float] | None = None,
+        optimizer: Literal["momentum", "adam", "lbfgs"] = "momentum",
+        center: bool = False,
+        average: float | None = None,
+        tolerance: float | None = None,
+        seconds: float | None = None,
+        patience: int | None = None,
+        validate_every: int | None = None,
+        prune: Mapping[str, Any] | None = None,
+        rewire: Mapping[str, Any] | None = None,
+        data_biases: bool = False,
+        sigma: Literal["fixed", "data", "learn"] = "fixed",
+        binarize: Literal["sample"] | None = None,
+        standardize: bool = False,
+        weight_bound: float | None = None,
+        bias_bound: float | None = None,
+        coupling_bound: float | None = None,
+        parts: int | None = None,
+        combine_every: int | None = None,
         rng: Seed = None,
         valid: Any = None,
         sample_weight: Any = None,
@@ -143,15 +186,100 @@ class Program:
         resume: bool = False,
         progress: bool | None = None,
         executor: "Executor | None" = None,
-        **options: Any,
     ) -> History:
-        """Train from the current weights, in place. See docs/training.md for the options.
+        """Train from the current weights, in place. docs/training.md has the details.
 
-        With `parts`, it runs on `executor`, or on the program's own. See docs/cluster.md.
+        An option that the method or the optimizer would ignore is refused.
+
+        Parameters
+        ----------
+        X
+            (rows, observed units): an array, a sparse matrix, a memory map or a data frame, or
+            with `parts` a Dask array. NaN is a missing value.
+        method
+            "cd", "mean_cd", "pcd", "tempering", "annealing" or "exact"; {name: options}; or a
+            sampler, such as a `SamplerSource`.
+        epochs
+            Passes over the rows.
+        batch_size
+            Rows in a step, or "all". By default 100, and all for "exact" and "annealing".
+        learning_rate, momentum
+            By default 0.05 and 0.5, and for "adam" 0.003 and 0.9. These and `k` may be schedules:
+            {"start": a, "end": b}, {first epoch: value}, a list, or a function of the epoch.
+        weight_decay, bias_decay
+            The L2 penalty. The second is for biases and log sigmas, and defaults to the first.
+        k
+            Sweeps of the free chains in a step.
+        chains
+            Persistent chains for "pcd", by default one a row of the batch. Ladders for
+            "tempering", by default 32.
+        clamped_sweeps
+            Sweeps for hidden units and missing values whose means have no closed form.
+        temperatures
+            For "tempering" and "annealing": how many, or a list whose lowest is 1.
+        optimizer
+            "momentum", "adam", or for "exact" also "lbfgs".
+        center
+            Follow the centred gradient.
+        average
+            Keep the mean of the weights over about this last fraction of the steps.
+        tolerance
+            Stop after an epoch whose last gradient is below this everywhere.
+        seconds
+            Stop after this long.
+        patience, validate_every
+            Stop after this many scores of `valid` without a gain, and keep the best weights; and
+            the epochs between two scores.
+        prune
+            {"n_weights": n, "fraction": 0.2, "rounds": 50}: train and prune in turn, down to n.
+        rewire
+            {"fraction": 0.1, "every": 1, "until": 0.7}: move weights, and keep their number.
+        data_biases
+            First set the discrete visible units' biases to their base rates.
+        sigma
+            The visible Gaussians' sigmas: "fixed", set from the "data", or "learn".
+        binarize
+            "sample" draws two-state units from grey levels, afresh for each batch.
+        standardize
+            Train on Gaussian columns of mean 0 and deviation 1, and convert the model back.
+        weight_bound, bias_bound
+            The largest magnitudes allowed.
+        coupling_bound
+            A bound, below 1, on the largest eigenvalue of the couplings between Gaussians.
+        parts, combine_every
+            Split the rows and chains this many ways, and average the parts after at most this
+            many steps, by default 100. See docs/cluster.md.
+        rng
+            A seed or a numpy Generator.
+        valid
+            (rows, observed units), held out and scored during the run.
+        sample_weight
+            (rows,) weights of 0 or more.
+        checkpoint, resume
+            A file in which to keep the run's state, and whether to go on from it.
+        progress
+            Whether to show a bar. By default only on a terminal.
+        executor
+            Workers for the `parts`, in place of `compile`'s.
+
+        Returns
+        -------
+        History
+            An `Epoch` for each, and why the run ended.
+
+        Examples
+        --------
+        >>> import pgmbm
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 0.0}))
+        >>> history = program.fit([[1, 1], [0, 0]], method="pcd", epochs=50, rng=0)
+        >>> len(history), history.stopped_by
+        (50, 'epochs')
+        >>> program.model.terms()["a", "b"] > 0
+        True
         """
-        for name in options:
-            one_of("option", name, [field.name for field in fields(Training)])
-        chosen, runtime = Training(**options), self._on(executor)
+        given = locals()
+        chosen = Training(**{option.name: given[option.name] for option in fields(Training)})
+        runtime = self._on(executor)
         if chosen.parts is None:
             if executor is not None:
                 raise InvalidValueError("executor has no effect without parts; give parts too")

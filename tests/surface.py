@@ -30,7 +30,6 @@ from pgmbm.tables.datasets import DATASETS, noisy_letters
 from pgmbm.tables.encoding.table import Encoding
 from pgmbm.tables.read_options import DATA_FORMATS
 from pgmbm.train.history import Epoch, History, MomentCheck
-from pgmbm.train.options import Training
 
 LISTING = Path(__file__).parents[1] / "docs/api.txt"
 
@@ -125,7 +124,6 @@ def _members(name, kind, listed=()):
 
 def _keywords():
     for name, defaults in {
-        "Program.fit": {field.name: field.default for field in dataclasses.fields(Training)},
         "AnnealingSampler.sample": dimod.AnnealingSampler._sample.__kwdefaults__,
         "the data set letters": noisy_letters.__kwdefaults__,
     }.items():

@@ -10,58 +10,8 @@ import pytest
 import pgmbm
 from pgmbm import PgmbmError
 from pgmbm.infer.ais import AIS
-from pgmbm.interop.sklearn import BoltzmannClassifier
-from pgmbm.train.options import Method
 
 ROWS = np.random.default_rng(0).integers(2, size=(12, 3))
-OPTIONS = {"k": 3, "chains": 5, "temperatures": 5, "clamped_sweeps": 3}
-OPTIONS |= {"learning_rate": 0.2, "momentum": 0.1}
-
-
-def uniform_sampler(model, rng):
-    return rng.integers(2, size=(4, model.n_units)), np.full(4, 0.25)
-
-
-def trained(**options):
-    """A deep model, so that the clamped phase is sampled too."""
-    hidden = dict.fromkeys("gh", pgmbm.Unit("binary", role="hidden"))
-    terms = {(0, "g"): 1, (1, "g"): -1, (2, "h"): 1, ("g", "h"): 1}
-    program = pgmbm.compile(pgmbm.Model.from_terms(terms, units=hidden), backend="scipy")
-    program.fit(ROWS, epochs=2, rng=0, **options)
-    return program.model
-
-
-@pytest.mark.parametrize("name", OPTIONS)
-@pytest.mark.parametrize(
-    "how",
-    [
-        *({"method": method} for method in (*Method.__args__, uniform_sampler)),
-        {"method": "exact", "optimizer": "lbfgs"},
-    ],
-    ids=lambda how: "-".join(getattr(value, "__name__", value) for value in how.values()),
-)
-def test_a_training_option_is_refused_just_where_it_would_change_nothing(how, name, monkeypatch):
-    changed = how | {name: OPTIONS[name]}
-    with monkeypatch.context() as patch:
-        patch.setattr("pgmbm.train.options.ignored", lambda _: {})
-        has_effect = trained(**changed) != trained(**how)
-    if has_effect:
-        assert trained(**changed) != trained(**how)
-    else:
-        with pytest.raises(PgmbmError, match=f"{name} has no effect with"):
-            trained(**changed)
-
-
-def test_a_spec_refuses_it_too():
-    spec = {"model": {"terms": [{"units": ["a"]}]}, "train": {"temperatures": 5}}
-    with pytest.raises(PgmbmError, match="train: temperatures has no effect with method 'cd'"):
-        pgmbm.run(spec)
-
-
-def test_an_estimators_own_choices_are_not_held_against_the_user():
-    options = {"optimizer": "lbfgs", "center": False, "batch_size": "all"}
-    classifier = BoltzmannClassifier(2, backend="scipy", train_options=options, random_state=0)
-    assert classifier.fit(ROWS, ROWS[:, 0]).score(ROWS, ROWS[:, 0]) == 1
 
 
 @pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")

@@ -11,7 +11,7 @@ from pgmbm.infer.method import Effort, Exact, Method, Question, effort_of, no_ef
 from pgmbm.infer.query import Query, tempered
 from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.tempering import ParallelTempering
-from pgmbm.ir.arguments import Seed, generator, mapping
+from pgmbm.ir.arguments import Seed, generator, name_and_options
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 
@@ -85,10 +85,4 @@ def _spelt_out(method: MethodLike) -> tuple[str, dict[str, Any]]:
         if METHODS.get(method.name) is not type(method):
             raise InvalidValueError(f"{type(method).__name__} is not registered in METHODS")
         method = {method.name: vars(method)}
-    if isinstance(method, str):
-        return method, {}
-    if not isinstance(method, Mapping) or len(method) != 1:
-        raise InvalidValueError(f"method must be a name or {{name: options}}, not {method!r}")
-    ((name, options),) = method.items()
-    options = mapping(f"the options of {name}", options)
-    return name, {key: value for key, value in options.items() if value is not None}
+    return name_and_options("method", method)

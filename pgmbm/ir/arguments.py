@@ -58,6 +58,17 @@ def mapping(name: str, value: object) -> Mapping[Any, Any]:
     return {} if value is None else value
 
 
+def name_and_options(what: str, value: object) -> tuple[str, dict[str, Any]]:
+    """Of a name, or {name: {option: value}}. An option of None is left out."""
+    if isinstance(value, str):
+        return value, {}
+    if not isinstance(value, Mapping) or len(value) != 1:
+        raise InvalidValueError(f"{what} must be a name or {{name: options}}, not {value!r}")
+    ((name, options),) = value.items()
+    options = mapping(f"the options of {name}", options)
+    return name, {key: item for key, item in options.items() if item is not None}
+
+
 def as_path(value: object) -> Path:
     """A path that the system can look up, whether or not anything is there."""
     if not isinstance(value, str | PathLike) or "\0" in str(value):

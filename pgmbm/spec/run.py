@@ -217,8 +217,9 @@ def _train(
     options, units = dataclasses.asdict(parsed.spec.train), program.model.units
     with parsed.at("train"):
         rows = _required(data, "train")
-    table = rows.fixed(rng) if options["method"] == "exact" else rows.table
-    if rows.source.binarize == "sample" and options["method"] != "exact":
+    is_exact = parsed.spec.train.objective().is_exact
+    table = rows.fixed(rng) if is_exact else rows.table
+    if rows.source.binarize == "sample" and not is_exact:
         options["binarize"] = "sample"
     with parsed.at("data", "train"):
         values = (

@@ -4,6 +4,7 @@ The options of passes, training, inference and reading are those of their own da
 """
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import fields
 from functools import cache, partial
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, get_args, get_type_hints
@@ -27,6 +28,7 @@ from pgmbm.ir.units import Unit, types_by_name
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.passes.registry import PASSES
 from pgmbm.tables.read_options import ReadOptions
+from pgmbm.train import METHODS as TRAINING_METHODS
 from pgmbm.train.options import Training, ignored, with_ignored_reset
 
 Count: TypeAlias = Annotated[int, Field(ge=1)]
@@ -346,6 +348,12 @@ class Queried(Evaluation):
         return self.model_dump(include={"method", "temperature"}) | self._effort()
 
 
+def _spellings(methods: Iterable[str]) -> list[dict[str, Any]]:
+    """In JSON Schema: one of these names, or {name: options}."""
+    names = {"enum": list(methods)}
+    return [names, {"type": "object", "propertyNames": names, "maxProperties": 1}]
+
+
 def _queried(question: Question) -> Any:
     """A base class with a key for each option of `Effort` that a method for this question has."""
     used = {
@@ -354,8 +362,7 @@ def _queried(question: Question) -> Any:
     keys = {name: key for name, key in keys_of(Effort).items() if name in used}
 
     def describe(schema: dict[str, Any]) -> None:
-        names = {"enum": names_for(question)}
-        schema["anyOf"] = [names, {"type": "object", "propertyNames": names, "maxProperties": 1}]
+        schema["anyOf"] = _spellings(names_for(question))
 
     method = Field(
         default="auto", description="A name, or {name: options}.", json_schema_extra=describe
@@ -498,6 +505,17 @@ def chosen(step: BaseModel) -> Any:
     return getattr(step, next(iter(step.model_fields_set)))
 
 
+class _ListsMethods:
+    """Has the JSON Schema of `train` name the training methods that are registered."""
+
+    @staticmethod
+    def __get_pydantic_json_schema__(core: Any, handler: Any) -> Any:
+        schema = handler(core)
+        method = handler.resolve_ref_schema(schema)["properties"]["method"]
+        method["anyOf"] = _spellings(TRAINING_METHODS)
+        return schema
+
+
 def spec_type() -> type[Spec]:
     """`Spec`, with the passes that are registered now."""
     return _spec_type(tuple(PASSES.items()))
@@ -511,7 +529,7 @@ def _spec_type(passes: tuple[tuple[str, type], ...]) -> type[Spec]:
         __doc__=Spec.__doc__,
         passes=(_steps("pass", dict(passes)), []),
         budget=(_checked(Budget) | None, None),
-        train=(_checked(Training) | None, None),
+        train=(Annotated[_checked(Training), _ListsMethods] | None, None),
         evaluate=(_steps("evaluation", EVALUATIONS), []),
     )
 

@@ -24,7 +24,7 @@ from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.rows import named_after, unit_rows
 from pgmbm.tables.evidence import Given, encode_evidence
 from pgmbm.tables.matrices import Encoded, log_factor_of, values_of
-from pgmbm.train.fitting import train
+from pgmbm.train.fit import train
 from pgmbm.train.history import History
 from pgmbm.train.options import Training
 

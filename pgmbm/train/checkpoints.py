@@ -85,7 +85,9 @@ class Checkpoint:
     def _ciphered(self, state: State, nonce: str) -> State:
         """Encrypts, and decrypts. Each array has its own key, or the XOR of two would be open."""
         return {
-            part: {n: _xor_with_stream(a, f"{self._key} {nonce} {part}/{n}") for n, a in held.items()}
+            part: {
+                n: _xor_with_stream(a, f"{self._key} {nonce} {part}/{n}") for n, a in held.items()
+            }
             for part, held in state.items()
         }
 
@@ -204,7 +206,9 @@ def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
 def run_identity(options: Training, *tables: Any) -> dict[str, Any]:
     """`tables` are the `_TABLES`. An option that is off is left out, so that more may be added."""
     settings = {name: value for name, value in vars(options).items() if value is not False}
-    digests = {n: digest(table) for n, table in zip(_TABLES, tables, strict=True) if table is not None}
+    digests = {
+        n: digest(table) for n, table in zip(_TABLES, tables, strict=True) if table is not None
+    }
     return {"train": settings, **digests}
 
 

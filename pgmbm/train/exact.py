@@ -113,7 +113,9 @@ class ExactLikelihood(Objective):
 
     def _free(self, parameters: Array, batch: Batch) -> _Phase:
         if not len(self.job.model.units.inputs):
-            return _solve(self._free_engine, parameters, np.empty((1, 0)), batch.weights.sum()[None])
+            return _solve(
+                self._free_engine, parameters, np.empty((1, 0)), batch.weights.sum()[None]
+            )
         inputs = self._inputs[:] if self._is_whole else self._inputs[batch.indices]
         return _solve(self._free_engine, parameters, inputs, batch.weights)
 
@@ -274,7 +276,9 @@ def _unbounded(model: Model, moments: Array) -> Array:
     return np.flatnonzero(found)
 
 
-def _joint_frequencies(model: Model, moments: dict[int, Array], index: Array, is_spin: Array) -> Array:
+def _joint_frequencies(
+    model: Model, moments: dict[int, Array], index: Array, is_spin: Array
+) -> Array:
     """(products, 2^order): how often the slots of each product take each joint state.
 
     A state's indicator is a sum of products of those slots. Its entry is NaN if one of them is not

@@ -91,7 +91,9 @@ class Learner:
         return step, gradient
 
     def _gradient(self, step: Step, values: Array) -> Gradient:
-        vector, likelihood = self.objective.gradient(self.map.parameters(values), step.batch, step.k)
+        vector, likelihood = self.objective.gradient(
+            self.map.parameters(values), step.batch, step.k
+        )
         return Gradient(self.map.gradient(values, vector), likelihood)
 
     def _repeats(self, k: int) -> int:

@@ -174,7 +174,9 @@ def _on_worker(
     arrays = backends.arrays_of(part.runtime.backend)
     with arrays.within_memory(), np.errstate(over="ignore", invalid="ignore"):
         if part.learner is None or not state:
-            part.learner = Learner(Job(part.model, rows.loaded, part.options, part.runtime, building))
+            part.learner = Learner(
+                Job(part.model, rows.loaded, part.options, part.runtime, building)
+            )
         part.learner.job.rng.bit_generator.state = stepping.bit_generator.state
         if state:
             part.learner.objective.restore(state)

@@ -50,7 +50,7 @@ class MonteCarlo(Objective):
         else:
             self.clamped = self.free.for_fewer(lower(model, observed, layout))
         self.backend, self.arrays = self.free.name, self.free.arrays
-        self.momentum_step = self.free.momentum_step  # type: ignore[assignment]
+        self.momentum_step = self.free.momentum_step
         self._observed, self.rows_in_place = arrays.put(observed), arrays.in_place(job.rows)
         self._require_room(job.batch_size, "lower batch_size")
         self.positive = self.clamped.chains(job.batch_size, job.rng)

@@ -165,10 +165,10 @@ class Training:
 
     def objective(self) -> Objective:
         """A new one, of `method` and with its options, that is yet to be started."""
-        kind, own = OutsideSampler, {}
-        if not callable(self.method):
-            name, own = name_and_options("method", self.method)
-            kind = cast(Any, METHODS[name])
+        if callable(self.method):
+            return OutsideSampler(clamped_sweeps=self.clamped_sweeps)
+        name, own = name_and_options("method", self.method)
+        kind = METHODS[name]
         given = {name: getattr(self, name) for name in _OF_METHODS if name in kind.options()}
         return kind(**{name: value for name, value in given.items() if value is not None}, **own)
 

@@ -12,6 +12,7 @@ from pgmbm.backends.cuda import device
 from pgmbm.backends.cuda.device import current
 from pgmbm.ir.parameters import parameters
 from pgmbm.lower.plan import lower
+from pgmbm.train.objective import Gradient
 from tests.emulator.arrays import memory
 from tests.machines import mixed
 from tests.strategies import random_states
@@ -118,13 +119,13 @@ def test_optimisers_on_the_card_take_the_hosts_steps(name, options, monkeypatch)
     rows = random_states(model, np.random.default_rng(0), 60)[:, model.units.observed]
 
     def gradient(self, at, batch, k):
-        made_up = np.random.default_rng(batch.pick).normal(scale=0.1, size=len(at))
-        return self.arrays.put(made_up.astype(np.float32))
+        made_up = np.random.default_rng(batch.indices).normal(scale=0.1, size=len(at))
+        return Gradient(self.arrays.put(made_up.astype(np.float32)))
 
-    estimator = "pgmbm.train.free_phases.ContrastiveDivergence"
-    monkeypatch.setattr(f"{estimator}.gradient", gradient)
-    monkeypatch.setattr(f"{estimator}.clamped_means", lambda _: np.full(model.units.n_slots, 0.4))
-    monkeypatch.setattr(f"{estimator}.room_to_repeat", lambda *_: 0)
+    objective = "pgmbm.train.contrastive_divergence.CD"
+    monkeypatch.setattr(f"{objective}.gradient", gradient)
+    monkeypatch.setattr(f"{objective}.clamped_means", lambda _: np.full(model.units.n_slots, 0.4))
+    monkeypatch.setattr(f"{objective}.repeats_allowed", lambda *_: 0)
     on_card, on_host = (trained(rows, model, name, **options) for name in ("cuda", "scipy"))
     assert on_card == pytest.approx(on_host, abs=1e-5)
 

@@ -214,7 +214,7 @@ def test_steps_on_the_card_equal_steps_from_python(options, monkeypatch):
         two_layers.TwoLayers, "run", lambda *a: (n_steps.append(len(a[1]) // 20), run(*a))
     )
     for most in (3, 0):
-        monkeypatch.setattr("pgmbm.train.monte_carlo._MOST_REPEATS", most)
+        monkeypatch.setattr("pgmbm.train.contrastive_divergence.CD.MAX_REPEATS", most)
         program = pgmbm.compile(model, backend="cuda")
         program.fit(rows, epochs=2, batch_size=20, rng=0, **options)
         found.append(parameters(program.model))

@@ -8,7 +8,7 @@ import pytest
 import pgmbm
 from pgmbm.backends.numba import fields, gradient
 from pgmbm.backends.numba.kernels import NumbaKernels
-from pgmbm.train import monte_carlo
+from pgmbm.train.contrastive_divergence import CD
 from tests.machines import crowded
 from tests.strategies import random_states
 
@@ -21,7 +21,7 @@ def trained(model, monkeypatch, most, **options):
     rows = random_states(model, np.random.default_rng(1), 530)[:, model.units.observed]
     program, repeats, repeat = pgmbm.compile(model, backend="numba"), [], NumbaKernels.repeat
     with monkeypatch.context() as patch:
-        patch.setattr(monte_carlo, "_MOST_REPEATS", most)
+        patch.setattr(CD, "MAX_REPEATS", most)
         patch.setattr(NumbaKernels, "repeat", lambda *a: (repeats.extend(a[1]), repeat(*a)))
         history = program.fit(rows.astype(np.uint8), epochs=2, batch_size=40, rng=0, **options)
     return program.model, [replace(epoch, seconds=0) for epoch in history.epochs], len(repeats)

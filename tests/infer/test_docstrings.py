@@ -8,7 +8,7 @@ import pytest
 import pgmbm
 from tests import surface
 
-OWNERS = ("pgmbm.program", "pgmbm.infer", "pgmbm.spec")
+OWNERS = ("pgmbm.program", "pgmbm.infer", "pgmbm.spec", "pgmbm.train")
 PUBLIC = [*(getattr(pgmbm, name) for name in pgmbm.__all__), *surface.RESULTS]
 MODULES = {m for each in PUBLIC if (m := getattr(each, "__module__", "")).startswith(OWNERS)}
 

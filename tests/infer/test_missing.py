@@ -15,8 +15,8 @@ from pgmbm.infer.runtime import Runtime
 from pgmbm.ir import reference
 from pgmbm.ir.parameters import parameters
 from pgmbm.ir.units import Role
-from pgmbm.train.estimator import Batch, Job
-from pgmbm.train.free_phases import Annealed, ContrastiveDivergence, Persistent, Tempered
+from pgmbm.train import METHODS
+from pgmbm.train.objective import Batch, Job
 from pgmbm.train.options import Training
 from tests.machines import mixed
 from tests.strategies import models, random_states, seeds
@@ -169,17 +169,20 @@ def test_chains_that_disagree_are_reported():
 
 
 @on_each_backend
-@pytest.mark.parametrize("kind", [ContrastiveDivergence, Persistent, Tempered, Annealed])
+@pytest.mark.parametrize("kind", ["cd", "pcd", "tempering", "annealing"])
 def test_the_gradient_is_that_of_the_given_cells(backend, kind):
     model, rows = mixed(), GAPPY.repeat(300, axis=0)
     free = reference.enumerate_states(model).moments()
     expected = np.mean([each.moments() for each in enumerated(model, GAPPY)], axis=0) - free
-    temperatures = [2] + [1] * (kind is Annealed) * 9 + [1]
-    options = Training(method="tempering", batch_size="all", chains=4000, temperatures=temperatures)
-    estimator = kind(Job(model, rows, options, Runtime(backend, 1), np.random.default_rng(0)))
+    temperatures = [2] + [1] * (kind == "annealing") * 9 + [1]
+    own = {"chains": 4000, "temperatures": temperatures}
+    own = {name: value for name, value in own.items() if name in METHODS[kind].options()}
+    options = Training(method=kind, batch_size="all", **own)
+    objective = options.objective()
+    objective.start(Job(model, rows, options, Runtime(backend, 1), np.random.default_rng(0)))
     batch = Batch(np.arange(len(rows)), np.full(len(rows), 1 / len(rows)))
     assert np.abs(expected).max() > 0.4
-    found = estimator.arrays.get(estimator.slope(parameters(model), batch, 12).gradient)
+    found = objective.arrays.get(objective.gradient(parameters(model), batch, 12).vector)
     assert found[:-2] == pytest.approx(expected[:-2], abs=0.09)
     assert found[-2:] == pytest.approx(expected[-2:], abs=0.3)
 

@@ -16,9 +16,9 @@ import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning
 from pgmbm.cli import app
 from pgmbm.infer.cluster import crew, executors, in_order, tasks, worker
+from tests.infer.cluster.test_executors import bits, glassy
 from tests.machines import torus
-from tests.test_executors import bits, glassy
-from tests.test_parts import CASES, ROWS, trained
+from tests.train.test_local_sgd import CASES, ROWS, trained
 
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.filterwarnings("ignore:.*trusted")

@@ -214,7 +214,7 @@ def test_a_damaged_checkpoint_is_refused(tmp_path):
 
 def test_a_checkpoint_of_format_1_goes_on(tmp_path):
     """The fixture is this run after 3 epochs."""
-    path = shutil.copy(Path(__file__).parent / "fixtures" / "checkpoint_format_1.npz", tmp_path)
+    path = shutil.copy(Path(__file__).parents[1] / "fixtures" / "checkpoint_format_1.npz", tmp_path)
     rows = [[1, 0, 2], [-1, 1, 0], [1, 1, 1]]
     options = {"method": "pcd", "optimizer": "adam", "center": True, "average": 0.5, "epochs": 6}
     resumed, unbroken = (pgmbm.compile(mixed(gaussian=False), backend="scipy") for _ in range(2))

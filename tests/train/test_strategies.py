@@ -11,7 +11,7 @@ import pgmbm
 from pgmbm import Model, PgmbmError, PgmbmWarning, Unit, passes
 from pgmbm.ir import reference
 from pgmbm.ir.parameters import mean_statistics, parameters, with_parameters
-from pgmbm.train import centring, loop
+from pgmbm.train import loop, parameter_map
 from pgmbm.train.rewiring import carried_over
 from tests.machines import mixed, prototypes
 
@@ -291,7 +291,9 @@ def test_dense_blocks_are_centred_as_any_other_weights_are(options, monkeypatch)
     rows, found = np.random.default_rng(0).random((60, 100)) < 0.3, []
     for plainly in (False, True):
         if plainly:
-            monkeypatch.setattr(centring, "find_blocks", lambda p, _: ((), np.zeros(len(p), bool)))
+            monkeypatch.setattr(
+                parameter_map, "find_blocks", lambda p, _: ((), np.zeros(len(p), bool))
+            )
         program = pgmbm.compile(model, backend="scipy")
         program.fit(rows, center=True, epochs=1, batch_size=20, rng=0, **options)
         found.append(parameters(program.model))

@@ -11,9 +11,9 @@ from pgmbm import Model, PgmbmError, Unit, passes
 from pgmbm.backends import BACKENDS
 from pgmbm.ir import reference
 from pgmbm.ir.parameters import parameters, with_parameters
-from pgmbm.train.coordinates import Coordinates
 from pgmbm.train.options import Training
-from pgmbm.train.standardising import Scaling, rescaled
+from pgmbm.train.parameter_map import ParameterMap
+from pgmbm.train.preparation import Scaling, rescaled
 from tests.machines import mixed, prototypes
 from tests.strategies import models, random_states, seeds
 
@@ -33,18 +33,18 @@ def test_the_gradient_of_enumerated_statistics_matches_finite_differences(model,
     assume(len(parameters(model)))
     row = random_states(model, np.random.default_rng(seed))[0, model.units.observed]
     deviations = np.ones(len(model.units.gaussians))
-    coordinates = Coordinates(model, Training(sigma="learn"), deviations)
+    mapping = ParameterMap(model, Training(sigma="learn"), deviations)
 
     def log_likelihood(values):
-        return enumerated(with_parameters(model, coordinates.parameters(values)), row)[0]
+        return enumerated(with_parameters(model, mapping.parameters(values)), row)[0]
 
-    values = coordinates.values
-    assert coordinates.parameters(values) == pytest.approx(parameters(model))
+    values = mapping.values
+    assert mapping.parameters(values) == pytest.approx(parameters(model))
     expected = [
         (log_likelihood(values + step) - log_likelihood(values - step)) / 2e-6
         for step in 1e-6 * np.eye(len(values))
     ]
-    found = coordinates.gradient(values, enumerated(model, row)[1])
+    found = mapping.gradient(values, enumerated(model, row)[1])
     assert found == pytest.approx(expected, abs=1e-5)
 
 

@@ -12,12 +12,12 @@ from pgmbm.ir.errors import DivergenceError
 from pgmbm.ir.parameters import mean_statistics, parameters, with_parameters
 from pgmbm.ir.reference import enumerate_states
 from pgmbm.ir.units import Role
-from pgmbm.train.coordinates import Coordinates
-from pgmbm.train.fitting import _unwired_hidden_unit
 from pgmbm.train.options import Training
+from pgmbm.train.parameter_map import ParameterMap
+from pgmbm.train.preparation import require_trainable
 from tests.strategies import DISCRETE, models, random_states, seeds
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 ROLES = ("visible", "hidden", "input")
 LBFGS = {"optimizer": "lbfgs", "epochs": 300}
 PLAIN_STEP = {"epochs": 1, "momentum": 0, "weight_decay": 0}
@@ -87,7 +87,10 @@ def mixed_model():
 @few_rows
 @given(models(roles=ROLES, min_units=2, hard_zeros=True), seeds)
 def test_the_gradient_is_that_of_the_brute_force_likelihood(model, seed):
-    assume(_unwired_hidden_unit(model) is None)
+    try:
+        require_trainable(model)
+    except PgmbmError:
+        assume(False)
     rng, rate = np.random.default_rng(seed), 1e-4
     rows = possible_rows(model, rng, 4)
     options = {"learning_rate": rate, "sigma": "learn", **PLAIN_STEP}
@@ -99,7 +102,7 @@ def test_the_gradient_is_that_of_the_brute_force_likelihood(model, seed):
 
     is_seen = model.units.role[model.units.gaussians] == Role.VISIBLE
     before, after = (
-        Coordinates(m, Training(sigma="learn"), 1e-9 * is_seen) for m in (start, trained)
+        ParameterMap(m, Training(sigma="learn"), 1e-9 * is_seen) for m in (start, trained)
     )
     direction = rng.normal(size=len(before.values))
     direction[before.fixed] = 0

@@ -1,4 +1,4 @@
-"""Training in parts. Worker processes of Dask are in test_dask.py."""
+"""Training in parts. Worker processes of Dask are in infer/cluster/test_dask.py."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -11,13 +11,13 @@ from scipy import sparse
 import pgmbm
 from pgmbm import PgmbmError
 from pgmbm.infer.cluster import Crew, crew
+from pgmbm.infer.cluster.shards import owners
 from pgmbm.ir.parameters import parameters
 from pgmbm.train.options import Training
-from pgmbm.train.shards import owners
+from tests.infer.cluster.test_executors import Counting, glassy
 from tests.machines import mixed, prototypes
 from tests.strategies import random_states
-from tests.test_checkpoints import interrupt_after
-from tests.test_executors import Counting, glassy
+from tests.train.test_checkpoints import interrupt_after
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
