@@ -523,13 +523,14 @@ def spec_type() -> type[Spec]:
 
 @cache
 def _spec_type(passes: tuple[tuple[str, type], ...]) -> type[Spec]:
+    training: Any = Annotated[_checked(Training), _ListsMethods]
     return create_model(
         "Spec",
         __base__=Spec,
         __doc__=Spec.__doc__,
         passes=(_steps("pass", dict(passes)), []),
         budget=(_checked(Budget) | None, None),
-        train=(Annotated[_checked(Training), _ListsMethods] | None, None),
+        train=(training | None, None),
         evaluate=(_steps("evaluation", EVALUATIONS), []),
     )
 

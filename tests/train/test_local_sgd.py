@@ -240,6 +240,18 @@ def test_a_mapped_file_is_standardised_on_the_worker_and_must_be_there(tmp_path)
                 trained(**case, executor=pool)
 
 
+@pytest.mark.usefixtures("all_is_large")
+def test_the_workers_of_a_spec_read_its_file(tmp_path):
+    rows = np.random.default_rng(0).integers(2, size=(2000, 200)).astype(np.uint8)
+    np.save(path := tmp_path / "rows.npy", rows)
+    units = {"v": {}, "h": {"role": "hidden", "size": 2}}
+    spec = {"backend": "scipy", "data": {"train": {"path": str(path)}}, "passes": ["dense"]}
+    spec |= {"model": {"units": units}, "train": {"epochs": 1, "batch_size": 1000, "parts": 2}}
+    with Counting(2) as pool:
+        assert pgmbm.run(spec, executor=pool).model == pgmbm.run(spec).model
+    assert 0 < sum(map(len, pool.messages)) < rows.nbytes / 2
+
+
 def test_a_dask_array_is_read_by_the_workers():
     array = pytest.importorskip("dask.array")
     lazy = array.random.default_rng(0).random((1000, 200), chunks=(300, 150)) < 0.3
