@@ -9,7 +9,7 @@ import pytest
 
 import pgmbm
 from pgmbm import PgmbmError
-from pgmbm.infer.ais import AIS
+from pgmbm.infer.ais_methods import AIS
 
 ROWS = np.random.default_rng(0).integers(2, size=(12, 3))
 

@@ -149,13 +149,13 @@ def thermo(
     ] = "1",
     scheduler: Scheduler = None,
 ) -> Answer:
-    """Free energy, energy, entropy and heat capacity against temperature."""
+    """Free energy, energy, entropy, heat capacity and spins' order against temperature."""
     with loaded.program_on(scheduler, sampling) as program:
         found = program.thermodynamics(
             _temperatures(temperatures), given.values(program.model), **sampling.keywords(loaded)
         )
-    names = ("free_energy", "energy", "entropy", "heat_capacity")
-    curves, is_exact = {name: getattr(found, name) for name in names}, found.energy.exact
+    names = ("free_energy", "energy", "entropy", "heat_capacity", "magnetisation", "overlap")
+    curves = {name: curve for name in names if (curve := getattr(found, name))}
     content = {
         "temperatures": found.temperatures,
         **{name: curve.value for name, curve in curves.items()},
@@ -164,12 +164,12 @@ def thermo(
     }
     columns = [
         [
-            cell(v) + ("" if is_exact else f" +/- {e:.2g}")
+            cell(v) + ("" if c.exact else f" +/- {e:.2g}")
             for v, e in zip(c.value, c.stderr, strict=True)
         ]
         for c in curves.values()
     ]
-    rows = [("temperature", *names), *zip(found.temperatures, *columns, strict=True)]
+    rows = [("temperature", *curves), *zip(found.temperatures, *columns, strict=True)]
     return Answer(content, f"{table(rows)}\n({found.energy.method})")
 
 

@@ -18,13 +18,12 @@ from pgmbm.infer.importance import (
     Importance,
     Proposal,
     from_bounds,
-    given_row,
     proposal_for,
 )
 from pgmbm.infer.intervals import slack
 from pgmbm.infer.method import effort_of
 from pgmbm.infer.minibucket import NO_UNITS, NO_VALUES, WORK_SECONDS, Meter, bracket
-from pgmbm.infer.query import Query
+from pgmbm.infer.query import Query, given_row
 from pgmbm.infer.simplification import simplified
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
@@ -66,7 +65,9 @@ def log_z(query: Query) -> Estimate[Array]:
         if lead > 3 or (lead > -3 and chained.warnings and drawn.stderr < chained.stderr):
             return drawn
     lower, upper = np.array(proposal.bounds())[:, None]
-    return replace(chained, value=chained.value.clip(lower, upper)).within(lower, upper)
+    return chained.within(
+        lower if chained.lower is None else np.maximum(lower, chained.lower), upper
+    )
 
 
 def log_sums(query: Query, clamped: Array, rows: Rows, what: str) -> Estimate[Array]:

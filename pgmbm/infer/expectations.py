@@ -9,7 +9,7 @@ import numpy as np
 
 from pgmbm.infer import exact
 from pgmbm.infer.estimate import Estimate, estimate
-from pgmbm.infer.mcmc import average, jumps
+from pgmbm.infer.mcmc import Average, jumps, markov_chain
 from pgmbm.infer.missing import MaskedEngine, ever_given, solved
 from pgmbm.infer.query import Query, given
 from pgmbm.infer.sampler import always_given
@@ -100,7 +100,8 @@ def _sampled_moments(query: Query, rows: Rows) -> Estimate[Array]:
     for scopes, part in zip(unit_scopes(model), split(model, resolution)[0], strict=True):
         part.T[:] = sizes[scopes].max(axis=1, initial=0)
     resolution[query.parameters == -np.inf] = 0
-    return average(query, clamped, rows, statistics, pool_rows=True, resolution=resolution)
+    what = Average(statistics, pools_rows=True, resolution=resolution)
+    return markov_chain(query).average(query, clamped, rows, what)
 
 
 def statistic_scopes(model: Model) -> list[Scope]:

@@ -7,10 +7,10 @@ import numpy as np
 
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.mcmc import (
+    NOT_MIXED,
     Job,
     MarkovChain,
     Record,
-    markov_chain,
     new_chains,
     replace_forbidden,
     sampler_for,
@@ -36,11 +36,15 @@ class Gibbs(MarkovChain):
     remedy = f"{MarkovChain.remedy}, or method 'tempering'"
 
     def run(self, sampler: Sampler, job: Job, record: Record) -> dict[str, float]:
-        chains, diagnostics = _burnt_in(sampler, job)
+        chains, diagnostics = _burnt_in(self, sampler, job)
         for some in bursts(sampler.kernels, len(job.rows) * job.each, record.count, job.thin):
             count = some.stop - some.start
             record.add(sampler.kernels.trace(chains, sampler.weights, count, job.thin))
         return diagnostics
+
+    def restart(self, sampler: Sampler, job: Job, chains: Any) -> Any:
+        """The chains to go on with, once these have been cooled."""
+        return chains
 
     def faults(
         self, series: Array, each: int, has_mixed: bool, diagnostics: dict[str, float]
@@ -59,12 +63,13 @@ class Gibbs(MarkovChain):
         return super().means(query, clamped, rows, wanted)
 
 
-def _burnt_in(sampler: Sampler, job: Job) -> tuple[Any, dict[str, float]]:
+def _burnt_in(method: Gibbs, sampler: Sampler, job: Job) -> tuple[Any, dict[str, float]]:
     """Gibbs chains, and diagnostics. Unless states are given, the first half cools the chains."""
     rows, each, burn_in, _, initial = job
     chains, total = new_chains(sampler, job), len(rows) * each
     cooling = burn_in // 2 if initial is None else 0
     sampler.cool(chains, total, cooling)
+    chains = method.restart(sampler, job, chains)
     # Forbidden states are replaced by copies of others, which need the last quarter to diverge.
     sampler.sweep(chains, total, sampler.weights, np.ones(burn_in - cooling - burn_in // 4))
     diagnostics = replace_forbidden(sampler, chains, (len(rows), each, 1))
@@ -84,13 +89,14 @@ def _rao_blackwellised(method: Gibbs, query: Query, rows: Rows, wanted: Array) -
     sampler = sampler_for(query, units.observed, each * len(rows), sweeps, rows)
     groups = sampler.row_groups(len(rows), 8 * each)
     parts = [
-        _conditional_means(sampler, rows[some], wanted, each, sweeps, burn_in) for some in groups
+        _conditional_means(method, sampler, rows[some], wanted, each, sweeps, burn_in)
+        for some in groups
     ]
     value, stderr, is_stuck = map(np.concatenate, zip(*parts, strict=True))
     warnings = []
     if len(is_stuck) and is_stuck.mean() > _STUCK_SHARE:
         warnings.append(
-            f"the chains have not mixed (they disagree on {is_stuck.mean():.0%} of the means); "
+            f"{NOT_MIXED} (they disagree on {is_stuck.mean():.0%} of the means); "
             f"try more sweeps or chains, or method 'tempering'"
         )
     if (error := stderr.max(initial=0)) > (method.target_error or np.inf):
@@ -99,10 +105,16 @@ def _rao_blackwellised(method: Gibbs, query: Query, rows: Rows, wanted: Array) -
 
 
 def _conditional_means(
-    sampler: Sampler, rows: Array, wanted: Array, each: int, sweeps: int, burn_in: int
+    method: Gibbs,
+    sampler: Sampler,
+    rows: Array,
+    wanted: Array,
+    each: int,
+    sweeps: int,
+    burn_in: int,
 ) -> tuple[Array, Array, Array]:
     """The means and variances, their errors, and which of the free slots are stuck."""
-    units, method, count = sampler.units, markov_chain(sampler.query), len(rows) * each
+    units, count = sampler.units, len(rows) * each
     own, thin = units.take(wanted), method.thin or _THIN
     place = np.full(units.n_slots, -1)
     place[units.slots(wanted)] = np.arange(own.n_slots)
@@ -112,7 +124,7 @@ def _conditional_means(
     is_given[:, units.observed] = ~np.isnan(rows)
     is_given = is_given[:, wanted[own.slot_unit]]
 
-    chains, _ = _burnt_in(sampler, Job(rows, each, burn_in))
+    chains, _ = _burnt_in(method, sampler, Job(rows, each, burn_in))
     firsts, seconds = np.zeros((own.n_slots, count)), np.zeros((len(real), count))
     means, n_draws = np.zeros((own.n_slots + 1, count), np.float32), 0
     while True:

@@ -29,10 +29,10 @@ from pgmbm.infer.minibucket import (
     pinned,
     splits,
 )
-from pgmbm.infer.query import Query
+from pgmbm.infer.query import Query, given_row
 from pgmbm.infer.simplification import Simplified, simplified
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.condition import ImpossibleEvidenceError, condition
+from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.rows import Rows, chunks
 
@@ -148,13 +148,6 @@ def proposal_for(
         if found.gap <= _CLOSE or _HOPELESS < found.gap < math.inf:
             break
     return found
-
-
-def given_row(query: Query, clamped: Array, row: Array) -> tuple[Query, Array]:
-    """The query on the units that the row leaves free, and their mask."""
-    is_given, is_free = ~np.isnan(row), np.ones(query.model.n_units, bool)
-    is_free[clamped[is_given]] = False
-    return replace(query, model=condition(query.model, clamped[is_given], row[is_given])), is_free
 
 
 def require_discrete(query: Query, is_free: Array) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.infer.estimate import Estimate
-from pgmbm.infer.mcmc import draw, markov_chain, sampler_for
+from pgmbm.infer.mcmc import markov_chain
 from pgmbm.infer.missing import MaskedEngine, solved
 from pgmbm.infer.prediction import (
     modes,
@@ -23,8 +23,6 @@ from pgmbm.ir.rows import FEWER_ROWS, Rows, count_missing, require_room, row_chu
 from pgmbm.ir.units import Units
 
 FILLS = ("mode", "mean", "draw")
-#: Spare chains stand in for one that breaks a hard constraint.
-_CHAINS, _BURN_IN = 4, 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,16 +131,8 @@ def _drawn(query: Query, given: Rows) -> Array:
 
 
 def _from_chains(query: Query, rows: Array) -> Array:
-    method = markov_chain(query)
-    method.refuse("sweeps", "thin", "target_error", on="one draw a row")
-    units, found = query.model.units, np.empty(rows.shape)
-    each = method.chains or (_CHAINS if np.isinf(query.parameters).any() else 1)
-    sampler = sampler_for(query, units.observed, each * len(rows), 1, rows)
-    warnings = list[str]()
-    for some in sampler.row_groups(len(rows), each):
-        draws = draw(sampler, rows[some], each, 1, 1, burn_in=_BURN_IN)
-        found[some] = units.values_from_slots(draws.slots[0, :, 0])[:, units.observed]
-        warnings += draws.warnings
-    for warning in warnings[:1]:
+    units = query.model.units
+    draws = markov_chain(query).sample_each(query, units.observed, rows)
+    for warning in draws.warnings:
         warn(warning)
-    return np.where(np.isnan(rows), found, rows)
+    return np.where(np.isnan(rows), units.values_from_slots(draws.slots)[:, units.observed], rows)

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from pgmbm.infer import constrained, exact
+from pgmbm.infer.bounds import bounded, bracket, clipped
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.method import Method, Question
+from pgmbm.infer.minibucket import NO_UNITS, NO_VALUES
 from pgmbm.infer.missing import ever_given, solved
 from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array
@@ -17,6 +19,8 @@ from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.rows import Rows, mapped, take
 from pgmbm.ir.units import Role
+
+_HINTS = 16
 
 
 def log_partition(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[float]:
@@ -31,6 +35,7 @@ def log_partition(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[
     sums = constrained.log_z(query)
     if sums.value[0] == -np.inf:
         raise _impossible(clamped)
+    sums = bounded(query, NO_UNITS, NO_VALUES, sums, "log Z")
     value, stderr = float(sums.value[0]), float(sums.stderr[0])
     log_weights = None if sums.log_weights is None else sums.log_weights[0]
     total = estimate(value, stderr, sums.method, sums.diagnostics, sums.warnings, log_weights)
@@ -68,16 +73,14 @@ def log_prob(query: Query, data: Any) -> Estimate[Array]:
     if not len(rows):
         return estimate(np.zeros(0), np.zeros(0), "exact").within(np.zeros(0), np.zeros(0))
     if Question.LOG_Z not in query.method.answers:
-        return query.method.log_prob(query, rows)
+        return _without_sums(query, rows)
     own = _row_sums(query.preferring_exact(), rows, "the rows' weights", query.method.for_rows)
     total: Estimate[Any]
     if len(units.inputs):
-        is_input = units.role[units.observed] == Role.INPUT
-        inputs = mapped(rows, lambda some: np.where(is_input, some, np.nan))
-        total = _row_sums(query, inputs, "the rows' log Z", lambda _: query.method)
+        total = _row_sums(query, _inputs(query, rows), "the rows' log Z", lambda _: query.method)
         diagnostics = {}
     else:
-        total = log_partition(query, None)
+        total = log_partition(_with_hints(query, rows, own.value), None)
         diagnostics = {"log_z": total.value, "log_z_stderr": total.stderr, **total.diagnostics}
         if total.lower is not None and total.upper is not None:
             diagnostics |= {"log_z_lower": total.lower, "log_z_upper": total.upper}
@@ -85,23 +88,63 @@ def log_prob(query: Query, data: Any) -> Estimate[Array]:
     value, error = own.value - total.value, np.hypot(own.stderr, total.stderr)
     warnings = own.warnings + total.warnings
     found = estimate(value, error, method, diagnostics, warnings, total.log_weights)
-    return found.within(value, value) if found.exact else found
+    if found.exact:
+        return found.within(value, value)
+    if len(units.gaussians):
+        return found
+    return _within_ratio(query, found, (own.lower, own.upper), (total.lower, total.upper))
+
+
+def _within_ratio(query: Query, found: Estimate[Array], own: Any, total: Any) -> Estimate[Array]:
+    """Given (lower, upper) for the logs of the rows' weights and of Z."""
+    upper = np.minimum(0, np.subtract(own[1], total[0], where=own[1] > -np.inf, out=own[1].copy()))
+    return clipped(query, found, np.minimum(own[0] - total[1], upper), upper, "a log-probability")
+
+
+def _without_sums(query: Query, rows: Rows) -> Estimate[Array]:
+    found, observed = query.method.log_prob(query, rows), query.model.units.observed
+    if len(query.model.units.gaussians):
+        return found
+    own = bracket(query, *ever_given(observed, rows))
+    given = _inputs(query, rows if len(query.model.units.inputs) else rows[:1])
+    total = bracket(_with_hints(query, rows, own[0]), *ever_given(observed, given))
+    return _within_ratio(query, found, own, total)
+
+
+def _inputs(query: Query, rows: Rows) -> Rows:
+    is_input = query.model.units.role[query.model.units.observed] == Role.INPUT
+    return mapped(rows, lambda some: np.where(is_input, some, np.nan))
+
+
+def _with_hints(query: Query, rows: Rows, log_weights: Array) -> Query:
+    """The heaviest rows join the modes that the model remembers, for this query's search."""
+    model, units = query.model, query.model.units
+    states = np.zeros((min(len(rows), _HINTS), len(units)))
+    heaviest = np.asarray(rows[np.sort(np.argsort(-log_weights)[:_HINTS])], float)
+    states[:, units.observed] = np.nan_to_num(heaviest)
+    hints = np.where(
+        units.role[units.slot_unit] == Role.HIDDEN, np.nan, units.slot_values(states)
+    ).T
+    modes = hints if model.notes.modes is None else np.hstack([model.notes.modes, hints])
+    return replace(query, model=replace(model, notes=replace(model.notes, modes=modes)))
 
 
 def _row_sums(
     query: Query, rows: Rows, what: str, method_for: Callable[[Rows], Method]
 ) -> Estimate[Array]:
     """The log of each row's total weight: exact where the query allows it and it fits."""
-    value, error = np.zeros((2, len(rows)))
+    value, error, lower, upper = np.zeros((4, len(rows)))
     method, warnings = "exact", list[str]()
     for numbers, found in solved(
         query, rows, lambda engine, some: engine.log_partition(query.parameters, some)
     ):
         if found is not None:
-            value[numbers] = found
+            value[numbers] = lower[numbers] = upper[numbers] = found
             continue
         clamped, some = ever_given(query.model.units.observed, take(rows, numbers))
         sums = constrained.log_sums(replace(query, method=method_for(some)), clamped, some, what)
+        sums = bounded(query, clamped, some, sums, what)
         value[numbers], error[numbers], method = sums.value, sums.stderr, sums.method
+        lower[numbers], upper[numbers] = sums.lower, sums.upper  # NaN with Gaussian units
         warnings += sums.warnings
-    return estimate(value, error, method, {}, warnings)
+    return estimate(value, error, method, {}, warnings).within(lower, upper)

@@ -16,6 +16,7 @@ from pgmbm.infer import constrained
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.method import Method, Question, effort_of, no_effect
 from pgmbm.infer.missing import ever_given
+from pgmbm.infer.population import jackknife
 from pgmbm.infer.query import Query
 from pgmbm.infer.sampler import Sampler, always_given, neutral_start
 from pgmbm.ir.arguments import Array
@@ -24,7 +25,12 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.rows import Rows, require_room
 from pgmbm.ir.units import Units
 
-BURN_IN = 1000
+BURN_IN, _ROW_BURN_IN, _SAMPLE_THIN = 1000, 200, 10
+#: Fewer draws from a chain would tell too little about its mixing.
+_DIAGNOSTIC_DRAWS = 20
+#: They stand in for a row's chain if that breaks a hard constraint.
+_SPARE_CHAINS = 4
+NOT_MIXED = "the chains have not mixed"
 _MAX_WEIGHT, _MAX_SIGMA = 1e30, 1e15
 #: Past this many values, mixing is judged on an even sample of the slots, and no fewer than these.
 _WATCHED_VALUES, _WATCHED_SLOTS = 2**25, 4096
@@ -34,11 +40,26 @@ _WATCHED_VALUES, _WATCHED_SLOTS = 2**25, 4096
 class Draws:
     """What `draw` gives. A unit has one slot, or one for each of its categories."""
 
-    #: (draws, rows, chains, slots)
+    #: (draws, rows, chains, slots), or (draws, slots) from `sample` and `sample_each`
     slots: Array
     method: str
     diagnostics: dict[str, float]
     warnings: tuple[str, ...]
+
+
+#: (draws, rows, slots) values -> a mean over the draws
+Statistic: TypeAlias = Callable[[Array], Array]
+
+
+class Average(NamedTuple):
+    """`finish` of the mean of a statistic, whose first axis is the rows unless it pools them."""
+
+    statistic: Statistic
+    finish: Callable[[Array], Array] = lambda mean: mean
+    pools_rows: bool = False
+    #: How far one draw can move each result. A state that was never drawn shows no spread, so no
+    #: error is less than one draw's share of this.
+    resolution: Array | float = 0.0
 
 
 class Job(NamedTuple):
@@ -80,7 +101,12 @@ class Record:
 class MarkovChain(Method, ABC):
     """A method whose chains have the model's distribution in equilibrium."""
 
-    answers = (Question.MEANS, Question.AVERAGES, Question.SAMPLES, Question.TRACE)
+    answers: ClassVar[tuple[Question, ...]] = (
+        Question.MEANS,
+        Question.AVERAGES,
+        Question.SAMPLES,
+        Question.TRACE,
+    )
     #: The chains that run for each one whose draws are kept, and the most that `sample` keeps.
     replicas: ClassVar[int] = 1
     most_chains: ClassVar[int] = 256
@@ -104,9 +130,32 @@ class MarkovChain(Method, ABC):
         """Warnings that R-hat cannot give, about (draws, chains, series) values."""
 
     def means(self, query: Query, clamped: Array, rows: Rows, wanted: Array) -> Estimate[Array]:
-        found = _means_of_draws(query, *ever_given(clamped, rows), wanted)
-        # Hard constraints may have cut the chains off from each other.
-        return (found.warnings and constrained.drawn_means(query, clamped, rows, wanted)) or found
+        clamped, rows = ever_given(clamped, rows)
+        what = means_of_draws(query.model.units, always_given(clamped, rows), wanted)
+        return self.average(query, clamped, rows, what)
+
+    def average(self, query: Query, clamped: Array, rows: Rows, what: Average) -> Estimate[Array]:
+        return _average(query, clamped, rows, what)
+
+    def sample(self, query: Query, clamped: Array, row: Array, count: int) -> Draws:
+        """(count, slots) draws given one row: the last ones of its chains."""
+        self.refuse("sweeps", "target_error", on="draws")
+        chains = self.chains or int(np.clip(count, 16, self.most_chains))
+        kept, thin = -(-count // chains), self.thin or _SAMPLE_THIN
+        made = max(_DIAGNOSTIC_DRAWS, kept)
+        sampler = sampler_for(query, clamped, chains, made * thin)
+        draws = draw(sampler, row, chains, made, thin, kept=kept)
+        return replace(draws, slots=draws.slots.reshape(kept * chains, -1)[-count:])
+
+    def sample_each(self, query: Query, clamped: Array, rows: Array) -> Draws:
+        """(rows, slots): one draw given each row, with no test of mixing."""
+        self.refuse("sweeps", "thin", "target_error", on="one draw a row")
+        each = self.chains or (_SPARE_CHAINS if np.isinf(query.parameters).any() else 1)
+        sampler = sampler_for(query, clamped, each * len(rows), 1, rows)
+        groups = sampler.row_groups(len(rows), each)
+        parts = [draw(sampler, rows[some], each, 1, 1, burn_in=_ROW_BURN_IN) for some in groups]
+        warnings = tuple(warning for part in parts for warning in part.warnings)[:1]
+        return Draws(np.concatenate([p.slots[0, :, 0] for p in parts]), self.name, {}, warnings)
 
     def refuse(self, *names: str, on: str) -> None:
         """For the options that a query does not read."""
@@ -124,13 +173,13 @@ def sampler_for(
     query: Query, clamped: Array, chains: int, sweeps: int, rows: Rows | None = None
 ) -> Sampler:
     """A sampler sized for this job, with its method's burn-in and replicas."""
-    _require_within_float32(query, clamped if rows is None else always_given(clamped, rows))
+    require_within_float32(query, clamped if rows is None else always_given(clamped, rows))
     method = markov_chain(query)
     burn_in = BURN_IN if method.burn_in is None else method.burn_in
     return Sampler(query, clamped, chains * method.replicas, burn_in + sweeps, rows=rows)
 
 
-def _require_within_float32(query: Query, clamped: Array) -> None:
+def require_within_float32(query: Query, clamped: Array) -> None:
     units = query.model.units
     free = np.setdiff1d(units.gaussians, clamped)
     if len(faulty := free[np.abs(np.log(units.sigma[free])) > np.log(_MAX_SIGMA)]):
@@ -268,28 +317,12 @@ _GROUPS, _MAX_SWEEPS = 32, 2**20
 # What one run may record; a longer run is thinned.
 _MAX_CELLS, _MAX_DRAWS, _MIN_DRAWS_EACH = 2**24, 2**16, 20
 
-#: (draws, rows, slots) values -> a mean over the draws
-Statistic: TypeAlias = Callable[[Array], Array]
 
-
-def average(
-    query: Query,
-    clamped: Array,
-    rows: Rows,
-    statistic: Statistic,
-    finish: Callable[[Array], Array] = lambda mean: mean,
-    *,
-    pool_rows: bool = False,
-    resolution: Array | float = 0.0,
-) -> Estimate[Array]:
-    """`finish` of the mean of a statistic, whose first axis is the rows unless it pools them.
-
-    The error is the jackknife's over groups of chains, or over stretches of time where chains are
-    few. With a `target_error`, further runs are averaged in until it is met.
-
-    A state that was never drawn shows no spread. So no error is less than one draw's share of
-    `resolution`, which is how far one draw can move each result.
+def _average(query: Query, clamped: Array, rows: Rows, what: Average) -> Estimate[Array]:
+    """The error is the jackknife's over groups of chains, or over stretches of time where chains
+    are few. With a `target_error`, further runs are averaged in until it is met.
     """
+    statistic, finish, pools_rows, resolution = what
     method, is_single = markov_chain(query), len(rows) == 1
     each = method.chains or (64 if is_single else 4)
     sweeps, target = method.sweeps or (4000 if is_single else 200), method.target_error or np.inf
@@ -299,9 +332,9 @@ def average(
     while True:
         count, thin = _spacing(sampler, each, sweeps)
         parts, worst = _run(sampler, rows, each, count, thin, statistic)
-        means = np.sum(parts, axis=0) if pool_rows else np.concatenate(parts, axis=1)
+        means = np.sum(parts, axis=0) if pools_rows else np.concatenate(parts, axis=1)
         total, n_draws, spent = total + count * means, n_draws + count, spent + sweeps
-        value, stderr = _jackknife(total / n_draws, finish)
+        value, stderr = jackknife(total / n_draws, finish)
         stderr = np.maximum(stderr, resolution / (each * n_draws))
         error = stderr.max(initial=0)
         is_met = error <= target and not worst.warnings
@@ -352,16 +385,10 @@ def _as_given(sampler: Sampler, slots: Array, rows: Array) -> Array:
     return slots
 
 
-def _jackknife(means: Array, finish: Callable[[Array], Array]) -> tuple[Array, Array]:
-    count, total = len(means), means.sum(axis=0)
-    left_out = np.array([finish((total - mean) / (count - 1)) for mean in means])
-    return finish(total / count), left_out.std(axis=0) * np.sqrt(count - 1)
-
-
-def _means_of_draws(query: Query, clamped: Array, rows: Rows, wanted: Array) -> Estimate[Array]:
-    units = query.model.units
+def means_of_draws(units: Units, fixed: Array, wanted: Array) -> Average:
+    """What `Method.means` gives, where the `fixed` units are clamped in every row."""
     own, slots = units.take(wanted), units.slots(wanted)
-    gaussians, fixed = own.first_slot[own.gaussians], always_given(clamped, rows)
+    gaussians = own.first_slot[own.gaussians]
     is_free = ~np.isin(wanted[own.gaussians], fixed)
 
     def first_and_second(values: Array) -> Array:
@@ -373,7 +400,7 @@ def _means_of_draws(query: Query, clamped: Array, rows: Rows, wanted: Array) -> 
         return np.hstack([means[:, : len(slots)], np.maximum(variances, 0) * is_free])
 
     resolution = np.append(jumps(units, fixed)[units.slot_unit[slots]], np.zeros(len(gaussians)))
-    return average(query, clamped, rows, first_and_second, centred, resolution=resolution)
+    return Average(first_and_second, centred, resolution=resolution)
 
 
 def jumps(units: Units, clamped: Array) -> Array:
@@ -418,9 +445,7 @@ def mixing(draws: Array, is_discrete: Array) -> Mixing:
     chance = (8 * np.sqrt(2 / (m - 1)) + 40 / (m - 1)) / n
     if r_hat**2 < 1.2 + chance and ess >= min(100, total / 20):
         return Mixing(r_hat, ess, None)
-    warning = (
-        f"the chains have not mixed (R-hat {r_hat:.2f}, effective sample size {ess:.0f} of {total})"
-    )
+    warning = f"{NOT_MIXED} (R-hat {r_hat:.2f}, effective sample size {ess:.0f} of {total})"
     return Mixing(r_hat, ess, warning)
 
 

@@ -109,7 +109,7 @@ def warn_if_sampled(query: Query, found: Estimate[Array]) -> None:
     if not found.exact and query.is_auto:
         warn(
             f"exact means are past the budget, so these were sampled (largest standard error "
-            f"{found.stderr.max(initial=0):.2g}); method={found.method!r} asks for that "
+            f"{found.stderr.max(initial=0):.2g}); method={query.method.name!r} asks for that "
             f"without this warning"
         )
     found.announced()

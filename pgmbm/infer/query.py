@@ -12,7 +12,7 @@ import numpy as np
 from pgmbm.infer.method import Exact, Method
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array, positive
-from pgmbm.ir.condition import at_temperature
+from pgmbm.ir.condition import at_temperature, condition
 from pgmbm.ir.data import evidence_arrays
 from pgmbm.ir.errors import BudgetError, InvalidValueError, warn
 from pgmbm.ir.model import Model
@@ -80,6 +80,13 @@ def tempered(model: Model, temperature: float) -> Model:
         raise InvalidValueError(
             f"the weights overflow at temperature {temperature:g}; raise it, or use map or anneal"
         ) from None
+
+
+def given_row(query: Query, clamped: Array, row: Array) -> tuple[Query, Array]:
+    """The query on the units that the row leaves free, and their mask."""
+    is_given, is_free = ~np.isnan(row), np.ones(query.model.n_units, bool)
+    is_free[clamped[is_given]] = False
+    return replace(query, model=condition(query.model, clamped[is_given], row[is_given])), is_free
 
 
 def given(model: Model, evidence: Mapping[Any, Any] | None) -> tuple[Array, Array]:

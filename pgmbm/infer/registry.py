@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from pgmbm.infer.ais import AIS, RAISE
+from pgmbm.infer.adaptive import Adaptive
+from pgmbm.infer.ais_methods import AIS, RAISE
 from pgmbm.infer.belief_propagation import BeliefPropagation
 from pgmbm.infer.gibbs import Gibbs
 from pgmbm.infer.importance import Importance
@@ -23,6 +24,7 @@ METHODS: dict[str, type[Method]] = {
     "exact": Exact,
     "ais": AIS,
     "raise": RAISE,
+    "adaptive": Adaptive,
     "gibbs": Gibbs,
     "tempering": ParallelTempering,
     "importance": Importance,

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmbm.backends import BACKENDS
 from pgmbm.backends.interface import PACK, Kernels, Start, kernel_weights
 from pgmbm.infer.cluster import Executor, count_slots, in_order
 from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
-from pgmbm.ir.model import Notes
+from pgmbm.ir.model import Model, Notes
 from pgmbm.ir.rows import Rows, count_missing
 from pgmbm.ir.units import Units
-from pgmbm.lower.layout import Layout
-from pgmbm.lower.plan import lower, lower_for_holding
+from pgmbm.lower.plan import Plan, lower, lower_for_holding
 from pgmbm.passes.basis import with_cheapest_factors
 
 #: The hottest that Gaussian units are made: their deviations grow tenfold.
@@ -47,15 +47,19 @@ class Sampler:
         clamped: Array,
         chains: int,
         sweeps: float,
-        layout: Layout | None = None,
         rows: Rows | None = None,
+        like: "Sampler | None" = None,
     ) -> None:
         """`chains` and `sweeps` give the size of the whole job, by which a backend is chosen.
 
-        If the job's `rows` have NaN cells, those are left free in their own chains.
+        If the job's `rows` have NaN cells, those are left free in their own chains. A sampler
+        that is `like` another has its backend and layout, so the two can share chains.
         """
-        self._asked = query.model
-        self.model = with_cheapest_factors(query.model)
+        self.asked: Model = query.model if like is None else like.asked
+        self.model: Model = with_cheapest_factors(query.model) if like is None else like.model
+        layout = None if like is None else like.plan.layout
+        if like is not None:
+            query = replace(query, runtime=replace(query.runtime, backend=like.kernels.name))
         query = replace(query, model=self.model)
         self.query, self.clamped, self.units = query, clamped, self.model.units
         #: The clamped values of the newest Markov chains, in case they must be started again.
@@ -65,24 +69,33 @@ class Sampler:
         if len(self.partly_given):
             # A unit that no row gives is not among the clamped ones, and must move too.
             moving = np.union1d(self.partly_given, np.setdiff1d(self.units.observed, clamped))
-            self.plan = lower_for_holding(query.model, moving, layout)
+            self.plan: Plan = lower_for_holding(query.model, moving, layout)
         else:
             self.plan = lower(query.model, clamped, layout)
-        self.kernels = query.runtime.kernels(self.plan, chains, sweeps)
+        self.kernels: Kernels[Any] = query.runtime.kernels(self.plan, chains, sweeps)
         self._is_forbidden = query.parameters == -np.inf
         self.sizes = np.abs(query.parameters[: query.model.n_parameters])
         self.sizes[self.sizes == np.inf] = 0
         self.weights = kernel_weights(query.parameters)
         #: With hard constraints as mild penalties, which chains can cross while they are warm.
-        self.soft_weights = kernel_weights(query.parameters, 20 + 4 * self.sizes.max(initial=0))
+        self.soft_weights = self.softened(1.0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker lowers the model itself, which is a third as much to send."""
         runtime = Runtime(self.kernels.name, self.kernels.threads or 1)
-        model, unused = replace(self._asked, notes=Notes()), np.random.default_rng(0)
+        model, unused = replace(self.asked, notes=Notes()), np.random.default_rng(0)
         row = np.where(np.isin(self.clamped, self.partly_given), np.nan, 0)[None]
         query = Query(model, runtime, unused)
-        return Sampler, (query, self.clamped, 0, 0, None, row)
+        return Sampler, (query, self.clamped, 0, 0, row)
+
+    def work(self, chains: int, sweeps: int) -> float:
+        """In units of `Plan.cost`, with the backend's fixed cost for each colour."""
+        per_unit, per_colour = BACKENDS[self.kernels.name].pace
+        return sweeps * (chains * self.plan.cost + len(self.plan.colours) * per_colour / per_unit)
+
+    def softened(self, beta: float) -> Array:
+        """Weights whose penalties for hard constraints are just enough at this beta."""
+        return kernel_weights(self.query.parameters, 20 / beta + 4 * self.sizes.max(initial=0))
 
     @property
     def warmest_beta(self) -> float:
@@ -121,6 +134,15 @@ class Sampler:
         if len(self.clamped):
             self.kernels.write(chains, self.clamped, rows, np.arange(len(rows)).repeat(each))
         self.kernels.sweep(chains, self.soft_weights, np.zeros(1), start=start)
+        return chains
+
+    def chains_at(self, rows: Array, states: Array) -> Any:
+        """A chain for each row, in the (rows, units) states wherever that row gives no value."""
+        chains, states = self.kernels.chains(len(rows), self.query.rng), states.astype(np.float32)
+        if len(self.partly_given):
+            hold_given(self.kernels, chains, self.clamped, rows)
+        states[:, self.clamped] = np.where(np.isnan(rows), states[:, self.clamped], rows)
+        self.kernels.write(chains, np.arange(len(self.units)), states, np.arange(len(rows)))
         return chains
 
     def sweep(

@@ -1,5 +1,6 @@
 """Whole states: samples, the traces of chains, and the most probable state."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmbm.infer import constrained, exact
-from pgmbm.infer.mcmc import draw, markov_chain, sampler_for
+from pgmbm.infer.mcmc import Draws, draw, markov_chain, sampler_for
 from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.data import full_states, user_states
 from pgmbm.ir.errors import warn
 from pgmbm.ir.rows import require_room
+from pgmbm.ir.units import Units
 
-# Fewer draws from a chain would tell too little about its mixing.
-_DIAGNOSTIC_DRAWS = 20
+_TRACE_CHAINS = 32
 
 
 @dataclass(frozen=True)
@@ -70,31 +71,17 @@ class Minimum(NamedTuple):
     energy: float
 
 
-def trace(
-    query: Query,
-    count: int,
-    evidence: Mapping[Any, Any] | None,
-    initial: Any,
-    chains: int = 32,
-    thin: int = 1,
-    kept: int | None = None,
-) -> Trace:
-    """The method's own `chains` and `thin` come first. `kept` is that of `draw`."""
-    units, method = query.model.units, markov_chain(query)
+def trace(query: Query, count: int, evidence: Mapping[Any, Any] | None, initial: Any) -> Trace:
+    units, method, chains = query.model.units, markov_chain(query), _TRACE_CHAINS
     method.refuse("sweeps", "target_error", on="draws")
     clamped, row = given(query.model, evidence)
     if initial is not None:
         initial = full_states(units, initial)[0]
         chains = len(initial) if len(initial) > 1 else chains
-    chains, thin = method.chains or chains, method.thin or thin
+    chains, thin = method.chains or chains, method.thin or 1
     sampler = sampler_for(query, clamped, chains, whole("draws", count) * thin)
-    draws = draw(sampler, row, chains, count, thin, initial=initial, kept=kept)
-    for warning in draws.warnings:
-        warn(warning)
-    kept = len(draws.slots)
-    states = units.values_from_slots(draws.slots.reshape(kept * chains, units.n_slots))
-    states = user_states(units, states).reshape(kept, chains, len(units))
-    states[..., clamped] = row[0]  # chains hold only float32
+    draws = draw(sampler, row, chains, count, thin, initial=initial)
+    states = _announced(units, draws, clamped, row).reshape(count, chains, len(units))
     return Trace(states, draws.method, draws.diagnostics, draws.warnings)
 
 
@@ -102,20 +89,25 @@ def sample(query: Query, count: int, evidence: Mapping[Any, Any] | None) -> Arra
     """(count, units) states."""
     units, count = query.model.units, whole("the number of samples", count, minimum=0)
     require_room("sample", (count, len(units)), 12, "ask for fewer samples at a time")
-    found = query.exactly(exact.sample, *given(query.model, evidence), count, query.rng)
+    clamped, row = given(query.model, evidence)
+    found = query.exactly(exact.sample, clamped, row, count, query.rng)
     if found is not None:
         return user_states(units, found[0])
     if not count:
         return user_states(units, np.empty((0, len(units))))
-    clamped, row = given(query.model, evidence)
     if (states := constrained.samples(query, clamped, row[0], count)) is not None:
         return user_states(units, states)
-    method = markov_chain(query)
-    chains = method.chains or int(np.clip(count, 16, method.most_chains))
-    kept = -(-count // chains)
-    made = trace(query, max(_DIAGNOSTIC_DRAWS, kept), evidence, None, chains, thin=10, kept=kept)
-    in_line = made.states.reshape(kept * chains, len(units))
-    return in_line[len(in_line) - count :]
+    return _announced(units, markov_chain(query).sample(query, clamped, row, count), clamped, row)
+
+
+def _announced(units: Units, draws: Draws, clamped: Array, row: Array) -> Array:
+    """The (draws, units) states, once their warnings are raised."""
+    for warning in draws.warnings:
+        warn(warning)
+    slots = draws.slots.reshape(math.prod(draws.slots.shape[:-1]), units.n_slots)
+    states = user_states(units, units.values_from_slots(slots))
+    states[:, clamped] = row[0]  # chains hold only float32
+    return states
 
 
 def most_probable(query: Query, evidence: Mapping[Any, Any] | None) -> Minimum:

@@ -2,22 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pgmbm.infer import exact
+from pgmbm.infer.adaptive import Adaptive
+from pgmbm.infer.ais_methods import AIS
 from pgmbm.infer.estimate import Estimate, estimate
-from pgmbm.infer.likelihood import log_partition
-from pgmbm.infer.mcmc import average
-from pgmbm.infer.method import Effort, Method, Question
-from pgmbm.infer.query import Query, given, tempered
+from pgmbm.infer.mcmc import Average, MarkovChain, markov_chain, require_within_float32
+from pgmbm.infer.method import Effort, Method, Question, effort_of
+from pgmbm.infer.population import Population, jackknife
+from pgmbm.infer.query import Query, given, given_row, tempered
 from pgmbm.infer.registry import MethodLike, choose, name_of
 from pgmbm.infer.runtime import Runtime
+from pgmbm.infer.strata import Strata
 from pgmbm.ir.arguments import Array, Seed, generator, positive
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import energies
+
+#: Pairs of exact draws at each temperature, and the most values that half of them may hold.
+_EXACT_PAIRS, _MOST_DRAWN = 1024, 2**21
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,9 @@ class Thermodynamics:
         F = -T log Z, and U = <E>.
     entropy, heat_capacity
         S = (U - F) / T, and C = var(E) / T^2.
+    magnetisation, overlap
+        <|m|> and <q^2>, where m is the mean of the free spins and q that of their products in two
+        independent states. None without spins. They are estimates even where the rest is exact.
 
     Examples
     --------
@@ -44,6 +54,8 @@ class Thermodynamics:
     energy: Estimate[Array]
     entropy: Estimate[Array]
     heat_capacity: Estimate[Array]
+    magnetisation: Estimate[Array] | None = None
+    overlap: Estimate[Array] | None = None
 
 
 def thermodynamics(
@@ -55,62 +67,139 @@ def thermodynamics(
     temperatures: Any,
     evidence: Mapping[Any, Any] | None,
 ) -> Thermodynamics:
-    """Past the budget, one method finds log Z and another the energy. `method` may name either."""
+    """Past the budget, one run of stratified AIS stops at every temperature.
+
+    A Markov chain method, if one is named, finds the energy by itself at each.
+    """
     summing, averaging = choose(method, effort, Question.LOG_Z, Question.AVERAGES)
     listed = np.array([positive("a temperature", t) for t in np.array(temperatures, object).flat])
     if not len(listed):
         raise InvalidValueError("give at least one temperature")
+    hottest_first, place = np.unique(-listed, return_inverse=True)
+    distinct = -hottest_first
     query = Query(model, runtime, generator(rng), averaging, name_of(method) == "auto")
-    queries = [replace(query, model=tempered(model, temperature)) for temperature in listed]
+    queries = [replace(query, model=tempered(model, temperature)) for temperature in distinct]
     clamped, row = given(queries[0].model, evidence)
+    is_free_spin = model.units.is_spin & ~np.isin(np.arange(model.n_units), clamped)
 
-    def solve(engine: exact.Engine, _: Array, rows: Array) -> Array:
+    sums = queries[0].exactly(partial(_exact_sums, queries), clamped, row)
+    order = None
+    if sums is not None and is_free_spin.any():
+        order = queries[0].exactly(partial(_exact_order, queries, is_free_spin), clamped, row)
+    if sums is None or (order is None and is_free_spin.any()):
+        annealed, order = _annealed(queries, distinct, summing, clamped, row)
+        sums = sums or annealed
+
+    def curve(found: Estimate[Array], column: int, scale: Array | float = 1.0) -> Estimate[Array]:
+        value, stderr = (part[place, column] for part in (found.value, found.stderr))
+        return replace(found, value=scale * value, stderr=np.abs(scale) * stderr)
+
+    spins = [curve(order, k) if order and is_free_spin.any() else None for k in (0, 1)]
+    curves = curve(sums, 0, -listed), curve(sums, 1, listed), curve(sums, 2), curve(sums, 3)
+    return Thermodynamics(listed, *curves, *spins)
+
+
+def _exact_sums(
+    queries: list[Query], engine: exact.Engine, _: Array, row: Array
+) -> Estimate[Array]:
+    """For each temperature: log Z, the mean of E / T, the entropy and the variance of E / T."""
+    found = []
+    for query in queries:
+        (log_z,), (mean,), (variance,) = exact.energy_moments(engine, query.parameters, row, 1.0)
         # One plan serves every temperature; it carries the first one's offset.
-        found = []
-        for query in queries:
-            log_z, mean, variance = exact.energy_moments(engine, query.parameters, rows, 1.0)
-            shift = query.model.offset - queries[0].model.offset
-            found.append([log_z[0] + shift, mean[0] - shift, variance[0]])
-        return np.array(found)
+        shift = query.model.offset - queries[0].model.offset
+        found.append([log_z + shift, mean - shift, log_z + mean, variance])
+    return estimate(np.array(found), np.zeros_like(found), "exact")
 
-    value = queries[0].exactly(solve, clamped, row)
-    if value is None:
-        points = [_sampled(query, summing, evidence) for query in queries]
-        value, stderr = np.array([[p.value for p in points], [p.stderr for p in points]])
-        name = points[0].method
-        warnings = [
-            f"at T = {temperature:g}, {warning}"
-            for temperature, point in zip(listed, points, strict=True)
-            for warning in point.warnings
-        ]
-    else:
-        stderr, name, warnings = np.zeros_like(value), "exact", []
 
-    (log_z, mean, variance), (log_z_error, mean_error, variance_error) = value.T, stderr.T
-    curves = (
-        (-listed * log_z, listed * log_z_error),
-        (listed * mean, listed * mean_error),
-        (mean + log_z, np.hypot(mean_error, log_z_error)),
-        (variance, variance_error),
+def _exact_order(
+    queries: list[Query], is_spin: Array, engine: exact.Engine, _: Array, row: Array
+) -> Estimate[Array]:
+    """The magnetisation and overlap are no sums of factors, so they come from exact draws."""
+    found, count = [], int(np.clip(_MOST_DRAWN // len(is_spin), 32, _EXACT_PAIRS))
+    for query in queries:
+        states = exact.sample(engine, query.parameters, row, 2 * count, query.rng)[0]
+        each = _order(states[:, is_spin].reshape(2, count, -1))
+        # A state that was never drawn shows no spread.
+        error = np.maximum(each.std(axis=1, ddof=1) / np.sqrt(count), 1 / count)
+        found.append([each.mean(axis=1), error])
+    value, stderr = np.swapaxes(found, 0, 1)
+    return estimate(value, stderr, "exact draws", {"draws": 2 * count})
+
+
+def _order(spins: Array) -> Array:
+    """Independent (2, ..., spins) replicas -> (2, ...) values of |m| and q^2."""
+    magnetisation = np.abs(spins.mean(axis=-1, dtype=float)).mean(axis=0)
+    return np.stack([magnetisation, (spins[0] * spins[1]).mean(axis=-1, dtype=float) ** 2])
+
+
+def _annealed(
+    queries: list[Query], temperatures: Array, summing: Method, clamped: Array, row: Array
+) -> tuple[Estimate[Array], Estimate[Array]]:
+    """What `_exact_sums` and `_exact_order` give."""
+    chain = markov_chain(queries[0])
+    require_within_float32(queries[-1], clamped)
+    annealer = AIS(**effort_of(summing))
+    strata = annealer.strata(
+        given_row(queries[-1], clamped, row[0])[0], temperatures[-1] / temperatures
     )
-    return Thermodynamics(listed, *(estimate(*curve, name, {}, warnings) for curve in curves))
+    sums, order, warnings = [], [], []
+    for stop, query in enumerate(queries):
+        log_z = annealer.summary(strata, stop, "log Z")
+        if not isinstance(summing, AIS):
+            log_z = summing.log_sums(query, clamped, row, "log Z")
+        shift = float(log_z.value[0])
+        energy, spins = _measured(strata, stop, chain, shift)
+        if not isinstance(chain, Adaptive):
+            energy = chain.average(query, clamped, row, _energy_moments(query.model, shift))
+        (entropy, variance), (error, variance_error) = energy.value, energy.stderr
+        errors = log_z.stderr[0], error, np.hypot(error, log_z.stderr[0]), variance_error
+        sums.append([[shift, entropy - shift, entropy, variance], errors])
+        order.append(spins)
+        warnings += [
+            f"at T = {temperatures[stop]:g}, {w}" for w in log_z.warnings + energy.warnings
+        ]
+    (value, stderr), (spin_value, spin_error) = np.swapaxes(sums, 0, 1), np.swapaxes(order, 0, 1)
+    return (
+        estimate(value, stderr, f"{log_z.method}+{energy.method}", {}, warnings),
+        estimate(spin_value, spin_error, "ais+gibbs", {}, warnings),
+    )
 
 
-def _sampled(query: Query, summing: Method, evidence: Mapping[Any, Any] | None) -> Estimate[Array]:
-    """log Z, and the mean and variance of E / T."""
-    model = query.model
-    log_z = log_partition(replace(query, method=summing, is_auto=False), evidence)
+def _cumulants(means: Array) -> Array:
+    first, second = means.ravel()
+    return np.array([first, max(0, second - first**2)])
+
+
+def _energy_moments(model: Model, log_z: float) -> Average:
+    """Of E / T + log Z, which is small enough for its variance to be clear of rounding."""
 
     def powers(slots: Array) -> Array:
-        # log Z is near -<E>, so the shift keeps the variance clear of a large mean's rounding.
-        energy = energies(model, model.units.values_from_slots(slots[:, 0])) + log_z.value
-        return np.array([[energy.mean(), (energy**2).mean()]])
+        surprise = energies(model, model.units.values_from_slots(slots[:, 0])) + log_z
+        return np.array([[surprise.mean(), (surprise**2).mean()]])
 
-    def cumulants(means: Array) -> Array:
-        return np.array([means[0, 0] - log_z.value, max(0, means[0, 1] - means[0, 0] ** 2)])
+    return Average(powers, _cumulants)
 
-    found = average(query, *given(model, evidence), powers, cumulants)
-    value, stderr = np.append(log_z.value, found.value), np.append(log_z.stderr, found.stderr)
-    return estimate(
-        value, stderr, f"{log_z.method}+{found.method}", {}, log_z.warnings + found.warnings
-    )
+
+def _measured(
+    strata: Strata, stop: int, chain: MarkovChain, log_z: float
+) -> tuple[Estimate[Array], tuple[Array, Array]]:
+    """The mean and variance of E / T + log Z; and the magnetisation and overlap, with errors."""
+    population, units = Population(strata, stop, chain.chains or 512), strata.sampler.units
+    thin, half = chain.thin or 4, len(population.weights) // 2
+    count = max(1, chain.sweeps // thin) if chain.sweeps else population.affordable_draws
+    powers, order = np.zeros((2, len(population.weights))), np.zeros((2, half))
+    for slots in population.draws(count, thin, chain.burn_in or 0):
+        surprise = log_z - strata.stops[stop] * population.scores()
+        powers += np.mean([surprise, surprise**2], axis=2) / count
+        if units.is_spin.any() and half:
+            spins = slots[: 2 * half, :, units.first_slot[units.is_spin]]
+            order += _order(spins.reshape(2, half, *spins.shape[1:])).mean(axis=2) / count
+    value, stderr = jackknife(powers.T, _cumulants, population.weights)
+    # An excitation that is met once in so many draws has this energy, and may not have been met.
+    draws = population.size * count
+    floor = np.log(draws) ** np.array([1, 2]) / draws
+    pairs = population.weights[: 2 * half].reshape(2, half).prod(axis=0)
+    spins_value, spins_error = jackknife(order.T, np.array, pairs)
+    spins_error = np.maximum(spins_error, 1 / draws)
+    return estimate(value, np.hypot(stderr, floor), "gibbs"), (spins_value, spins_error)

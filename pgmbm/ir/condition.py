@@ -1,7 +1,6 @@
 """Fixing units at given values, and changing the temperature."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -53,10 +52,7 @@ def condition(model: Model, fixed: Array, values: Array) -> Model:
 
 def kept_notes(model: Model, is_kept: Array) -> Notes:
     """The model's notes once only the units under this mask remain."""
-    rates = model.notes.base_rates
-    if rates is None:
-        return model.notes
-    return replace(model.notes, base_rates=rates[is_kept[model.units.slot_unit]])
+    return model.notes.by_slot(lambda known: known[is_kept[model.units.slot_unit]])
 
 
 def _slice_tables(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any
@@ -53,10 +53,18 @@ class Notes:
     decimated_at: Any = None
     #: Mean and variance of each slot in the training data, NaN if hidden: where AIS starts.
     base_rates: Array | None = None
+    #: (slots, clusters) means of large clusters of the training data, NaN if hidden: where the
+    #: search for modes starts.
+    modes: Array | None = None
     #: For a model read from a problem file: (name, scale, shift) of scale * energy + shift.
     objective: tuple[str, float, float] | None = None
     #: For a model of a table's own columns: how their labels and scales become units' values.
     encoding: Opaque | None = None
+
+    def by_slot(self, change: Callable[[Array], Array]) -> Notes:
+        """With `change` made to each note that has a row for each slot."""
+        rates, modes = (None if x is None else change(x) for x in (self.base_rates, self.modes))
+        return replace(self, base_rates=rates, modes=modes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

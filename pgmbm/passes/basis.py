@@ -177,12 +177,13 @@ def _expand(group: Factors, is_changed: Array, target: UnitType) -> Iterator[Fac
 
 
 def _recode_rates(notes: Notes, slots: Array, target: UnitType) -> Notes:
-    if notes.base_rates is None:
-        return notes
     scale, shift = (2.0, -1.0) if target.low else (0.5, 0.5)
-    rates = notes.base_rates.copy()
-    rates[slots] = rates[slots] * (scale, scale**2) + (shift, 0)
-    return replace(notes, base_rates=rates)
+    notes = notes.by_slot(np.array)
+    if notes.base_rates is not None:
+        notes.base_rates[slots] = notes.base_rates[slots] * (scale, scale**2) + (shift, 0)
+    if notes.modes is not None:
+        notes.modes[slots] = notes.modes[slots] * scale + shift
+    return notes
 
 
 def _with_products(model: Model, own: list[Factors], spilled: list[Factors]) -> Model:

@@ -80,14 +80,14 @@ class Stack(Pass):
             [*upper.products.values(), *_without_base_rates(upper)], units.slots(place)
         )
         tables = moved(upper.table_groups, place)
-        if (rates := model.notes.base_rates) is not None:
-            rates = np.vstack([rates, np.full((units.n_slots - len(rates), 2), np.nan)])
+        added = (0, units.n_slots - model.units.n_slots), (0, 0)
+        notes = model.notes.by_slot(lambda known: np.pad(known, added, constant_values=np.nan))
         return assemble(
             units,
             [*model.products.values(), *products],
             [*model.table_groups, *tables],
             model.offset + self.share * upper.offset,
-            replace(model.notes, base_rates=rates, objective=None),
+            replace(notes, objective=None),
         )
 
     def _shared(self, below: Units, above: Units) -> Array:

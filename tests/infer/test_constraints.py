@@ -12,7 +12,7 @@ import pgmbm
 from benchmarks import bounds
 from pgmbm import Budget, Model, PgmbmWarning, Unit
 from pgmbm.infer import constrained, importance
-from pgmbm.infer.ais import AIS
+from pgmbm.infer.ais_methods import AIS
 from pgmbm.infer.constraints import allowed_states
 from pgmbm.infer.minibucket import Meter, Split
 from pgmbm.infer.simplification import simplified

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import pgmbm
 from pgmbm import Budget, PgmbmError, PgmbmWarning
 from pgmbm.cli import app
-from pgmbm.infer.ais import AIS
+from pgmbm.infer.ais_methods import AIS
 from pgmbm.infer.estimate import estimate
 from pgmbm.infer.method import Method, Question
 from pgmbm.infer.registry import METHODS

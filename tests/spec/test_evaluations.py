@@ -4,7 +4,7 @@ from scipy import special, stats
 
 import pgmbm
 from pgmbm import Model, PgmbmError, Unit
-from pgmbm.infer.ais import AIS
+from pgmbm.infer.ais_methods import AIS
 from pgmbm.spec.measures import great_circle_km
 
 #: Given h, each Gaussian has deviation 1 about BIAS + h WEIGHT.

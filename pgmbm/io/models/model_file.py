@@ -63,6 +63,8 @@ def to_arrays(model: Model) -> dict[str, Array]:
             arrays[f"factors.{number}.weights"] = np.asarray(group.weights, np.float64)
     if notes.base_rates is not None:
         arrays["base_rates"] = np.asarray(notes.base_rates, np.float64)
+    if notes.modes is not None:
+        arrays["modes"] = np.asarray(notes.modes, np.float64)
     header = {
         "pgmbm": "model",
         "format": FORMAT,
@@ -73,6 +75,7 @@ def to_arrays(model: Model) -> dict[str, Array]:
         "decimated_at": _encode_scalar(notes.decimated_at),
         "objective": notes.objective,
         "base_rates": notes.base_rates is not None,
+        "modes": notes.modes is not None,
         "encoding": notes.encoding and notes.encoding.to_data(),
     }
     text = json.dumps(header, default=lambda scalar: scalar.item())
@@ -185,6 +188,8 @@ def _read_model(header: dict[str, Any], archive: Mapping[str, Any]) -> Model:
     verify(model)
     rates = model.notes.base_rates
     _require(rates is None or rates.shape == (units.n_slots, 2), "base_rates has the wrong shape")
+    modes = model.notes.modes
+    _require(modes is None or len(modes) == units.n_slots, "modes has the wrong shape")
     return model
 
 
@@ -207,6 +212,7 @@ def _read_notes(header: dict[str, Any], archive: Mapping[str, Any]) -> Notes:
     return Notes(
         decimated_at=None if temperature is None else _decode_scalar(temperature),
         base_rates=_array(archive, "base_rates", np.float64, 2) if header["base_rates"] else None,
+        modes=_array(archive, "modes", np.float64, 2) if header.get("modes") else None,
         objective=objective,
         encoding=None if header.get("encoding") is None else Stored(header["encoding"]),
     )

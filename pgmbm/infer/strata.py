@@ -1,0 +1,328 @@
+"""Stratified AIS: a path from each mode that the plain path fails to reach.
+
+A run of AIS estimates the weight of any set of states without bias. So the states can be cut into
+cells, each taken from the run that covers it best, and nothing is counted twice:
+
+- The *plain* run starts from uniform units, or from the training data's base rates.
+- A short run starts from each mode that `modes.search` found. Its *cell* holds the states that
+  look like its own chains' last ones.
+- A cell *belongs* to its own run where the plain run is shown to fall short in it, or to be far
+  less efficient. All other states belong to the plain run.
+
+Then the run that adds most to the error is made larger, until the error is small enough. On an
+easy model every state belongs to the plain run, and the short runs have only checked it.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from pgmbm.backends.interface import Start
+from pgmbm.infer import ais
+from pgmbm.infer.minibucket import NO_VALUES
+from pgmbm.infer.modes import search
+from pgmbm.infer.sampler import Sampler, no_allowed_state
+from pgmbm.infer.symmetry import symmetry_of
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.rows import row_chunks
+from pgmbm.ir.units import Units
+
+#: The share of a log weight that sums in float32 may be off by.
+ROUNDING = 1e-6
+_SHORT_CHAINS, _SHORT_STEPS = 64, 256
+#: Chains that are added to a run have at least this share of its steps.
+_MOST_SHORTENING = 0.2
+#: Modes are tried, the heaviest first, until this many in a row have added nothing.
+_PATIENCE = 5
+#: A share of Z that is of no account.
+_NEGLIGIBLE = 1e-3
+#: The plain run can be judged in a cell where this many of its chains should end.
+_TELLING_CHAINS = 5
+#: Fewer effective chains understate their error, since they have not met the tail of the weights.
+_ENOUGH = 32
+#: The most chains in a run, and the most values that their last states may hold.
+_MOST_CHAINS, _MOST_CELLS = 2**15, 2**27
+
+
+class Cell(NamedTuple):
+    """The states whose log-probability under a product distribution is `least` or more.
+
+    Where cells overlap, a state is in the one that gives it most.
+    """
+
+    product: Start
+    log_normaliser: float
+    least: float
+
+    def log_prob(self, slots: Array) -> Array:
+        found = np.empty(len(slots))
+        for some in row_chunks(*slots.shape):
+            values = slots[some].astype(float)
+            found[some] = values @ self.product.field - self.log_normaliser
+            if self.product.precision.any():
+                found[some] -= values**2 @ self.product.precision / 2
+        return found
+
+
+def _cell_around(units: Units, slots: Array) -> Cell:
+    """Fitted to every other state. The rest show how far from that fit a state may lie."""
+    fitted = slots[::2].astype(float)
+    rates = np.column_stack([fitted.mean(axis=0), fitted.var(axis=0)])
+    product = ais.start_at(units, rates, smoothing=2 / (len(fitted) + 2))
+    cell = Cell(product, ais.log_normaliser(units, product, np.arange(len(units))), -np.inf)
+    scores = cell.log_prob(slots[1::2])
+    return cell._replace(least=float(scores.mean() - 6 * scores.std() - 12))
+
+
+def _nearest(cells: dict[int, Cell], slots: Array) -> Array:
+    """The key of each state's cell, or 0 if it is in none."""
+    keys, best = np.zeros(len(slots), int), np.full(len(slots), -np.inf)
+    for key, cell in cells.items():
+        scores = cell.log_prob(slots)
+        is_nearer = (scores >= cell.least) & (scores > best)
+        keys[is_nearer], best[is_nearer] = key, scores[is_nearer]
+    return keys
+
+
+@dataclass
+class Run:
+    path: ais.Path
+    steps: int
+    #: (chains, stops) and (chains, stops, slots), with the stops in the plain run's order.
+    log_weights: Array
+    slots: Array
+    #: By stop: the cell of each chain.
+    cells: dict[int, Array] = field(default_factory=dict)
+
+    @property
+    def chains(self) -> int:
+        return len(self.log_weights)
+
+    def ess(self, stop: int) -> float:
+        """The effective sample size of all its chains."""
+        logs = self.log_weights[:, stop]
+        if logs.max() == -np.inf:
+            return 0.0
+        return float(np.exp(2 * logsumexp(logs) - logsumexp(2 * logs)))
+
+    def shortfall(self, stop: int) -> float:
+        """By what factor it lacks effective chains, or 1."""
+        return max(1.0, min(_ENOUGH, self.chains / 2) / max(1.0, self.ess(stop)))
+
+    def part(self, stop: int, is_counted: Array, log_unit: float) -> tuple[float, float]:
+        """The weight of the states where these chains ended, and its error, in exp(log_unit)."""
+        weights = np.exp(np.where(is_counted, self.log_weights[:, stop] - log_unit, -np.inf))
+        error = weights.std(ddof=1) * np.sqrt(self.shortfall(stop) / self.chains)
+        return float(weights.mean()), float(error)
+
+    def length(self, stop: int, is_counted: Array) -> float:
+        """The steps at which these chains' log weights would have a variance of 1.
+
+        Only the upper half is measured: a few chains that fell far behind cost little.
+        """
+        logs = self.log_weights[is_counted, stop]
+        if len(logs := logs[np.isfinite(logs)]) < _TELLING_CHAINS:
+            return np.inf
+        return float(np.diff(np.quantile(logs, [0.5, 0.84]))[0] ** 2 * self.steps)
+
+
+class Tally(NamedTuple):
+    """The runs' chains at one stop, put together."""
+
+    log_z: float
+    #: By run: each chain's share of Z, which is 0 unless it ended in a cell of that run's.
+    shares: list[Array]
+    #: By run: what it adds to the error of log Z, in quadrature.
+    errors: Array
+    #: The plain run's error includes this share of Z, in states that no run may have covered.
+    unseen: float
+
+    @property
+    def stderr(self) -> float:
+        return float(np.linalg.norm(self.errors))
+
+    @property
+    def ess(self) -> float:
+        return float(1 / sum((own**2).sum() for own in self.shares))
+
+
+class Strata:
+    """Runs on a model that has no clamped unit. `stops` are betas that rise to 1."""
+
+    def __init__(
+        self, sampler: Sampler, chains: int, steps: int, stops: Array = ais.ONE_STOP
+    ) -> None:
+        self.sampler, self.stops, self.work = sampler, stops, 0.0
+        self.symmetry = symmetry_of(sampler.asked)
+        self.modes = search(sampler, NO_VALUES, min(steps, ais.STEPS) // 32, self.symmetry)
+        rates = sampler.model.notes.base_rates if len(stops) == 1 else None
+        start = ais.start_at(sampler.units, rates)
+        start = start._replace(precision=start.precision * stops[0])
+        self.runs = [self._run(ais.paced(sampler, NO_VALUES, start, steps, stops), chains, steps)]
+        #: By stop: the cells, keyed by their runs.
+        self._cells: list[dict[int, Cell]] = [{} for _ in stops]
+        self._short_steps = short = min(_SHORT_STEPS, max(8, steps // 4)) * min(2, len(stops))
+        if not sampler.plan.is_closed_form:
+            self._try_modes(int(np.clip(chains, 16, _SHORT_CHAINS)), short)
+
+    def _run(self, path: ais.Path, chains: int, steps: int) -> Run:
+        self.work += self.sampler.work(chains, steps)
+        weights, slots = ais.forward(self.sampler, path, NO_VALUES, chains, steps, keep_states=True)
+        order = np.argsort(path.stops, kind="stable")
+        return Run(path, steps, weights[:, order], slots[:, order])
+
+    def _try_modes(self, chains: int, steps: int) -> None:
+        """Modes are those of the coldest stop, so their paths go from there to the hottest."""
+        sampler, idle = self.sampler, 0
+        for means, bound in zip(self.modes.means, self.modes.bounds, strict=True):
+            log_z = max(
+                self.modes.lower,
+                *(logsumexp(r.log_weights[:, -1], b=1 / r.chains) for r in self.runs),
+            )
+            # Mean field underrates some modes more than others, but hardly by thrice as much.
+            if idle == _PATIENCE or bound + 3 * (log_z - self.modes.bounds[0]) + 20 < log_z:
+                break
+            start = ais.start_at(sampler.units, np.column_stack([means, np.zeros(len(means))]))
+            path = ais.paced(sampler, NO_VALUES, start, steps, self.stops[::-1], chains)
+            self.runs.append(self._run(path, chains, steps))
+            has_cell = [self._add_cell(stop) for stop in range(len(self.stops))]
+            is_heavy = self.runs[-1].log_weights[:, -1].max() > log_z + np.log(_NEGLIGIBLE)
+            idle = 0 if has_cell[-1] and is_heavy else idle + 1
+            if not any(has_cell):
+                self.runs.pop()
+
+    def _add_cell(self, stop: int) -> bool:
+        """Give the last run a cell, unless its chains mingle with those of one that has a cell."""
+        key, slots = len(self.runs) - 1, self.runs[-1].slots[:, stop]
+        cells = self._cells[stop] | {key: _cell_around(self.sampler.units, slots)}
+        for other in cells:
+            share = np.mean(_nearest(cells, self.runs[other].slots[1::2, stop]) == key)
+            if share < 3 / 4 if other == key else share > 1 / 4:
+                return False
+        self._cells[stop] = cells
+        return True
+
+    def tally(self, stop: int = 0) -> Tally:
+        cells, plain = self._cells[stop], self.runs[0]
+        top = max(self.runs[key].log_weights[:, stop].max() for key in (0, *cells))
+        if top == -np.inf:
+            raise no_allowed_state()
+        for run in self.runs:
+            if stop not in run.cells:
+                run.cells[stop] = _nearest(cells, run.slots[:, stop])
+        strata, unseen = self._strata(stop, top)
+        is_counted = [
+            (run.cells[stop] == key) & (key in strata) for key, run in enumerate(self.runs)
+        ]
+        is_counted[0] = ~np.isin(plain.cells[stop], strata)
+        pairs = list(zip(self.runs, is_counted, strict=True))
+        parts, errors = np.array([run.part(stop, own, top) for run, own in pairs]).T
+        if not (total := parts.sum()):
+            raise no_allowed_state()
+        log_z = top + np.log(total)
+        shares = [
+            np.exp(np.where(own, run.log_weights[:, stop] - log_z, -np.inf)) / run.chains
+            for run, own in pairs
+        ]
+        rounding = ROUNDING * (len(self.sampler.units) + abs(log_z - self.sampler.model.offset))
+        errors[0] = np.linalg.norm([errors[0], unseen, rounding * total])
+        return Tally(float(log_z), shares, errors / total, unseen / total)
+
+    def _strata(self, stop: int, top: float) -> tuple[list[int], float]:
+        """The runs whose cells belong to them, and a guess at the weight that all runs miss."""
+        plain, keys = self.runs[0], list(self._cells[stop])
+        ends = plain.cells[stop]
+        own = {k: self.runs[k].part(stop, self.runs[k].cells[stop] == k, top) for k in keys}
+        total = plain.part(stop, ends == 0, top)[0]
+        total += sum(max(own[k][0], plain.part(stop, ends == k, top)[0]) for k in keys)
+
+        def falls_short(group: list[int]) -> bool:
+            is_inside = np.isin(ends, group)
+            mass, error = sum(own[k][0] for k in group), np.linalg.norm([own[k][1] for k in group])
+            seen, doubt = plain.part(stop, is_inside, top)
+            if abs(mass - seen) > 3 * np.hypot(error, doubt) or not seen:
+                return mass > seen
+            length = max(self.runs[k].length(stop, self.runs[k].cells[stop] == k) for k in group)
+            is_sparse = is_inside.mean() < mass / total / 4
+            return is_sparse or (
+                plain.shortfall(stop) > 1 and 4 * length < plain.length(stop, is_inside)
+            )
+
+        # Small cells are judged together. One by one, those that the plain run happened to miss
+        # would be replaced and those that it happened to hit kept, which would count too much.
+        small = [
+            k for k in keys if (own[k][0] + own[k][1]) / total < _TELLING_CHAINS / plain.chains
+        ]
+        groups = [[k] for k in keys if k not in small] + [small] * bool(small)
+        strata = [k for group in groups if falls_short(group) for k in group]
+        if not strata:
+            return [], 0.0
+        # Good and Turing: modes that were found only once tell how much was not found at all.
+        hits = np.bincount(_nearest(self._cells[-1], self.modes.hits), minlength=len(self.runs))
+        lucky = sum(own[k][0] for k in strata if hits[k] < 2 and k in self._cells[-1]) / 2
+        # Weight that a mode's chains found outside all strata is the plain run's to find too.
+        strayed = max(
+            np.subtract(*run.part(stop, ~np.isin(run.cells[stop], strata), top))
+            for run in (self.runs[k] for k in strata)
+        )
+        return strata, lucky + max(0, strayed - sum(plain.part(stop, ~np.isin(ends, strata), top)))
+
+    def errors(self, spread: float = 0.0) -> tuple[int, Array]:
+        """The stop with the largest error, and each run's part of it.
+
+        With a `spread`, it is the error of the mean of something that varies so much in a cell.
+        """
+        found = [
+            np.hypot(tally.errors, [spread * np.linalg.norm(own) for own in tally.shares])
+            for tally in map(self.tally, range(len(self.stops)))
+        ]
+        worst = int(np.linalg.norm(found, axis=1).argmax())
+        return worst, found[worst]
+
+    def refine(self, target: float, most_work: float, spread: float = 0.0) -> None:
+        """Enlarge runs until `errors` meet the target, or the work done would pass `most_work`."""
+        width = len(self.stops) * max(1, self.sampler.units.n_slots)
+        most_chains = min(_MOST_CHAINS, _MOST_CELLS // width)
+        while True:
+            stop, errors = self.errors(spread)
+            if np.linalg.norm(errors) <= target:
+                return
+            run = self.runs[key := int(errors.argmax())]
+            room = (most_work - self.work) / self.sampler.work(run.chains, run.steps)
+            if room < 1.5:
+                return
+            # An error that comes from few effective chains is too rough to plan a long run by.
+            is_rough = run.shortfall(stop) > 1 or (not key and self.tally(stop).unseen > target)
+            growth = np.clip(1.3 * (errors**2).sum() / target**2, 2, 8 if is_rough else 300)
+            growth = min(growth, max(1.5, room * (errors[key] / errors.sum())))
+            # Log weights' variance falls as the steps rise, though in a glass only slowly. Work is
+            # best spent where it is between 1/3 and 1.
+            variance = np.log(run.chains / max(1.0, run.ess(stop)))
+            longer = variance / np.clip(variance, 1 / 3, 1)
+            longer = growth if is_rough else np.clip(longer, _MOST_SHORTENING, growth)
+            chains = min(int(run.chains * growth / max(1, longer)), max(run.chains, most_chains))
+            if chains > run.chains and longer <= 1:
+                steps = max(int(run.steps * longer), min(run.steps, self._short_steps))
+                self._extend(key, chains - run.chains, steps)
+            elif chains > run.chains or is_rough or variance > 0.1:
+                steps = run.steps * (longer if chains > run.chains else growth)
+                self.runs[key] = self._run(run.path, chains, int(steps))
+            else:
+                return
+
+    def _extend(self, key: int, chains: int, steps: int) -> None:
+        """Every chain's weight is unbiased, so those of different lengths can be pooled."""
+        old = self.runs[key]
+        new = self._run(old.path, max(2, chains), steps)
+        log_weights = np.concatenate([old.log_weights, new.log_weights])
+        self.runs[key] = Run(old.path, steps, log_weights, np.concatenate([old.slots, new.slots]))
+
+    def lengthen_strata(self) -> None:
+        """Give each run whose cell matters the plain run's effort."""
+        errors = np.max([self.tally(stop).errors for stop in range(len(self.stops))], axis=0)
+        plain = self.runs[0]
+        for key in np.flatnonzero(errors > _NEGLIGIBLE).tolist():
+            if self.runs[key].steps < plain.steps:
+                self.runs[key] = self._run(self.runs[key].path, plain.chains, plain.steps)
