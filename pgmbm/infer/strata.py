@@ -307,8 +307,8 @@ class Strata:
                 steps = max(int(run.steps * longer), min(run.steps, self._short_steps))
                 self._extend(key, chains - run.chains, steps)
             elif chains > run.chains or is_rough or variance > 0.1:
-                steps = run.steps * (longer if chains > run.chains else growth)
-                self.runs[key] = self._run(run.path, chains, int(steps))
+                steps = int(run.steps * (longer if chains > run.chains else growth))
+                self.runs[key] = self._run(run.path, chains, steps)
             else:
                 return
 

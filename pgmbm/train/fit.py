@@ -20,6 +20,7 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters
 from pgmbm.train import preparation
 from pgmbm.train.checkpoints import Checkpoint, model_digest, run_identity
+from pgmbm.train.clusters import with_clusters
 from pgmbm.train.history import Ending, History
 from pgmbm.train.learner import Learner
 from pgmbm.train.local_sgd import LocalSGD
@@ -96,7 +97,7 @@ def train(
                 checkpoint.write(loop.saved())
         trained, objective = loop.model(), loop.learner.objective
         moments = objective.check_moments(parameters(trained), weights, loop.learner.map.fixed)
-    trained, epochs = finish(trained), list(loop.epochs)
+    trained, epochs = with_clusters(finish(trained), rows), list(loop.epochs)
     if checkpoint is not None and epochs:
         last = loop.saved()
         checkpoint.write(last._replace(header=last.header | {"result": model_digest(trained)}))

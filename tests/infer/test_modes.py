@@ -212,3 +212,19 @@ def test_every_family_is_right_by_default(family):
     found = sampled(case.model).log_partition(rng=0)
     assert found.lower <= case.log_z <= found.upper
     assert abs(found.value - case.log_z) < 5 * found.stderr < 0.15
+
+
+def test_a_model_keeps_its_clusters_and_they_lead_to_a_mode_that_no_pair_shows(tmp_path):
+    rng = np.random.default_rng(0)
+    pattern = rng.choice([-1, 1], 150)
+    scopes = np.sort([rng.choice(150, 4, replace=False) for _ in range(600)])
+    model = multimodal.ising(scopes, 0.3 * pattern[scopes].prod(axis=1), np.zeros(150))
+    rows = np.where(rng.random((200, 150)) < 0.1, -pattern, pattern)
+    program = pgmbm.compile(model, backend="numba")
+    program.fit(rows, method="cd", epochs=1, learning_rate=1e-9, rng=0)
+    program.model.save(tmp_path / "m.npz")
+    trained = pgmbm.load(tmp_path / "m.npz")
+    assert not (np.abs(trained.notes.modes.T[:, None] - rows) < 1e-9).all(axis=2).any()
+    planted = -model.energy(pattern)
+    assert sampled(ToBinary().apply(trained)).log_partition(sweeps=400, rng=0).lower > planted
+    assert sampled(model).log_partition(sweeps=400, rng=0).value < planted - 20
