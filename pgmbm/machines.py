@@ -18,14 +18,50 @@ from pgmbm.tables.encoding.rows import named_after
 def rbm(
     n_visible: int, n_hidden: int, *, data: Any = None, rng: Seed = None, **options: Any
 ) -> Model:
-    """Binary visible and hidden units, fully joined. `options` are those of `passes.Dense`."""
+    """Binary visible and hidden units, fully joined.
+
+    Parameters
+    ----------
+    n_visible, n_hidden : int
+        The sizes of the groups "v" and "h".
+    data : array or data frame of shape (rows, n_visible), optional
+        Training rows, for `passes.Dense` to read. The model remembers a frame's column names.
+    rng : int or numpy.random.Generator, optional
+        For the first weights.
+    **options
+        Those of `passes.Dense`.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> pgmbm.rbm(6, 4, rng=0)
+    <Model: 10 units, 24 weights>
+    """
     return _machine(_visible("binary", n_visible), n_hidden, Dense, options, data, rng)
 
 
 def xbm(
     n_visible: int, n_hidden: int, *, data: Any = None, rng: Seed = None, **options: Any
 ) -> Model:
-    """Binary units on a scale-free, small-world graph. `options` are those of `passes.XBM`."""
+    """Binary units on a scale-free, small-world graph.
+
+    Parameters
+    ----------
+    n_visible, n_hidden : int
+        The sizes of the groups "v" and "h".
+    data : array or data frame of shape (rows, n_visible), optional
+        Training rows, for `passes.XBM` to read. The model remembers a frame's column names.
+    rng : int or numpy.random.Generator, optional
+        For the graph and the first weights.
+    **options
+        Those of `passes.XBM`.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> pgmbm.xbm(100, 100, rng=0).n_weights < 100 * 100 / 4
+    True
+    """
     return _machine(_visible("binary", n_visible), n_hidden, XBM, options, data, rng)
 
 
@@ -38,7 +74,27 @@ def grbm(
     rng: Seed = None,
     **options: Any,
 ) -> Model:
-    """An `rbm` with Gaussian visible units. `sigma` is a number, one for each unit, or "data"."""
+    """An `rbm` with Gaussian visible units.
+
+    Parameters
+    ----------
+    n_visible, n_hidden : int
+        The sizes of the groups "v" and "h".
+    sigma : float, array of shape (n_visible,) or "data"
+        The visible units' deviations. "data" takes each column's.
+    data : array or data frame of shape (rows, n_visible), optional
+        Training rows, for `passes.Dense` to read. The model remembers a frame's column names.
+    rng : int or numpy.random.Generator, optional
+        For the first weights.
+    **options
+        Those of `passes.Dense`.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> pgmbm.grbm(2, 3, sigma=[0.5, 2], rng=0).units["v[1]"].sigma
+    2.0
+    """
     return _machine(_gaussians(n_visible, sigma, data), n_hidden, Dense, options, data, rng)
 
 
@@ -51,14 +107,45 @@ def gxbm(
     rng: Seed = None,
     **options: Any,
 ) -> Model:
-    """An `xbm` with Gaussian visible units. `sigma` is a number, one for each unit, or "data"."""
+    """An `xbm` with Gaussian visible units.
+
+    Parameters
+    ----------
+    n_visible, n_hidden : int
+        The sizes of the groups "v" and "h".
+    sigma : float, array of shape (n_visible,) or "data"
+        The visible units' deviations. "data" takes each column's.
+    data : array or data frame of shape (rows, n_visible), optional
+        Training rows, for `passes.XBM` to read. The model remembers a frame's column names.
+    rng : int or numpy.random.Generator, optional
+        For the graph and the first weights.
+    **options
+        Those of `passes.XBM`.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> pgmbm.gxbm(20, 20, rng=0).units["v[0]"].type
+    'gaussian'
+    """
     return _machine(_gaussians(n_visible, sigma, data), n_hidden, XBM, options, data, rng)
 
 
 def stack(lower: Model, upper: Model, *higher: Model, share: float = 0.5) -> Model:
     """One deep machine from machines that were each trained on the hidden units of the last.
 
-    The new hidden layers are the groups "h2", "h3", ... `share` is that of `passes.Stack`.
+    Parameters
+    ----------
+    lower, upper, *higher : Model
+        From the data upward. The new hidden layers are the groups "h2", "h3", ...
+    share : float
+        That of `passes.Stack`.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> pgmbm.stack(pgmbm.rbm(6, 4, rng=0), pgmbm.rbm(4, 2, rng=1))
+    <Model: 12 units, 32 weights>
     """
     for machine in (lower, upper, *higher):
         require_model("stack", machine)

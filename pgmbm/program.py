@@ -52,7 +52,9 @@ def compile(
     model
         Its weights must be numbers once the passes have run.
     passes
-        Applied in order. They may read `data`, (rows, observed units), and draw from `rng`.
+        Applied in order.
+    data, rng
+        For the passes: (rows, observed units) to read, and a seed or a numpy Generator.
     backend
         "scipy", "numba", "cuda", or "auto" to choose between the first two by each job's size.
     threads
@@ -119,8 +121,8 @@ class Program:
     docs/inference.md for the defaults.
 
     - `method`: "auto" is exact whenever that fits the budget, and else samples. "exact" raises
-      `BudgetError` instead. "gibbs" and "tempering" always sample; a query that has other
-      methods lists them. {name: options} gives a method with its options.
+      `BudgetError` instead. "adaptive", "gibbs" and "tempering" always sample; a query that has
+      other methods lists them. {name: options} gives a method with its options.
     - `temperature`: T in p(x) ~ exp(-E(x) / T).
     - `rng`: a seed or a numpy Generator.
     - `executor`: workers for this query, in place of `compile`'s.
@@ -506,7 +508,7 @@ class Program:
         thin: int | None = None,
         target_error: float | None = None,
     ) -> Thermodynamics:
-        """Free energy, energy, entropy and heat capacity, each as a (temperatures,) `Estimate`.
+        """Free energy, energy, entropy, heat capacity and spins' order, at each temperature.
 
         Parameters
         ----------
@@ -515,7 +517,7 @@ class Program:
         evidence
             {label: value} for the units to hold fixed, every input among them.
         method
-            "auto" or "exact"; "ais" for log Z, or "gibbs" or "tempering" for the energy.
+            "auto", "exact" or "ais"; or "gibbs" or "tempering", for the energy alone.
 
         Examples
         --------

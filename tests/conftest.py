@@ -2,6 +2,7 @@ import gc
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -61,3 +62,12 @@ def data_folder():
 @pytest.fixture(scope="session")
 def instances():
     return _folder("PGMBM_INSTANCES")
+
+
+@pytest.fixture
+def loose_bounds(monkeypatch):
+    """Mini-buckets would clip a small model's estimates to the truth, and so hide faults."""
+    monkeypatch.setattr(
+        "pgmbm.infer.minibucket.bracket",
+        lambda query, clamped, rows, work: np.multiply.outer([-np.inf, np.inf], np.ones(len(rows))),
+    )

@@ -67,19 +67,16 @@ def clipped(
 ) -> Estimate[Array]:
     """The estimate inside its bounds. One that was far outside has an error to match."""
     value = np.clip(found.value, lower, upper)
-    moved = np.abs(
-        np.subtract(value, found.value, where=value != found.value, out=0 * found.stderr)
-    )
-    is_refuted, warnings = moved > 3 * found.stderr + 1e-9, found.warnings
-    if (is_refuted & (moved > SLACK) & (upper - lower > SLACK)).any():
+    with np.errstate(invalid="ignore"):  # an impossible row has -inf for all three
+        moved, width = np.nan_to_num(np.abs(value - found.value)), upper - lower
+    is_refuted, warnings = moved > 3 * found.stderr, found.warnings
+    if (is_refuted & (moved > SLACK) & (width > SLACK)).any():
         warnings += (
             f"the estimate of {what} was {moved.max():.2g} outside its guaranteed bounds, so the "
             f"nearer bound stands in for it; try more sweeps",
         )
-    # Nothing inside the bounds is further from the truth than they are from each other.
-    width = np.subtract(upper, lower, where=upper > lower, out=np.zeros_like(value))
-    stderr = np.minimum(np.where(is_refuted, moved, found.stderr), np.where(found.stderr, width, 0))
+    stderr = np.where(is_refuted, moved, found.stderr)
     found = replace(found, value=value, stderr=stderr, warnings=warnings)
-    return (
-        found.within(None, None) if len(query.model.units.gaussians) else found.within(lower, upper)
-    )
+    if len(query.model.units.gaussians):
+        return found.within(None, None)
+    return found.within(lower, upper)

@@ -97,8 +97,10 @@ def log_prob(query: Query, data: Any) -> Estimate[Array]:
 
 def _within_ratio(query: Query, found: Estimate[Array], own: Any, total: Any) -> Estimate[Array]:
     """Given (lower, upper) for the logs of the rows' weights and of Z."""
-    upper = np.minimum(0, np.subtract(own[1], total[0], where=own[1] > -np.inf, out=own[1].copy()))
-    return clipped(query, found, np.minimum(own[0] - total[1], upper), upper, "a log-probability")
+    with np.errstate(invalid="ignore"):  # an impossible row has -inf for both
+        upper = np.where(own[1] == -np.inf, -np.inf, np.fmin(0, own[1] - total[0]))
+        lower = np.fmin(own[0] - total[1], upper)
+    return clipped(query, found, lower, upper, "a log-probability")
 
 
 def _without_sums(query: Query, rows: Rows) -> Estimate[Array]:

@@ -14,6 +14,8 @@ from pgmbm.ir.reference import enumerate_states
 from tests.infer.test_minibucket import glass, query_of, truth
 from tests.strategies import DISCRETE, random_states, seeds
 
+pytestmark = pytest.mark.usefixtures("loose_bounds")
+
 
 def tree(rng, size=7):
     """Each table joins one old unit to one or two new ones. Its first entry is allowed."""

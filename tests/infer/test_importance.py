@@ -16,6 +16,8 @@ from pgmbm.ir.reference import enumerate_states
 from tests.infer.test_minibucket import discrete, evidence_for, glass, query_of, truth
 from tests.strategies import seeds
 
+pytestmark = pytest.mark.usefixtures("loose_bounds")
+
 
 @pytest.fixture
 def small_parts(monkeypatch):

@@ -21,6 +21,8 @@ from pgmbm.train.options import Training
 from tests.machines import mixed
 from tests.strategies import models, random_states, seeds
 
+pytestmark = pytest.mark.usefixtures("loose_bounds")
+
 on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
 NAN = np.nan
 #: Every pattern of NaN over a spin, a bit, a category and a Gaussian.

@@ -20,6 +20,8 @@ from pgmbm.ir.arguments import whole
 from pgmbm.ir.errors import InvalidValueError
 from tests.test_docs import ROOT, blocks
 
+pytestmark = pytest.mark.usefixtures("loose_bounds")
+
 SECTION = {"terms": [{"units": ["a", "b"], "weight": 1.0}]}
 MODEL, LOG_Z = pgmbm.Model.from_terms({("a", "b"): 1.0}), np.log(3 + np.e)
 

@@ -21,7 +21,10 @@ from tests.machines import torus
 from tests.train.test_local_sgd import CASES, ROWS, trained
 
 distributed = pytest.importorskip("distributed")
-pytestmark = pytest.mark.filterwarnings("ignore:.*trusted")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*trusted"),
+    pytest.mark.usefixtures("loose_bounds"),
+]
 
 GLASS = glassy(torus(6))
 RING = {

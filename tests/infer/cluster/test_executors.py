@@ -37,7 +37,10 @@ from tests.infer.test_exact import check_queries, engine_for
 from tests.machines import clique, crowded, mixed, prototypes, torus
 from tests.strategies import models, random_states, seeds
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(trusted|fork)")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*(trusted|fork)"),
+    pytest.mark.usefixtures("loose_bounds"),
+]
 
 
 class Counting(ThreadPoolExecutor):
