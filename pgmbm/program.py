@@ -623,6 +623,11 @@ class Program:
     def cost(self, evidence: Evidence = None) -> Cost:
         """The `width`, `seconds` and `memory` of an exact log Z; past the budget, a `BudgetError`.
 
+        Parameters
+        ----------
+        evidence
+            {label: value} for the units to hold fixed, every input among them.
+
         Examples
         --------
         >>> import pgmbm

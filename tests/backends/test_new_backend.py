@@ -33,7 +33,8 @@ def test_it_serves_every_kind_of_job(monkeypatch, tmp_path):
     assert history.backend == "least"
     exact = program.log_partition()
     assert exact.exact
-    found = program.log_partition(method="ais", sweeps=100, rng=0)
+    unclipped = pgmbm.compile(program.model, backend="least", budget=pgmbm.Budget(seconds=1e-9))
+    found = unclipped.log_partition(sweeps=100, rng=0)
     assert found.value == pytest.approx(exact.value, abs=0.05)
     for method in ("gibbs", "tempering"):
         drawn = program.sample(1000, method=method, burn_in=200, thin=1, rng=0)

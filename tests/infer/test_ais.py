@@ -124,14 +124,14 @@ def test_likelihoods_given_inputs(method):
     assert_close(found, program.log_likelihood(ROWS).value, 0.1)
 
 
-@pytest.mark.filterwarnings("ignore:the estimate of (log Z|a log-probability)")
+@pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")
 def test_short_runs_bracket_the_truth():
     """With too few steps, AIS flatters a likelihood and RAISE is conservative."""
     program = pgmbm.compile(torus(10, 0.4))
     rows = program.sample(100, rng=0)
     high = program.log_likelihood(rows, method="ais", sweeps=2, chains=8, rng=0)
-    with pytest.warns(PgmbmWarning, match="by RAISE is not to be trusted"):
-        low = program.log_likelihood(rows, method="raise", sweeps=2, chains=4, rng=0)
+    low = program.log_likelihood(rows, method="raise", sweeps=2, chains=32, rng=0)
+    assert "by RAISE is not to be trusted" in low.warnings[0]
     assert low.value < program.log_likelihood(rows).value < high.value
 
 

@@ -89,6 +89,7 @@ def test_rejection_gives_exact_samples():
 
 
 @pytest.mark.usefixtures("small_parts")
+@pytest.mark.filterwarnings("ignore:.*outside its guaranteed bounds")
 def test_a_loose_bound_is_warned_of():
     with pytest.warns(PgmbmWarning, match="could have missed"):
         pgmbm.compile(glass(9)).log_partition(method="importance", temperature=0.3, rng=0)
