@@ -8,7 +8,6 @@ With momentum and a mean after every step, that is the step of the whole batch.
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -144,10 +143,14 @@ class LocalSGD(Learner):
 @dataclass
 class _Rows:
     shard: Shard
+    _rows: Rows | None = None
 
-    @cached_property
     def loaded(self) -> Rows:
-        return self.shard()
+        # Python 3.11's cached_property has one lock for all instances. A part that waited on it
+        # could occupy the only Dask thread, which another part needs in order to read its rows.
+        if self._rows is None:
+            self._rows = self.shard()
+        return self._rows
 
 
 @dataclass
@@ -175,7 +178,7 @@ def _on_worker(
     with arrays.within_memory(), np.errstate(over="ignore", invalid="ignore"):
         if part.learner is None or not state:
             part.learner = Learner(
-                Job(part.model, rows.loaded, part.options, part.runtime, building)
+                Job(part.model, rows.loaded(), part.options, part.runtime, building)
             )
         part.learner.job.rng.bit_generator.state = stepping.bit_generator.state
         if state:

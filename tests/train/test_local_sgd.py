@@ -1,6 +1,7 @@
 """Training in parts. Worker processes of Dask are in infer/cluster/test_dask.py."""
 
 import multiprocessing
+import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import fields, replace
 
@@ -264,6 +265,23 @@ def test_a_dask_array_is_read_by_the_workers():
         bytes_sent(lazy[lazy[:, 0]])
     with pytest.raises(PgmbmError, match="one example a row"):
         bytes_sent(lazy[0])
+
+
+BOTH_READING = threading.Barrier(2)
+
+
+def read_together(block):
+    if threading.current_thread() is not threading.main_thread():
+        BOTH_READING.wait(timeout=60)
+    return block
+
+
+def test_one_part_does_not_wait_for_another_to_read_its_rows():
+    """On a Dask worker, it would occupy the thread that the other's reading needs."""
+    array = pytest.importorskip("dask.array")
+    lazy = array.from_array(ROWS, chunks=-1).map_blocks(read_together, meta=ROWS[:0])
+    with ThreadPoolExecutor(2) as pool:
+        assert trained(rows=lazy, parts=2, executor=pool) == trained(parts=2)
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="slow to start")
