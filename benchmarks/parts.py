@@ -81,13 +81,13 @@ def race(data: Data, client: Any) -> dict[str, Any]:
 
 
 def traffic(data: Data, case: str, recipe: str, client: Any) -> dict[str, Any]:
-    """For one part: the bytes of each task and of its reply, and the seconds between two."""
-    tasks: list[tuple[float, int, Future[bytes]]] = []
+    """For one part: the bytes of each task and of its reply."""
+    tasks: list[tuple[int, Future[bytes]]] = []
     submit = executors.submit
 
     def noting(executor: Any, function: Any, message: bytes, worker: str) -> Future[bytes]:
         future = submit(executor, function, message, worker)
-        tasks.append((time.perf_counter(), len(message), future))
+        tasks.append((len(message), future))
         return future
 
     model = xbm(case, data.rows)
@@ -95,14 +95,13 @@ def traffic(data: Data, case: str, recipe: str, client: Any) -> dict[str, Any]:
         options = RECIPES[recipe] | {"parts": WORKERS, "executor": client}
         data._replace(quick=True).fit(model, options)
     # The last task has the worker let go.
-    times, sent, replies = zip(*tasks[::WORKERS], strict=True)
+    sent, replies = zip(*tasks[::WORKERS], strict=True)
     return {
         "name": f"{MODELS[case]}, {recipe}",
         "parameters": model.n_parameters,
         "first": sent[0],
         "sent": statistics.median(sent[1:-1]),
         "received": statistics.median(len(reply.result()) for reply in replies[:-1]),
-        "seconds": statistics.median(np.diff(times)),
     }
 
 
@@ -143,7 +142,6 @@ def _traffic(found: dict[str, Any]) -> dict[str, str]:
         "to a part at first, with its rows": megabytes(found["first"]),
         "to a part, at each combination": megabytes(found["sent"]),
         "from it": megabytes(found["received"]),
-        "from one combination to the next": duration(found["seconds"]),
         "100 parts: a combination's traffic": megabytes(100 * both_ways),
         "moving that at 10 Gbit/s": duration(100 * both_ways / LINK),
     }
