@@ -383,6 +383,11 @@ class Program:
 
         `diagnostics["row_stderr"]` is the error from having only these rows.
 
+        Parameters
+        ----------
+        X
+            (rows, observed units). NaN is summed out.
+
         Examples
         --------
         >>> import pgmbm
@@ -551,6 +556,8 @@ class Program:
 
         Parameters
         ----------
+        n
+            How many rows to draw.
         evidence
             {label: value} for the units to hold fixed, every input among them.
         hidden
@@ -586,6 +593,8 @@ class Program:
 
         Parameters
         ----------
+        draws
+            How many states to record from each chain.
         evidence
             {label: value} for the units to hold fixed, every input among them.
         initial
@@ -609,6 +618,11 @@ class Program:
         self, evidence: Evidence = None, *, executor: "Executor | None" = None
     ) -> states.Minimum:
         """A most probable (units,) `state` given the evidence, exactly, and its `energy`.
+
+        Parameters
+        ----------
+        evidence
+            {label: value} for the units to hold fixed, every input among them.
 
         Examples
         --------

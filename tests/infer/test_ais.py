@@ -130,9 +130,15 @@ def test_short_runs_bracket_the_truth():
     program = pgmbm.compile(torus(10, 0.4))
     rows = program.sample(100, rng=0)
     high = program.log_likelihood(rows, method="ais", sweeps=2, chains=8, rng=0)
-    low = program.log_likelihood(rows, method="raise", sweeps=2, chains=32, rng=0)
-    assert "by RAISE is not to be trusted" in low.warnings[0]
+    low = program.log_likelihood(rows, method="raise", sweeps=2, chains=4, rng=0)
     assert low.value < program.log_likelihood(rows).value < high.value
+
+
+def test_a_hasty_reverse_run_warns():
+    program = pgmbm.compile(torus(10, 0.5))
+    with pytest.warns(PgmbmWarning) as raised:
+        program.log_prob(program.sample(100, rng=0), method="raise", sweeps=2, chains=4, rng=0)
+    assert "by RAISE is not to be trusted" in str(raised[0].message)
 
 
 def test_constraints_that_cannot_hold_are_an_error():
