@@ -1,12 +1,14 @@
 """How often the default estimates are right on models with several modes, for docs/inference.md.
 
-Every query has no option but a seed and a budget too small for an exact sum. Results are kept in
+Every query has no option but a seed and a budget too small for an exact sum, and has one thread.
+ Results are kept in
 runs/benchmarks/modes.json as they come, and a run goes on from there; delete it to start afresh.
 """
 
 import argparse
 import json
 import os
+import re
 import time
 import warnings
 from functools import cache, partial
@@ -23,7 +25,7 @@ EACH_FAMILY, WITH_MARGINALS, SEEDS = 23, 5, 5
 
 
 def sampled(model):
-    return pgmbm.compile(model, budget=pgmbm.Budget(seconds=1e-9))
+    return pgmbm.compile(model, budget=pgmbm.Budget(seconds=1e-9), threads=1)
 
 
 def log_z(case, seed):
@@ -51,19 +53,23 @@ def all_ones(seed):
     return found.value[0] - (40 * np.logaddexp(0, 3) - case.log_z), found.stderr[0]
 
 
-def glass_entropy(seed):
+@cache
+def glass():
     couplings = np.random.default_rng(0).choice([-1.0, 1.0], 288)
     model = multimodal.ising(multimodal.bonds(12), couplings, np.zeros(144))
-    truth = pgmbm.compile(model, budget=pgmbm.Budget(seconds=600)).thermodynamics(
-        [0.3], method="exact"
-    )
+    program = pgmbm.compile(model, budget=pgmbm.Budget(seconds=600))
+    return model, program.thermodynamics([0.3], method="exact")
+
+
+def glass_entropy(seed):
+    model, truth = glass()
     found = sampled(model).thermodynamics([0.3], rng=seed).entropy
     return found.value[0] - truth.entropy.value[0], found.stderr[0]
 
 
 @cache
 def digits():
-    """An RBM of 20 hidden units on MNIST's 0s and 1s, and a test of whether a row is a 1."""
+    """An RBM of 20 hidden units on MNIST's 0s and 1s, how to count 1s, and their true share."""
     with np.load(Path(os.environ["PGMBM_DATA"]) / "mnist.npz") as archive:
         rows, labels = archive["train"], archive["train_labels"]
     rows, labels = rows[labels < 2] > 127, labels[labels < 2]
@@ -72,13 +78,17 @@ def digits():
     recipe |= {"k": {"start": 1, "end": 9}, "learning_rate": {"start": 0.02, "end": 0}}
     program.fit(rows, epochs=50, data_biases=True, rng=0, progress=False, **recipe)
     zero, one = (rows[labels == label].mean(axis=0) for label in (0, 1))
-    return multimodal.solved(program.model), lambda x: (x - (zero + one) / 2) @ (one - zero) > 0
+
+    def share(samples):
+        return np.mean((samples - (zero + one) / 2) @ (one - zero) > 0)
+
+    case = multimodal.Case(program.model, program.log_partition(method="exact").value, None)
+    return case, share, share(program.sample(100_000, method="exact", rng=0))
 
 
 def share_of_ones(seed, count=10_000):
-    case, is_one = digits()
-    truth = is_one(pgmbm.compile(case.model).sample(10 * count, rng=0)).mean()
-    found = is_one(sampled(case.model).sample(count, rng=seed)).mean()
+    case, share, truth = digits()
+    found = share(sampled(case.model).sample(count, rng=seed))
     return found - truth, np.sqrt(1.1 * truth * (1 - truth) / count)
 
 
@@ -131,22 +141,33 @@ def tables(results):
     header = "family", "log Z within 3 errors", "largest error", "typical stated error", "warned"
     header += "typical CPU seconds", f"largest error of a marginal, in {WITH_MARGINALS} models"
     trap_rows = [
-        (name, f"{error.max():.3f}", f"{stderr[error.argmax()]:.3f}", figure(seconds.max(), 2))
+        (
+            name,
+            len(error),
+            f"{error.max():.3f}",
+            f"{stderr[error.argmax()]:.3f}",
+            figure(np.median(seconds), 2),
+        )
         for name in traps()
+        if results.get(name)
         for error, stderr, seconds, _ in [column(name)]
     ]
     return {
         "modes-families": table(header, rows),
-        "modes-traps": table(("case", "error", "its stated error", "CPU seconds"), trap_rows),
+        "modes-traps": table(
+            ("case", "seeds", "error", "its stated error", "CPU seconds"), trap_rows
+        ),
     }
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="run only the cases whose names match this")
+    only = parser.parse_args().only
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     RESULTS.parent.mkdir(parents=True, exist_ok=True)
     for name, seed, job in jobs():
-        if str(seed) in results.setdefault(name, {}):
+        if not re.search(only, name) or str(seed) in results.setdefault(name, {}):
             continue
         with warnings.catch_warnings(record=True) as raised:
             warnings.simplefilter("always", pgmbm.PgmbmWarning)
