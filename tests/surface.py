@@ -44,7 +44,7 @@ NOT_CONSTRUCTED = (pgmbm.Model, pgmbm.Program, pgmbm.Estimate, passes.Pass, Enum
 #: Members that have no underscore only because other modules of the package use them.
 PRIVATE = {
     pgmbm.Model: "factor_groups notes products table_groups",
-    pgmbm.Estimate: "announced within",
+    pgmbm.Estimate: "announced shifted within",
     passes.Pass: "draw initialise join join_layers layers sides",
     Cost: "fits is_partial",
     Interactions: "heading reference_line",

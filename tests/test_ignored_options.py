@@ -16,8 +16,8 @@ ROWS = np.random.default_rng(0).integers(2, size=(12, 3))
 
 @pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")
 def test_thermodynamics_gives_ais_the_effort_asked_for(monkeypatch):
-    runs, strata = [], AIS.strata
-    monkeypatch.setattr(AIS, "strata", lambda *a: runs.append(strata(*a)) or runs[-1])
+    runs, strata = [], AIS.first_runs
+    monkeypatch.setattr(AIS, "first_runs", lambda *a: runs.append(strata(*a)) or runs[-1])
     program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0), backend="scipy")
     program.thermodynamics([1, 2], method="gibbs", chains=32, sweeps=20, burn_in=5, rng=0)
     assert [(each.runs[0].chains, each.runs[0].steps) for each in runs] == [(32, 20)]

@@ -1,8 +1,7 @@
 """What "auto" samples with: Gibbs chains from every mode, weighed by AIS if they do not mix.
 
 Chains that start in different modes and come to agree can be trusted. If they do not agree, no
-length of run is likely to help, and `population.py` takes over. It does not where the options fix
-the effort.
+length of run is likely to help, so `population.py` takes over, unless options fix the effort.
 """
 
 from collections.abc import Callable
@@ -42,14 +41,17 @@ from pgmbm.ir.rows import Rows, has_missing, take
 _CHAINS, _STEPS, _ROW_CHAINS, _ROW_STEPS = 256, 2000, 128, 500
 #: The error that probabilities are refined toward, in at most so many rounds.
 _ERROR, _ROUNDS = 0.006, 4
-#: The most that a probability varies within a cell.
+#: The most that a probability varies within a stratum.
 _SPREAD = 0.5
+#: If chains do not mix on so few rows, and a quarter of `MOST_ALONE` differ, each is taken alone.
+_FEW_ROWS = 4096
 _WEIGHED = "ais+gibbs"
+_UNWEIGHED = "a row has several modes, and the hard constraints kept annealing from weighing them"
 
 
 @dataclass(frozen=True)
 class _FromModes(Gibbs):
-    #: For many rows, the model's `lasting_modes`. Without them, there is one row to search.
+    #: For many rows, the model's `metastable_modes`. Without them, there is one row to search.
     starts: Array | None = field(default=None, compare=False)
 
     def restart(self, sampler: Sampler, job: Job, chains: Any) -> Any:
@@ -136,7 +138,12 @@ class Adaptive(Gibbs):
         found = markov_chain(seeded).sample_each(seeded, clamped, rows)
         warnings = [*found.warnings, *row_modes.unsettled(sets)]
         for numbers in sets[: row_modes.MOST_ALONE]:
-            own = _weighted_draws(query, clamped, rows[numbers[:1]], len(numbers), len(sets))
+            weighed = partial(
+                _weighted_draws, query, clamped, rows[numbers[:1]], len(numbers), len(sets)
+            )
+            own = _unless_forbidden(
+                weighed, replace(found, slots=found.slots[numbers], warnings=(_UNWEIGHED,))
+            )
             found.slots[numbers] = own.slots
             warnings += own.warnings
         return replace(found, warnings=tuple(warnings[:1]))
@@ -144,7 +151,7 @@ class Adaptive(Gibbs):
     def _torn(self, query: Query, clamped: Array, rows: Rows) -> tuple[Array, list[Array]]:
         """The modes that rows start from, and the sets of equal rows to be taken alone."""
         sampler = sampler_for(query, clamped, 8 * len(rows), 200, rows)
-        starts = row_modes.lasting_modes(sampler, rows)
+        starts = row_modes.metastable_modes(sampler, rows)
         if not (len(starts) and self._is_free):
             return starts, []
         torn = row_modes.torn_rows(row_modes.bounds_given(sampler, rows, starts))
@@ -167,14 +174,17 @@ class Adaptive(Gibbs):
         parts = (
             [(rest, together(self._seeded(query, starts), take(rows, rest)))] if len(rest) else []
         )
-        if parts and self._is_free and _is_stuck(parts[0][1].warnings):
+        if parts and self._is_free and _is_stuck(parts[0][1].warnings) and len(rest) <= _FEW_ROWS:
             others = row_modes.alike(rows, rest)
             if len(sets) + len(others) <= row_modes.MOST_ALONE // 4:
                 sets, parts = sets + others, []
         if not sets:
             return parts[0][1]
         for numbers in sets:
-            own, times = alone(rows[numbers[:1]], len(sets)), len(numbers) if is_sum else 1
+            row, times = rows[numbers[:1]], len(numbers) if is_sum else 1
+            if (own := _unless_forbidden(partial(alone, row, len(sets)), None)) is None:
+                own = together(self._seeded(query, starts), row)
+                own = replace(own, warnings=(_UNWEIGHED,))
             parts.append(
                 (numbers, replace(own, value=times * own.value, stderr=times * own.stderr))
             )

@@ -10,14 +10,18 @@ from pgmbm.backends import BACKENDS
 from pgmbm.infer import ais, row_modes
 from pgmbm.infer.bounds import SLACK
 from pgmbm.infer.estimate import Estimate, estimate
+from pgmbm.infer.intervals import slack
 from pgmbm.infer.method import Method, Question, effort_of
 from pgmbm.infer.minibucket import NO_UNITS
 from pgmbm.infer.missing import by_missing_pattern, ever_given
+from pgmbm.infer.modes import states_near
 from pgmbm.infer.query import Query, given_row
 from pgmbm.infer.sampler import Sampler, no_allowed_state
 from pgmbm.infer.strata import ROUNDING, Strata
+from pgmbm.ir.adjacency import component_numbers
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.model import Model
 from pgmbm.ir.rows import Rows, columns_of, has_missing, take
 
 #: With no effort given, a sum grows toward this error while its work, in units of `Plan.cost`,
@@ -25,7 +29,7 @@ from pgmbm.ir.rows import Rows, columns_of, has_missing, take
 DEFAULT_ERROR, _DEFAULT_WORK, _UNCOMPILED_SHARE = 0.025, 5e11, 0.05
 #: A requested error is given up at this many times the first run's work.
 _MAX_GROWTH = 1000
-_CHAINS, _ROW_STEPS = 128, 500
+_CHAINS, _ROW_STEPS, _MOST_PARTS = 128, 500, 64
 #: For each of many rows with missing cells, which are few beside those that it gives.
 _FEWEST_ROW_STEPS = 100
 
@@ -46,8 +50,7 @@ class AIS(Method):
 
     def log_sums(self, query: Query, clamped: Array, rows: Rows, what: str) -> Estimate[Array]:
         if len(rows) == 1:
-            strata = self.strata(given_row(query, clamped, rows[:1][0])[0])
-            return self.summary(strata, 0, what)
+            return self._log_z(given_row(query, clamped, rows[:1][0])[0], what)
         return _sums_of_rows(self, query, clamped, rows, what)
 
     def for_rows(self, rows: Rows) -> "AIS":
@@ -60,18 +63,47 @@ class AIS(Method):
                 chains = int(np.clip(2 * self.chains // len(rows), 4, _CHAINS))
         return replace(self, chains=chains, sweeps=sweeps)
 
-    def strata(self, query: Query, stops: Array = ais.ONE_STOP) -> Strata:
-        """Runs on a model with no evidence, with the effort that the options ask for."""
+    def _log_z(self, query: Query, what: str) -> Estimate[Array]:
+        strata = self.first_runs(query)
+        parts = _components(query.model) if strata.tally().unseen > DEFAULT_ERROR else []
+        if len(parts) < 2:
+            return self.summary(self.refined(strata), 0, what)
+        # The modes of independent parts multiply. So each is summed with the others in one state.
+        state, sums = states_near(query.model.units, strata.modes.means[:1])[0], []
+        for is_own in parts:
+            own = given_row(query, np.flatnonzero(~is_own), state[~is_own])[0]
+            sums.append(self.summary(self.refined(self.first_runs(own), len(parts)), 0, what))
+        others = (len(parts) - 1) * query.model.energy(state)
+        value, lower = (
+            np.sum([getattr(s, n) for s in sums], axis=0) + others for n in ("value", "lower")
+        )
+        stderr, worst = (
+            np.linalg.norm([s.stderr for s in sums], axis=0),
+            max(sums, key=lambda s: s.stderr[0]),
+        )
+        diagnostics = {**worst.diagnostics, "components": len(parts)}
+        found = estimate(
+            value, stderr, self.name, diagnostics, [w for s in sums for w in s.warnings][:1]
+        )
+        return found.within(lower - len(parts) * slack(query.model), None)
+
+    def first_runs(self, query: Query, stops: Array = ais.ONE_STOP) -> Strata:
+        """On a model with no evidence."""
         chains, steps = self.chains_for(1), self.sweeps or ais.STEPS
         most_steps = _MAX_GROWTH * max(steps, ais.STEPS)
         sampler = Sampler(query, NO_UNITS, chains, most_steps if self.target_error else steps)
-        strata = Strata(sampler, chains, steps, stops)
+        return Strata(sampler, chains, steps, stops)
+
+    def refined(self, strata: Strata, n_parts: int = 1) -> Strata:
+        """With the effort that the options ask for, as one of so many parts of a sum."""
+        sampler, plain = strata.sampler, strata.runs[0]
         if self.target_error:
-            strata.refine(self.target_error, sampler.work(chains, most_steps))
+            work = sampler.work(plain.chains, _MAX_GROWTH * max(plain.steps, ais.STEPS))
+            strata.refine(self.target_error / n_parts**0.5, work / n_parts)
         elif effort_of(self):
             strata.lengthen_strata()
         else:
-            strata.refine(DEFAULT_ERROR, default_work(sampler))
+            strata.refine(DEFAULT_ERROR / n_parts**0.5, default_work(sampler) / n_parts)
         return strata
 
     def summary(self, strata: Strata, stop: int, what: str) -> Estimate[Array]:
@@ -133,6 +165,14 @@ class RAISE(AIS):
         return sums._replace(stderr=np.hypot(sums.stderr, rounding))
 
 
+def _components(model: Model) -> list[Array]:
+    """Masks of the largest connected components; the last also has all the others."""
+    component = component_numbers(model)
+    sizes = np.bincount(component)
+    largest = np.argsort(-sizes, kind="stable")[: min(_MOST_PARTS, np.count_nonzero(sizes > 1))]
+    return [*(component == k for k in largest[:-1]), ~np.isin(component, largest[:-1])]
+
+
 class _Sums(NamedTuple):
     """One estimate a row, of the log of a sum. The effective sample size is a typical row's."""
 
@@ -191,7 +231,7 @@ def _sums_of_rows(
         longer = growth**0.5 if sums.ess < each / 2 else 1
         each, steps = int(each * growth / longer), int(np.ceil(steps * longer))
 
-    bounds = row_modes.bounds_given(sampler, rows, row_modes.lasting_modes(sampler, rows))
+    bounds = row_modes.bounds_given(sampler, rows, row_modes.metastable_modes(sampler, rows))
     lower = bounds[:, 0]
     too_low = np.flatnonzero(sums.value + 3 * sums.stderr + SLACK < lower)
     doubtful = np.append(too_low, np.setdiff1d(row_modes.torn_rows(bounds), too_low, True))

@@ -13,7 +13,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.rows import Rows
 
-#: For each second of the budget, mini-buckets get this share of the sampler's work, and this much.
+#: Mini-buckets' work for each second of the budget: a share of the sampler's, plus a constant.
 _SHARE, _LEAST_WORK = 0.005, 2e7
 _SEARCH_SWEEPS = 200
 #: A row's few chains often understate their error. Up to this many nats, clipping mends that.
@@ -53,7 +53,9 @@ def bracket(
 def _mean_field(query: Query, clamped: Array, rows: Rows) -> Array:
     if len(rows) > 1:
         sampler = Sampler(query, clamped, len(rows), _SEARCH_SWEEPS, rows)
-        return row_modes.bounds_given(sampler, rows, row_modes.lasting_modes(sampler, rows))[:, 0]
+        return row_modes.bounds_given(sampler, rows, row_modes.metastable_modes(sampler, rows))[
+            :, 0
+        ]
     try:
         own = given_row(query, clamped, rows[:1][0])[0]
     except ImpossibleEvidenceError:

@@ -55,6 +55,11 @@ class Estimate(Generic[T]):
         """The same estimate, with these bounds."""
         return replace(self, lower=lower, upper=upper)
 
+    def shifted(self, by: Any) -> Self:
+        """With a constant added to the value and to its bounds."""
+        bounds = (bound if bound is None else bound + by for bound in (self.lower, self.upper))
+        return replace(self, value=self.value + by).within(*bounds)
+
     def announced(self) -> Self:
         """Raise its warnings."""
         for message in self.warnings:

@@ -58,8 +58,11 @@ def mean_of(rows: Estimate[Array]) -> Estimate[float]:
         raise InvalidValueError("the data has no rows")
     shared = diagnostics.get("log_z_stderr", 0.0) ** 2
     own = np.maximum(0.0, (rows.stderr**2).mean() - shared)
+    # Equal rows may share one estimate, and then their errors add up.
+    _, which, copies = np.unique(rows.value, return_inverse=True, return_counts=True)
+    variance = (np.maximum(0.0, rows.stderr**2 - shared) * copies[which]).mean() / count
     # The log of an unbiased estimate is low by half its variance, and that does not average out.
-    stderr = float(np.sqrt(shared + own / count + own**2 / 4))
+    stderr = float(np.sqrt(shared + variance + own**2 / 4))
     if count > 1 and np.isfinite(rows.value).all():
         diagnostics["row_stderr"] = float(rows.value.std(ddof=1) / np.sqrt(count))
     mean = float(rows.value.mean())

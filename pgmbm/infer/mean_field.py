@@ -7,6 +7,7 @@ bound, up to a fixed point, which marks a mode.
 Means are (n, slots) arrays. A Gaussian unit keeps its own sigma about its mean.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,7 @@ def log_overlaps(units: Units, means: Array) -> Array:
     Each is 0 between equal distributions, and -inf between ones that share no state.
     """
     shape = means.shape[:-1]
-    slots, chances = _probabilities(units, means.reshape(-1, units.n_slots))
+    slots, chances = _probabilities(units, means.reshape(math.prod(shape), units.n_slots))
     roots, real = (x.reshape(len(x), *shape) for x in (chances**0.5, _standard_means(units, slots)))
     firsts, found = _first_state(units)[~units.is_real], np.zeros((*shape, shape[-1]))
     for k in range(shape[-1]):

@@ -38,8 +38,8 @@ class Modes:
     #: Each one's lower bound on log Z, and that of their mixture.
     bounds: Array
     lower: float
-    #: (guesses, slots): where every guess ended. One that is not random is there twice, so that
-    #: a mode with a single hit is one that another search might have missed.
+    #: (guesses, slots): where every guess ended. A mode with a single hit was found by luck.
+    #: Guesses that every search makes are listed twice, since those take none.
     hits: Array
 
     def __len__(self) -> int:

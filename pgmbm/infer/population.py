@@ -23,7 +23,9 @@ class Population:
         self._sampler, self._symmetry, self._beta = sampler, strata.symmetry, strata.stops[stop]
         runs = [(run, own) for run, own in zip(strata.runs, tally.shares, strict=True) if own.any()]
         groups = min(groups, *(run.chains for run, _ in runs))
-        wanted = max(least, min(2 * tally.ess, _MOST_CELLS / max(1, sampler.units.n_slots)))
+        wanted = min(
+            max(least, 2 * tally.ess), max(groups, _MOST_CELLS / max(1, sampler.units.n_slots))
+        )
         each, picked, weights = int(np.ceil(wanted / groups)), [], []
         for group in range(groups):
             shares = [
@@ -46,7 +48,7 @@ class Population:
 
     @property
     def affordable_draws(self) -> int:
-        """Draws 4 sweeps apart. A multiple of 12, so that the symmetry's images come out even."""
+        """Draws 4 sweeps apart. A multiple of 12, which symmetries of 2, 3, 4 or 6 steps divide."""
         return 12 * max(1, round(_SWEEPS / (48 * self.size)))
 
     def draws(self, count: int, thin: int = 4, burn_in: int = 0) -> Iterator[Array]:

@@ -1,10 +1,12 @@
 """Modes given each of many rows, and the rows that are torn between several.
 
-A search for every row would cost more than the query. So the model is searched once, with every
-cell that some row lacks left free, and each row then tries the modes that chains do not leave.
+A search for every row would cost more than the query. So there is one with only the inputs given,
+and one given each of three unlike rows. Every row then tries the modes that chains do not leave.
+A row is *torn* if it has two of like weight.
 """
 
 from collections.abc import Iterator
+from hashlib import sha256
 
 import numpy as np
 
@@ -17,19 +19,33 @@ from pgmbm.ir.rows import Rows
 #: The most rows that get a search and runs of their own, each of which has a fixed cost.
 MOST_ALONE = 256
 _MOST_STARTS, _PROBES, _PROBE_SWEEPS = 12, 8, 200
+_LOOKED_AT = 16
 _SETTLING, _RELAXING = 20, 12
 #: A row is torn if a mode that overlaps its best by under exp(-3) has a bound within 8 nats.
 _APART, _TORN = 3.0, 8.0
 
 
-def lasting_modes(sampler: Sampler, rows: Rows) -> Array:
-    """(modes, units) states from which chains do not reach a heavier mode; none if only one is."""
+def metastable_modes(sampler: Sampler, rows: Rows) -> Array:
+    """(modes, units) states for rows to start from; none if no search finds more than one mode."""
     units = sampler.units
     if sampler.plan.is_closed_form:
         return np.empty((0, len(units)))
-    row = np.where(np.isin(sampler.clamped, sampler.partly_given), np.nan, rows[:1])
+    some = rows[np.unique(np.linspace(0, len(rows) - 1, _LOOKED_AT).astype(int))].astype(float)
+    some[:, np.isin(sampler.clamped, sampler.partly_given)] = np.nan
+    by_sum = some[np.argsort(np.nansum(some, axis=1), kind="stable")[[0, len(some) // 2, -1]]]
+    found = [_metastable(sampler, by_sum[same[:1]]) for same in alike(by_sum, np.arange(3))]
+    is_input = np.isin(sampler.clamped, units.inputs)
+    if len(rows) > 3 and not np.isnan(some[0, ~is_input]).all():
+        free = Sampler(sampler.query, units.inputs, 0, 0, like=sampler)
+        found.append(_metastable(free, by_sum[1:2, is_input]))
+    ranks = np.concatenate([np.arange(len(states)) for states in found])
+    return np.concatenate(found)[np.argsort(ranks, kind="stable")[:_MOST_STARTS]]
+
+
+def _metastable(sampler: Sampler, row: Array) -> Array:
+    """The modes from which chains reach no heavier one, unless only one is left."""
     means = search(sampler, row, _PROBE_SWEEPS // 2).means[:_MOST_STARTS]
-    states, count = states_near(units, means), _PROBES * len(means)
+    states, count = states_near(sampler.units, means), _PROBES * len(means)
     if len(means) > 1:
         chains = sampler.chains_at(row.repeat(count, axis=0), states.repeat(_PROBES, axis=0))
         sampler.sweep(chains, count, sampler.weights, np.ones(_PROBE_SWEEPS))
@@ -93,7 +109,7 @@ def alike(rows: Rows, numbers: Array) -> list[Array]:
     """These row numbers, in sets of equal rows. Each set stands where its first row did."""
     sets: dict[bytes, list[int]] = {}
     for number in numbers.tolist():
-        sets.setdefault(rows[number : number + 1].tobytes(), []).append(number)
+        sets.setdefault(sha256(rows[number : number + 1].tobytes()).digest(), []).append(number)
     return [np.array(members) for members in sets.values()]
 
 

@@ -1,18 +1,20 @@
 """Stratified AIS: a path from each mode that the plain path fails to reach.
 
 A run of AIS estimates the weight of any set of states without bias. So the states can be cut into
-cells, each taken from the run that covers it best, and nothing is counted twice:
+regions, each taken from the run that covers it best, and nothing is counted twice:
 
 - The *plain* run starts from uniform units, or from the training data's base rates.
-- A short run starts from each mode that `modes.search` found. Its *cell* holds the states that
+- A short run starts from each mode that `modes.search` found. Its *region* holds the states that
   look like its own chains' last ones.
-- A cell *belongs* to its own run where the plain run is shown to fall short in it, or to be far
+- A region *belongs* to its own run where the plain run is shown to fall short in it, or to be far
   less efficient. All other states belong to the plain run.
 
 Then the run that adds most to the error is made larger, until the error is small enough. On an
 easy model every state belongs to the plain run, and the short runs have only checked it.
+The same chains serve to choose the regions and to weigh them, which leaves a slight bias.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,7 +28,7 @@ from pgmbm.infer.modes import search
 from pgmbm.infer.sampler import Sampler, no_allowed_state
 from pgmbm.infer.symmetry import symmetry_of
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.rows import row_chunks
+from pgmbm.ir.rows import require_room, row_chunks
 from pgmbm.ir.units import Units
 
 #: The share of a log weight that sums in float32 may be off by.
@@ -38,18 +40,20 @@ _MOST_SHORTENING = 0.2
 _PATIENCE = 5
 #: A share of Z that is of no account.
 _NEGLIGIBLE = 1e-3
-#: The plain run can be judged in a cell where this many of its chains should end.
+#: The plain run can be judged in a region where this many of its chains should end.
 _TELLING_CHAINS = 5
+#: The plain run loses a region if it has this many times too few chains there, or steps.
+_FAR_WORSE = 4
 #: Fewer effective chains understate their error, since they have not met the tail of the weights.
 _ENOUGH = 32
 #: The most chains in a run, and the most values that their last states may hold.
-_MOST_CHAINS, _MOST_CELLS = 2**15, 2**27
+_MOST_CHAINS, _MOST_VALUES = 2**15, 2**27
 
 
-class Cell(NamedTuple):
+class Region(NamedTuple):
     """The states whose log-probability under a product distribution is `least` or more.
 
-    Where cells overlap, a state is in the one that gives it most.
+    Where regions overlap, a state is in the one that gives it most.
     """
 
     product: Start
@@ -66,22 +70,22 @@ class Cell(NamedTuple):
         return found
 
 
-def _cell_around(units: Units, slots: Array) -> Cell:
+def _region_around(units: Units, slots: Array) -> Region:
     """Fitted to every other state. The rest show how far from that fit a state may lie."""
     fitted = slots[::2].astype(float)
     rates = np.column_stack([fitted.mean(axis=0), fitted.var(axis=0)])
     product = ais.start_at(units, rates, smoothing=2 / (len(fitted) + 2))
-    cell = Cell(product, ais.log_normaliser(units, product, np.arange(len(units))), -np.inf)
-    scores = cell.log_prob(slots[1::2])
-    return cell._replace(least=float(scores.mean() - 6 * scores.std() - 12))
+    region = Region(product, ais.log_normaliser(units, product, np.arange(len(units))), -np.inf)
+    scores = region.log_prob(slots[1::2])
+    return region._replace(least=float(scores.mean() - 6 * scores.std() - 12))
 
 
-def _nearest(cells: dict[int, Cell], slots: Array) -> Array:
-    """The key of each state's cell, or 0 if it is in none."""
+def _nearest(regions: dict[int, Region], slots: Array) -> Array:
+    """The key of each state's region, or 0 if it is in none."""
     keys, best = np.zeros(len(slots), int), np.full(len(slots), -np.inf)
-    for key, cell in cells.items():
-        scores = cell.log_prob(slots)
-        is_nearer = (scores >= cell.least) & (scores > best)
+    for key, region in regions.items():
+        scores = region.log_prob(slots)
+        is_nearer = (scores >= region.least) & (scores > best)
         keys[is_nearer], best[is_nearer] = key, scores[is_nearer]
     return keys
 
@@ -93,8 +97,8 @@ class Run:
     #: (chains, stops) and (chains, stops, slots), with the stops in the plain run's order.
     log_weights: Array
     slots: Array
-    #: By stop: the cell of each chain.
-    cells: dict[int, Array] = field(default_factory=dict)
+    #: By stop: the region of each chain.
+    regions: dict[int, Array] = field(default_factory=dict)
 
     @property
     def chains(self) -> int:
@@ -117,7 +121,7 @@ class Run:
         error = weights.std(ddof=1) * np.sqrt(self.shortfall(stop) / self.chains)
         return float(weights.mean()), float(error)
 
-    def length(self, stop: int, is_counted: Array) -> float:
+    def steps_needed(self, stop: int, is_counted: Array) -> float:
         """The steps at which these chains' log weights would have a variance of 1.
 
         Only the upper half is measured: a few chains that fell far behind cost little.
@@ -132,16 +136,19 @@ class Tally(NamedTuple):
     """The runs' chains at one stop, put together."""
 
     log_z: float
-    #: By run: each chain's share of Z, which is 0 unless it ended in a cell of that run's.
+    #: By run: each chain's share of Z, which is 0 unless it ended in a region of that run's.
     shares: list[Array]
     #: By run: what it adds to the error of log Z, in quadrature.
     errors: Array
     #: The plain run's error includes this share of Z, in states that no run may have covered.
     unseen: float
+    #: The error from float32, which no more chains can lessen.
+    rounding: float
 
     @property
     def stderr(self) -> float:
-        return float(np.linalg.norm(self.errors))
+        share = float(np.linalg.norm(self.errors))
+        return math.hypot(share if share < 1 else 1 + math.log(share), self.rounding)
 
     @property
     def ess(self) -> float:
@@ -155,14 +162,16 @@ class Strata:
         self, sampler: Sampler, chains: int, steps: int, stops: Array = ais.ONE_STOP
     ) -> None:
         self.sampler, self.stops, self.work = sampler, stops, 0.0
+        shape = chains, len(stops), sampler.units.n_slots
+        require_room("annealing", shape, 8, "ask for fewer chains or temperatures")
         self.symmetry = symmetry_of(sampler.asked)
         self.modes = search(sampler, NO_VALUES, min(steps, ais.STEPS) // 32, self.symmetry)
         rates = sampler.model.notes.base_rates if len(stops) == 1 else None
         start = ais.start_at(sampler.units, rates)
         start = start._replace(precision=start.precision * stops[0])
         self.runs = [self._run(ais.paced(sampler, NO_VALUES, start, steps, stops), chains, steps)]
-        #: By stop: the cells, keyed by their runs.
-        self._cells: list[dict[int, Cell]] = [{} for _ in stops]
+        #: By stop: the regions, keyed by their runs.
+        self._regions: list[dict[int, Region]] = [{} for _ in stops]
         self._short_steps = short = min(_SHORT_STEPS, max(8, steps // 4)) * min(2, len(stops))
         if not sampler.plan.is_closed_form:
             self._try_modes(int(np.clip(chains, 16, _SHORT_CHAINS)), short)
@@ -181,42 +190,43 @@ class Strata:
                 self.modes.lower,
                 *(logsumexp(r.log_weights[:, -1], b=1 / r.chains) for r in self.runs),
             )
-            # Mean field underrates some modes more than others, but hardly by thrice as much.
+            # A mode's weight is above its bound. Allow it thrice the best mode's gap, and 20 nats.
             if idle == _PATIENCE or bound + 3 * (log_z - self.modes.bounds[0]) + 20 < log_z:
                 break
             start = ais.start_at(sampler.units, np.column_stack([means, np.zeros(len(means))]))
             path = ais.paced(sampler, NO_VALUES, start, steps, self.stops[::-1], chains)
             self.runs.append(self._run(path, chains, steps))
-            has_cell = [self._add_cell(stop) for stop in range(len(self.stops))]
+            has_region = [self._add_region(stop) for stop in range(len(self.stops))]
             is_heavy = self.runs[-1].log_weights[:, -1].max() > log_z + np.log(_NEGLIGIBLE)
-            idle = 0 if has_cell[-1] and is_heavy else idle + 1
-            if not any(has_cell):
+            idle = 0 if has_region[-1] and is_heavy else idle + 1
+            if not any(has_region):
                 self.runs.pop()
 
-    def _add_cell(self, stop: int) -> bool:
-        """Give the last run a cell, unless its chains mingle with those of one that has a cell."""
+    def _add_region(self, stop: int) -> bool:
+        """Give the last run a region, unless its chains mingle with those in another region."""
         key, slots = len(self.runs) - 1, self.runs[-1].slots[:, stop]
-        cells = self._cells[stop] | {key: _cell_around(self.sampler.units, slots)}
-        for other in cells:
-            share = np.mean(_nearest(cells, self.runs[other].slots[1::2, stop]) == key)
+        regions = self._regions[stop] | {key: _region_around(self.sampler.units, slots)}
+        for other in regions:
+            share = np.mean(_nearest(regions, self.runs[other].slots[1::2, stop]) == key)
             if share < 3 / 4 if other == key else share > 1 / 4:
                 return False
-        self._cells[stop] = cells
+        self._regions[stop] = regions
         return True
 
     def tally(self, stop: int = 0) -> Tally:
-        cells, plain = self._cells[stop], self.runs[0]
-        top = max(self.runs[key].log_weights[:, stop].max() for key in (0, *cells))
+        regions, plain = self._regions[stop], self.runs[0]
+        top = max(self.runs[key].log_weights[:, stop].max() for key in (0, *regions))
         if top == -np.inf:
             raise no_allowed_state()
         for run in self.runs:
-            if stop not in run.cells:
-                run.cells[stop] = _nearest(cells, run.slots[:, stop])
-        strata, unseen = self._strata(stop, top)
+            if stop not in run.regions:
+                run.regions[stop] = _nearest(regions, run.slots[:, stop])
+        strata = self._strata(stop, top)
+        unseen = self._unseen(stop, strata, top)
         is_counted = [
-            (run.cells[stop] == key) & (key in strata) for key, run in enumerate(self.runs)
+            (run.regions[stop] == key) & (key in strata) for key, run in enumerate(self.runs)
         ]
-        is_counted[0] = ~np.isin(plain.cells[stop], strata)
+        is_counted[0] = ~np.isin(plain.regions[stop], strata)
         pairs = list(zip(self.runs, is_counted, strict=True))
         parts, errors = np.array([run.part(stop, own, top) for run, own in pairs]).T
         if not (total := parts.sum()):
@@ -227,52 +237,62 @@ class Strata:
             for run, own in pairs
         ]
         rounding = ROUNDING * (len(self.sampler.units) + abs(log_z - self.sampler.model.offset))
-        errors[0] = np.linalg.norm([errors[0], unseen, rounding * total])
-        return Tally(float(log_z), shares, errors / total, unseen / total)
+        errors[0] = math.hypot(errors[0], unseen)
+        return Tally(float(log_z), shares, errors / total, unseen / total, rounding)
 
-    def _strata(self, stop: int, top: float) -> tuple[list[int], float]:
-        """The runs whose cells belong to them, and a guess at the weight that all runs miss."""
-        plain, keys = self.runs[0], list(self._cells[stop])
-        ends = plain.cells[stop]
-        own = {k: self.runs[k].part(stop, self.runs[k].cells[stop] == k, top) for k in keys}
-        total = plain.part(stop, ends == 0, top)[0]
-        total += sum(max(own[k][0], plain.part(stop, ends == k, top)[0]) for k in keys)
+    def _own_weight(self, stop: int, keys: list[int], top: float) -> tuple[float, float]:
+        """The weight that these runs find in their own regions, and its error."""
+        parts = [self.runs[k].part(stop, self.runs[k].regions[stop] == k, top) for k in keys]
+        return sum(weight for weight, _ in parts), math.hypot(*(error for _, error in parts))
 
-        def falls_short(group: list[int]) -> bool:
-            is_inside = np.isin(ends, group)
-            mass, error = sum(own[k][0] for k in group), np.linalg.norm([own[k][1] for k in group])
-            seen, doubt = plain.part(stop, is_inside, top)
-            if abs(mass - seen) > 3 * np.hypot(error, doubt) or not seen:
-                return mass > seen
-            length = max(self.runs[k].length(stop, self.runs[k].cells[stop] == k) for k in group)
-            is_sparse = is_inside.mean() < mass / total / 4
-            return is_sparse or (
-                plain.shortfall(stop) > 1 and 4 * length < plain.length(stop, is_inside)
-            )
-
-        # Small cells are judged together. One by one, those that the plain run happened to miss
+    def _strata(self, stop: int, top: float) -> list[int]:
+        """The runs whose regions belong to them."""
+        plain, keys = self.runs[0], list(self._regions[stop])
+        own = {k: self._own_weight(stop, [k], top) for k in keys}
+        seen = {k: plain.part(stop, plain.regions[stop] == k, top)[0] for k in (0, *keys)}
+        total = seen[0] + sum(max(own[k][0], seen[k]) for k in keys)
+        # Small regions are judged together. One by one, those that the plain run happened to miss
         # would be replaced and those that it happened to hit kept, which would count too much.
-        small = [
-            k for k in keys if (own[k][0] + own[k][1]) / total < _TELLING_CHAINS / plain.chains
-        ]
+        small = [k for k in keys if sum(own[k]) / total < _TELLING_CHAINS / plain.chains]
         groups = [[k] for k in keys if k not in small] + [small] * bool(small)
-        strata = [k for group in groups if falls_short(group) for k in group]
-        if not strata:
-            return [], 0.0
-        # Good and Turing: modes that were found only once tell how much was not found at all.
-        hits = np.bincount(_nearest(self._cells[-1], self.modes.hits), minlength=len(self.runs))
-        lucky = sum(own[k][0] for k in strata if hits[k] < 2 and k in self._cells[-1]) / 2
-        # Weight that a mode's chains found outside all strata is the plain run's to find too.
-        strayed = max(
-            np.subtract(*run.part(stop, ~np.isin(run.cells[stop], strata), top))
-            for run in (self.runs[k] for k in strata)
+        return [k for group in groups if self._falls_short(stop, group, top, total) for k in group]
+
+    def _falls_short(self, stop: int, keys: list[int], top: float, total: float) -> bool:
+        """Whether the plain run covers these regions worse than their own runs do."""
+        plain = self.runs[0]
+        is_inside = np.isin(plain.regions[stop], keys)
+        own, own_error = self._own_weight(stop, keys, top)
+        seen, seen_error = plain.part(stop, is_inside, top)
+        # AIS errs low, so where two runs clearly disagree, the lower one has missed something.
+        if not seen or abs(own - seen) > 3 * math.hypot(own_error, seen_error):
+            return own > seen
+        if _FAR_WORSE * is_inside.mean() < own / total:
+            return True
+        needed = max(self.runs[k].steps_needed(stop, self.runs[k].regions[stop] == k) for k in keys)
+        return plain.shortfall(stop) > 1 and _FAR_WORSE * needed < plain.steps_needed(
+            stop, is_inside
         )
-        return strata, lucky + max(0, strayed - sum(plain.part(stop, ~np.isin(ends, strata), top)))
+
+    def _unseen(self, stop: int, strata: list[int], top: float) -> float:
+        """A guess at the weight that every run has missed."""
+        if not strata:
+            return 0.0
+        # Good and Turing: modes that were found only once tell how much was not found at all.
+        hits = np.bincount(_nearest(self._regions[-1], self.modes.hits), minlength=len(self.runs))
+        singletons = [k for k in strata if hits[k] < 2 and k in self._regions[-1]]
+        once, whole = (self._own_weight(stop, keys, top)[0] for keys in (singletons, strata))
+        unfound = once and once / 2 / (1 - once / whole + 1 / len(strata))
+        # Weight that a mode's chains met outside all strata is the plain run's to find too.
+        (seen, seen_error), *met = (
+            run.part(stop, ~np.isin(run.regions[stop], strata), top)
+            for run in (self.runs[k] for k in (0, *strata))
+        )
+        return unfound + max(0, max(weight - error for weight, error in met) - seen - seen_error)
 
     def errors(self, spread: float = 0.0) -> tuple[int, Array]:
         """The stop with the largest error, and each run's part of it.
 
-        With a `spread`, it is the error of the mean of something that varies so much in a cell.
+        With a `spread`, it is the error of the mean of something that varies so much in a region.
         """
         found = [
             np.hypot(tally.errors, [spread * np.linalg.norm(own) for own in tally.shares])
@@ -284,7 +304,7 @@ class Strata:
     def refine(self, target: float, most_work: float, spread: float = 0.0) -> None:
         """Enlarge runs until `errors` meet the target, or the work done would pass `most_work`."""
         width = len(self.stops) * max(1, self.sampler.units.n_slots)
-        most_chains = min(_MOST_CHAINS, _MOST_CELLS // width)
+        most_chains = min(_MOST_CHAINS, _MOST_VALUES // width)
         while True:
             stop, errors = self.errors(spread)
             if np.linalg.norm(errors) <= target:
@@ -320,7 +340,7 @@ class Strata:
         self.runs[key] = Run(old.path, steps, log_weights, np.concatenate([old.slots, new.slots]))
 
     def lengthen_strata(self) -> None:
-        """Give each run whose cell matters the plain run's effort."""
+        """Give each run whose region matters the plain run's effort."""
         errors = np.max([self.tally(stop).errors for stop in range(len(self.stops))], axis=0)
         plain = self.runs[0]
         for key in np.flatnonzero(errors > _NEGLIGIBLE).tolist():

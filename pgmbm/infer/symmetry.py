@@ -7,10 +7,8 @@ colours. A Gaussian unit changes sign.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
-from pgmbm.ir.adjacency import primal_edges, unit_scopes
+from pgmbm.ir.adjacency import component_numbers, unit_scopes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.model import Model, assemble
@@ -34,7 +32,9 @@ class Symmetry:
 
     def random_steps(self, count: int, rng: np.random.Generator) -> Array:
         """(count, symmetric components)"""
-        return rng.integers(_PERIOD, size=(count, self.component.max(initial=-1) + 1))
+        return rng.integers(
+            _PERIOD, size=(count, self.component.max(initial=-1) + 1), dtype=np.int32
+        )
 
     def apply(self, slots: Array, steps: Array | int) -> Array:
         """The images of (n, slots) states or means, after so many steps in each component."""
@@ -59,9 +59,7 @@ def symmetry_of(model: Model) -> Symmetry:
     units = model.units
     is_broken = _biased_bits(model)
     if not is_broken.all():
-        edges = primal_edges(model)
-        graph = sparse.coo_array((np.ones(len(edges), bool), edges.T), shape=(len(units),) * 2)
-        component = connected_components(graph, directed=False)[1]
+        component = component_numbers(model)
         if not np.isin(component, component[is_broken]).all():
             is_broken |= _changed_by_step(model)
         is_broken = np.isin(component, component[is_broken])

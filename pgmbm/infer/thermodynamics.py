@@ -10,16 +10,19 @@ import numpy as np
 from pgmbm.infer import exact
 from pgmbm.infer.adaptive import Adaptive
 from pgmbm.infer.ais_methods import AIS
+from pgmbm.infer.bounds import bounded
+from pgmbm.infer.constraints import Search
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.mcmc import Average, MarkovChain, markov_chain, require_within_float32
-from pgmbm.infer.method import Effort, Method, Question, effort_of
+from pgmbm.infer.method import Effort, Exact, Question
 from pgmbm.infer.population import Population, jackknife
 from pgmbm.infer.query import Query, given, given_row, tempered
 from pgmbm.infer.registry import MethodLike, choose, name_of
 from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.strata import Strata
 from pgmbm.ir.arguments import Array, Seed, generator, positive
-from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.condition import ImpossibleEvidenceError
+from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import energies
 
@@ -72,6 +75,9 @@ def thermodynamics(
     A Markov chain method, if one is named, finds the energy by itself at each.
     """
     summing, averaging = choose(method, effort, Question.LOG_Z, Question.AVERAGES)
+    annealer = summing if isinstance(summing, AIS) else AIS()
+    if not isinstance(summing, AIS | Exact):
+        raise InvalidValueError(f"thermodynamics sums by 'ais' or 'exact', not {summing.name!r}")
     listed = np.array([positive("a temperature", t) for t in np.array(temperatures, object).flat])
     if not len(listed):
         raise InvalidValueError("give at least one temperature")
@@ -87,12 +93,15 @@ def thermodynamics(
     if sums is not None and is_free_spin.any():
         order = queries[0].exactly(partial(_exact_order, queries, is_free_spin), clamped, row)
     if sums is None or (order is None and is_free_spin.any()):
-        annealed, order = _annealed(queries, distinct, summing, clamped, row)
-        sums = sums or annealed
+        annealed, order = _annealed(queries, distinct, annealer, clamped, row)
+        sums = annealed if sums is None else replace(sums, warnings=order.warnings)
 
     def curve(found: Estimate[Array], column: int, scale: Array | float = 1.0) -> Estimate[Array]:
         value, stderr = (part[place, column] for part in (found.value, found.stderr))
-        return replace(found, value=scale * value, stderr=np.abs(scale) * stderr)
+        made = replace(found, value=scale * value, stderr=np.abs(scale) * stderr)
+        if found is not sums or column or found.lower is None or found.upper is None:
+            return made.within(None, None)
+        return made.within(scale * found.upper[place, 0], scale * found.lower[place, 0])  # -T log Z
 
     spins = [curve(order, k) if order and is_free_spin.any() else None for k in (0, 1)]
     curves = curve(sums, 0, -listed), curve(sums, 1, listed), curve(sums, 2), curve(sums, 3)
@@ -109,7 +118,8 @@ def _exact_sums(
         # One plan serves every temperature; it carries the first one's offset.
         shift = query.model.offset - queries[0].model.offset
         found.append([log_z + shift, mean - shift, log_z + mean, variance])
-    return estimate(np.array(found), np.zeros_like(found), "exact")
+    values = np.array(found)
+    return estimate(values, np.zeros_like(values), "exact").within(values, values)
 
 
 def _exact_order(
@@ -134,20 +144,18 @@ def _order(spins: Array) -> Array:
 
 
 def _annealed(
-    queries: list[Query], temperatures: Array, summing: Method, clamped: Array, row: Array
+    queries: list[Query], temperatures: Array, annealer: AIS, clamped: Array, row: Array
 ) -> tuple[Estimate[Array], Estimate[Array]]:
-    """What `_exact_sums` and `_exact_order` give."""
-    chain = markov_chain(queries[0])
+    """What `_exact_sums` and `_exact_order` give. The first has bounds for its log Z."""
+    chain, coldest = markov_chain(queries[0]), given_row(queries[-1], clamped, row[0])[0]
     require_within_float32(queries[-1], clamped)
-    annealer = AIS(**effort_of(summing))
-    strata = annealer.strata(
-        given_row(queries[-1], clamped, row[0])[0], temperatures[-1] / temperatures
-    )
-    sums, order, warnings = [], [], []
+    strata = _strata(annealer, coldest, temperatures[-1] / temperatures)
+    sums, order, brackets, warnings = [], [], [], []
     for stop, query in enumerate(queries):
         log_z = annealer.summary(strata, stop, "log Z")
-        if not isinstance(summing, AIS):
-            log_z = summing.log_sums(query, clamped, row, "log Z")
+        if query is not queries[-1]:
+            log_z = log_z.within(None, None)  # the modes' bound is for the coldest
+        log_z = bounded(query, clamped, row, log_z, "log Z")
         shift = float(log_z.value[0])
         energy, spins = _measured(strata, stop, chain, shift)
         if not isinstance(chain, Adaptive):
@@ -156,14 +164,29 @@ def _annealed(
         errors = log_z.stderr[0], error, np.hypot(error, log_z.stderr[0]), variance_error
         sums.append([[shift, entropy - shift, entropy, variance], errors])
         order.append(spins)
-        warnings += [
-            f"at T = {temperatures[stop]:g}, {w}" for w in log_z.warnings + energy.warnings
-        ]
+        brackets.append([log_z.lower, log_z.upper])
+        own = [*log_z.warnings, *energy.warnings]
+        if not own and error > (chain.target_error or np.inf):
+            own.append(f"the error of E / T is still {error:.2g}; try more chains")
+        warnings += [f"at T = {temperatures[stop]:g}, {warning}" for warning in own]
     (value, stderr), (spin_value, spin_error) = np.swapaxes(sums, 0, 1), np.swapaxes(order, 0, 1)
-    return (
-        estimate(value, stderr, f"{log_z.method}+{energy.method}", {}, warnings),
-        estimate(spin_value, spin_error, "ais+gibbs", {}, warnings),
-    )
+    found = estimate(value, stderr, f"{log_z.method}+{energy.method}", {}, warnings)
+    if log_z.lower is not None:
+        found = found.within(*np.swapaxes(np.array(brackets), 0, 1))
+    return found, estimate(spin_value, spin_error, "ais+gibbs", {}, warnings)
+
+
+def _strata(annealer: AIS, query: Query, stops: Array) -> Strata:
+    try:
+        strata = annealer.refined(annealer.first_runs(query, stops))
+        strata.errors()
+    except ImpossibleEvidenceError:
+        Search(query.model, query.rng).allowed_state()  # it raises if there is none
+        raise BudgetError(
+            "the hard constraints allow some states, but annealing ended in none; give more sweeps "
+            "or a larger budget, or ask log_partition for each temperature"
+        ) from None
+    return strata
 
 
 def _cumulants(means: Array) -> Array:
@@ -175,8 +198,8 @@ def _energy_moments(model: Model, log_z: float) -> Average:
     """Of E / T + log Z, which is small enough for its variance to be clear of rounding."""
 
     def powers(slots: Array) -> Array:
-        surprise = energies(model, model.units.values_from_slots(slots[:, 0])) + log_z
-        return np.array([[surprise.mean(), (surprise**2).mean()]])
+        surprisal = energies(model, model.units.values_from_slots(slots[:, 0])) + log_z
+        return np.array([[surprisal.mean(), (surprisal**2).mean()]])
 
     return Average(powers, _cumulants)
 
@@ -190,8 +213,8 @@ def _measured(
     count = max(1, chain.sweeps // thin) if chain.sweeps else population.affordable_draws
     powers, order = np.zeros((2, len(population.weights))), np.zeros((2, half))
     for slots in population.draws(count, thin, chain.burn_in or 0):
-        surprise = log_z - strata.stops[stop] * population.scores()
-        powers += np.mean([surprise, surprise**2], axis=2) / count
+        surprisal = log_z - strata.stops[stop] * population.scores()
+        powers += np.mean([surprisal, surprisal**2], axis=2) / count
         if units.is_spin.any() and half:
             spins = slots[: 2 * half, :, units.first_slot[units.is_spin]]
             order += _order(spins.reshape(2, half, *spins.shape[1:])).mean(axis=2) / count

@@ -37,6 +37,15 @@ def primal_edges(model: Model) -> Array:
     return np.column_stack(np.divmod(joined if ascends(joined) else distinct(joined), size))
 
 
+def component_numbers(model: Model) -> Array:
+    """For each unit, the number of its connected component."""
+    from scipy.sparse import coo_array, csgraph  # slow to import, and seldom needed
+
+    edges = primal_edges(model)
+    graph = coo_array((np.ones(len(edges), bool), edges.T), shape=(model.n_units,) * 2)
+    return csgraph.connected_components(graph, directed=False)[1]
+
+
 def are_independent(model: Model, mask: Array) -> bool:
     """Whether no factor holds two of the units under this mask."""
     return all(count_in_rows(mask, scopes).max() <= 1 for scopes in unit_scopes(model))

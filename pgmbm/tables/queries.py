@@ -32,13 +32,13 @@ from pgmbm.train.options import Training
 def log_partition(query: Query, evidence: Any) -> Estimate[float]:
     given = encode_evidence(query.model, evidence)
     found = likelihood.log_partition(query, given.values)
-    return replace(found, value=found.value + given.log_factor)
+    return found.shifted(given.log_factor)
 
 
 def log_prob(query: Query, data: Any) -> Estimate[Array]:
     rows = unit_rows(query.model, data)
     found = likelihood.log_prob(query, values_of(rows))
-    return replace(found, value=found.value + log_factor_of(rows))
+    return found.shifted(log_factor_of(rows))
 
 
 def marginals(query: Query, evidence: Any) -> Estimate[dict[Label, Any]]:

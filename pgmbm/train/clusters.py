@@ -8,8 +8,8 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.rows import Rows
 
 _MOST_CLUSTERS, _ROUNDS, _MOST_ROWS, _MOST_CELLS = 8, 4, 1024, 2**21
-#: So that no row can be read back, a mean is of this many rows or more, and is rounded to this
-#: step: of a probability, or of a real column's deviation. Exact means could be subtracted.
+#: So that it says little of any one row, a mean is of this many distinct rows or more, and is
+#: rounded to this step of a probability or a real column's deviation.
 _FEWEST_ROWS, _STEP = 25, 1 / 8
 
 
@@ -27,6 +27,9 @@ def with_clusters(model: Model, rows: Rows) -> Model:
     is_real = own.is_real[own.slot_unit] & (deviation > 0)
     scale, origin = np.where(is_real, deviation, 1), np.where(is_real, mean, 0)
     points = ((values.filled(mean) - origin) / scale).astype(np.float32)
+    points = points[np.unique(points @ rng.random(own.n_slots), return_index=True)[1]]
+    if (count := len(points)) < 2 * _FEWEST_ROWS:
+        return model
     centres = points[rng.choice(count, min(_MOST_CLUSTERS, count // (2 * _FEWEST_ROWS)), False)]
     for _ in range(_ROUNDS):
         nearest = (points @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1)

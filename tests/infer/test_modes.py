@@ -1,6 +1,7 @@
 """Models that mislead plain chains get right answers by default, and the bounds hold."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from scipy.special import logsumexp
@@ -185,6 +186,8 @@ def test_one_run_gives_a_glass_at_every_temperature():
             name
         )
     assert found.entropy.stderr.max() < 0.1
+    assert (found.free_energy.lower <= truth.free_energy.value).all()
+    assert (truth.free_energy.value <= found.free_energy.upper).all()
 
 
 def test_magnetisation_and_overlap_of_two_spins():
@@ -228,3 +231,58 @@ def test_a_model_keeps_its_clusters_and_they_lead_to_a_mode_that_no_pair_shows(t
     planted = -model.energy(pattern)
     assert sampled(ToBinary().apply(trained)).log_partition(sweeps=400, rng=0).lower > planted
     assert sampled(model).log_partition(sweeps=400, rng=0).value < planted - 20
+
+
+def switch(extra, prefix=""):
+    """Terms of a bit h that turns 30 others on. With `extra` 0, both ways weigh the same."""
+    bias = 30 * (np.log(2) - np.log1p(np.exp(6))) + extra
+    return {(f"{prefix}h",): bias} | {(f"{prefix}h", f"{prefix}x{i}"): 6.0 for i in range(30)}
+
+
+def hidden_switch(extra, weight, bias):
+    terms = switch(extra)
+    hidden = {label: Unit(role="hidden") for scope in terms for label in scope}
+    return Model.from_terms(terms | {("v", "h"): weight, ("v",): bias}, units=hidden)
+
+
+def test_the_modes_of_independent_parts_multiply():
+    terms = {scope: weight for k in range(8) for scope, weight in switch(0, str(k)).items()}
+    found = sampled(Model.from_terms(terms)).log_partition(sweeps=200, rng=0)
+    assert found.lower <= 8 * 31 * np.log(2) == pytest.approx(found.value, abs=0.25)
+
+
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+def test_a_mode_that_only_some_rows_have(order):
+    program = sampled(hidden_switch(-1000, 1010, -10))
+    means = program.transform(np.array(order)[:, None], method="adaptive", rng=0)
+    assert means[:, 0] == pytest.approx(order, abs=0.02)
+
+
+def test_equal_rows_that_share_an_estimate_share_its_error():
+    program, rows = sampled(hidden_switch(0, 0.5, 0)), np.ones((100, 1))
+    each = program.log_prob(rows, sweeps=300, chains=128, rng=0)
+    mean = program.log_likelihood(rows, sweeps=300, chains=128, rng=0)
+    assert mean.stderr == pytest.approx(each.stderr[0], rel=0.05)
+
+
+def test_evidence_on_every_unit():
+    program, evidence = pgmbm.compile(clique(3, 0.5)), dict.fromkeys(range(3), 1)
+    assert program.log_partition(evidence, method="ais", rng=0).value == pytest.approx(1.5)
+    found = program.thermodynamics([1, 2], evidence, method="ais", rng=0)
+    assert found.free_energy.value == pytest.approx(-1.5)
+
+
+def test_rounding_is_no_reason_for_more_chains():
+    model = Model.from_terms({("a", "b"): 1, ("a",): 3e4}, unit_type="spin")
+    found = sampled(model).log_partition(rng=0)
+    assert found.diagnostics["chains"] <= 128 and found.stderr > 0.03  # noqa: PT018
+
+
+@pytest.mark.parametrize("method", ["exact", "ais"])
+def test_bounds_are_in_the_scale_of_the_table(method):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"kind": rng.choice(["a", "b"], 200), "count": rng.poisson(40, 200)})
+    model = pgmbm.from_columns(frame, types={"count": "count"})
+    found = pgmbm.compile(model).log_prob(frame[:5], method=method, rng=0)
+    assert (found.lower <= found.value).all()
+    assert found.upper == pytest.approx(found.value, abs=1e-6)
