@@ -2,7 +2,7 @@
 
 Every query has no option but a seed and a budget too small for an exact sum, and has one thread.
  Results are kept in
-runs/benchmarks/modes.json as they come, and a run goes on from there; delete it to start afresh.
+runs/benchmarks/modes.jsonl as they come, and a run goes on from there; delete it to start afresh.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import os
 import re
 import time
 import warnings
+from collections import defaultdict
 from functools import cache, partial
 from pathlib import Path
 
@@ -20,8 +21,9 @@ import pgmbm
 from benchmarks import multimodal, page
 from benchmarks.section import ROOT, figure, table
 
-RESULTS = ROOT / "runs" / "benchmarks" / "modes.json"
-EACH_FAMILY, WITH_MARGINALS, SEEDS = 23, 5, 5
+RESULTS = ROOT / "runs" / "benchmarks" / "modes.jsonl"
+EACH_FAMILY, WITH_MARGINALS, SEEDS = 23, 2, 5
+MEASURES = "log_z", "marginals"
 
 
 def sampled(model):
@@ -160,23 +162,34 @@ def tables(results):
     }
 
 
+def recorded():
+    results = defaultdict(dict)
+    for line in RESULTS.read_text().splitlines():
+        name, seed, *record = json.loads(line)
+        results[name][seed] = record
+    return results
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run only the cases whose names match this")
     only = parser.parse_args().only
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     RESULTS.parent.mkdir(parents=True, exist_ok=True)
+    RESULTS.touch()
     for name, seed, job in jobs():
-        if not re.search(only, name) or str(seed) in results.setdefault(name, {}):
+        if not re.search(only, name) or seed in recorded()[name]:
             continue
         with warnings.catch_warnings(record=True) as raised:
             warnings.simplefilter("always", pgmbm.PgmbmWarning)
             began = time.process_time()
             error, stderr = job(seed)
-        results[name][str(seed)] = record = error, stderr, time.process_time() - began, bool(raised)
+        record = error, stderr, time.process_time() - began, bool(raised)
         print(name, seed, *(f"{value:.3f}" for value in record), flush=True)
-        RESULTS.write_text(json.dumps(results))
-    page.rewrite([ROOT / "docs" / "inference.md"], tables(results))
+        with RESULTS.open("a") as file:
+            print(json.dumps([name, seed, *record]), file=file)
+    results = recorded()
+    if all(results[f"{family}: {what}"] for family in multimodal.FAMILIES for what in MEASURES):
+        page.rewrite([ROOT / "docs" / "inference.md"], tables(results))
 
 
 if __name__ == "__main__":
