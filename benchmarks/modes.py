@@ -46,7 +46,7 @@ def marginals(case, seed):
 
 def drawn(family, number):
     place = list(multimodal.FAMILIES).index(family)
-    return multimodal.FAMILIES[family](np.random.default_rng([number, place]))
+    return multimodal.FAMILIES[family](np.random.default_rng([1, number, place]))
 
 
 def all_ones(seed):

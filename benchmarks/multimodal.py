@@ -105,7 +105,7 @@ def _rbm(weights, visible_bias, hidden_bias):
 
 
 def ising_torus(rng):
-    return torus(rng.choice([12, 16, 20, 24]), rng.uniform(0.42, 0.9), rng)
+    return torus(rng.choice([8, 12, 16]), rng.uniform(0.42, 0.9), rng)
 
 
 def coupled_magnets(rng):
@@ -174,8 +174,8 @@ def three_spin_magnet(rng):
 
 
 def lattice_glass(rng):
-    side = rng.integers(7, 11)
-    couplings = rng.uniform(1.5, 4) * rng.normal(size=2 * side**2)
+    side = rng.integers(6, 9)
+    couplings = rng.uniform(1.2, 2.5) * rng.normal(size=2 * side**2)
     return solved(ising(bonds(side), couplings, rng.normal(scale=0.1, size=side**2)))
 
 

@@ -49,7 +49,7 @@ class Modes:
 def search(sampler: Sampler, row: Array, sweeps: int, symmetry: Symmetry | None = None) -> Modes:
     """The modes given one (1, clamped units) row, by annealing for so many sweeps and otherwise."""
     units, rng = sampler.units, sampler.query.rng
-    count = int(np.clip(_MOST_CELLS // (8 * max(1, units.n_slots)), 2, _GUESSES))
+    count = int(np.clip(_MOST_CELLS // (12 * max(1, units.n_slots)), 2, _GUESSES))
     relaxing = int(np.clip(sweeps // 4, 8, 50))
 
     def relaxed(chains: Any) -> Array:
@@ -63,9 +63,14 @@ def search(sampler: Sampler, row: Array, sweeps: int, symmetry: Symmetry | None 
     if (known := sampler.model.notes.modes) is not None:
         is_known = ~np.isnan(known[units.first_slot, 0])
         states = np.vstack([_completed(sampler, states_near(units, known.T), is_known), states])
-    guessed = relaxed(sampler.chains_at(row.repeat(len(states), axis=0), states))
-    means = np.vstack([*annealed, guessed])
-    hits = np.vstack([means, guessed[: len(guessed) - len(random)]])
+    guessed = [relaxed(sampler.chains_at(row.repeat(len(states), axis=0), states))]
+    if len(sampler.plan.summed):
+        # A sweep overwrites the first colour unread, and a guess may be right only there.
+        chains = sampler.chains_at(row.repeat(len(states), axis=0), states)
+        sampler.kernels.draw_colour(chains, sampler.soft_weights, len(sampler.plan.colours) - 1)
+        guessed.append(relaxed(chains))
+    means = np.vstack([*annealed, *guessed])
+    hits = np.vstack([means, *(each[: len(each) - len(random)] for each in guessed)])
     found = _distinct(sampler.model, means, hits)
     if not symmetry:
         return found
@@ -145,14 +150,17 @@ def _directions(
     vectors = _leading_eigenvectors(pull, min(_EIGENVECTORS, count, units.n_slots), iterations, rng)
     signed = np.vstack([vectors, _spanning_signs(couplings)])
     # Modes of like weight share their eigenvalue, and so lie along mixtures of its vectors.
-    mixtures = rng.normal(size=(count, len(vectors))) @ vectors
+    mixtures = rng.normal(size=(count // 2, len(vectors))) @ vectors
     # A strongly coupled unit, such as a trained hidden one, holds a pattern in its weights.
     strength = (couplings**2).sum(axis=1)
-    chosen = np.zeros((units.n_slots, count))
-    chosen[rng.choice(units.n_slots, count, p=strength / strength.sum()), np.arange(count)] = 1
+    n_hubs = min(2 * count, np.count_nonzero(strength > 3 * np.median(strength)))
+    slots = np.argsort(-strength, kind="stable")[:n_hubs]
+    slots = np.append(slots, rng.choice(units.n_slots, count // 2, p=strength / strength.sum()))
+    chosen = (np.arange(units.n_slots)[:, None] == slots).astype(float)
     first = pull @ chosen
-    patterns = _unit_columns(first) + _unit_columns(pull @ first)
-    return np.vstack([constants, signed, -signed]), np.vstack([mixtures, patterns.T])
+    patterns = (_unit_columns(first) + _unit_columns(pull @ first)).T
+    fixed = np.vstack([constants, signed, -signed, patterns[:n_hubs]])
+    return fixed, np.vstack([mixtures, patterns[n_hubs:]])
 
 
 def _unit_columns(matrix: Array) -> Array:

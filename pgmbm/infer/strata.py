@@ -142,13 +142,13 @@ class Tally(NamedTuple):
     errors: Array
     #: The plain run's error includes this share of Z, in states that no run may have covered.
     unseen: float
-    #: The error from float32, which no more chains can lessen.
-    rounding: float
+    #: What no more chains can lessen: rounding, and with strata, the modes too light to be tried.
+    floor: float
 
     @property
     def stderr(self) -> float:
         share = float(np.linalg.norm(self.errors))
-        return math.hypot(share if share < 1 else 1 + math.log(share), self.rounding)
+        return math.hypot(share if share < 1 else 1 + math.log(share), self.floor)
 
     @property
     def ess(self) -> float:
@@ -238,7 +238,8 @@ class Strata:
         ]
         rounding = ROUNDING * (len(self.sampler.units) + abs(log_z - self.sampler.model.offset))
         errors[0] = math.hypot(errors[0], unseen)
-        return Tally(float(log_z), shares, errors / total, unseen / total, rounding)
+        floor = rounding + 2 * _NEGLIGIBLE * bool(strata)
+        return Tally(float(log_z), shares, errors / total, unseen / total, floor)
 
     def _own_weight(self, stop: int, keys: list[int], top: float) -> tuple[float, float]:
         """The weight that these runs find in their own regions, and its error."""
