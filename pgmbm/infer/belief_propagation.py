@@ -24,7 +24,9 @@ from pgmbm.ir.rows import Rows, count_missing, require_room, row_chunks
 from pgmbm.lower.elimination.buckets import Tables, spread, tabulate
 from pgmbm.lower.elimination.fold import fold
 
-_SWEEPS, _TOLERANCE = 1000, 1e-8
+_SWEEPS = 1000
+#: The change of a message at which sweeps end, and that above which the last sweep is warned of.
+_TOLERANCE, _UNSETTLED = 1e-8, 1e-4
 #: Messages are not damped at first, which is quickest on a tree. Then each keeps this of the last.
 _UNDAMPED_SWEEPS, _DAMPING = 10, 0.5
 #: Around a loop of hard constraints a message can fall without end.
@@ -86,7 +88,7 @@ class BeliefPropagation(Method):
             variances = np.zeros((len(means), len(units.take(wanted).gaussians)))
             parts.append(np.hstack([means[:, units.slots(wanted)], variances]))
         value, complaint = np.concatenate(parts), None
-        if change > _TOLERANCE:
+        if change > _UNSETTLED:
             complaint = (
                 f"belief propagation has not settled: a message still moves by {change:.2g} after "
                 f"{sweeps} sweeps; try more sweeps, or a method that samples"
