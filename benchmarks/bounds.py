@@ -1,7 +1,7 @@
 """log Z of models with hard constraints, beside their published values and inside their bounds.
 
 Each is run with no options, and with a budget too small for an exact sum. The CSP models have no
-zeros, and ask for importance sampling by name. Times are CPU seconds.
+zeros, and ask for importance sampling by name. Times are CPU seconds of one thread.
 """
 
 import argparse
@@ -38,7 +38,10 @@ def attempt(name, seed, seconds):
     path = instances() / f"{name}.uai"
     model, given = pgmbm.load(path), path.with_suffix(".uai.evid")
     evidence = read_evidence(given, model) if given.exists() else {}
-    program, began = pgmbm.compile(model, budget=pgmbm.Budget(seconds=seconds)), time.process_time()
+    program, began = (
+        pgmbm.compile(model, threads=1, budget=pgmbm.Budget(seconds=seconds)),
+        time.process_time(),
+    )
     method = "auto" if has_hard_zeros(model) else "importance"
     with warnings.catch_warnings(action="ignore", category=pgmbm.PgmbmWarning):
         found = program.log_partition(evidence, rng=seed, method=method)
