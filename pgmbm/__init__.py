@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pgmbm import passes
     from pgmbm.infer.estimate import Estimate
     from pgmbm.io.models.formats import save
-    from pgmbm.ir.errors import BudgetError, PgmbmError, PgmbmWarning
+    from pgmbm.ir.errors import BudgetError, CollapseError, PgmbmError, PgmbmWarning
     from pgmbm.ir.model import Model
     from pgmbm.ir.topology import topology_statistics
     from pgmbm.ir.units import State, Unit
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Budget",
     "BudgetError",
+    "CollapseError",
     "Estimate",
     "Model",
     "PgmbmError",
@@ -53,7 +54,7 @@ __all__ = [
 _HOMES = {
     "infer.estimate": ("Estimate",),
     "io.models.formats": ("save",),
-    "ir.errors": ("BudgetError", "PgmbmError", "PgmbmWarning"),
+    "ir.errors": ("BudgetError", "CollapseError", "PgmbmError", "PgmbmWarning"),
     "ir.model": ("Model",),
     "ir.topology": ("topology_statistics",),
     "ir.units": ("State", "Unit"),

@@ -152,30 +152,31 @@ class Program:
         self,
         X: Any,
         *,
-        method: str | Mapping[str, Any] | Callable[..., tuple[Array, Array]] = "cd",
-        epochs: int = 10,
+        method: str | Mapping[str, Any] | Callable[..., tuple[Array, Array]] = "auto",
+        epochs: int | None = None,
         batch_size: int | Literal["all"] | None = None,
         learning_rate: Schedule | None = None,
         momentum: Schedule | None = None,
-        weight_decay: float = 0.0002,
+        weight_decay: float | None = None,
         bias_decay: float | None = None,
-        k: Schedule = 1,
+        k: Schedule | None = None,
         chains: int | None = None,
         clamped_sweeps: int = 10,
         temperatures: int | list[float] | None = None,
-        optimizer: Literal["momentum", "adam", "lbfgs"] = "momentum",
-        center: bool = False,
+        optimizer: Literal["momentum", "adam", "damped_adam", "lbfgs"] | None = None,
+        center: bool | None = None,
         average: float | None = None,
         tolerance: float | None = None,
         seconds: float | None = None,
         patience: int | None = None,
         validate_every: int | None = None,
+        checks: int | None = None,
         prune: Mapping[str, Any] | None = None,
         rewire: Mapping[str, Any] | None = None,
-        data_biases: bool = False,
-        sigma: Literal["fixed", "data", "learn"] = "fixed",
+        data_biases: bool | None = None,
+        sigma: Literal["fixed", "data", "learn"] | None = None,
         binarize: Literal["sample"] | None = None,
-        standardize: bool = False,
+        standardize: bool | None = None,
         weight_bound: float | None = None,
         bias_bound: float | None = None,
         coupling_bound: float | None = None,
@@ -191,7 +192,8 @@ class Program:
     ) -> History:
         """Train from the current weights, in place. docs/training.md has the details.
 
-        An option that the method or the optimizer would ignore is refused.
+        The default method chooses every option that is left as None. The defaults below are those
+        of the named methods. An option that the method or the optimizer would ignore is refused.
 
         Parameters
         ----------
@@ -199,19 +201,20 @@ class Program:
             (rows, observed units): an array, a sparse matrix, a memory map or a data frame, or
             with `parts` a Dask array. NaN is a missing value.
         method
-            "cd", "mean_cd", "pcd", "tempering", "annealing" or "exact"; {name: options}; or a
-            sampler, such as a `SamplerSource`.
+            "auto", "cd", "mean_cd", "pcd", "tempering", "annealing" or "exact"; {name: options};
+            or a sampler, such as a `SamplerSource`.
         epochs
-            Passes over the rows.
+            Passes over the rows, by default 10.
         batch_size
             Rows in a step, or "all". By default 100, and all for "exact" and "annealing".
         learning_rate, momentum
             By default 0.05 and 0.5, and for "adam" 0.003 and 0.9. These and `k` may be schedules:
             {"start": a, "end": b}, {first epoch: value}, a list, or a function of the epoch.
         weight_decay, bias_decay
-            The L2 penalty. The second is for biases and log sigmas, and defaults to the first.
+            The L2 penalty, by default 0.0002. The second is for biases and log sigmas, and defaults
+            to the first.
         k
-            Sweeps of the free chains in a step.
+            Sweeps of the free chains in a step, by default 1.
         chains
             Persistent chains for "pcd", by default one a row of the batch. Ladders for
             "tempering", by default 32.
@@ -220,7 +223,7 @@ class Program:
         temperatures
             For "tempering" and "annealing": how many, or a list whose lowest is 1.
         optimizer
-            "momentum", "adam", or for "exact" also "lbfgs".
+            "momentum", which is the default, "adam", "damped_adam", or for "exact" also "lbfgs".
         center
             Follow the centred gradient.
         average
@@ -232,6 +235,9 @@ class Program:
         patience, validate_every
             Stop after this many scores of `valid` without a gain, and keep the best weights; and
             the epochs between two scores.
+        checks
+            How often to score the training rows, for the learning curve and against a collapse.
+            By default up to 20 times; 0 for never.
         prune
             {"n_weights": n, "fraction": 0.2, "rounds": 50}: train and prune in turn, down to n.
         rewire
@@ -269,11 +275,16 @@ class Program:
         History
             An `Epoch` for each, and why the run ended.
 
+        Raises
+        ------
+        CollapseError
+            If a named method ends far below both independent columns and its earlier weights.
+
         Examples
         --------
         >>> import pgmbm
         >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 0.0}))
-        >>> history = program.fit([[1, 1], [0, 0]], method="pcd", epochs=50, rng=0)
+        >>> history = program.fit([[1, 1], [0, 0]], epochs=50, rng=0)
         >>> len(history), history.stopped_by
         (50, 'epochs')
         >>> program.model.terms()["a", "b"] > 0

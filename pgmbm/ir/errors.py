@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -55,6 +55,31 @@ class DeviceError(PgmbmError):
 
 class DivergenceError(PgmbmError):
     """Training produced parameters that do not define a distribution."""
+
+
+class CollapseError(DivergenceError):
+    """Training ended far below both independent columns and its own earlier weights.
+
+    Attributes
+    ----------
+    best, last : Model
+        The likeliest weights that a check met, and those at the end.
+    history : History
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> program = pgmbm.compile(pgmbm.rbm(4, 2, rng=0))
+    >>> try:
+    ...     program.fit([[0, 0, 1, 1], [1, 1, 0, 0]], method="pcd", learning_rate=500, rng=0)
+    ... except pgmbm.CollapseError as error:
+    ...     print(error.best)
+    <Model: 6 units, 8 weights>
+    """
+
+    best: Any
+    last: Any
+    history: Any
 
 
 class PgmbmWarning(UserWarning):

@@ -468,10 +468,11 @@ class Spec(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_version_1(cls, value: Any) -> Any:
-        """It allowed options that a method of training or of inference ignores."""
+        """It allowed options that a method ignores, and trained by "cd"."""
         if not isinstance(value, dict) or value.get("version") != 1:
             return value
         if isinstance(train := value.get("train"), dict):
+            train = {"method": "cd"} | train
             for name, reason in ignored(train).items():
                 warn(f"train.{name} has no effect {reason}; a spec of version 2 refuses it")
             value = value | {"train": with_ignored_reset(train)}

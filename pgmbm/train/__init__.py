@@ -3,12 +3,13 @@
 A call goes from `fit` to `loop` (epochs) to `learner` (steps), and from there to an objective.
 """
 
-from pgmbm.train.contrastive_divergence import CD, PCD, MeanCD, TemperedPCD
+from pgmbm.train.contrastive_divergence import CD, PCD, JumpingPCD, MeanCD, TemperedPCD
 from pgmbm.train.exact import ExactLikelihood
 from pgmbm.train.monte_carlo import Annealing
 from pgmbm.train.objective import Objective
 
 METHODS: dict[str, type[Objective]] = {
+    "auto": JumpingPCD,
     "cd": CD,
     "mean_cd": MeanCD,
     "pcd": PCD,

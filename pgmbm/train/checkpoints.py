@@ -82,6 +82,14 @@ class Checkpoint:
             return saved
         return saved._replace(state=self._ciphered(saved.state, nonce))
 
+    def predates_auto(self) -> bool:
+        """Whether it holds a run of "cd" from the time when that needed no name."""
+        if not self.path.exists():
+            return False
+        header = self._read().header
+        with self.blaming_the_file():
+            return "backups" not in header and header["identity"]["train"]["method"] == "cd"
+
     def _ciphered(self, state: State, nonce: str) -> State:
         """Encrypts, and decrypts. Each array has its own key, or the XOR of two would be open."""
         return {
@@ -206,6 +214,8 @@ def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
 def run_identity(options: Training, *tables: Any) -> dict[str, Any]:
     """`tables` are the `_TABLES`. An option that is off is left out, so that more may be added."""
     settings = {name: value for name, value in vars(options).items() if value is not False}
+    if options.method == "auto":  # for which False is a choice, and None leaves it open
+        settings = vars(options)
     digests = {
         n: digest(table) for n, table in zip(_TABLES, tables, strict=True) if table is not None
     }
@@ -222,6 +232,8 @@ def model_digest(model: Model) -> str:
 
 
 def _why_epochs_are_fixed(train: Mapping[str, Any], done: list[Any]) -> str | None:
+    if train["method"] == "auto":
+        return "the default method's choices are laid out over the whole run"
     if train["epochs"] < len(done) and not train["prune"]:
         return f"{len(done)} are done"
     for name, value in train.items():

@@ -10,6 +10,7 @@ from pgmbm.infer.tempering import Tempering, first_betas
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.parameters import parameters
+from pgmbm.train.jumps import Jumps, can_jump
 from pgmbm.train.monte_carlo import MonteCarlo
 from pgmbm.train.objective import Batch, Gradient, Job, Schedule
 
@@ -46,6 +47,7 @@ class CD(MonteCarlo):
         weights, rows = self.free.narrowed(parameters), self.rows_for(self.positive, batch.indices)
         both = batch.weights, self._chain_weights(batch)
         vector = self.free.divergence(self._phases, weights, rows, k, both)
+        self._weights = weights
         return self.finished(vector, weights, batch, softened=True)
 
     def repeats_allowed(self, k: int) -> int:
@@ -74,6 +76,60 @@ class PCD(CD):
 
 
 @dataclass(eq=False, kw_only=True)
+class JumpingPCD(PCD):
+    """The default's gradient: PCD whose chains also jump between modes, where `jumps.py` applies.
+
+    With input units no chain can outlive its batch, and it is CD.
+    """
+
+    recovers: ClassVar = True
+    k: Schedule = 1
+
+    def start(self, job: Job) -> None:
+        super().start(job)
+        self._jumps = None
+        if can_jump(self.free.plan):
+            self._jumps = Jumps(self.free, self._n_chains, job.rng)
+            self._phases = self._phases._replace(keeps_means=True)
+
+    def _free_chains(self) -> Any:
+        if not len(self.job.model.units.inputs):
+            return super()._free_chains()
+        if self.chains:
+            raise InvalidValueError("chains has no effect with input units: each row has its own")
+        return CD._free_chains(self)
+
+    def _chain_weights(self, batch: Batch) -> Array:
+        return super()._chain_weights(batch) if self._phases.is_persistent else batch.weights
+
+    def gradient(self, parameters: Array, batch: Batch, k: int) -> Gradient:
+        gradient = super().gradient(parameters, batch, k)
+        if self._jumps:
+            self._jumps.jump(
+                self._phases.negative, self._weights, self.positive, len(batch.indices)
+            )
+        return gradient
+
+    def repeats_allowed(self, k: int) -> int:
+        return 0
+
+    def refresh(self, states: Array) -> None:
+        units, chains = self.job.model.units, self._phases.negative
+        self.free.harden(chains, chains, self._weights)
+        own = units.values_from_slots(self.free.read(chains)).astype(np.float32)
+        own[self.job.rng.permutation(len(own))[: len(states)]] = states
+        self.free.write(chains, np.arange(len(units)), own, np.arange(len(own)))
+
+    def state(self) -> dict[str, Array]:
+        return super().state() | (self._jumps.state() if self._jumps else {})
+
+    def restore(self, state: dict[str, Array]) -> None:
+        super().restore(state)
+        if self._jumps:
+            self._jumps.restore(state)
+
+
+@dataclass(eq=False, kw_only=True)
 class MeanCD(MonteCarlo):
     """As CD, but after the first draw of the hidden units, all units take their means.
 
@@ -81,6 +137,7 @@ class MeanCD(MonteCarlo):
     so they learn to reconstruct.
     """
 
+    follows_likelihood: ClassVar = False
     k: Schedule
 
     def conflict(self, options: "Training") -> str | None:

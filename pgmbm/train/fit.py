@@ -15,13 +15,15 @@ from pgmbm.infer.cluster.shards import unloaded
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
-from pgmbm.ir.errors import InvalidValueError, one_of, warn
+from pgmbm.ir.errors import CollapseError, InvalidValueError, one_of, warn
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters
-from pgmbm.train import preparation
+from pgmbm.train import auto, preparation
 from pgmbm.train.checkpoints import Checkpoint, model_digest, run_identity
 from pgmbm.train.clusters import with_clusters
 from pgmbm.train.history import Ending, History
+from pgmbm.train.checks import Score
+from pgmbm.train.history import Ending, Epoch, History
 from pgmbm.train.learner import Learner
 from pgmbm.train.local_sgd import LocalSGD
 from pgmbm.train.loop import Loop, Validation
@@ -59,10 +61,13 @@ def train(
     if len(rows) < (options.parts or 1):
         raise InvalidValueError(f"{options.parts} parts need a row each, and there are {len(rows)}")
     preparation.require_allowed(model, rows)
-    job, saved = Job(model, rows, options, runtime, rng), None
-    validation = None if valid is None else Validation(job, valid, valid_log_factors)
     if checkpoint is not None:
         checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+        if resume and options.method == "auto" and checkpoint.predates_auto():
+            options = replace(options, method="cd")
+    job, saved = Job(model, rows, auto.settled(options, model, len(rows)), runtime, rng), None
+    validation = None if valid is None else Validation(job, valid, valid_log_factors)
+    if checkpoint is not None:
         identity = run_identity(options, rows, weights, validation and validation.rows)
         saved = checkpoint.open(identity | {"backend": runtime.backend}, model, resume=resume)
     job, back = _prepared(job, weights)
@@ -98,17 +103,55 @@ def train(
         trained, objective = loop.model(), loop.learner.objective
         moments = objective.check_moments(parameters(trained), weights, loop.learner.map.fixed)
     trained, epochs = with_clusters(finish(trained), rows), list(loop.epochs)
+        match = loop.checks.match(loop.learner) if loop.best is None else None
+    trained, epochs = finish(trained), list(loop.epochs)
     if checkpoint is not None and epochs:
         last = loop.saved()
         checkpoint.write(last._replace(header=last.header | {"result": model_digest(trained)}))
     _warn_of_shortfalls(loop, ending, trained.n_weights)
-    if any(epoch.log_likelihood is not None for epoch in epochs):  # put them in the user's scale
-        gain = 0.0 if back is None else preparation.log_factor(model.units, rows, weights, back)
-        gain += 0 if log_factors is None else float(np.average(log_factors, weights=sample_weight))
-        for i, epoch in enumerate(epochs):
-            if epoch.log_likelihood is not None:
-                epochs[i] = replace(epoch, log_likelihood=epoch.log_likelihood + gain)
-    return trained, History(tuple(epochs), objective.backend, ending, loop.best_epoch, moments)
+    gain = 0.0 if log_factors is None else float(np.average(log_factors, weights=sample_weight))
+    log_volume = 0.0
+    if back is not None:
+        gain += preparation.log_factor(model.units, rows, weights, back)
+        log_volume = float(np.log(back.scale[model.units.gaussians]).sum())
+    rescaled = tuple(_in_users_scale(epoch, gain, log_volume) for epoch in epochs)
+    found = moments, match, tuple(loop.backups)
+    history = History(rescaled, objective.backend, ending, loop.best_epoch, *found)
+    if error := _collapse(loop, gain):
+        assert loop.checks.best is not None
+        error.best, error.last, error.history = finish(loop.checks.best.model), trained, history
+        raise error
+    return trained, history
+
+
+def _in_users_scale(epoch: Epoch, gain: float, log_volume: float) -> Epoch:
+    if epoch.log_likelihood is None:
+        return epoch
+    log_z = None if epoch.log_z is None else epoch.log_z + log_volume
+    return replace(epoch, log_likelihood=epoch.log_likelihood + gain, log_z=log_z)
+
+
+def _collapse(loop: Loop, gain: float) -> CollapseError | None:
+    """The error for a run that ends far below both its own best and independent columns."""
+    checks, objective = loop.checks, loop.learner.job.options.objective()
+    is_judged = objective.follows_likelihood and not objective.recovers and loop.best is None
+    last = loop.epochs[-1].log_likelihood if loop.epochs else None
+    if not is_judged or last is None or checks.best is None:
+        return None
+    error = loop.epochs[-1].log_likelihood_stderr or 0.0
+    if checks.fall(Score(last, error)) <= checks.margin:
+        return None
+    if last > (independent := checks.independent(loop.learner.job.model)) - checks.margin:
+        return None
+    cause = "Its chains have probably lost a mode, whose weight then drifted unseen. "
+    return CollapseError(
+        f"training collapsed: the last weights score {'about ' * bool(error)}{last + gain:,.1f} "
+        f"nats on training rows, against {independent + gain:,.1f} for independent columns and "
+        f"{checks.best.score.value + gain:,.1f} after epoch {checks.best.epoch}. "
+        f"{'' if objective.is_exact else cause}Lower learning_rate, or leave out method; checks=0 "
+        f"accepts any result. The model is as it was before, and this error's best and last hold "
+        f"those weights."
+    )
 
 
 def _prepared(job: Job, weights: Array) -> tuple[Job, preparation.Scaling | None]:

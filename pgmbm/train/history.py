@@ -19,15 +19,18 @@ class Epoch:
         The largest entry of the penalised gradient in that step.
     log_likelihood
         In exact training, the mean over the epoch's rows, each before the step that it gave.
+        Otherwise that of a sample of the training rows, where a check followed the epoch.
+    log_likelihood_stderr, log_z
+        At a check, the error of that score, which is 0 if it is exact, and the log Z behind it.
     valid_log_likelihood, valid_stderr
         Where the validation rows were scored after it. The error is 0 if that was exact.
 
     Examples
     --------
     >>> import pgmbm
-    >>> epoch = pgmbm.compile(pgmbm.rbm(2, 1, rng=0)).fit([[0, 1]], epochs=3)[-1]
+    >>> epoch = pgmbm.compile(pgmbm.rbm(2, 1, rng=0)).fit([[0, 1]], method="cd")[-1]
     >>> epoch.number, epoch.learning_rate
-    (3, 0.05)
+    (10, 0.05)
     """
 
     number: int
@@ -40,6 +43,37 @@ class Epoch:
     n_weights: int
     valid_log_likelihood: float | None = None
     valid_stderr: float | None = None
+    log_likelihood_stderr: float | None = None
+    log_z: float | None = None
+
+
+@dataclass(frozen=True)
+class DataMatch:
+    """How draws from the trained model compare with a sample of the training rows.
+
+    Attributes
+    ----------
+    means, pairs
+        Pearson's correlation between the two sides' means of the columns, and between their
+        covariances of pairs of the 128 most varied columns. None where there is too little variety.
+    components
+        Along each of the data's leading principal axes, the earth mover's distance between the two
+        sides, in standard deviations of the data. A lost cluster shows as about 1.
+    n_samples
+        How many independent draws the model's side is worth. With few, the match is rough.
+
+    Examples
+    --------
+    >>> import pgmbm
+    >>> program = pgmbm.compile(pgmbm.rbm(3, 2, rng=0))
+    >>> program.fit([[1, 1, 0], [0, 0, 0], [1, 0, 0]], rng=0).match.means > 0.9
+    True
+    """
+
+    means: float | None
+    pairs: float | None
+    components: tuple[float, ...]
+    n_samples: int
 
 
 @dataclass(frozen=True)
@@ -87,8 +121,13 @@ class History(Sequence[Epoch]):
         "epochs", "patience", "seconds", or "converged": within `tolerance`, or L-BFGS at its end.
     best_epoch
         The epoch whose weights were kept: the last, or with `patience` the best on validation.
+        The default method keeps an earlier one if the last has fallen below it.
     moments
         After exact training, how well the data's moments are met.
+    match
+        After sampled training that kept its last weights, how well they match the data.
+    backups
+        The epochs after which the default method went back to its best weights, and halved its rate.
     """
 
     epochs: tuple[Epoch, ...]
@@ -96,6 +135,8 @@ class History(Sequence[Epoch]):
     stopped_by: Ending
     best_epoch: int
     moments: MomentCheck | None = None
+    match: DataMatch | None = None
+    backups: tuple[int, ...] = ()
 
     @property
     def converged(self) -> bool:

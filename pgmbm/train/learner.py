@@ -53,8 +53,10 @@ class Learner:
         variances = np.nan_to_num(self._rates[model.units.first_slot[model.units.gaussians], 1])
         self.map = ParameterMap(model, options, np.sqrt(variances), self._arrays)
         self._centring = Centring(model, self.map) if options.center else None
-        kind = OPTIMISERS[options.optimizer]
-        self.optimiser = kind(self.map, self._centring, self.objective.momentum_step)
+        kind = OPTIMISERS[options.optimizer or "momentum"]
+        self.optimiser = kind(
+            self.map, self._centring, self.objective.momentum_step, job.batch_size
+        )
         self._average = self.map.values.copy() if options.average else None
         self.n_steps = self._n_averaged = 0
         # Discrete statistics are bounded, so their weights only drift. Gaussian ones feed back.
@@ -143,9 +145,33 @@ class Learner:
                 f". The model is as it was before."
             )
 
-    def model(self, *, averaged: bool = True) -> Model:
+    def parameters(self, *, averaged: bool = True) -> Array:
+        """A copy, on the host."""
         values = self._average if averaged and self._average is not None else self.map.values
-        return with_parameters(self.job.model, self._arrays.get(self.map.parameters(values)))
+        return np.array(self._arrays.get(self.map.parameters(values)))
+
+    def model(self, *, averaged: bool = True) -> Model:
+        return with_parameters(self.job.model, self.parameters(averaged=averaged))
+
+    def direction(self, gradient: Array) -> tuple[Array, Array]:
+        """The move of the values along a gradient, and on the host that of the parameters.
+
+        Sigmas stay as they are, so the one is linear in the other.
+        """
+        values, put = self.map.values, self._arrays.put
+        move = self.map.gradient(values, put(gradient.astype(np.float32))).astype(np.float32)
+        if self._centring is not None:
+            self._centring.gradient(move)
+            self._centring.step(move)
+        move[self.job.model.n_parameters :] = 0
+        change = self.map.parameters(values + move) - self.map.parameters(values)
+        return move, np.nan_to_num(self._arrays.get(change)).astype(np.float32)
+
+    def shift(self, move: Array) -> None:
+        for values in (self.map.values, self._average):
+            if values is not None:
+                values += move
+                self.map.project(values)
 
     def state(self) -> State:
         get = self._arrays.get

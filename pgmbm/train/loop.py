@@ -15,9 +15,10 @@ from pgmbm.infer.method import Effort, Question
 from pgmbm.infer.registry import ask
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
-from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.errors import DivergenceError, InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.train.checkpoints import Saved
+from pgmbm.train.checks import Checks, Score
 from pgmbm.train.history import Ending, Epoch
 from pgmbm.train.learner import Learner, Step
 from pgmbm.train.objective import Batch, Job
@@ -29,6 +30,9 @@ _BATCHES_PER_REWIRING = 100
 #: AIS at this effort costs about as much as 300 steps of PCD-5.
 _EFFORT, _STEPS_PER_SCORE = Effort(chains=64, sweeps=2000), 1000
 _EXACT_SECONDS = 0.3
+_MOST_BACKUPS = 10
+#: At the end there is nothing to gain by going on, so this share of a far fall is too much.
+_FALL_AT_END = 0.25
 
 
 class Validation:
@@ -48,7 +52,7 @@ class Validation:
             budget = job.runtime.budget
             budget = replace(budget, seconds=min(budget.seconds, _EXACT_SECONDS))
             self._runtime = replace(job.runtime, budget=budget)
-        usual = min(_STEPS_PER_SCORE // job.steps_per_epoch, options.epochs // 20)
+        usual = min(_STEPS_PER_SCORE // job.steps_per_epoch, options.n_epochs // 20)
         self.every = options.validate_every or max(1, usual)
 
     def score(self, model: Model) -> Estimate[float]:
@@ -86,6 +90,7 @@ class Loop:
         """`finish` undoes any standardising, so that a model can be scored on the user's rows."""
         self._began = time.perf_counter()
         self._options, self._row_weights = job.options, row_weights
+        self._curves = job.options.curves()
         self._validation, self._finish = validation, finish
         self._sizes = pruning_sizes(job.model, job.options.prune)
         self.learner = learner(job)
@@ -98,29 +103,54 @@ class Loop:
         self._ending: Ending | None = None
         #: Whether `seconds` have run out. It is set only where the last epoch can still be scored.
         self._is_late = False
+        self.checks, self._recovers = Checks(job, row_weights), job.options.objective().recovers
+        #: The epochs after which the run went back to the checks' best weights.
+        self.backups: list[int] = []
 
     @property
     def ending(self) -> Ending | None:
         """Why the run is over, if it is."""
         late: Ending | None = "seconds" if self._is_late else None
-        if self._round < len(self._sizes) - 1 and self._options.epochs:
+        if self._round < len(self._sizes) - 1 and self._options.n_epochs:
             return late
-        is_through = self._in_round >= self._options.epochs
+        is_through = self._in_round >= self._options.n_epochs
         return self._ending or late or ("epochs" if is_through else None)
 
     @property
     def n_rows(self) -> int:
         """The rows that the run will go through, unless it stops early."""
-        return len(self._sizes) * self._options.epochs * len(self._row_weights)
+        return len(self._sizes) * self._options.n_epochs * len(self._row_weights)
 
     def epoch(self, report: Callable[[int, str], None]) -> None:
         """Run one, and now and then call report(rows done, status)."""
-        began = time.perf_counter()
         self._restructure()
+        if self.checks.count and self.checks.best is None:
+            self.checks.note(self.learner, len(self.epochs), self._first_score())
         self._in_round += 1
+        began, n_steps = time.perf_counter(), self.learner.n_steps
+        try:
+            self._train(report)
+        except DivergenceError:
+            if not self._recovers or self.checks.best is None or len(self.backups) >= _MOST_BACKUPS:
+                raise
+            rate, momentum, k = self._settings(self._done(n_steps))
+            found = math.inf, None, self.learner.job.model.n_weights
+            seconds = time.perf_counter() - began
+            self.epochs.append(Epoch(len(self.epochs) + 1, seconds, rate, momentum, k, *found))
+            self._back_up()
+        else:
+            self._check()
+        self._validate()
+        report(self._rows_done(self._in_round), self._status(len(self.epochs)))
+
+    def _rows_done(self, epochs: int) -> int:
+        return (self._round * self._options.n_epochs + epochs) * len(self._row_weights)
+
+    def _train(self, report: Callable[[int, str], None]) -> None:
+        began = time.perf_counter()
         learner, number = self.learner, len(self.epochs) + 1
         job, n_rows = learner.job, len(self._row_weights)
-        rows_done = (self._round * job.options.epochs + self._in_round - 1) * n_rows
+        rows_done = self._rows_done(self._in_round - 1)
         steps, reported, log_likelihoods = self._steps(number), 0.0, []
         for first in steps:
             step, gradient = learner.advance(first, steps)
@@ -143,23 +173,53 @@ class Loop:
         found = (steepest, sum(log_likelihoods) if is_whole else None, job.model.n_weights)
         seconds = time.perf_counter() - began
         self.epochs.append(Epoch(number, seconds, step.rate, step.momentum, step.k, *found))
-        self._validate()
-        report(rows_done + n_rows, self._status(number))
+
+    def _first_score(self) -> Score:
+        """An exact objective has no checks of its own to pay for: its epochs bring their scores."""
+        if self.learner.objective.is_exact:
+            return Score(-math.inf, 0.0)
+        return self.checks.score(self.learner, 0)
+
+    def _check(self) -> None:
+        checks, last, epochs = self.checks, self.epochs[-1], self._options.n_epochs
+        is_last = bool(self.ending or self._ending or self._in_round == epochs)
+        if not (checks.count and is_last) and not checks.is_due(self._in_round, epochs):
+            return
+        if self.learner.objective.is_exact:
+            if last.log_likelihood is not None:
+                checks.note(self.learner, last.number, Score(last.log_likelihood, 0.0))
+            return
+        score = checks.score(self.learner, last.number, is_last=is_last)
+        self.epochs[-1] = replace(
+            last, log_likelihood=score.value, log_likelihood_stderr=score.stderr, log_z=score.log_z
+        )
+        checks.note(self.learner, last.number, score)
+        if self._recovers and checks.fall(score) > checks.margin * (_FALL_AT_END if is_last else 1):
+            self._back_up()
+
+    def _back_up(self) -> None:
+        """With a new optimiser and new chains, since the old ones led to the fall."""
+        assert self.checks.best is not None
+        self.backups.append(len(self.epochs))
+        self.learner = self.learner.for_model(self.checks.best.model)
+
+    def _settings(self, done: float) -> tuple[float, float, int]:
+        rate, momentum, k = (curve(self._in_round, done) for curve in self._curves)
+        return rate / 2 ** len(self.backups), momentum, round(k)
 
     def _steps(self, number: int) -> Iterator[Step]:
         """This epoch's steps. Schedules may follow the clock, so they are read on demand."""
-        (rates, momenta, ks), n_alike = self._options.curves(), self._count_alike()
+        n_alike = self._count_alike()
         before = (self._in_round - 1) * self.learner.job.steps_per_epoch
         for count, batch in enumerate(self._batches()):
             if not 0 < count < n_alike:
-                place = self._in_round, self._done(before + count)
-                settings = rates(*place), momenta(*place), round(ks(*place))
+                settings = self._settings(self._done(before + count))
             yield Step(number, before + count + 1, batch, *settings, max(0, n_alike - count - 1))
 
     def _count_alike(self) -> int:
         """The leading steps of this epoch that differ in nothing but their rows."""
         epoch, options = self._in_round, self._options
-        is_steady = all(curve(epoch, 0) == curve(epoch, 1) for curve in options.curves())
+        is_steady = all(curve(epoch, 0) == curve(epoch, 1) for curve in self._curves)
         is_even = self._row_weights.min() == self._row_weights.max()
         n_whole = len(self._row_weights) // self.learner.job.batch_size
         return n_whole if is_steady and is_even and options.seconds is None else 0
@@ -192,8 +252,10 @@ class Loop:
 
     def _validate(self) -> None:
         options, validation = self._options, self._validation
-        self.best_epoch = self.best_epoch if self.best is not None else len(self.epochs)
-        is_last = self.ending or self._ending or self._in_round == options.epochs
+        if self.best is None:
+            has_gone_back = self.backups[-1:] == [len(self.epochs)] and self.checks.best
+            self.best_epoch = has_gone_back.epoch if has_gone_back else len(self.epochs)
+        is_last = self.ending or self._ending or self._in_round == options.n_epochs
         if validation is None or (self._in_round % validation.every and not is_last):
             return
         model = self.learner.model()
@@ -216,10 +278,11 @@ class Loop:
     def _restructure(self) -> None:
         """Before an epoch, begin the next round of pruning, or rewire, if either is due."""
         learner, options, rewire = self.learner, self._options, self._options.rewire
-        if self._ending or self._in_round >= options.epochs:
+        if self._ending or self._in_round >= options.n_epochs:
             self._round += 1
             self._go_on_with(pruned(self.model(), self._sizes[self._round]))
             self._in_round, self._ending, self.best = 0, None, None
+            self.checks.best = None
         elif rewire and self._in_round and self._in_round % rewire.every == 0:
             done = self._done(self._in_round * learner.job.steps_per_epoch)
             if done < rewire.until:
@@ -235,21 +298,24 @@ class Loop:
     def _go_on_with(self, model: Model) -> None:
         """Chains and means outlive a change of structure."""
         state = self.learner.state()
+        self.checks.start_again()
         self.learner = self.learner.for_model(model)
         self.learner.restore({name: state[name] for name in ("estimator", "means")})
 
     def saved(self) -> Saved:
-        job = self.learner.job
+        job, (score, likeliest, followers) = self.learner.job, self.checks.saved()
         header = {
             "backend": self.learner.objective.backend,
             "epochs": [vars(epoch) for epoch in self.epochs],
             "position": [self._round, self._in_round, self.best_epoch, self._ending],
+            "checks": score,
+            "backups": self.backups,
             "sizes": self._sizes,
             "elapsed": time.perf_counter() - self._began,
             "rng": job.rng.bit_generator.state,
         }
         models = {"current": job.model} | ({} if self.best is None else {"best": self.best})
-        return Saved(header, models, self.learner.state())
+        return Saved(header, models | likeliest, self.learner.state() | {"checks": followers})
 
     def restore(self, saved: Saved) -> None:
         """For a loop that was made for the saved "current" model."""
@@ -258,6 +324,8 @@ class Loop:
         self.learner.job.rng.bit_generator.state = header["rng"]
         self.epochs = [Epoch(**epoch) for epoch in header["epochs"]]
         self._round, self._in_round, self.best_epoch, self._ending = header["position"]
+        self.checks.restore(header.get("checks"), saved.models, saved.state.get("checks", {}))
+        self.backups = header.get("backups", [])
         self._sizes, self.best = header["sizes"], saved.models.get("best")
         self._is_late = header["elapsed"] >= (self._options.seconds or math.inf)
         self._began -= header["elapsed"]

@@ -47,7 +47,7 @@ class Job:
 
     @cached_property
     def n_steps(self) -> int:
-        return self.options.epochs * self.steps_per_epoch
+        return self.options.n_epochs * self.steps_per_epoch
 
 
 class Batch(NamedTuple):
@@ -73,6 +73,10 @@ class Objective:
 
     #: Whether the gradient is free of noise and comes with the log-likelihood, as L-BFGS needs.
     is_exact: ClassVar[bool] = False
+    #: Whether checks calibrate the run and take it back from a fall. If not, a collapse is an
+    #: error, provided that it `follows_likelihood`.
+    recovers: ClassVar[bool] = False
+    follows_likelihood: ClassVar[bool] = True
     default_batch_size: ClassVar[int | Literal["all"]] = 100
 
     @classmethod
@@ -106,6 +110,9 @@ class Objective:
     def clamped_means(self) -> Array | None:
         """Each slot's mean over the last batch. Without it, hidden units are not centred."""
         return None
+
+    def refresh(self, states: Array) -> None:
+        """Put these (count, units) draws from the model in place of as many persistent chains."""
 
     def repeats_allowed(self, k: int) -> int:
         """How many steps like the last one `repeat` may be asked for."""

@@ -22,6 +22,7 @@ class Optimiser:
     centring: Centring | None
     #: The backend's form of `backends.interface.momentum_step`.
     momentum_step: Callable[..., None]
+    batch_size: int
     #: True once no step can gain anything.
     is_done: bool = False
 
@@ -93,14 +94,19 @@ class Adam(Optimiser):
             moment *= beta
             moment += new
             self._corrections[power] = beta * self._corrections[power] + 1 - beta
-        step = np.divide(self._moments[0], np.sqrt(self._moments[1], out=ascent), out=ascent)
-        step *= rate * self._corrections[1] ** 0.5 / self._corrections[0]
+        step = self._scaled(ascent, rate)
         step[self.map.fixed] = 0
         if self.centring is not None:
             self.centring.step(step)
         values += step
         (self.centring or self.map).project(values)
         return gradient
+
+    def _scaled(self, ascent: Array, rate: float) -> Array:
+        """The step, once the moments include `ascent`, which may be overwritten."""
+        step = np.divide(self._moments[0], np.sqrt(self._moments[1], out=ascent), out=ascent)
+        step *= rate * self._corrections[1] ** 0.5 / self._corrections[0]
+        return step
 
     def state(self) -> dict[str, Array]:
         first, second = map(np.array, self._corrections)
@@ -110,6 +116,73 @@ class Adam(Optimiser):
     def restore(self, state: dict[str, Array]) -> None:
         self._moments[:] = self.map.arrays.put(state["moments"])
         self._corrections = [float(state["first"]), float(state["second"])]
+
+
+class DampedAdam(Adam):
+    """Adam, with short steps along the few directions in which the likelihood curves most.
+
+    Those set the odds of whole clusters, which one plain step can move by many nats. With Adam's
+    scales D and the Fisher matrix F, the step is the implicit (1 / (rate D) + F / reach)^-1 g. So
+    it never goes further along any direction than `reach` times Newton's step. F is the covariance
+    of a row's statistics, and so shows in the differences between successive gradients. A sketch
+    of low rank keeps its leading part, as in Povey et al. 2015.
+    """
+
+    _REACH, _RANK, _MOST_VALUES = 0.3, 16, 2**24
+    #: The sketch forgets over about this many steps.
+    _MEMORY = 300
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size = len(self.map.values)
+        self._rank = rank = min(size, int(np.clip(self._MOST_VALUES // size, 2, self._RANK)))
+        #: In Adam's scales: orthogonal rows whose squares add up to F, and then new differences.
+        self._sketch = self.map.arrays.put(np.zeros((2 * rank, size), np.float32))
+        self._last = self.map.arrays.put(np.zeros(size, np.float32))
+        self._curvatures, self._count = np.zeros(rank), 0
+
+    def _scaled(self, ascent: Array, rate: float) -> Array:
+        arrays, rank = self.map.arrays, self._rank
+        root = np.sqrt(np.sqrt(self._moments[1]))
+        np.divide(np.float32(self._corrections[1] ** 0.25), root, out=root)
+        new = self._sketch[rank + self._count % rank]
+        np.multiply(np.subtract(ascent, self._last, out=new), root, out=new)
+        self._last[:] = ascent
+        self._count += 1
+        if self._count % rank == 0:
+            self._fold()
+        step, leading = np.multiply(self._moments[0], root, out=ascent), self._sketch[:rank]
+        shrinking = rate / (self._REACH + rate * self._curvatures)
+        step -= (leading @ step * arrays.put(shrinking.astype(np.float32))) @ leading
+        step *= root
+        step *= rate / self._corrections[0]
+        return step
+
+    def _fold(self) -> None:
+        """Take the new differences into the leading rows."""
+        arrays, rank = self.map.arrays, self._rank
+        share = rank / min(self._count, self._MEMORY)
+        # A difference of two means over a batch has 2 / batch_size of one row's covariance.
+        scales = np.repeat([1 - share, share / rank * self.batch_size / 2], rank) ** 0.5
+        gram = arrays.get(self._sketch @ self._sketch.T) * np.outer(scales, scales)
+        if not np.isfinite(gram).all():  # the learner reports the divergence
+            return
+        mixing = np.linalg.eigh(gram)[1][:, rank:].T * scales
+        leading = self._sketch[:rank]
+        leading[:] = arrays.put(mixing.astype(np.float32)) @ self._sketch
+        self._curvatures = arrays.get((leading * leading).sum(axis=1)).astype(float)
+
+    def state(self) -> dict[str, Array]:
+        own = {"sketch": self._sketch, "last": self._last}
+        own = {name: self.map.arrays.get(array) for name, array in own.items()}
+        return super().state() | own | {"count": np.array(self._count)}
+
+    def restore(self, state: dict[str, Array]) -> None:
+        super().restore(state)
+        arrays, leading = self.map.arrays, self._sketch[: self._rank]
+        self._sketch[:], self._last[:] = arrays.put(state["sketch"]), arrays.put(state["last"])
+        self._curvatures = arrays.get((leading * leading).sum(axis=1)).astype(float)
+        self._count = int(state["count"])
 
 
 class _Point(NamedTuple):
@@ -201,4 +274,9 @@ class LBFGS(Optimiser):
         return self.map.within_bounds(here.values, direction)
 
 
-OPTIMISERS: dict[str, type[Optimiser]] = {"momentum": Momentum, "adam": Adam, "lbfgs": LBFGS}
+OPTIMISERS: dict[str, type[Optimiser]] = {
+    "momentum": Momentum,
+    "adam": Adam,
+    "damped_adam": DampedAdam,
+    "lbfgs": LBFGS,
+}

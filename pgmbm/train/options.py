@@ -3,6 +3,7 @@
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
@@ -18,8 +19,24 @@ from pgmbm.train.objective import Objective, Schedule
 #: (epoch from 1, fraction of all steps done) -> a schedule's value
 Curve: TypeAlias = Callable[[int, float], float]
 #: Each optimizer's default learning rate and momentum. L-BFGS reads neither.
-_DEFAULTS = {"momentum": (0.05, 0.5), "adam": (0.003, 0.9), "lbfgs": (0.05, 0.5)}
-_LBFGS_DEFAULTS = dict(zip(("learning_rate", "momentum"), _DEFAULTS["lbfgs"], strict=True))
+USUAL_STEPS = {
+    "momentum": (0.05, 0.5),
+    "adam": (0.003, 0.9),
+    "damped_adam": (0.01, 0.3),
+    "lbfgs": (0.05, 0.5),
+}
+_LBFGS_DEFAULTS = dict(zip(("learning_rate", "momentum"), USUAL_STEPS["lbfgs"], strict=True))
+#: What a named method takes for the options that "auto" chooses: the values of the papers.
+_OF_PAPERS = {
+    "epochs": 10,
+    "weight_decay": 0.0002,
+    "k": 1,
+    "optimizer": "momentum",
+    "center": False,
+    "data_biases": False,
+    "sigma": "fixed",
+    "standardize": False,
+}
 #: The options that some methods read and others refuse.
 _OF_METHODS = ("k", "chains", "temperatures", "clamped_sweeps")
 
@@ -60,32 +77,33 @@ class Rewiring:
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """`Program.fit` describes each of them."""
+    """`Program.fit` describes each of them. `auto.settled` fills those that "auto" leaves open."""
 
-    method: Any = "cd"
-    epochs: int = 10
+    method: Any = "auto"
+    epochs: int | None = None
     batch_size: int | Literal["all"] | None = None
     learning_rate: Schedule | None = None
     momentum: Schedule | None = None
-    weight_decay: float = 0.0002
+    weight_decay: float | None = None
     bias_decay: float | None = None
-    k: Schedule = 1
+    k: Schedule | None = None
     chains: int | None = None
     clamped_sweeps: int = 10
     temperatures: int | list[float] | None = None
-    optimizer: Literal["momentum", "adam", "lbfgs"] = "momentum"
-    center: bool = False
+    optimizer: Literal["momentum", "adam", "damped_adam", "lbfgs"] | None = None
+    center: bool | None = None
     average: float | None = None
     tolerance: float | None = None
     seconds: float | None = None
     patience: int | None = None
     validate_every: int | None = None
+    checks: int | None = None
     prune: Pruning | None = None
     rewire: Rewiring | None = None
-    data_biases: bool = False
-    sigma: Literal["fixed", "data", "learn"] = "fixed"
+    data_biases: bool | None = None
+    sigma: Literal["fixed", "data", "learn"] | None = None
     binarize: Literal["sample"] | None = None
-    standardize: bool = False
+    standardize: bool | None = None
     weight_bound: float | None = None
     bias_bound: float | None = None
     coupling_bound: float | None = None
@@ -94,17 +112,17 @@ class Training:
 
     def __post_init__(self) -> None:
         self._normalise()
-        one_of("sigma", self.sigma, ("fixed", "data", "learn"))
+        one_of("sigma", self.sigma or "fixed", ("fixed", "data", "learn"))
         one_of("binarize", self.binarize, (None, "sample"))
         for name in ("center", "data_biases", "standardize"):
-            one_of(f"value of {name}", getattr(self, name), (False, True))
-        whole("epochs", self.epochs, minimum=0)
+            one_of(f"value of {name}", getattr(self, name), (None, False, True))
         whole("clamped_sweeps", self.clamped_sweeps)
-        _rate("weight_decay", self.weight_decay)
         counts = ("batch_size", "chains", "patience", "validate_every", "parts", "combine_every")
         checks: dict[str, Callable[[str, Any], Any]] = dict.fromkeys(counts, whole)
         checks |= dict.fromkeys(("tolerance", "seconds", "weight_bound", "bias_bound"), positive)
         checks |= {"bias_decay": _rate, "average": share, "coupling_bound": positive}
+        checks |= dict.fromkeys(("epochs", "checks"), partial(whole, minimum=0))
+        checks["weight_decay"] = _rate
         if isinstance(self.batch_size, str):
             checks["batch_size"] = lambda name, word: one_of(f"word for {name}", word, ("all",))
         for name, check in checks.items():
@@ -126,13 +144,15 @@ class Training:
             known = METHODS[one_of("training method", name, METHODS)].options()
             for key in list(own):
                 if one_of(f"option of {name}:", key, known) in _OF_METHODS:
-                    if not np.array_equal(values[key], _default(key)):
+                    if values[key] is not None and not np.array_equal(values[key], _default(key)):
                         raise InvalidValueError(f"{key} is given both in method and beside it")
                     values[key] = own.pop(key)
             values["method"] = {name: own} if own else name
-        defaults = _DEFAULTS[one_of("optimizer", self.optimizer, _DEFAULTS)]
-        for key, value in zip(("learning_rate", "momentum"), defaults, strict=True):
-            values[key] = value if values[key] is None else values[key]
+        optimizer = "momentum" if self.optimizer is None else self.optimizer
+        rate, momentum = USUAL_STEPS[one_of("optimizer", optimizer, USUAL_STEPS)]
+        if self.method != "auto":
+            usual = _OF_PAPERS | {"learning_rate": rate, "momentum": momentum}
+            values |= {key: value for key, value in usual.items() if values[key] is None}
         values["prune"] = _nested("prune", Pruning, self.prune)
         values["rewire"] = _nested("rewire", Rewiring, self.rewire)
         if np.iterable(self.temperatures):
@@ -153,6 +173,8 @@ class Training:
             if isinstance(n := getattr(self, name), Integral) and n < (self.parts or 1):
                 remedy = "raise it, or lower parts"
                 return f"{name} is {n}, which {self.parts} parts cannot share; {remedy}"
+        if self.optimizer == "damped_adam" and self.parts:
+            return "parts cannot average the state of damped_adam; use adam"
         if self.optimizer == "lbfgs" and (self.center or self.average):
             return "center and average go with the optimizers momentum and adam"
         is_noisy = not objective.is_exact or self.batch_size not in (None, "all") or self.binarize
@@ -173,15 +195,23 @@ class Training:
         return kind(**{name: value for name, value in given.items() if value is not None}, **own)
 
     @property
+    def n_epochs(self) -> int:
+        assert self.epochs is not None
+        return self.epochs
+
+    @property
     def follows_means(self) -> bool:
         """Whether the hidden units' means are tracked."""
         return bool(self.center or self.rewire)
 
+    def _schedule(self, name: str) -> Any:
+        return _default(name) if getattr(self, name) is None else getattr(self, name)
+
     def curves(self) -> Curves:
         return Curves(
-            _curve("learning_rate", self.learning_rate, _rate),
-            _curve("momentum", self.momentum, _momentum),
-            _curve("k", self.k, _sweeps),
+            _curve("learning_rate", self._schedule("learning_rate"), _rate),
+            _curve("momentum", self._schedule("momentum"), _momentum),
+            _curve("k", self._schedule("k"), _sweeps),
         )
 
 
@@ -211,7 +241,7 @@ def with_ignored_reset(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _default(name: str) -> Any:
-    return _LBFGS_DEFAULTS.get(name, getattr(Training, name))
+    return (_LBFGS_DEFAULTS | _OF_PAPERS).get(name, getattr(Training, name))
 
 
 def _nested(name: str, kind: type, value: Any) -> Any:

@@ -52,7 +52,7 @@ class ParameterMap:
             log_deviations = np.log(deviations)
         takes_data = (deviations > 0) & (options.sigma == "data")
         values[self._sigmas] = np.where(takes_data, log_deviations, log_sigma)
-        decay = np.full(len(natural), options.weight_decay, np.float32)
+        decay = np.full(len(natural), options.weight_decay or 0, np.float32)
         if options.bias_decay is not None:
             decay[self._sigmas] = options.bias_decay
             for part, group in zip(split(model, decay)[0], model.factor_groups, strict=True):

@@ -1,0 +1,219 @@
+"""The checks of a run: its learning curve, and whether it has collapsed.
+
+Each check scores a sample of the training rows, with log Z from `tracking.py`. A method that
+`recovers` is also calibrated there. For any other, a check changes no weight and no draw.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.model import Model
+from pgmbm.ir.units import Role, Units
+from pgmbm.train.calibration import calibrate
+from pgmbm.train.history import DataMatch
+from pgmbm.train.learner import Learner
+from pgmbm.train.objective import Job
+from pgmbm.train.tracking import Population, Tracker, evenly_drawn
+
+_MOST_CELLS, _MATCHED_SLOTS, _MATCHED_SAMPLES, _COMPONENTS = 2**22, 128, 256, 4
+
+
+class _Effort(NamedTuple):
+    checks: int
+    rows: int
+    clusters: int
+    #: The work of all checks but the last, and of the last, as shares of that of training.
+    along: float
+    at_end: float
+
+
+_WATCHING, _RECOVERING = _Effort(20, 256, 3, 0.01, 0.01), _Effort(10, 2048, 11, 0.15, 0.3)
+
+
+class Score(NamedTuple):
+    """The sample's mean log-likelihood. The error is 0 if that is exact."""
+
+    value: float
+    stderr: float
+    log_z: float | None = None
+
+
+class Best(NamedTuple):
+    model: Model
+    epoch: int
+    score: Score
+
+
+class Checks:
+    def __init__(self, job: Job, row_weights: Array) -> None:
+        objective, units = job.options.objective(), job.model.units
+        self._effort = effort = _RECOVERING if objective.recovers else _WATCHING
+        #: How many there are in a round. A short run has fewer, as each has a cost of its own.
+        self.count = job.options.checks
+        if self.count is None:
+            self.count = int(np.clip(job.n_steps // 100, 1, effort.checks))
+        #: How many nats a row a run must lose to have fallen far.
+        self.margin = max(1.0, 0.1 * np.count_nonzero(units.role == Role.VISIBLE))
+        self.best: Best | None = None
+        self._tracked: tuple[Learner, Tracker] | None = None
+        #: The tracker's chains as `Tracker.state` gives them, and the parameters that they follow.
+        self._followers: dict[str, Array] = {}
+        self._final: Population | None = None
+        self._rows, self._weights = _sample(job, row_weights, effort.rows * bool(self.count))
+
+    def is_due(self, epoch: int, epochs: int) -> bool:
+        """After this epoch of a round, counted from 1."""
+        return epoch * (self.count or 0) // epochs > (epoch - 1) * (self.count or 0) // epochs
+
+    def start_again(self) -> None:
+        """For weights that do not continue the last ones."""
+        self._followers = {}
+
+    def score(self, learner: Learner, number: int, *, is_last: bool = False) -> Score:
+        """After the epoch of this `number`, which seeds it, so that a resumed run draws alike."""
+        job, effort = learner.job, self._effort
+        if self._tracked is None or self._tracked[0] is not learner:
+            rows = self._rows, self._weights, effort.clusters
+            self._tracked = learner, Tracker(job, learner.objective, *rows)
+        tracker = self._tracked[1]
+        tracker.begin(np.random.default_rng([number, is_last]))
+        if len(job.model.units.inputs):
+            return Score(*tracker.mean_log_weight(learner.parameters()))
+        sweeps = max(job.batch_size, job.options.chains or 0) * (2 + job.options.curves().k(1, 0.5))
+        work = (learner.n_steps if is_last else job.n_steps) * sweeps * tracker.kernels.plan.cost
+        along = work * effort.along / (self.count or 1)
+        if not job.options.objective().recovers or not number:
+            at_end = work * effort.at_end if is_last else None
+            population = self._watched(tracker, learner.parameters(), along * bool(number), at_end)
+        else:
+            # A large step is measured only roughly, so a second one follows at the end.
+            for each in (along, work * effort.at_end) if is_last else (along,):
+                population = self._calibrated(learner, tracker, each)
+        self._final = population if is_last else None
+        value, stderr = tracker.mean_log_weight(learner.parameters())
+        log_z = population.log_z
+        return Score(value - log_z, math.hypot(stderr, population.stderr), log_z)
+
+    def _watched(
+        self, tracker: Tracker, parameters: Array, work: float, at_end: float | None
+    ) -> Population:
+        if found := tracker.exactly(parameters, work, sampled=at_end is not None):
+            return found
+        if old := self._followers:
+            found = tracker.followed(tracker.restored(old), old["parameters"], parameters, work)
+        if not found or at_end is not None:
+            fresh = tracker.annealed(parameters, at_end or work)
+            # Both err low if they miss a mode, and hardly ever high by more than a nat or two.
+            found = found if found and found.log_z > fresh.log_z else fresh
+        self._followers = tracker.state(found) | {"parameters": parameters}
+        return found
+
+    def _calibrated(self, learner: Learner, tracker: Tracker, work: float) -> Population:
+        before = learner.parameters()
+        drawn = tracker.exactly(before, work, sampled=True) or tracker.annealed(before, work)
+        population = calibrate(learner, tracker, drawn)
+        count = min(int(population.ess), learner.job.options.chains or 0)
+        learner.objective.refresh(tracker.draws(population, max(1, count)))
+        if drawn.is_exact and (known := tracker.exactly(learner.parameters(), work, sampled=False)):
+            log_weights = population.log_weights + known.log_z - population.log_z
+            return Population(population.chains, log_weights, is_exact=True)
+        return population
+
+    def note(self, learner: Learner, epoch: int, score: Score) -> None:
+        if self.best is None or score.value > self.best.score.value:
+            self.best = Best(learner.model(), epoch, score)
+
+    def fall(self, score: Score) -> float:
+        """How far it is below the best score, beyond what their errors explain."""
+        if self.best is None:
+            return 0.0
+        best = self.best.score
+        fall = best.value - score.value - 2 * best.stderr
+        return math.inf if math.isnan(fall) else fall
+
+    def independent(self, model: Model) -> float:
+        """The sample's score with every column on its own, at the training rows' base rates."""
+        assert model.notes.base_rates is not None
+        units, total = model.units, np.zeros(len(self._rows))
+        columns, rates = units.take(units.observed), model.notes.base_rates
+        rates = np.nan_to_num(rates[units.slots(units.observed)])
+        values = columns.slot_values(np.nan_to_num(self._rows)).T
+        for kind, members, slots in columns.batches(np.flatnonzero(columns.role == Role.VISIBLE)):
+            mean, variance = np.split(rates[slots], 2, axis=2)
+            precision = 1 / np.where(variance > 0, variance, 1) * kind.is_real
+            if not kind.is_real:  # leave room for a state that was not seen
+                mean += 1e-6 * (kind.mean(precision, precision) - mean)
+            field, own = kind.field_for(mean, precision), values[slots]
+            logs = (own * (field - precision * own / 2)).sum(axis=1)
+            logs -= kind.log_normaliser(field, precision)
+            total += logs.sum(axis=0, where=~np.isnan(self._rows.T[members]))
+        return float(self._weights @ total)
+
+    def match(self, learner: Learner) -> DataMatch | None:
+        """Of the weights at the last check, if that was the end of the run."""
+        if self._final is None or self._tracked is None or self._tracked[0] is not learner:
+            return None
+        tracker, parameters = self._tracked[1], learner.parameters()
+        count = max(_MATCHED_SAMPLES, len(self._rows))
+        drawn = tracker.samples(self._final, parameters, count)
+        rows = tracker.kernels.read(tracker.clamped(parameters))
+        rows = rows[evenly_drawn(self._weights, count, tracker.rng)]
+        slots = tracker.units.slots(tracker.units.observed)
+        return _compared(rows[:, slots], drawn[:, slots], min(count, self._final.ess))
+
+    def saved(self) -> tuple[Any, dict[str, Model], dict[str, Array]]:
+        """For a checkpoint's header, models and state."""
+        if self.best is None:
+            return None, {}, self._followers
+        return [self.best.epoch, *self.best.score], {"likeliest": self.best.model}, self._followers
+
+    def restore(self, saved: Any, models: dict[str, Model], state: dict[str, Array]) -> None:
+        self.best = saved and Best(models["likeliest"], saved[0], Score(*saved[1:]))
+        self._followers = state
+
+
+def _sample(job: Job, weights: Array, count: int) -> tuple[Array, Array]:
+    """Rows in random order, with any fraction replaced by a draw, and weights that add up to 1."""
+    rng, n_rows = np.random.default_rng(0), len(job.rows)
+    count = min(count, max(64, _MOST_CELLS // job.model.units.n_slots))
+    chosen = np.arange(n_rows) if n_rows <= count else np.sort(evenly_drawn(weights, count, rng))
+    weights = weights if n_rows <= count else np.ones(count)
+    if not len(order := rng.permutation(len(chosen))):
+        return np.empty((0, job.rows.shape[1])), weights
+    rows = np.asarray(job.rows[chosen], np.float32)[order]
+    return _without_fractions(job.model.units, rows, rng), weights[order] / weights.sum()
+
+
+def _without_fractions(units: Units, rows: Array, rng: np.random.Generator) -> Array:
+    low = units.low[units.observed]
+    is_fraction = units.is_two_state[units.observed] & (rows > low) & (rows < 1)
+    if not is_fraction.any():
+        return rows
+    drawn = np.where(low + (1 - low) * rng.random(rows.shape) < rows, 1, low)
+    return np.where(is_fraction, drawn, rows).astype(np.float32)
+
+
+def _compared(rows: Array, drawn: Array, n_samples: float) -> DataMatch:
+    """Both are (count, slots)."""
+    mean, deviation = rows.mean(axis=0), rows.std(axis=0)
+    varied = np.argsort(-deviation, kind="stable")[:_MATCHED_SLOTS]
+    above = np.triu_indices(len(varied), 1)
+    pairs = (np.atleast_2d(np.cov(each[:, varied].T))[above] for each in (rows, drawn))
+    centred = rows - mean
+    axes = np.random.default_rng(0).normal(size=(len(mean), 2 * _COMPONENTS)).astype(np.float32)
+    for _ in range(4):
+        axes = np.linalg.qr(centred.T @ (centred @ axes))[0]
+    axes = axes @ np.linalg.svd(centred @ axes, full_matrices=False)[2][:_COMPONENTS].T
+    ours, theirs = (np.sort((each - mean) @ axes, axis=0) for each in (rows, drawn))
+    distances = np.abs(ours - theirs).mean(axis=0) / np.maximum(ours.std(axis=0), 1e-6)
+    means = _correlation(mean, drawn.mean(axis=0))
+    return DataMatch(means, _correlation(*pairs), tuple(distances.tolist()), round(n_samples))
+
+
+def _correlation(first: Array, second: Array) -> float | None:
+    if len(first) < 3 or not (first.std() > 1e-6 and second.std() > 1e-6):
+        return None
+    return float(np.corrcoef(first, second)[0, 1])

@@ -1,0 +1,275 @@
+"""log Z along a run, and with it the likelihood of a sample of the training rows.
+
+A population of weighted chains follows the weights from one check to the next, by annealed
+importance sampling along the line between them (Desjardins et al. 2011). That is cheap, but its
+error adds up, and it cannot enter a mode that rises behind a barrier. So it can also be *anchored*:
+drawn afresh, exactly where that is quick, and else by annealing from each cluster of the rows.
+
+These chains are not those of training, whose steps push down the very states that they are in.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from pgmbm import backends
+from pgmbm.backends.interface import PACK, Kernels, kernel_weights
+from pgmbm.infer import ais, exact
+from pgmbm.infer.sampler import hold_given, neutral_start
+from pgmbm.ir.arguments import Array
+from pgmbm.ir.errors import BudgetError
+from pgmbm.ir.rows import count_missing
+from pgmbm.ir.units import Role
+from pgmbm.train.monte_carlo import MonteCarlo
+from pgmbm.train.objective import Job, Objective
+
+_NO_ROW = np.empty((1, 0))
+_FOLLOWERS, _EXACT_SAMPLES = 64, 2048
+_FEWEST_STEPS, _MOST_STEPS, _STEPS_FOR_ROWS = 8, 4000, 30
+#: An exact sum is not even planned with more units than this outside the largest colour.
+_MOST_ENUMERATED = 24
+#: The seconds of an exact sum that count as a unit of `Plan.cost`, and those that count as none.
+_PACE, _INSTANT = 1e-10, 0.01
+
+
+class Population(NamedTuple):
+    """Chains whose mean weight is Z. `variance` is that of log Z before their own weights'."""
+
+    chains: Any
+    log_weights: Array
+    variance: float = 0.0
+    is_exact: bool = False
+
+    @property
+    def log_z(self) -> float:
+        return float(logsumexp(self.log_weights) - np.log(len(self.log_weights)))
+
+    @property
+    def ess(self) -> float:
+        """The effective sample size."""
+        return float(1 / (softmax(self.log_weights) ** 2).sum())
+
+    @property
+    def stderr(self) -> float:
+        """Where few chains count, the spread of the log weights tells more than their number."""
+        if self.is_exact:
+            return 0.0
+        spread = np.diff(np.quantile(self.log_weights, [0.5, 0.84]))[0]
+        own = max(0.0, 1 / self.ess - 1 / len(self.log_weights)) + (spread / self.ess) ** 2
+        return float(np.sqrt(self.variance + own + 1e-8))
+
+
+class Tracker:
+    """Measures one structure at any parameters. `work` is always in units of `Plan.cost`."""
+
+    def __init__(
+        self, job: Job, objective: Objective, rows: Array, weights: Array, n_clusters: int
+    ) -> None:
+        """`rows` is the sample, and its `weights` add up to 1."""
+        self.model, self.rows, self.weights = job.model, rows, weights
+        self.rng = np.random.default_rng(0)
+        self.units = units = job.model.units
+        if not isinstance(objective, MonteCarlo):  # then it has no kernels to lend
+            runtime = replace(job.runtime, backend=objective.backend)
+            objective = MonteCarlo(clamped_sweeps=1)
+            objective.start(replace(job, rows=rows, runtime=runtime, rng=self.rng))
+        self.kernels, self._clamped = objective.free, objective.clamped
+        self._clamped_betas, self._runtime = objective.clamped_betas, job.runtime
+        self._start, self._n_clusters = neutral_start(units), n_clusters
+        self._has_missing = bool(len(objective.incomplete) or count_missing(rows).any())
+        self._centres: Array | None = None
+        self._engines: dict[float, exact.Engine | None] = {}
+
+    def begin(self, rng: np.random.Generator) -> None:
+        """Start a check that owes nothing to earlier ones."""
+        self.rng, self._centres = rng, None
+
+    def clamped(self, parameters: Array, count: int | None = None) -> Any:
+        """A softened chain for each of the first rows."""
+        chains = self._chains_at(self._clamped, self.rows[:count])
+        betas = self._clamped_betas.repeat(1 if self._clamped.plan.is_closed_form else 2)
+        self._clamped.sweep(chains, _finite(parameters), betas, soften=True)
+        return chains
+
+    def mean_log_weight(self, parameters: Array) -> tuple[float, float]:
+        """Of the rows, and its error. With inputs each is less its own log Z."""
+        logs, variance = self._row_sums(self._clamped, parameters)
+        if len(self.units.inputs):
+            totals, more = self._row_sums(self.kernels, parameters)
+            logs, variance = logs - totals, variance + more
+        # The log of an unbiased estimate is low by half its variance, which does not average out.
+        return float(self.weights @ logs), float(np.sqrt(variance / len(logs) + variance**2 / 4))
+
+    def _row_sums(self, kernels: Kernels[Any], parameters: Array) -> tuple[Array, float]:
+        """The log of each row's sum over the units that `kernels` move, and its variance."""
+        units, start, weights = self.units, self._start, _finite(parameters)
+        is_closed = kernels.plan.is_closed_form
+        betas = np.linspace(0, 1, 2 if is_closed else _STEPS_FOR_ROWS)
+        base = self.model.offset + ais.log_normaliser(units, start, kernels.plan.free)
+        if kernels is self._clamped and self._has_missing:  # a held unit is not summed over
+            is_moving = np.isin(units.observed, kernels.plan.free)
+            moving, cells = units.observed[is_moving], self.rows[:, is_moving]
+            sigma, n_states = units.sigma[moving], units.n_states[moving]
+            real = (cells / sigma) ** 2 / 2 + np.log(2 * np.pi * sigma**2) / 2
+            held = np.where(units.is_real[moving], real, np.log(n_states.clip(1)))
+            base = base - np.where(np.isnan(cells), 0, held).sum(axis=1)
+        runs = []
+        for _ in range(1 if is_closed else 2):
+            chains = self._chains_at(kernels, self.rows)
+            kernels.sweep(chains, weights, np.zeros(1), start=start)
+            runs.append(base + kernels.importance(chains, weights, betas, start))
+        variance = float(np.mean((runs[0] - runs[-1]) ** 2) / 4)
+        return logsumexp(runs, axis=0) - np.log(len(runs)), variance
+
+    def _chains_at(self, kernels: Kernels[Any], rows: Array) -> Any:
+        chains, observed = kernels.chains(len(rows), self.rng), self.units.observed
+        if self._has_missing and kernels is self._clamped:
+            rows = hold_given(kernels, chains, observed, rows)
+        kernels.write(chains, observed, np.nan_to_num(rows), np.arange(len(rows)))
+        return chains
+
+    def clusters(self, slots: Array) -> Array:
+        """The cluster of each of these (states, slots), by k-means on the first that it is given."""
+        points = slots[:, self.units.role[self.units.slot_unit] == Role.VISIBLE]
+        if self._centres is None:
+            self._centres = _k_means(points, self._n_clusters)
+        return _nearest(points, self._centres)
+
+    def exactly(self, parameters: Array, work: float, *, sampled: bool) -> Population | None:
+        """None if that is more work. Unless it is to be `sampled`, it has log Z and no chains."""
+        seconds = _INSTANT + work * _PACE / (3 if sampled else 1)
+        if seconds not in self._engines:
+            self._engines[seconds] = self._engine(seconds)
+        if (engine := self._engines[seconds]) is None:
+            return None
+        log_z = exact.log_partition(engine, parameters, _NO_ROW)
+        if not sampled:
+            return Population(None, log_z, is_exact=True)
+        states = exact.sample(engine, parameters, _NO_ROW, _EXACT_SAMPLES, self.rng)[0]
+        return Population(self._chains_in(states), log_z.repeat(len(states)), is_exact=True)
+
+    def _engine(self, seconds: float) -> exact.Engine | None:
+        plan, budget = self.kernels.plan, self._runtime.budget
+        if len(plan.free) - max(map(len, plan.colours)) > _MOST_ENUMERATED:
+            return None
+        # A short sum is not worth compiling kernels for.
+        backend = backends.REFERENCE if seconds < 10 * _INSTANT else self.kernels.name
+        budget = replace(budget, seconds=min(seconds, budget.seconds))
+        runtime = replace(self._runtime, backend=backend, budget=budget, executor=None)
+        try:
+            return runtime.engine(self.model, self.units.inputs, 1)
+        except BudgetError:
+            return None
+
+    def annealed(self, parameters: Array, work: float) -> Population:
+        """By AIS from each cluster's own independent units, and from those of all the rows."""
+        kernels, units, weights = self.kernels, self.units, _finite(parameters)
+        slots = kernels.read(self.clamped(parameters, 16 * PACK))
+        own = self.clusters(slots)
+        groups = [slots, *(slots[own == cluster] for cluster in np.unique(own))]
+        sweeps = work / (kernels.plan.cost * len(groups))
+        each = PACK * int(np.clip(sweeps / (PACK * 1000), 1, 8))
+        steps = int(np.clip(sweeps / each, _FEWEST_STEPS, _MOST_STEPS))
+        betas = np.linspace(0, 1, 2 if kernels.plan.is_closed_form else steps + 1)
+        logs, ends = [], []
+        for group in groups:
+            rates = np.column_stack([group.mean(axis=0), group.var(axis=0)]).astype(float)
+            start, chains = ais.start_at(units, rates), kernels.chains(each, self.rng)
+            kernels.sweep(chains, weights, np.zeros(1), start=start)
+            base = self.model.offset + ais.log_normaliser(units, start, kernels.plan.free)
+            logs.append(base + kernels.importance(chains, weights, betas, start))
+            ends.append(kernels.read(chains))
+        slots, run = np.concatenate(ends), np.arange(len(groups)).repeat(each)
+        # Every run estimates the weight of every cluster, and counts as far as its chains end
+        # there. A chain is left out of its own count, so that the sum has no bias.
+        cell = self.clusters(slots)
+        counts = np.zeros((len(groups), cell.max() + 1))
+        np.add.at(counts, (run, cell), 1)
+        credit = (len(groups) * (counts[run, cell] - 1) + 1) / counts.sum(axis=0)[cell]
+        chains = self._chains_in(units.values_from_slots(slots))
+        return Population(chains, np.concatenate(logs) + np.log(credit))
+
+    def followed(self, population: Population, old: Array, new: Array, work: float) -> Population:
+        """From parameters `old` to `new`."""
+        kernels, first = self.kernels, _finite(old)
+        if len(population.log_weights) != _FOLLOWERS or population.ess < _FOLLOWERS / 2:
+            population = self.resampled(population, _FOLLOWERS)
+        steps = int(np.clip(work / (2 * _FOLLOWERS * kernels.plan.cost), 2, _MOST_STEPS))
+        change, logs = (_finite(new) - first) / np.float32(steps), population.log_weights.copy()
+        for _ in range(steps):
+            logs += kernels.score(population.chains, change)
+            first += change
+            kernels.sweep(population.chains, first)
+        return population._replace(log_weights=logs, is_exact=False)
+
+    def resampled(self, population: Population, count: int) -> Population:
+        """With equal weights."""
+        chains = self._chains_in(self.draws(population, count))
+        return Population(chains, np.full(count, population.log_z), population.stderr**2)
+
+    def draws(self, population: Population, count: int) -> Array:
+        """(count, units) states."""
+        pick = evenly_drawn(softmax(population.log_weights), count, self.rng)
+        return self.units.values_from_slots(self.kernels.read(population.chains)[pick])
+
+    def samples(self, population: Population, parameters: Array, count: int) -> Array:
+        """(count, slots). A few sweeps part the chains that were drawn more than once."""
+        chains = self.resampled(population, count).chains
+        self.kernels.sweep(chains, _finite(parameters), np.ones(_FEWEST_STEPS))
+        return self.kernels.read(chains)
+
+    def state(self, population: Population) -> dict[str, Array]:
+        states = self.units.values_from_slots(self.kernels.read(population.chains))
+        own = {"log_weights": population.log_weights, "variance": np.array(population.variance)}
+        return own | {"states": states.astype(np.float32)}
+
+    def restored(self, state: dict[str, Array]) -> Population:
+        chains = self._chains_in(state["states"])
+        return Population(chains, state["log_weights"], float(state["variance"]))
+
+    def _chains_in(self, states: Array) -> Any:
+        chains, every = self.kernels.chains(len(states), self.rng), np.arange(len(self.units))
+        states = np.ascontiguousarray(states, np.float32)
+        self.kernels.write(chains, every, states, np.arange(len(states)))
+        return chains
+
+
+def evenly_drawn(chances: Array, count: int, rng: np.random.Generator) -> Array:
+    """Systematic resampling: each index comes as often as it should, to within one. Shuffled."""
+    marks = (rng.random() + rng.permutation(count)) / count * chances.sum()
+    return np.searchsorted(chances.cumsum(), marks).clip(max=len(chances) - 1)
+
+
+def _finite(parameters: Array) -> Array:
+    """With hard constraints as penalties, which annealed chains can cross while they are warm."""
+    largest = np.abs(parameters).max(initial=0, where=parameters > -np.inf)
+    return kernel_weights(parameters, 20 + 4 * largest).astype(np.float32, copy=False)
+
+
+def _nearest(points: Array, centres: Array) -> Array:
+    return (points @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1)
+
+
+def _k_means(points: Array, count: int) -> Array:
+    """Centres, by splitting the widest cluster along its leading axis until there are `count`."""
+    labels = np.zeros(len(points), int)
+    centres = points.mean(axis=0, keepdims=True)
+    for _ in range(count - 1):
+        offsets = points - centres[labels]
+        squares = (offsets**2).sum(axis=1)
+        members = np.flatnonzero(labels == np.bincount(labels, squares).argmax())
+        if squares[members].max() < 1e-6:
+            break
+        offsets = offsets[members]
+        axis = offsets[squares[members].argmax()]
+        for _ in range(4):
+            axis = (offsets @ axis) @ offsets
+            axis /= np.linalg.norm(axis)
+        labels[members[offsets @ axis > 0]] = len(centres)
+        for _ in range(3):
+            is_in = (labels == np.unique(labels)[:, None]).astype(points.dtype)
+            centres = is_in @ points / is_in.sum(axis=1, keepdims=True)
+            labels = _nearest(points, centres)
+    return centres
