@@ -31,6 +31,7 @@ def workloads(backend, threads):
         return pgmbm.compile(model, backend=backend, threads=threads)
 
     def epoch(model, n_rows, **options):
+        options = {"method": "cd"} | options
         options |= {"epochs": 1, "binarize": "sample", "rng": 0, "progress": False}
         return lambda: compiled(model).fit(rows[:n_rows], **options)
 

@@ -24,7 +24,7 @@ def trained_cases():
     rows = pgmbm.load_dataset("music")
     rows = (rows - rows.mean(axis=0)) / rows.std(axis=0)
     program = pgmbm.compile(pgmbm.gxbm(70, 16, data=rows, rng=0))
-    program.fit(rows, epochs=200, learning_rate=0.01, sigma="learn", rng=0)
+    program.fit(rows, method="cd", epochs=200, learning_rate=0.01, sigma="learn", rng=0)
     yield "GXBM 70 x 16", program, None, program.log_partition(method="exact").value
 
 

@@ -137,7 +137,9 @@ def giant(side):
     rows, timed = scale.sparse_bits(2 * scale.N_ROWS, side), scale.Times()
     model = timed("xbm", lambda: pgmbm.xbm(side, side, data=rows, rng=0))
     program = pgmbm.compile(model, backend="cuda")
-    history = timed("fit", lambda: program.fit(rows, epochs=GIANT_EPOCHS, rng=0, progress=False))
+    history = timed(
+        "fit", lambda: program.fit(rows, method="cd", epochs=GIANT_EPOCHS, rng=0, progress=False)
+    )
     errors = [scale.reconstruction_error(m, rows[:1]) for m in (model, program.model)]
     assert errors[1] < 0.95 * errors[0], errors
     step = statistics.median(epoch.seconds for epoch in history) / 2

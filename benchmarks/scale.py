@@ -97,7 +97,7 @@ def _pipeline(n_visible: int, n_hidden: int) -> dict[str, float]:
 
     before = reconstruction_error(program.model, rows[:QUERY_ROWS])
     options = {} if n_visible == n_hidden else {"epochs": LOPSIDED_EPOCHS}
-    history = timed("fit", lambda: program.fit(rows, rng=0, **options))
+    history = timed("fit", lambda: program.fit(rows, method="cd", rng=0, **options))
     timed["step"] = statistics.median(epoch.seconds for epoch in history)
     timed["setup"] = timed["fit"] - sum(epoch.seconds for epoch in history)
     timed["all"] = sum(timed[stage] for stage in STAGES if stage != "all")
@@ -174,7 +174,7 @@ def _peaks(rows: Any) -> tuple[dict[str, int], float]:
 
     traced("`xbm(data=)`", lambda: pgmbm.xbm(WIDTH, 12, data=rows, rng=0))
     program = pgmbm.compile(pgmbm.xbm(WIDTH, 12, rng=0), backend="numba")
-    traced("`fit`", lambda: program.fit(rows, epochs=1, rng=0))
+    traced("`fit`", lambda: program.fit(rows, method="cd", epochs=1, rng=0))
     return peaks, traced("`log_likelihood`", lambda: program.log_likelihood(rows).value)
 
 

@@ -228,7 +228,7 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
     threads: int | None = None
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Train afresh by PCD with a centred gradient, momentum and a rate that falls to 0.
+        """Train afresh by the default method, with momentum and a rate that falls to 0.
 
         Parameters
         ----------
@@ -254,7 +254,9 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
         numbers, weights = _training_order(X, sample_weight)
         X, rng = X[numbers], self._generator()
         model, rows = self._start(X, rng)
-        options = self._step_options() | {"method": "pcd", "center": True, "momentum": 0.8}
+        options = self._step_options() | {"optimizer": "momentum", "center": True, "momentum": 0.8}
+        if (self.train_options or {}).get("method", "auto") == "auto":
+            options |= {"k": 1, "chains": self.batch_size, "sigma": "fixed"}
         options["learning_rate"] = {"start": options["learning_rate"], "end": 0}
         self._train(model, rows, weights, rng, **options)
         _require_two_layers(self.model_)
@@ -293,7 +295,7 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
             self._check_parameters()
             model, rows = self.model_, self._rows(X)
         program, options = self._program(model), self._step_options()
-        options |= {"method": self._advance_chains, "epochs": 1, "batch_size": "all"}
+        options |= {"method": self._advance_chains, "epochs": 1, "batch_size": "all", "checks": 0}
         self.history_ = program.fit(rows, rng=rng, progress=False, **options)
         self.model_ = program.model
         self._publish(X.dtype)

@@ -82,7 +82,11 @@ def plot_learning_curve(history: History, *, ax: Axes | None = None) -> Axes:
         raise InvalidValueError("the history has no epochs")
     ax = axes(ax, xlabel="epoch", ylabel="log-likelihood of a row")
     ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    trained = [(e.number, e.log_likelihood) for e in history if e.log_likelihood is not None]
+    trained = [
+        (e.number, e.log_likelihood, e.log_likelihood_stderr or 0.0)
+        for e in history
+        if e.log_likelihood is not None
+    ]
     validated = [
         (e.number, e.valid_log_likelihood, e.valid_stderr or 0.0)
         for e in history
@@ -93,14 +97,13 @@ def plot_learning_curve(history: History, *, ax: Axes | None = None) -> Axes:
         ax.plot(numbers, gradients, color=BLUE, linewidth=1, marker=_marker(numbers))
         ax.set(ylabel="largest entry of the gradient", ylim=(0, None))
         return ax
-    if trained:
-        ax.plot(*np.transpose(trained), color=BLUE, marker=_marker(trained), label="training")
-    if validated:
-        numbers, values, errors = np.transpose(validated)
-        label = "validation" + " (estimated, ± 2 standard errors)" * bool(errors.any())
-        ax.plot(numbers, values, color=ORANGE, marker=_marker(numbers), label=label)
-        band = values - 2 * errors, values + 2 * errors
-        ax.fill_between(numbers, *band, color=ORANGE, alpha=0.2, linewidth=0)
+    for points, name, colour in ((trained, "training", BLUE), (validated, "validation", ORANGE)):
+        if points:
+            numbers, values, errors = np.transpose(points)
+            label = name + " (estimated, ± 2 standard errors)" * bool(errors.any())
+            ax.plot(numbers, values, color=colour, marker=_marker(numbers), label=label)
+            band = values - 2 * errors, values + 2 * errors
+            ax.fill_between(numbers, *band, color=colour, alpha=0.2, linewidth=0)
     if history.best_epoch != len(history):
         ax.axvline(history.best_epoch, color=GREY, linestyle=":", label="the epoch kept")
     ax.legend(frameon=False, fontsize=9, loc="lower right")

@@ -138,6 +138,13 @@ class RunFolder:
         model.save(self.path / UNSCORED)
         return self.path / UNSCORED
 
+    def write_collapsed(self, best: Model, last: Model) -> list[Path]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        keep_copies(self.path, names := ["model.best.npz", "model.collapsed.npz"])
+        for name, model in zip(names, (best, last), strict=True):
+            model.save(self.path / name)
+        return [self.path / name for name in names]
+
 
 def _is_resolved(document: Document) -> bool:
     """Whether it is laid out as a run writes it, and so holds no comment or other work of hand."""

@@ -185,7 +185,9 @@ class Parsed:
         try:
             yield
         except PgmbmError as error:
-            raise type(error)(f"{self.document.place(keys)}: {_dotted(keys)}: {error}") from None
+            placed = type(error)(f"{self.document.place(keys)}: {_dotted(keys)}: {error}")
+            vars(placed).update(vars(error))
+            raise placed from None
 
 
 def parse(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Parsed:

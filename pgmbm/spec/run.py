@@ -12,7 +12,7 @@ from pgmbm.infer.cluster import Executor, check_executor
 from pgmbm.infer.estimate import Estimate
 from pgmbm.ir.arguments import as_path, flag
 from pgmbm.ir.data import streamed_rows
-from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.ir.errors import CollapseError, InvalidValueError, warn
 from pgmbm.ir.model import Model
 from pgmbm.program import Program, compile
 from pgmbm.report import write_report
@@ -112,8 +112,9 @@ def run_loaded(
     resume: bool,
     progress: bool | None,
     executor: "Executor | None" = None,
+    scores_collapse: bool = False,
 ) -> Result:
-    """As `run`, for a spec whose data has been read."""
+    """As `run`, for a spec whose data has been read. A sweep compares collapsed runs too."""
     building, training, binarizing, evaluating = _streams(parsed)
     model = build_model(parsed, data, building)
     _check_model(parsed, model)
@@ -127,7 +128,16 @@ def run_loaded(
         machine = {key: getattr(parsed.spec, key) for key in ("backend", "threads", "budget")}
         program = compile(model, executor=executor, **machine)
         keeping = {"checkpoint": _checkpoint(parsed, folder), "resume": resume}
-        history = _train(parsed, program, data, training, progress=progress, **keeping)
+        try:
+            history = _train(parsed, program, data, training, progress=progress, **keeping)
+        except CollapseError as error:
+            if not scores_collapse:
+                if folder is not None:
+                    best, last = folder.write_collapsed(error.best, error.last)
+                    error.add_note(f"They are kept in {best} and {last}.")
+                raise
+            history, metrics["collapsed"] = error.history, True
+            program = compile(error.last, executor=executor, **machine)
         model = program.model
         metrics["n_weights"] = model.n_weights
         metrics |= _training_metrics(history) if history is not None else {}

@@ -16,11 +16,8 @@ passes:
   # Passes join the units. Others are dense, neighborhoods and tractable.
   - xbm: {between: [v, h]}
 train:
-  method: pcd  # or cd, tempering or exact
-  epochs: 200
-  batch_size: 32
-  learning_rate: {start: 0.05, end: 0}
-  momentum: 0.9
+  method: auto  # it chooses whatever is not given; others are cd, pcd, tempering and exact
+  epochs: 100
 evaluate:
   # Exact where that is affordable, and otherwise by AIS, with its error.
   - log_likelihood: {on: test}

@@ -17,6 +17,7 @@ from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array, Seed
 from pgmbm.ir.data import as_frame
+from pgmbm.ir.errors import CollapseError
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Label
 from pgmbm.passes.registry import run_passes
@@ -162,18 +163,27 @@ def fit(
     data = as_frame(data)
     model = named_after(model, data)
     rows, held = unit_rows(model, data), unit_rows(model, valid)
-    trained, history = train(
-        model,
-        values_of(rows),
-        options,
-        runtime,
-        rng,
-        valid=values_of(held),
-        log_factors=rows.log_factor if isinstance(rows, Encoded) else None,
-        valid_log_factors=held.log_factor if isinstance(held, Encoded) else None,
-        **keywords,
-    )
-    # A model out of a checkpoint has its encoding only as stored data, and may lack the names.
-    notes = replace(trained.notes, encoding=model.encoding)
-    units = replace(trained.units, groups=model.units.groups)
-    return replace(trained, units=units, notes=notes), history
+
+    def named(trained: Model) -> Model:
+        """One out of a checkpoint has its encoding only as stored data, and may lack the names."""
+        notes = replace(trained.notes, encoding=model.encoding)
+        return replace(
+            trained, units=replace(trained.units, groups=model.units.groups), notes=notes
+        )
+
+    try:
+        trained, history = train(
+            model,
+            values_of(rows),
+            options,
+            runtime,
+            rng,
+            valid=values_of(held),
+            log_factors=rows.log_factor if isinstance(rows, Encoded) else None,
+            valid_log_factors=held.log_factor if isinstance(held, Encoded) else None,
+            **keywords,
+        )
+    except CollapseError as error:
+        error.best, error.last = named(error.best), named(error.last)
+        raise
+    return named(trained), history

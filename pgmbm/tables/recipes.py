@@ -175,7 +175,7 @@ def sampled_recipe(shape: Shape, seconds: float, backend: str) -> dict[str, Any]
     """The sections of a spec: the largest design that gets enough steps, or else the smallest."""
     for design, k in _candidates(shape):
         work = _Work(shape, design, backend, k)
-        steps = int(0.6 * seconds / work.step_seconds(_batch_size(shape, _STEPS)))
+        steps = int(0.45 * seconds / work.step_seconds(_batch_size(shape, _STEPS)))
         if steps >= _ENOUGH_STEPS:
             break
     most_steps = min(_STEPS, _ENOUGH_STEPS + 2 * design.n_weights)
@@ -184,20 +184,17 @@ def sampled_recipe(shape: Shape, seconds: float, backend: str) -> dict[str, Any]
     epochs = max(1, round(steps / math.ceil(n_rows / batch_size)))
     n_validations = int(min(_MOST_VALIDATIONS, epochs, 0.3 * seconds / work.validation_seconds()))
     train = {
-        "method": "pcd",
+        "method": "auto",
         "k": k,
         "chains": _CHAINS,
         "clamped_sweeps": _CLAMPED_SWEEPS,
         "epochs": epochs,
         "batch_size": batch_size,
-        "optimizer": "adam",
-        "center": True,
         "learning_rate": {"start": float(np.clip(20 / steps, 0.01, 0.04)), "end": 0},
-        "momentum": 0.3,  # more makes the weights swing ahead of the chains
         "average": 0.2,
         "weight_decay": _prior_precision(shape, design) / n_rows,
         "bias_decay": 0.05 / n_rows,
-        "data_biases": True,
+        "standardize": False,  # the encoding has scaled the columns
     }
     if len(shape.columns.gaussians):
         train["sigma"] = "learn"

@@ -11,15 +11,17 @@ import numpy as np
 
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Role
+from pgmbm.train.jumps import MOST_HIDDEN
 from pgmbm.train.options import USUAL_STEPS, Training
 
 _BATCH_SIZE, _LARGEST_BATCH, _CHAINS = 128, 1024, 128
 #: A run has this many epochs, unless that makes too few steps or too many.
 _EPOCHS, _FEWEST_EPOCHS = 40, 10
-_FEWEST_STEPS, _ENOUGH_STEPS, _MOST_STEPS = 400, 5000, 20_000
+_FEWEST_STEPS, _ENOUGH_STEPS, _MOST_STEPS = 400, 4000, 20_000
 #: Multiplications in all of a run's sweeps: a minute or two on two cores.
 _WORK = 1e12
-_MOST_SWEEPS = 5
+#: The mean sweeps in a step, where chains must cross between modes alone and where they also jump.
+_MOST_SWEEPS, _SWEEPS_WITH_JUMPS = 5, 2
 
 
 def settled(options: Training, model: Model, n_rows: int) -> Training:
@@ -61,8 +63,9 @@ def _length(options: Training, model: Model, n_rows: int) -> dict[str, Any]:
     epochs = max(1, round(steps / per_epoch)) if options.epochs is None else options.epochs
     chains = options.chains or max(_CHAINS, options.parts or 1)
     sweeps = _WORK / (max(1, epochs * per_epoch) * chains * sweep) - 2
+    most = _SWEEPS_WITH_JUMPS if 0 < len(model.units.hidden) <= MOST_HIDDEN else _MOST_SWEEPS
     # Chains mix more slowly as the weights grow, so most sweeps go to the end of the run.
-    k = {"start": 1, "end": round(2 * np.clip(sweeps, 1, _MOST_SWEEPS) - 1)}
+    k = {"start": 1, "end": round(2 * np.clip(sweeps, 1, most) - 1)}
     chosen = {"epochs": epochs, "batch_size": size, "k": k}
     return chosen if len(model.units.inputs) else chosen | {"chains": chains}
 

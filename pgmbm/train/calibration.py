@@ -2,7 +2,7 @@
 
 Chains that cannot cross between modes say nothing of their odds, so the gradient lets those drift.
 Annealing does measure them. This maximises the likelihood that a weighted population gives (Geyer
-and Thompson 1992), along one direction for each cluster: its mean statistics less those of all rows.
+and Thompson 1992), along one direction a cluster: its mean statistics less those of all rows.
 """
 
 import numpy as np

@@ -19,6 +19,7 @@ from pgmbm.train.objective import Job
 from pgmbm.train.tracking import Population, Tracker, evenly_drawn
 
 _MOST_CELLS, _MATCHED_SLOTS, _MATCHED_SAMPLES, _COMPONENTS = 2**22, 128, 256, 4
+_STEPS_PER_CHECK = 200
 
 
 class _Effort(NamedTuple):
@@ -30,7 +31,7 @@ class _Effort(NamedTuple):
     at_end: float
 
 
-_WATCHING, _RECOVERING = _Effort(20, 256, 3, 0.01, 0.01), _Effort(10, 2048, 11, 0.15, 0.3)
+_WATCHING, _RECOVERING = _Effort(20, 256, 3, 0.02, 0.01), _Effort(10, 2048, 11, 0.15, 0.3)
 
 
 class Score(NamedTuple):
@@ -54,7 +55,7 @@ class Checks:
         #: How many there are in a round. A short run has fewer, as each has a cost of its own.
         self.count = job.options.checks
         if self.count is None:
-            self.count = int(np.clip(job.n_steps // 100, 1, effort.checks))
+            self.count = int(np.clip(job.n_steps // _STEPS_PER_CHECK, 1, effort.checks))
         #: How many nats a row a run must lose to have fallen far.
         self.margin = max(1.0, 0.1 * np.count_nonzero(units.role == Role.VISIBLE))
         self.best: Best | None = None
@@ -87,7 +88,7 @@ class Checks:
         along = work * effort.along / (self.count or 1)
         if not job.options.objective().recovers or not number:
             at_end = work * effort.at_end if is_last else None
-            population = self._watched(tracker, learner.parameters(), along * bool(number), at_end)
+            population = self._watched(tracker, learner.parameters(), along, at_end)
         else:
             # A large step is measured only roughly, so a second one follows at the end.
             for each in (along, work * effort.at_end) if is_last else (along,):
@@ -102,12 +103,11 @@ class Checks:
     ) -> Population:
         if found := tracker.exactly(parameters, work, sampled=at_end is not None):
             return found
+        found = tracker.annealed(parameters, at_end or work / 2)
         if old := self._followers:
-            found = tracker.followed(tracker.restored(old), old["parameters"], parameters, work)
-        if not found or at_end is not None:
-            fresh = tracker.annealed(parameters, at_end or work)
-            # Both err low if they miss a mode, and hardly ever high by more than a nat or two.
-            found = found if found and found.log_z > fresh.log_z else fresh
+            new = tracker.followed(tracker.restored(old), old["parameters"], parameters, work / 2)
+            # Either errs low if it misses a mode, and hardly ever high by more than a nat or two.
+            found = max(found, new, key=lambda each: each.log_z)
         self._followers = tracker.state(found) | {"parameters": parameters}
         return found
 

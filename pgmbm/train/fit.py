@@ -20,9 +20,8 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters
 from pgmbm.train import auto, preparation
 from pgmbm.train.checkpoints import Checkpoint, model_digest, run_identity
-from pgmbm.train.clusters import with_clusters
-from pgmbm.train.history import Ending, History
 from pgmbm.train.checks import Score
+from pgmbm.train.clusters import with_clusters
 from pgmbm.train.history import Ending, Epoch, History
 from pgmbm.train.learner import Learner
 from pgmbm.train.local_sgd import LocalSGD
@@ -102,9 +101,8 @@ def train(
                 checkpoint.write(loop.saved())
         trained, objective = loop.model(), loop.learner.objective
         moments = objective.check_moments(parameters(trained), weights, loop.learner.map.fixed)
-    trained, epochs = with_clusters(finish(trained), rows), list(loop.epochs)
         match = loop.checks.match(loop.learner) if loop.best is None else None
-    trained, epochs = finish(trained), list(loop.epochs)
+    trained, epochs = with_clusters(finish(trained), rows), list(loop.epochs)
     if checkpoint is not None and epochs:
         last = loop.saved()
         checkpoint.write(last._replace(header=last.header | {"result": model_digest(trained)}))
@@ -176,6 +174,8 @@ def _warn_of_shortfalls(loop: Loop, ending: Ending, n_weights: int) -> None:
             remedy = "undoing standardize added products of lower order; scale the data yourself"
         target = options.prune.n_weights
         warn(f"pruning stopped at {n_weights:,} weights, above {target:,}; {remedy}")
+    if loop.backups and loop.best_epoch == 0:
+        warn("no epoch improved on the first weights, so they are kept; lower any learning_rate")
     if options.patience and loop.epochs and loop.best is None:
         warn(
             "no validation score was finite, so patience had no effect and the last weights are "

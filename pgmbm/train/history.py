@@ -127,7 +127,7 @@ class History(Sequence[Epoch]):
     match
         After sampled training that kept its last weights, how well they match the data.
     backups
-        The epochs after which the default method went back to its best weights, and halved its rate.
+        The epochs after which the default method took up its best weights again, at half the rate.
     """
 
     epochs: tuple[Epoch, ...]

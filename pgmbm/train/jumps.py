@@ -18,7 +18,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.lower.plan import Plan
 
 #: With more hidden units than this, next to no proposal would be accepted.
-_MOST_HIDDEN = 64
+MOST_HIDDEN = 64
 #: Posteriors are mixed with this share of a uniform one, so that no state is out of reach.
 _SMOOTHING = 0.03
 _COMPONENTS = 512
@@ -28,7 +28,7 @@ _FROM_0_TO_1, _ONE = np.array([0.0, 1.0]), np.ones(1)
 def can_jump(plan: Plan) -> bool:
     units = plan.layout.units
     is_two_layers = len(plan.colours) == 2 and np.array_equal(np.sort(plan.summed), units.hidden)
-    is_small = len(units.hidden) <= _MOST_HIDDEN and not units.is_real[units.hidden].any()
+    is_small = len(units.hidden) <= MOST_HIDDEN and not units.is_real[units.hidden].any()
     return is_two_layers and is_small and not len(units.inputs)
 
 

@@ -183,7 +183,11 @@ class Loop:
     def _check(self) -> None:
         checks, last, epochs = self.checks, self.epochs[-1], self._options.n_epochs
         is_last = bool(self.ending or self._ending or self._in_round == epochs)
-        if not (checks.count and is_last) and not checks.is_due(self._in_round, epochs):
+        # Patience may keep any weights that are validated, so they must be calibrated first.
+        may_be_kept = self._recovers and self._options.patience and self._is_validated()
+        if not checks.count or not (
+            is_last or may_be_kept or checks.is_due(self._in_round, epochs)
+        ):
             return
         if self.learner.objective.is_exact:
             if last.log_likelihood is not None:
@@ -250,13 +254,16 @@ class Loop:
         score = next((score for score in scores if score is not None), None)
         return f"epoch {number}" + ("" if score is None else f", validation {score:.2f}")
 
+    def _is_validated(self) -> bool:
+        return self._validation is not None and self._in_round % self._validation.every == 0
+
     def _validate(self) -> None:
         options, validation = self._options, self._validation
         if self.best is None:
             has_gone_back = self.backups[-1:] == [len(self.epochs)] and self.checks.best
             self.best_epoch = has_gone_back.epoch if has_gone_back else len(self.epochs)
         is_last = self.ending or self._ending or self._in_round == options.n_epochs
-        if validation is None or (self._in_round % validation.every and not is_last):
+        if validation is None or not (self._is_validated() or is_last):
             return
         model = self.learner.model()
         score = validation.score(self._finish(model))

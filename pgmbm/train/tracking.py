@@ -131,7 +131,7 @@ class Tracker:
         return chains
 
     def clusters(self, slots: Array) -> Array:
-        """The cluster of each of these (states, slots), by k-means on the first that it is given."""
+        """The cluster of each of (states, slots), by k-means on the first that a check gives."""
         points = slots[:, self.units.role[self.units.slot_unit] == Role.VISIBLE]
         if self._centres is None:
             self._centres = _k_means(points, self._n_clusters)

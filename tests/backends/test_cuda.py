@@ -23,7 +23,9 @@ BITS = np.random.default_rng(0).random((120, 30)) < 0.3
 
 def trained(rows, model=XBM, backend="cuda", **options):
     program = pgmbm.compile(model, backend=backend)
-    history = program.fit(rows, **{"epochs": 2, "batch_size": 20, "rng": 0} | options)
+    history = program.fit(
+        rows, **{"method": "cd", "epochs": 2, "batch_size": 20, "rng": 0} | options
+    )
     assert history.backend == backend
     return parameters(program.model)
 

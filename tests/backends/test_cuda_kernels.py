@@ -216,7 +216,7 @@ def test_steps_on_the_card_equal_steps_from_python(options, monkeypatch):
     for most in (3, 0):
         monkeypatch.setattr("pgmbm.train.contrastive_divergence.CD.MAX_REPEATS", most)
         program = pgmbm.compile(model, backend="cuda")
-        program.fit(rows, epochs=2, batch_size=20, rng=0, **options)
+        program.fit(rows, epochs=2, batch_size=20, rng=0, **{"method": "cd"} | options)
         found.append(parameters(program.model))
     assert max(n_steps) == 3
     assert np.abs(found[0] - parameters(model)).max() > 0.01

@@ -23,7 +23,9 @@ def trained(model, monkeypatch, most, **options):
     with monkeypatch.context() as patch:
         patch.setattr(CD, "MAX_REPEATS", most)
         patch.setattr(NumbaKernels, "repeat", lambda *a: (repeats.extend(a[1]), repeat(*a)))
-        history = program.fit(rows.astype(np.uint8), epochs=2, batch_size=40, rng=0, **options)
+        history = program.fit(
+            rows.astype(np.uint8), epochs=2, batch_size=40, rng=0, **{"method": "cd"} | options
+        )
     return program.model, [replace(epoch, seconds=0) for epoch in history.epochs], len(repeats)
 
 
@@ -60,6 +62,6 @@ def test_a_wide_hidden_layer_learns_the_same_when_it_is_tallied(options, monkeyp
     for least in (gradient._LEAST_HIDDEN, 10**6):
         monkeypatch.setattr(gradient, "_LEAST_HIDDEN", least)
         program = pgmbm.compile(model, backend="numba")
-        program.fit(rows, epochs=1, batch_size=70, rng=0, **options)
+        program.fit(rows, epochs=1, batch_size=70, rng=0, **{"method": "cd"} | options)
         found.append(program.model.factors(2)[1])
     assert 0 < np.abs(found[0] - found[1]).max() < 1e-6 or not fields.CAN_LOOK_UP

@@ -56,7 +56,7 @@ def test_a_trained_gxbm_agrees_with_enumeration():
     rng = np.random.default_rng(0)
     rows = 2 * prototypes(rng, width=12) + rng.normal(scale=0.5, size=(400, 12))
     program = pgmbm.compile(pgmbm.gxbm(12, 8, data=rows, rng=0))
-    program.fit(rows, epochs=100, learning_rate=0.02, sigma="learn", rng=0)
+    program.fit(rows, method="cd", epochs=100, learning_rate=0.02, sigma="learn", rng=0)
     truth = reference.enumerate_states(program.model).log_partition
     assert program.log_partition().value == pytest.approx(truth)
     assert_close(program.log_partition(method="ais", rng=0), truth, 0.02)

@@ -193,7 +193,7 @@ def test_base_rates_and_standardising_skip_missing_cells():
     model = Model.from_terms({("x", "y"): 0.0, ("x", "z"): 0.0}, unit_type="gaussian")
     rows = [[NAN, 1e9 + 1, NAN], [10, NAN, NAN], [30, 1e9 + 3, NAN]]
     program = pgmbm.compile(model, backend="scipy")
-    program.fit(rows, epochs=2, learning_rate=1e-6, standardize=True, rng=0)
+    program.fit(rows, method="cd", epochs=2, learning_rate=1e-6, standardize=True, rng=0)
     assert program.model.notes.base_rates[:2] == pytest.approx(np.array([[20, 100], [1e9 + 2, 1]]))
     assert program.model.units.sigma == pytest.approx([10, 1, 1])
     assert np.isfinite(parameters(program.model)).all()
@@ -203,6 +203,6 @@ def test_rows_of_zero_weight_are_as_good_as_absent():
     rows, found = GAPPY[[15, 3, 0, 5]], []
     for data, weights in ((rows, [0, 0, 0, 2]), (rows[3:], None)):
         program = pgmbm.compile(mixed(), backend="scipy")
-        program.fit(data, sample_weight=weights, batch_size=1, epochs=3, rng=0)
+        program.fit(data, method="cd", sample_weight=weights, batch_size=1, epochs=3, rng=0)
         found.append(parameters(program.model).tolist())
     assert found[0] == found[1]

@@ -28,7 +28,7 @@ MODELS = {
 
 def trained(model, data):
     program = pgmbm.compile(model, backend="scipy")
-    program.fit(data, epochs=1, data_biases=True, learning_rate=1e-6, rng=0)
+    program.fit(data, method="cd", epochs=1, data_biases=True, learning_rate=1e-6, rng=0)
     return program
 
 

@@ -108,7 +108,7 @@ def test_each_round_of_pruning_chooses_its_backend_again(tmp_path, monkeypatch):
         is_large = plan.cost >= lower(program().model).cost
         return backend if backend != "auto" else "numba" if is_large else "scipy"
 
-    options = partial(dict, epochs=2, prune={"n_weights": 11, "fraction": 0.5})
+    options = partial(dict, method="cd", epochs=2, prune={"n_weights": 11, "fraction": 0.5})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backends, "choose", by_size)
         make = partial(program, "auto")
@@ -116,9 +116,9 @@ def test_each_round_of_pruning_chooses_its_backend_again(tmp_path, monkeypatch):
 
 
 def test_a_run_that_was_extended_and_interrupted_goes_on(tmp_path, monkeypatch):
-    options = {"checkpoint": tmp_path / "run", "rng": 0, "k": {np.int64(1): 1}}
+    options = {"method": "cd", "checkpoint": tmp_path / "run", "rng": 0, "k": {np.int64(1): 1}}
     unbroken, broken = program(), program()
-    unbroken.fit(ROWS, epochs=3, rng=0)
+    unbroken.fit(ROWS, method="cd", epochs=3, rng=0)
     broken.fit(ROWS, epochs=1, **options)
     interrupt_after(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):
@@ -152,7 +152,7 @@ def test_five_epochs_and_five_more_are_ten(tmp_path, is_same_program):
 )
 def test_a_stale_checkpoint_is_refused_and_kept(tmp_path, change, message):
     path = tmp_path / "checkpoint.npz"
-    options = {"X": ROWS, "epochs": 2, "learning_rate": LINE, "checkpoint": path}
+    options = {"X": ROWS, "method": "cd", "epochs": 2, "learning_rate": LINE, "checkpoint": path}
     program().fit(**options)
     before, options = path.read_bytes(), options | change
     again = pgmbm.compile(options.pop("model", program().model), backend="scipy")
@@ -166,11 +166,11 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     path = tmp_path / "checkpoint.npz"
-    program().fit(ROWS, epochs=2, checkpoint=path)
+    program().fit(ROWS, method="cd", epochs=2, checkpoint=path)
     before = path.read_bytes()
     monkeypatch.setattr(os, "fsync", no_space)
     with pytest.raises(PgmbmError, match=r"cannot write .* No space"):
-        program().fit(ROWS, epochs=4, checkpoint=path, resume=True)
+        program().fit(ROWS, method="cd", epochs=4, checkpoint=path, resume=True)
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
 
 
@@ -178,13 +178,13 @@ def test_forgetting_to_resume_loses_nothing(tmp_path, monkeypatch):
     path = tmp_path / "checkpoint.npz"
     interrupt_after(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt), pytest.warns(PgmbmWarning, match="no checkpoint"):
-        program().fit(ROWS, checkpoint=path, resume=True)
+        program().fit(ROWS, method="cd", checkpoint=path, resume=True)
     before = path.read_bytes()
     interrupt_after(monkeypatch, 1)
     with pytest.raises(KeyboardInterrupt), pytest.warns(PgmbmWarning, match="unfinished.npz"):
-        program().fit(ROWS, checkpoint=path)
+        program().fit(ROWS, method="cd", checkpoint=path)
     with pytest.warns(PgmbmWarning, match="unfinished2.npz"):
-        program().fit(ROWS, epochs=1, checkpoint=path)
+        program().fit(ROWS, method="cd", epochs=1, checkpoint=path)
     assert (tmp_path / "checkpoint.unfinished.npz").read_bytes() == before
 
 
@@ -193,23 +193,23 @@ def test_another_kind_of_file_is_neither_resumed_nor_overwritten(tmp_path):
     program().model.save(path)
     for resume in (True, False):
         with pytest.raises(PgmbmError, match="not a checkpoint"):
-            program().fit(ROWS, checkpoint=path, resume=resume)
+            program().fit(ROWS, method="cd", checkpoint=path, resume=resume)
     assert pgmbm.load(path) == program().model
 
 
 def test_a_damaged_checkpoint_is_refused(tmp_path):
     path, rng = tmp_path / "checkpoint.npz", np.random.default_rng(0)
-    program().fit(ROWS, epochs=1, checkpoint=path)
+    program().fit(ROWS, method="cd", epochs=1, checkpoint=path)
     whole = path.read_bytes()
     with np.load(path) as archive:
         members = dict(archive)
     for length in rng.integers(len(whole), size=5):
         path.write_bytes(whole[:length])
         with pytest.raises(PgmbmError, match="damaged"):
-            program().fit(ROWS, epochs=1, checkpoint=path, resume=True)
+            program().fit(ROWS, method="cd", epochs=1, checkpoint=path, resume=True)
     np.savez(path, **members | {"learner/values": np.zeros(3)})
     with pytest.raises(PgmbmError, match="damaged"):
-        program().fit(ROWS, epochs=1, checkpoint=path, resume=True)
+        program().fit(ROWS, method="cd", epochs=1, checkpoint=path, resume=True)
 
 
 def test_a_checkpoint_of_format_1_goes_on(tmp_path):
@@ -278,7 +278,7 @@ def test_no_checkpoint_holds_a_row(tmp_path, method, kind):
 def test_the_key_is_not_given_away_and_no_stream_is_used_twice(tmp_path):
     states = []
     for name in "ab":
-        program().fit(ROWS, valid=ROWS, epochs=1, rng=0, checkpoint=tmp_path / name)
+        program().fit(ROWS, method="cd", valid=ROWS, epochs=1, rng=0, checkpoint=tmp_path / name)
         with np.load(tmp_path / name) as archive:
             assert digest(ROWS).encode() not in archive["header"].tobytes()
             states.append(archive["learner/values"].tobytes())

@@ -102,7 +102,8 @@ def test_the_gradient_is_that_of_the_brute_force_likelihood(model, seed):
 
     is_seen = model.units.role[model.units.gaussians] == Role.VISIBLE
     before, after = (
-        ParameterMap(m, Training(sigma="learn"), 1e-9 * is_seen) for m in (start, trained)
+        ParameterMap(m, Training(method="cd", sigma="learn"), 1e-9 * is_seen)
+        for m in (start, trained)
     )
     direction = rng.normal(size=len(before.values))
     direction[before.fixed] = 0

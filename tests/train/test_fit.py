@@ -18,7 +18,7 @@ from tests.machines import mixed, prototypes
 from tests.strategies import models, random_states, seeds
 
 on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
-PLAIN = {"momentum": 0, "weight_decay": 0}
+PLAIN = {"method": "cd", "momentum": 0, "weight_decay": 0}
 
 
 def enumerated(model, row):
@@ -33,7 +33,7 @@ def test_the_gradient_of_enumerated_statistics_matches_finite_differences(model,
     assume(len(parameters(model)))
     row = random_states(model, np.random.default_rng(seed))[0, model.units.observed]
     deviations = np.ones(len(model.units.gaussians))
-    mapping = ParameterMap(model, Training(sigma="learn"), deviations)
+    mapping = ParameterMap(model, Training(method="cd", sigma="learn"), deviations)
 
     def log_likelihood(values):
         return enumerated(with_parameters(model, mapping.parameters(values)), row)[0]
@@ -94,6 +94,7 @@ def test_momentum_decay_and_schedules_follow_the_formula(backend):
     program = pgmbm.compile(Model.from_terms({("v",): 0.5}), backend=backend)
     history = program.fit(
         np.ones((300, 1), np.uint8),
+        method="cd",
         epochs=4,
         batch_size="all",
         learning_rate={"start": 0.4, "end": 0.1},
@@ -142,7 +143,7 @@ def test_the_same_loop_trains_every_shape_of_model(backend, method, build):
 def test_a_dense_block_trains(backend):
     rows = (pgmbm.load_dataset("digits") > 8).astype(np.uint8)
     program = pgmbm.compile(pgmbm.rbm(64, 130, rng=0), backend=backend)
-    program.fit(rows, epochs=30, momentum=0.9, rng=0)
+    program.fit(rows, method="cd", epochs=30, momentum=0.9, rng=0)
     assert np.mean((program.reconstruct(rows) - rows) ** 2) < rows.var(axis=0).mean() / 2
 
 
@@ -150,7 +151,7 @@ def test_one_seed_gives_one_model_on_any_number_of_threads():
     rows, found = prototypes(np.random.default_rng(0), width=40), []
     for threads, seed in ((1, 0), (2, 0), (2, 1)):
         program = pgmbm.compile(pgmbm.xbm(40, 20, rng=0), backend="numba", threads=threads)
-        program.fit(rows * 0.9, binarize="sample", epochs=3, rng=seed)
+        program.fit(rows * 0.9, method="cd", binarize="sample", epochs=3, rng=seed)
         found.append(program.model)
     assert found[0] == found[1] != found[2]
 
@@ -160,7 +161,7 @@ def test_frozen_factors_and_hard_zeros_are_left_alone():
     frozen = [("x", "h"), ("s",)]
     model = Model.from_terms(base.terms(), units=base.units, tables=base.tables, frozen=frozen)
     program = pgmbm.compile(model)
-    program.fit(program.sample(200, rng=0), sigma="learn", learning_rate=0.01, rng=0)
+    program.fit(program.sample(200, rng=0), method="cd", sigma="learn", learning_rate=0.01, rng=0)
     trained = program.model
     assert trained.terms()["h", "x"] == 0.9
     assert trained.tables["s",].tolist() == [0.3, -0.2]
@@ -172,7 +173,9 @@ def test_frozen_factors_and_hard_zeros_are_left_alone():
 def test_bounds_hold():
     program = pgmbm.compile(pgmbm.rbm(8, 4, rng=0))
     rows = prototypes(np.random.default_rng(0))
-    program.fit(rows, epochs=50, learning_rate=0.5, weight_bound=0.5, bias_bound=0.2, rng=0)
+    program.fit(
+        rows, method="cd", epochs=50, learning_rate=0.5, weight_bound=0.5, bias_bound=0.2, rng=0
+    )
     assert np.abs(program.model.factors(2)[1]).max() == 0.5
     assert np.abs(program.model.factors(1)[1]).max() == 0.2
 
@@ -182,7 +185,7 @@ def test_bounds_hold():
 def test_sigma(backend, sigma, expected):
     rows = np.random.default_rng(0).normal(2, 3, (2000, 1))
     program = pgmbm.compile(Model.from_terms({("x",): 0.0}, unit_type="gaussian"), backend=backend)
-    program.fit(rows, sigma=sigma, epochs=60, rng=0)
+    program.fit(rows, method="cd", sigma=sigma, epochs=60, rng=0)
     mean, variance = program.marginals().value["x"]
     assert (mean, variance**0.5) == pytest.approx((2, expected), abs=0.3)
 
@@ -191,7 +194,7 @@ def test_sigma(backend, sigma, expected):
 def test_a_constant_column_leaves_everything_finite(sigma):
     rows = [[0, 1.5], [0, -0.5], [0, 2]]
     program = pgmbm.compile(pgmbm.grbm(2, 2, rng=0))
-    program.fit(rows, sigma=sigma, epochs=300, rng=0)
+    program.fit(rows, method="cd", sigma=sigma, epochs=300, rng=0)
     assert np.isfinite(program.log_prob(rows).value).all()
 
 
@@ -207,7 +210,7 @@ def test_zero_sample_weights_drop_their_rows():
     rows, found = np.array([[0, 0], [0, 1], [1, 1], [1, 0]]), []
     for data, weights in ((rows, [0, 0, 0, 2]), (rows[3:], None)):
         program = pgmbm.compile(pgmbm.rbm(2, 2, rng=0))
-        program.fit(data, sample_weight=weights, batch_size=1, rng=0)
+        program.fit(data, method="cd", sample_weight=weights, batch_size=1, rng=0)
         found.append(program.model)
     assert found[0] == found[1]
 
@@ -217,16 +220,16 @@ def test_divergence_names_the_step_and_keeps_the_model(backend):
     model = pgmbm.grbm(3, 2, rng=0)
     program = pgmbm.compile(model, backend=backend)
     with pytest.raises(PgmbmError, match=r"diverged by step \d+.*Lower learning_rate.*standardize"):
-        program.fit(np.full((20, 3), 1e6), learning_rate=10, rng=0)
+        program.fit(np.full((20, 3), 1e6), method="cd", learning_rate=10, rng=0)
     assert program.model is model
     with pytest.raises(PgmbmError, match=r"\(now 10\)\. The model"):
-        program.fit(1e6 * np.eye(3), learning_rate=10, standardize=True, rng=0)
+        program.fit(1e6 * np.eye(3), method="cd", learning_rate=10, standardize=True, rng=0)
 
 
 def test_gaussian_couplings_that_leave_no_distribution_are_divergence():
     program = pgmbm.compile(Model.from_terms({("x", "y"): 0.0}, unit_type="gaussian"))
     with pytest.raises(PgmbmError, match="Z was not finite"):
-        program.fit([[3, 3], [-3, -3]], learning_rate=0.5, rng=0)
+        program.fit([[3, 3], [-3, -3]], method="cd", learning_rate=0.5, rng=0)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +254,7 @@ def test_bad_training_input_names_the_cause(data, options, message):
 
 
 def test_progress_shows_rate_and_time_on_stderr(capsys):
-    pgmbm.compile(pgmbm.rbm(3, 2, rng=0)).fit([[0, 1, 1]], epochs=2, progress=True)
+    pgmbm.compile(pgmbm.rbm(3, 2, rng=0)).fit([[0, 1, 1]], method="cd", epochs=2, progress=True)
     out, err = capsys.readouterr()
     assert out == ""
     assert all(part in err for part in ("epoch 2", "rows/s", ":00"))
@@ -271,7 +274,7 @@ def test_temperatures_may_come_from_numpy():
     assert Training(method="tempering", temperatures=np.array([1.0, 2.0])).temperatures == [1, 2]
     assert isinstance(Training(method="annealing", temperatures=np.int64(4)).temperatures, int)
     with pytest.raises(PgmbmError, match="number of temperatures"):
-        Training(temperatures=2.5)
+        Training(method="cd", temperatures=2.5)
 
 
 @given(models(roles=("visible", "hidden", "input")), seeds)
@@ -290,7 +293,7 @@ def test_standardized_training_speaks_the_data_s_own_units():
     for rows in (small, 1000 + 10 * small):
         program = pgmbm.compile(pgmbm.grbm(4, 3, rng=0))
         for _ in range(2):
-            program.fit(rows, standardize=True, sigma="learn", rng=0)
+            program.fit(rows, method="cd", standardize=True, sigma="learn", rng=0)
         scores.append(program.log_likelihood(rows).value)
     assert scores[0] - scores[1] == pytest.approx(4 * np.log(10), abs=0.01)
     assert program.sample(2000, rng=0).mean(axis=0) == pytest.approx(rows.mean(axis=0), abs=4)

@@ -30,7 +30,7 @@ MIXED = mixed()
 MIXED_ROWS = random_states(MIXED, np.random.default_rng(0), 151)[:, MIXED.units.observed]
 REALS = pgmbm.Model.from_terms({(0, 1): 0.1, (1, 2): 0.1, (0,): 0}, unit_type="gaussian")
 REAL_ROWS = np.random.default_rng(0).normal(3, 2, (151, 3))
-USUAL = {"epochs": 3, "batch_size": 30, "parts": 3, "combine_every": 2, "rng": 0}
+USUAL = {"method": "cd", "epochs": 3, "batch_size": 30, "parts": 3, "combine_every": 2, "rng": 0}
 CASES = {
     "cd": {"learning_rate": lambda epoch: 0.1 / epoch, "k": [1, 2], "binarize": "sample"},
     "mean_cd": {"method": "mean_cd", "weight_bound": 0.1, "bias_bound": 0.1, "bias_decay": 0},
@@ -174,9 +174,9 @@ def test_what_parts_cannot_do_is_refused(options, message):
 def test_a_programs_executor_trains_only_in_parts():
     with Counting(2) as pool:
         program = pgmbm.compile(SPARSE, backend="scipy", executor=pool)
-        program.fit(ROWS, epochs=1, valid=ROWS)
+        program.fit(ROWS, method="cd", epochs=1, valid=ROWS)
         assert not pool.messages
-        program.fit(ROWS, epochs=1, parts=2)
+        program.fit(ROWS, method="cd", epochs=1, parts=2)
         assert pool.messages
 
 

@@ -20,7 +20,7 @@ EXACT = {"method": "exact", "momentum": 0, "weight_decay": 0}
 
 def fitted(model, rows, **options):
     program = pgmbm.compile(model, backend="scipy")
-    history = program.fit(rows, rng=0, **options)
+    history = program.fit(rows, rng=0, **{"method": "cd"} | options)
     return program, history
 
 

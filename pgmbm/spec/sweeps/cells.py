@@ -21,11 +21,11 @@ from pgmbm.io.files import replacing
 from pgmbm.ir.arguments import mapping
 from pgmbm.ir.errors import BudgetError, FileError, InvalidValueError, PgmbmError, one_of
 from pgmbm.spec import outputs
-from pgmbm.spec.data import SPLITS
+from pgmbm.spec.data import SPLITS, load_data
 from pgmbm.spec.measures import Metrics
 from pgmbm.spec.outputs import file_digest, named_files, settings, without_new_defaults
 from pgmbm.spec.parse import Parsed, SpecSource, anchored, folder_of, parse, parse_document
-from pgmbm.spec.run import Result, run, untrained_model
+from pgmbm.spec.run import Result, untrained_model
 from pgmbm.spec.schema import Axis, Spec, Sweep, WeightsOf, without_ignored_effort
 from pgmbm.tables.datasets import load_dataset
 from pgmbm.train.options import with_ignored_reset
@@ -92,14 +92,20 @@ class SweepPlan(NamedTuple):
 def run_cell(cell: Cell, progress: bool | None) -> Finished:
     """Reads the spec's data and nothing else, and writes nothing, so it can run anywhere."""
     overrides = cell.filled(Match.count)
-    return Finished(overrides, run(cell.content, overrides=overrides, progress=progress))
+    return Finished(overrides, _run(cell, overrides, progress))
 
 
 def run_on_worker(cell: Cell) -> Finished:
     """On one thread unless the spec says otherwise, since other cells run beside it."""
     overrides = cell.filled(Match.count)
     threads = {"threads": cell.parsed().spec.threads or 1}
-    return Finished(overrides, run(cell.content, overrides=overrides | threads, progress=False))
+    return Finished(overrides, _run(cell, overrides | threads, False))
+
+
+def _run(cell: Cell, overrides: Mapping[str, Any], progress: bool | None) -> Result:
+    parsed = parse(cell.content, overrides)
+    data = load_data(parsed)
+    return run_loaded(parsed, data, None, resume=False, progress=progress, scores_collapse=True)
 
 
 def plan(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> SweepPlan:
