@@ -5,6 +5,7 @@ Each check scores a sample of the training rows, with log Z from `tracking.py`. 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Role, Units
 from pgmbm.train.calibration import calibrate
-from pgmbm.train.history import DataMatch
+from pgmbm.train.history import DataMatch, Epoch
 from pgmbm.train.learner import Learner
 from pgmbm.train.objective import Job
 from pgmbm.train.tracking import Population, Tracker, evenly_drawn
@@ -53,9 +54,10 @@ class Checks:
         objective, units = job.options.objective(), job.model.units
         self._effort = effort = _RECOVERING if objective.recovers else _WATCHING
         #: How many there are in a round. A short run has fewer, as each has a cost of its own.
-        self.count = job.options.checks
-        if self.count is None:
-            self.count = int(np.clip(job.n_steps // _STEPS_PER_CHECK, 1, effort.checks))
+        usual = int(np.clip(job.n_steps // _STEPS_PER_CHECK, 1, effort.checks))
+        self.count = usual if job.options.checks is None else job.options.checks
+        #: The share of `seconds` that is left for training, since the last check follows it.
+        self.time_share = 1 / (1 + effort.at_end * bool(self.count))
         #: How many nats a row a run must lose to have fallen far.
         self.margin = max(1.0, 0.1 * np.count_nonzero(units.role == Role.VISIBLE))
         self.best: Best | None = None
@@ -65,17 +67,17 @@ class Checks:
         self._final: Population | None = None
         self._rows, self._weights = _sample(job, row_weights, effort.rows * bool(self.count))
 
-    def is_due(self, epoch: int, epochs: int) -> bool:
-        """After this epoch of a round, counted from 1."""
-        return epoch * (self.count or 0) // epochs > (epoch - 1) * (self.count or 0) // epochs
+    def is_due(self, before: float, now: float) -> bool:
+        """After an epoch that took the run from one fraction of its length to another."""
+        return int(now * self.count + 1e-9) > int(before * self.count + 1e-9)
 
     def start_again(self) -> None:
         """For weights that do not continue the last ones."""
         self._followers = {}
 
-    def score(self, learner: Learner, number: int, *, is_last: bool = False) -> Score:
-        """After the epoch of this `number`, which seeds it, so that a resumed run draws alike."""
-        job, effort = learner.job, self._effort
+    def score(self, learner: Learner, epochs: Sequence[Epoch], *, is_last: bool = False) -> Score:
+        """After these epochs. Their number seeds it, so that a resumed run draws alike."""
+        job, effort, number = learner.job, self._effort, len(epochs)
         if self._tracked is None or self._tracked[0] is not learner:
             rows = self._rows, self._weights, effort.clusters
             self._tracked = learner, Tracker(job, learner.objective, *rows)
@@ -84,8 +86,11 @@ class Checks:
         if len(job.model.units.inputs):
             return Score(*tracker.mean_log_weight(learner.parameters()))
         sweeps = max(job.batch_size, job.options.chains or 0) * (2 + job.options.curves().k(1, 0.5))
-        work = (learner.n_steps if is_last else job.n_steps) * sweeps * tracker.kernels.plan.cost
-        along = work * effort.along / (self.count or 1)
+        step = sweeps * tracker.kernels.plan.cost
+        checked = next((e.number for e in reversed(epochs) if e.log_z is not None), 0)
+        steps = min((number - checked) * job.steps_per_epoch, learner.n_steps)
+        along = effort.along * step * (steps or min(job.n_steps, _STEPS_PER_CHECK))
+        work = step * learner.n_steps
         if not job.options.objective().recovers or not number:
             at_end = work * effort.at_end if is_last else None
             population = self._watched(tracker, learner.parameters(), along, at_end)

@@ -126,6 +126,7 @@ class Loop:
         self._restructure()
         if self.checks.count and self.checks.best is None:
             self.checks.note(self.learner, len(self.epochs), self._first_score())
+        before = self._progress()
         self._in_round += 1
         began, n_steps = time.perf_counter(), self.learner.n_steps
         try:
@@ -139,9 +140,13 @@ class Loop:
             self.epochs.append(Epoch(len(self.epochs) + 1, seconds, rate, momentum, k, *found))
             self._back_up()
         else:
-            self._check()
+            self._check(before)
         self._validate()
         report(self._rows_done(self._in_round), self._status(len(self.epochs)))
+
+    def _progress(self) -> float:
+        """The fraction of the round that whole epochs or the clock have used."""
+        return max(self._in_round / self._options.n_epochs, self._seconds_used())
 
     def _rows_done(self, epochs: int) -> int:
         return (self._round * self._options.n_epochs + epochs) * len(self._row_weights)
@@ -178,22 +183,22 @@ class Loop:
         """An exact objective has no checks of its own to pay for: its epochs bring their scores."""
         if self.learner.objective.is_exact:
             return Score(-math.inf, 0.0)
-        return self.checks.score(self.learner, 0)
+        return self.checks.score(self.learner, self.epochs)
 
-    def _check(self) -> None:
+    def _check(self, before: float) -> None:
         checks, last, epochs = self.checks, self.epochs[-1], self._options.n_epochs
         is_last = bool(self.ending or self._ending or self._in_round == epochs)
         # Patience may keep any weights that are validated, so they must be calibrated first.
         may_be_kept = self._recovers and self._options.patience and self._is_validated()
         if not checks.count or not (
-            is_last or may_be_kept or checks.is_due(self._in_round, epochs)
+            is_last or may_be_kept or checks.is_due(before, self._progress())
         ):
             return
         if self.learner.objective.is_exact:
             if last.log_likelihood is not None:
                 checks.note(self.learner, last.number, Score(last.log_likelihood, 0.0))
             return
-        score = checks.score(self.learner, last.number, is_last=is_last)
+        score = checks.score(self.learner, self.epochs, is_last=is_last)
         self.epochs[-1] = replace(
             last, log_likelihood=score.value, log_likelihood_stderr=score.stderr, log_z=score.log_z
         )
@@ -242,7 +247,9 @@ class Loop:
         """As a fraction of those allowed."""
         if self._options.seconds is None:
             return 0.0
-        return (time.perf_counter() - self._began) / self._options.seconds
+        return (time.perf_counter() - self._began) / (
+            self._options.seconds * self.checks.time_share
+        )
 
     def _done(self, step: int) -> float:
         """How far schedules have come: by steps, or by the clock where that is further."""

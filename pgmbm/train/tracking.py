@@ -32,6 +32,7 @@ _FEWEST_STEPS, _MOST_STEPS, _STEPS_FOR_ROWS = 8, 4000, 30
 _MOST_ENUMERATED = 24
 #: The seconds of an exact sum that count as a unit of `Plan.cost`, and those that count as none.
 _PACE, _INSTANT = 1e-10, 0.01
+_MOST_SECONDS = 5.0
 
 
 class Population(NamedTuple):
@@ -80,7 +81,7 @@ class Tracker:
         self._start, self._n_clusters = neutral_start(units), n_clusters
         self._has_missing = bool(len(objective.incomplete) or count_missing(rows).any())
         self._centres: Array | None = None
-        self._engines: dict[float, exact.Engine | None] = {}
+        self._engines: dict[str, exact.Engine | None] = {}
 
     def begin(self, rng: np.random.Generator) -> None:
         """Start a check that owes nothing to earlier ones."""
@@ -140,9 +141,11 @@ class Tracker:
     def exactly(self, parameters: Array, work: float, *, sampled: bool) -> Population | None:
         """None if that is more work. Unless it is to be `sampled`, it has log Z and no chains."""
         seconds = _INSTANT + work * _PACE / (3 if sampled else 1)
-        if seconds not in self._engines:
-            self._engines[seconds] = self._engine(seconds)
-        if (engine := self._engines[seconds]) is None:
+        # A short sum is not worth compiling kernels for.
+        backend = backends.REFERENCE if seconds < 10 * _INSTANT else self.kernels.name
+        if backend not in self._engines:
+            self._engines[backend] = self._engine(backend)
+        if (engine := self._engines[backend]) is None or engine.cost.seconds > seconds:
             return None
         log_z = exact.log_partition(engine, parameters, _NO_ROW)
         if not sampled:
@@ -150,13 +153,11 @@ class Tracker:
         states = exact.sample(engine, parameters, _NO_ROW, _EXACT_SAMPLES, self.rng)[0]
         return Population(self._chains_in(states), log_z.repeat(len(states)), is_exact=True)
 
-    def _engine(self, seconds: float) -> exact.Engine | None:
+    def _engine(self, backend: str) -> exact.Engine | None:
         plan, budget = self.kernels.plan, self._runtime.budget
         if len(plan.free) - max(map(len, plan.colours)) > _MOST_ENUMERATED:
             return None
-        # A short sum is not worth compiling kernels for.
-        backend = backends.REFERENCE if seconds < 10 * _INSTANT else self.kernels.name
-        budget = replace(budget, seconds=min(seconds, budget.seconds))
+        budget = replace(budget, seconds=min(_MOST_SECONDS, budget.seconds))
         runtime = replace(self._runtime, backend=backend, budget=budget, executor=None)
         try:
             return runtime.engine(self.model, self.units.inputs, 1)

@@ -25,7 +25,7 @@ from pgmbm.spec.data import SPLITS, load_data
 from pgmbm.spec.measures import Metrics
 from pgmbm.spec.outputs import file_digest, named_files, settings, without_new_defaults
 from pgmbm.spec.parse import Parsed, SpecSource, anchored, folder_of, parse, parse_document
-from pgmbm.spec.run import Result, untrained_model
+from pgmbm.spec.run import Result, run_loaded, untrained_model
 from pgmbm.spec.schema import Axis, Spec, Sweep, WeightsOf, without_ignored_effort
 from pgmbm.tables.datasets import load_dataset
 from pgmbm.train.options import with_ignored_reset
