@@ -50,7 +50,7 @@ def compile(
     Parameters
     ----------
     model
-        Its weights must be numbers once the passes have run.
+        Symbols in its weights are learnt by `fit`, which must then come before any query.
     passes
         Applied in order.
     data, rng
@@ -75,7 +75,6 @@ def compile(
         raise InvalidValueError(f"compile takes a Model, not {type(model).__name__}")
     runtime = Runtime(backend, threads, Budget() if budget is None else budget, executor)
     model = queries.after_passes(model, passes, data, rng)
-    require_numeric(model)
     return Program(model, runtime)
 
 
@@ -378,6 +377,35 @@ class Program:
         return queries.log_prob(query, X).announced()
 
     @_query
+    def free_energy(
+        self,
+        X: Any,
+        *,
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+    ) -> Estimate[Array]:
+        """The (rows,) values of -log sum_h exp(-E(x, h) / T): -`log_prob`, less log Z.
+
+        Lower is likelier. It needs no log Z, so it is exact whenever the hidden units and missing
+        values of a row can be summed out, as in any RBM. Otherwise those sums are estimated.
+
+        Parameters
+        ----------
+        X
+            (rows, observed units).
+
+        Examples
+        --------
+        >>> import pgmbm
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 2.0, "a": -0.5}))
+        >>> program.free_energy([[1, 1], [1, 0]]).value
+        array([-1.5,  0.5])
+        """
+        query = self._ask(Question.LOG_PROB, "auto", Effort(), temperature, rng, executor)
+        return queries.free_energy(query, X).announced()
+
+    @_query
     def log_likelihood(
         self,
         X: Any,
@@ -544,6 +572,7 @@ class Program:
         """
         effort = Effort(chains, sweeps, burn_in, thin, target_error)
         runtime, given = self._on(executor), self._given(evidence)
+        require_numeric(self._model)
         curves = thermodynamics(self._model, runtime, method, effort, rng, temperatures, given)
         curves.energy.announced()
         return curves
@@ -660,6 +689,7 @@ class Program:
         >>> program.cost().seconds < 1
         True
         """
+        require_numeric(self._model)
         clamped, _ = given(self._model, self._given(evidence))
         return self._runtime.engine(self._model, clamped, 1).cost
 
@@ -910,6 +940,7 @@ class Program:
         rng: Seed,
         executor: "Executor | None",
     ) -> Query:
+        require_numeric(self._model)
         return ask(self._model, self._on(executor), question, method, effort, temperature, rng)
 
     def _on(self, executor: "Executor | None") -> Runtime:

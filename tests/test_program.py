@@ -203,7 +203,7 @@ def test_a_decimated_model_warns_at_another_temperature():
         (lambda p: p.sample(1, rng="x"), "seed"),
         (lambda p: p.anneal(read=1), "did you mean 'reads'"),
         (lambda p: pgmbm.compile(p.model, backend="fortran"), "unknown backend"),
-        (lambda p: spins({("a",): sympy.Symbol("J")}), "unbound symbols"),
+        (lambda p: spins({("a",): sympy.Symbol("J")}).log_partition(), "unbound symbols"),
     ],
 )
 def test_mistakes_name_their_cause(call, message):

@@ -70,6 +70,14 @@ def mean_of(rows: Estimate[Array]) -> Estimate[float]:
     return found.within(*(b if b is None else float(b.mean()) for b in (rows.lower, rows.upper)))
 
 
+def log_weight(query: Query, data: Any) -> Estimate[Array]:
+    """Each row's log-probability plus log Z."""
+    rows = streamed_rows(query.model.units, data, missing=True)
+    if not len(rows):
+        return estimate(np.zeros(0), np.zeros(0), "exact")
+    return _row_sums(query.preferring_exact(), rows, "the rows' weights", query.method.for_rows)
+
+
 def log_prob(query: Query, data: Any) -> Estimate[Array]:
     units = query.model.units
     rows = streamed_rows(units, data, missing=True)

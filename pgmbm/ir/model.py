@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.ir import expressions, graphs, printer, terms
+from pgmbm.ir import expressions, graphs, printer, terms, ties
 from pgmbm.ir.arguments import Array, mapping, positive, whole
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError, one_of
@@ -60,6 +60,8 @@ class Notes:
     objective: tuple[str, float, float] | None = None
     #: For a model of a table's own columns: how their labels and scales become units' values.
     encoding: Opaque | None = None
+    #: Which weights training moves together, as functions of a few symbols.
+    ties: ties.Ties | None = None
 
     def by_slot(self, change: Callable[[Array], Array]) -> Notes:
         """With `change` made to each note that has a row for each slot."""
@@ -227,6 +229,28 @@ class Model:
         """The names of the symbols that `substitute` has yet to bind."""
         weights = [group.weights for group in self.factor_groups]
         return expressions.symbol_names([np.asarray(self.offset), *weights])
+
+    @property
+    def tied(self) -> dict[str, float]:
+        """{symbol: value} behind the tied weights: as `fit` learnt it, or a pass tied it."""
+        found = ties.current(self)
+        return {} if found is None else dict(zip(found.names, found.values.tolist(), strict=True))
+
+    def untied(self) -> Model:
+        """The same model, in which every weight learns on its own.
+
+        Returns
+        -------
+        Model
+
+        Examples
+        --------
+        >>> from pgmbm import Model, passes
+        >>> chain = Model.from_terms({(0, 1): 1.0, (1, 2): 2.0})
+        >>> passes.TieTranslations(shape=[3]).apply(chain).untied().tied
+        {}
+        """
+        return replace(self, notes=replace(self.notes, ties=None))
 
     @property
     def tables(self) -> dict[Scope, Array]:
@@ -502,7 +526,7 @@ def require_numeric(model: Model) -> None:
     if names := model.symbols:
         raise InvalidValueError(
             f"the model has unbound symbols ({', '.join(names)}); give them values with "
-            f"substitute, or --param {names[0]}=1"
+            f"substitute or --param {names[0]}=1, or learn them with fit"
         )
 
 

@@ -12,6 +12,7 @@ from pgmbm.passes.registry import register
 from pgmbm.passes.stack import Stack
 from pgmbm.passes.topology import AllFactors, Dense
 from pgmbm.passes.tractable import Tractable
+from pgmbm.passes.translations import TieTranslations
 from pgmbm.passes.xbm import XBM, FixProb
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Prune",
     "ReceptiveFields",
     "Stack",
+    "TieTranslations",
     "ToBinary",
     "ToProducts",
     "ToSpin",

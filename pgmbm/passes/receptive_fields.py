@@ -16,7 +16,9 @@ from pgmbm.passes.topology import Layered
 
 @dataclass(frozen=True, kw_only=True)
 class ReceptiveFields(Layered):
-    """Join each hidden unit to one window of an image or a series. Windows share no weights.
+    """Join each hidden unit to one window of an image or a series.
+
+    Windows share no weights, unless `TieTranslations` follows.
 
     Parameters
     ----------
@@ -46,10 +48,10 @@ class ReceptiveFields(Layered):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "shape", _lengths("shape", self.shape))
+        object.__setattr__(self, "shape", lengths("shape", self.shape))
         positive("link_radius", self.link_radius, or_zero=True)
         if np.iterable(self.size):
-            object.__setattr__(self, "size", size := _lengths("size", self.size))
+            object.__setattr__(self, "size", size := lengths("size", self.size))
             if len(size) != len(self.shape):
                 raise InvalidValueError(f"size {size} needs a length for each axis of {self.shape}")
         else:
@@ -75,7 +77,7 @@ class ReceptiveFields(Layered):
         return self.join_layers(model, np.concatenate([edges, links]), features, rng)
 
 
-def _lengths(name: str, value: Any) -> list[int]:
+def lengths(name: str, value: Any) -> list[int]:
     if isinstance(value, str) or not np.iterable(value) or not 0 < len(value := list(value)) <= 32:
         raise InvalidValueError(
             f"{name} must be a list of lengths, such as [28, 28], not {value!r}"
@@ -83,9 +85,9 @@ def _lengths(name: str, value: Any) -> list[int]:
     return [whole(f"each length of {name}", length) for length in value]
 
 
-def _grid(lengths: Array) -> Array:
+def _grid(shape: Array) -> Array:
     """Every place of an array of this shape, (places, axes), row by row."""
-    return np.indices(lengths.tolist()).reshape(len(lengths), -1).T
+    return np.indices(shape.tolist()).reshape(len(shape), -1).T
 
 
 def _corners(shape: Array, size: Array, count: int, rng: np.random.Generator) -> Array:

@@ -17,6 +17,7 @@ from pgmbm.passes.receptive_fields import ReceptiveFields
 from pgmbm.passes.stack import Stack
 from pgmbm.passes.topology import AllFactors, Dense
 from pgmbm.passes.tractable import Tractable
+from pgmbm.passes.translations import TieTranslations
 from pgmbm.passes.xbm import XBM, FixProb
 
 PASSES: dict[str, type] = {
@@ -25,6 +26,7 @@ PASSES: dict[str, type] = {
     "fixprob": FixProb,
     "neighborhoods": Neighborhoods,
     "receptive_fields": ReceptiveFields,
+    "tie_translations": TieTranslations,
     "graph": Graph,
     "all_factors": AllFactors,
     "tractable": Tractable,

@@ -158,7 +158,13 @@ class _Report:
             kept = self.history.best_epoch
             caption = f"The weights are those of epoch {kept:,} of {len(self.history):,}."
             if all(e.log_likelihood is e.valid_log_likelihood is None for e in self.history):
-                caption += " No likelihood was measured on the way; validate_every asks for one."
+                caption += " No likelihood was measured on the way; checks asks for one."
+            if (match := self.history.match) and match.means and match.pairs:
+                caption += (
+                    f" Between draws and training rows, means correlate at {match.means:.3f} and "
+                    f"pairs at {match.pairs:.3f}; along the leading principal axis they lie "
+                    f"{match.components[0]:.2f} deviations apart."
+                )
             yield figure(plot_learning_curve(self.history), caption)
         if self.log_z is not None and self.log_z.log_weights is not None:
             yield figure(

@@ -184,8 +184,7 @@ def _streams(parsed: Parsed) -> list[np.random.Generator]:
 
 
 def _check_model(parsed: Parsed, model: Model) -> None:
-    trains = parsed.spec.train is not None
-    if (trains or parsed.spec.evaluate) and (names := model.symbols):
+    if parsed.spec.train is None and parsed.spec.evaluate and (names := model.symbols):
         with parsed.at("model"):
             raise InvalidValueError(
                 f"it has unbound symbols ({', '.join(names)}); give them values under "

@@ -42,6 +42,13 @@ def log_prob(query: Query, data: Any) -> Estimate[Array]:
     return found.shifted(log_factor_of(rows))
 
 
+def free_energy(query: Query, data: Any) -> Estimate[Array]:
+    rows = unit_rows(query.model, data)
+    found, gain = likelihood.log_weight(query, values_of(rows)), log_factor_of(rows)
+    lower, upper = (b if b is None else -b - gain for b in (found.upper, found.lower))
+    return replace(found, value=-found.value - gain, lower=lower, upper=upper)
+
+
 def marginals(query: Query, evidence: Any) -> Estimate[dict[Label, Any]]:
     """A column's marginal is a Series that is indexed by its labels."""
     found = expectations.marginals(query, encode_evidence(query.model, evidence).values)

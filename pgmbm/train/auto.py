@@ -86,12 +86,12 @@ def _has_visible_biases(model: Model) -> bool:
 
 
 def _for_gaussians(model: Model) -> dict[str, Any]:
-    """Sigmas that were set by hand, or weights that are frozen, fix the scale of the columns."""
+    """Sigmas that were set by hand, or frozen or tied weights, fix the scale of the columns."""
     units = model.units
     is_column = units.is_real & (units.role == Role.VISIBLE)
     is_set = model.notes.base_rates is None and (units.sigma[is_column] != 1).any()
     is_frozen = any(group.frozen.any() for group in model.products.values())
-    is_free = bool(is_column.any() and not is_set and not is_frozen)
+    is_free = bool(is_column.any() and not (is_set or is_frozen or model.notes.ties))
     is_coupled = np.isin(units.owners(model.factors(2)[0]), units.gaussians).all(axis=1).any()
     return {
         "sigma": "learn" if is_free else "fixed",

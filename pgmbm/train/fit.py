@@ -13,6 +13,7 @@ from pgmbm import backends
 from pgmbm.infer.cluster import Crew
 from pgmbm.infer.cluster.shards import unloaded
 from pgmbm.infer.runtime import Runtime
+from pgmbm.ir import ties
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import CollapseError, InvalidValueError, one_of, warn
@@ -49,7 +50,11 @@ def train(
 
     The log factors are what each row's log-probability gains in the scale of the user's table.
     """
-    preparation.require_trainable(model)
+    preparation.require_trainable(model := ties.ready_to_learn(model))
+    if model.notes.ties is not None:
+        for name in ("prune", "rewire", "standardize", "weight_bound", "bias_bound"):
+            if getattr(options, name):
+                raise InvalidValueError(f"{name} would undo the ties between weights; leave it out")
     if valid is None and (options.patience or options.validate_every):
         raise InvalidValueError("patience and validate_every need validation rows: give valid")
     if one_of("value of resume", resume, (False, True)) and checkpoint is None:

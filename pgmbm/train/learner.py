@@ -12,6 +12,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import DivergenceError, InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import with_parameters
+from pgmbm.ir.ties import with_values
 from pgmbm.ir.verify import check_normalisable
 from pgmbm.train.objective import Batch, Gradient, Job, Objective
 from pgmbm.train.optimisers import OPTIMISERS
@@ -129,7 +130,7 @@ class Learner:
         largest = float(np.maximum(values.max(), -values.min())) if len(values) else 0.0
         if not largest < self._limit:
             cause = f"a parameter reached {largest:.3g}"
-        elif self.map.n_gaussians and np.abs(values[model.n_parameters :]).max() > 40:
+        elif self.map.n_gaussians and np.abs(self.map.log_sigmas()).max() > 40:
             cause = "a sigma left the range of float32"
         elif self.map.n_gaussians and with_z:
             try:
@@ -147,16 +148,22 @@ class Learner:
 
     def parameters(self, *, averaged: bool = True) -> Array:
         """A copy, on the host."""
-        values = self._average if averaged and self._average is not None else self.map.values
-        return np.array(self._arrays.get(self.map.parameters(values)))
+        return np.array(self._arrays.get(self.map.parameters(self._values(averaged))))
+
+    def _values(self, averaged: bool) -> Array:
+        return self._average if averaged and self._average is not None else self.map.values
 
     def model(self, *, averaged: bool = True) -> Model:
-        return with_parameters(self.job.model, self.parameters(averaged=averaged))
+        model, tying = (
+            with_parameters(self.job.model, self.parameters(averaged=averaged)),
+            self.map.tying,
+        )
+        return model if tying is None else with_values(model, tying.symbols(self._values(averaged)))
 
     def direction(self, gradient: Array) -> tuple[Array, Array]:
         """The move of the values along a gradient, and on the host that of the parameters.
 
-        Sigmas stay as they are, so the one is linear in the other.
+        Sigmas and symbols stay as they are, so the one is linear in the other.
         """
         values, put = self.map.values, self._arrays.put
         move = self.map.gradient(values, put(gradient.astype(np.float32))).astype(np.float32)

@@ -1,8 +1,10 @@
 """The map from the free parameters, which an optimiser moves, to a model's parameters.
 
-It is the identity, except around Gaussian units. There the free parameters are the
-(a, w, log sigma) of Mocanu et al.: a bias is a / sigma^2, and any other weight is w over the
-sigma of each Gaussian that it joins. Objectives and kernels see only the model's parameters.
+It is the identity, except for ties and around Gaussian units. The symbols of tied weights follow
+all other values, and those weights keep only their constant parts. Around Gaussian units the free
+parameters are the (a, w, log sigma) of Mocanu et al.: a bias is a / sigma^2, and any other weight
+is w over the sigma of each Gaussian that it joins. Objectives and kernels see only the model's
+parameters.
 """
 
 import numpy as np
@@ -13,6 +15,7 @@ from pgmbm.backends.blas_threads import blas_threads
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, split
+from pgmbm.ir.ties import positions, tied_positions
 from pgmbm.lower.layout import Block, find_blocks
 from pgmbm.train.options import Training
 
@@ -32,7 +35,8 @@ class ParameterMap:
         self.arrays, put = arrays, arrays.put
         natural = parameters(model)
         self.n_gaussians = len(model.units.gaussians)
-        self._sigmas = slice(model.n_parameters, None)
+        self._sigmas = slice(model.n_parameters, len(natural))
+        self._own = slice(len(natural))
         self._forbidden = put(np.flatnonzero(natural == -np.inf))
 
         is_fixed = natural == -np.inf
@@ -40,8 +44,10 @@ class ParameterMap:
         for part, group in zip(parts, model.factor_groups, strict=True):
             part[group.frozen] = True
         squares[:] = (deviations == 0) | (options.sigma != "learn")
+        self.tying = None if model.notes.ties is None else Tying(model, options, arrays)
+        is_fixed[tied_positions(model)] = True
         self.fixed = put(np.flatnonzero(is_fixed))
-        powers = _powers(model)
+        powers = _powers(model, is_fixed)
         self._powers = arrays.sparse(powers) if self.n_gaussians else None
         self._first_squares = put(natural[self._sigmas])
 
@@ -59,6 +65,9 @@ class ParameterMap:
                 if group.order == 1:
                     part[:] = options.bias_decay
         decay[is_fixed] = 0
+        if self.tying is not None:
+            values = np.append(values - arrays.get(self.tying.weights()), self.tying.first_values)
+            decay = np.append(decay, self.tying.decay)
         self.values, self.decay = put(values), put(decay)
 
         self._coupling_bound = options.coupling_bound
@@ -69,14 +78,14 @@ class ParameterMap:
         self.bounds_weights = bool(options.weight_bound or options.coupling_bound)
         self._bounds = None
         if options.sigma == "learn" or options.weight_bound or options.bias_bound:
-            upper = np.full(len(natural), np.inf)
+            upper = np.full(len(values), np.inf)
             for part, group in zip(split(model, upper)[0], model.factor_groups, strict=True):
                 part[:] = (
                     options.weight_bound if group.order > 1 else options.bias_bound
                 ) or np.inf
             lower = -upper
             lower[self._sigmas] = log_deviations + np.log(SIGMA_FLOOR)
-            lower[is_fixed], upper[is_fixed] = -np.inf, np.inf
+            lower[self._own][is_fixed], upper[self._own][is_fixed] = -np.inf, np.inf
             self._bounds = put(lower), put(upper)
         self.project(self.values)
 
@@ -84,6 +93,9 @@ class ParameterMap:
     def is_identity(self) -> bool:
         """Whether the values are the parameters themselves, all of them free to go anywhere."""
         return not (self.n_gaussians or len(self.fixed) or self._bounds)
+
+    def log_sigmas(self) -> Array:
+        return self.values[self._sigmas]
 
     def project(self, values: Array) -> None:
         """In place, onto the bounds."""
@@ -122,15 +134,17 @@ class ParameterMap:
     def scales(self, values: Array) -> Array:
         """What each value but a sigma is multiplied by to give its parameter."""
         if self._powers is None:
-            return np.ones_like(values)
+            return np.ones_like(values[self._own])
         return np.exp(-(self._powers @ values[self._sigmas]))
 
     def parameters(self, values: Array) -> Array:
         """The model's parameter vector at these values."""
-        if not self.n_gaussians and not len(self._forbidden):
+        if not (self.n_gaussians or len(self._forbidden) or self.tying):
             return values
         log_sigma = values[self._sigmas]
-        natural = values * self.scales(values)
+        natural = values[self._own] * self.scales(values)
+        if self.tying is not None:
+            natural += self.tying.weights(values)
         natural[self._sigmas] = self._first_squares * np.exp(
             2 * (self._first_log_sigma - log_sigma)
         )
@@ -140,16 +154,53 @@ class ParameterMap:
     def gradient(self, values: Array, natural_gradient: Array) -> Array:
         """The chain rule through `parameters`. Its argument may be overwritten."""
         gradient = natural_gradient
+        of_symbols = self.tying and self.tying.gradient(values, natural_gradient)
         if self._powers is not None:
             log_sigma = values[self._sigmas]
             gradient = natural_gradient * self.scales(values)
-            through_weights = self._powers.T @ (values * gradient)
+            through_weights = self._powers.T @ (values[self._own] * gradient)
             gradient[self._sigmas] = (
                 gradient[self._sigmas] * np.exp(-2 * log_sigma) - through_weights
             )
         if len(self.fixed):
             gradient[self.fixed] = 0
-        return gradient
+        return gradient if of_symbols is None else np.concatenate([gradient, of_symbols])
+
+
+class Tying:
+    """The part of the parameters that comes from symbols, whose values end the map's."""
+
+    def __init__(self, model: Model, options: Training, arrays: Arrays) -> None:
+        assert model.notes.ties is not None
+        self._ties = ties = model.notes.ties
+        at, self._arrays = positions(model, ties), arrays
+        entries = ties.coefficient[at >= 0], (at[at >= 0], ties.term[at >= 0])
+        matrix = csr_array(entries, shape=(len(parameters(model)), ties.n_terms))
+        self._matrix = arrays.sparse(matrix)
+        # How many weights each symbol stands for. It has the decay of them all.
+        counts = (matrix**2).sum(axis=0)
+        if ties.terms is not None:
+            own = [{symbol.name for symbol in term.free_symbols} for term in ties.terms]
+            counts = np.array([counts @ [name in names for names in own] for name in ties.names])
+        # In these units a plain step follows the mean of their gradients, and not the sum.
+        is_plain = options.optimizer in ("momentum", "lbfgs")
+        self._unit = np.sqrt(np.where(is_plain & (counts > 0), counts, 1))
+        self.first_values = ties.values * self._unit
+        self.decay = ((options.weight_decay or 0) * counts / self._unit**2).astype(np.float32)
+
+    def symbols(self, values: Array) -> Array:
+        """On the host."""
+        return self._arrays.get(values[-len(self._unit) :]) / self._unit
+
+    def weights(self, values: Array | None = None) -> Array:
+        """By default at the first values."""
+        symbols = self._ties.values if values is None else self.symbols(values)
+        return self._matrix @ self._arrays.put(self._ties.terms_at(symbols))
+
+    def gradient(self, values: Array, natural_gradient: Array) -> Array:
+        by_term = self._arrays.get(self._matrix.T @ natural_gradient.astype(float))
+        found = self._ties.chained(self.symbols(values), by_term) / self._unit
+        return self._arrays.put(found.astype(natural_gradient.dtype))
 
 
 def _couplings(model: Model, is_fixed: Array) -> tuple[Array, Array]:
@@ -162,10 +213,10 @@ def _couplings(model: Model, is_fixed: Array) -> tuple[Array, Array]:
     return first + chosen, np.unique(pairs[chosen], return_inverse=True)[1].reshape(-1, 2)
 
 
-def _powers(model: Model) -> csr_array:
+def _powers(model: Model, is_fixed: Array) -> csr_array:
     """(parameters, Gaussians): the power of each sigma that a stored weight is divided by.
 
-    A frozen weight is frozen as it is stored, so it has none.
+    A frozen or tied weight is so as it is stored, and has none.
     """
     units = model.units
     size = model.n_parameters + len(units.gaussians)
@@ -173,7 +224,8 @@ def _powers(model: Model) -> csr_array:
     column[units.first_slot[units.gaussians]] = np.arange(len(units.gaussians))
     matrix, first = csr_array((size, len(units.gaussians))), 0
     for group in model.products.values() if len(units.gaussians) else ():
-        factor, place = np.nonzero((column[group.index] >= 0) & ~group.frozen[:, None])
+        is_free = ~is_fixed[first : first + len(group), None]
+        factor, place = np.nonzero((column[group.index] >= 0) & is_free)
         powers = np.full(len(factor), 2.0 if group.order == 1 else 1.0)
         entries = (first + factor, column[group.index[factor, place]])
         matrix += csr_array((powers, entries), shape=matrix.shape)

@@ -14,6 +14,7 @@ from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.parameters import parameters, split, with_parameters
 from pgmbm.ir.rows import Rows, chunks, columns_of, mapped, row_chunks, take
+from pgmbm.ir.ties import tied_positions
 from pgmbm.ir.units import Role, Units
 
 
@@ -107,6 +108,13 @@ def with_data_biases(model: Model, n_rows: int) -> Model:
     if (biases := model.products.get(1)) is not None:
         found = fields[biases.index[:, 0]]
         vector[: len(biases)] = np.where(np.isnan(found) | biases.frozen, biases.weights, found)
+    return _with_untied(model, vector)
+
+
+def _with_untied(model: Model, vector: Array) -> Model:
+    """These parameters, but for the tied ones."""
+    at = tied_positions(model)
+    vector[at] = parameters(model)[at]
     return with_parameters(model, vector)
 
 
@@ -133,7 +141,7 @@ def break_symmetry(model: Model, rng: np.random.Generator) -> Model:
             members = scope[chosen]
             scale = 0.3 / np.sqrt(degree[members].max(axis=1)) / units.sigma[members].prod(axis=1)
             part[chosen] = (rng.standard_normal(part[chosen].shape).T * scale).T
-    return with_parameters(model, vector)
+    return _with_untied(model, vector)
 
 
 class Scaling(NamedTuple):

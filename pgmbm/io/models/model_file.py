@@ -12,9 +12,10 @@ from pgmbm.io.documents import from_json
 from pgmbm.io.files import read_bytes, replacing
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, PgmbmError
-from pgmbm.ir.expressions import as_weights
+from pgmbm.ir.expressions import as_weights, symbol_names
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, Notes, Stored
+from pgmbm.ir.ties import Ties
 from pgmbm.ir.units import Group, Units, as_label
 from pgmbm.ir.verify import verify
 
@@ -27,6 +28,13 @@ _UNIT_COLUMNS: dict[str, type] = {
     "sigma": np.float64,
     "group": np.int64,
     "position": np.int64,
+}
+_TIE_COLUMNS: dict[str, type] = {
+    "values": np.float64,
+    "key": np.uint64,
+    "weight": np.float64,
+    "term": np.int64,
+    "coefficient": np.float64,
 }
 _CONTENT_FAULTS = (PgmbmError, ValueError, TypeError, LookupError, OverflowError, MemoryError)
 
@@ -65,6 +73,8 @@ def to_arrays(model: Model) -> dict[str, Array]:
         arrays["base_rates"] = np.asarray(notes.base_rates, np.float64)
     if notes.modes is not None:
         arrays["modes"] = np.asarray(notes.modes, np.float64)
+    if (ties := notes.ties) is not None:
+        arrays |= {f"ties.{n}": np.asarray(getattr(ties, n), t) for n, t in _TIE_COLUMNS.items()}
     header = {
         "pgmbm": "model",
         "format": FORMAT,
@@ -78,6 +88,9 @@ def to_arrays(model: Model) -> dict[str, Array]:
         "modes": notes.modes is not None,
         "encoding": notes.encoding and notes.encoding.to_data(),
     }
+    if ties is not None:
+        terms = ties.terms and _encode(np.array(ties.terms, object))
+        header["ties"] = {"names": ties.names, "terms": terms}
     text = json.dumps(header, default=lambda scalar: scalar.item())
     arrays["header"] = np.frombuffer(text.encode(), np.uint8)
     return arrays
@@ -215,7 +228,19 @@ def _read_notes(header: dict[str, Any], archive: Mapping[str, Any]) -> Notes:
         modes=_array(archive, "modes", np.float64, 2) if header.get("modes") else None,
         objective=objective,
         encoding=None if header.get("encoding") is None else Stored(header["encoding"]),
+        ties=_read_ties(header["ties"], archive) if header.get("ties") else None,
     )
+
+
+def _read_ties(entry: dict[str, Any], archive: Mapping[str, Any]) -> Ties:
+    values, *columns = (_array(archive, f"ties.{n}", t, 1) for n, t in _TIE_COLUMNS.items())
+    names, terms = tuple(map(str, entry["names"])), entry["terms"] and _decode(entry["terms"])
+    ties = Ties(names, values, None if terms is None else tuple(terms), *columns)
+    fits = len(values) == len(names) and len(set(map(len, columns))) == 1
+    fits &= bool(np.isfinite(values).all() and np.isfinite(ties.coefficient).all())
+    fits &= terms is None or (terms.dtype == object and set(symbol_names([terms])) <= set(names))
+    _require(fits and ((ties.term >= 0) & (ties.term < ties.n_terms)).all(), "the ties do not fit")
+    return ties
 
 
 def _read_units(header: dict[str, Any], archive: Mapping[str, Any]) -> Units:

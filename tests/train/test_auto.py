@@ -1,0 +1,199 @@
+"""The default method, and the checks that every run gets."""
+
+import numpy as np
+import pytest
+
+import pgmbm
+from pgmbm import CollapseError, Model, Unit
+from pgmbm.backends.scipy.kernels import ScipyKernels
+from pgmbm.ir.parameters import parameters
+from pgmbm.lower.plan import lower
+from pgmbm.train import auto, jumps, tracking
+from pgmbm.train.options import Training
+
+SHARES = np.array([0.6, 0.3, 0.1])
+CENTRES = np.random.default_rng(0).random((3, 48)) < 0.5
+
+
+def clustered(count):
+    rng = np.random.default_rng(1)
+    noise = rng.random((count, CENTRES.shape[1])) < 0.05
+    return (CENTRES[np.repeat(range(3), (count * SHARES).astype(int))] ^ noise).astype(np.uint8)
+
+
+def share_error(program):
+    drawn = program.sample(4000, method="exact", rng=0)
+    nearest = (drawn[:, None] != CENTRES).sum(axis=2).argmin(axis=1)
+    return np.abs(np.bincount(nearest, minlength=3) / len(drawn) - SHARES).max()
+
+
+def machine(n_hidden=6):
+    return pgmbm.compile(pgmbm.rbm(48, n_hidden, rng=0), backend="scipy")
+
+
+@pytest.fixture
+def _no_exact_sums(monkeypatch):
+    monkeypatch.setattr(tracking, "_MOST_ENUMERATED", -1)
+
+
+def test_the_default_gives_clusters_their_shares_where_pcd_does_not():
+    rows, ours, plain = clustered(600), machine(), machine()
+    history = ours.fit(rows, epochs=80, rng=0)
+    plain.fit(rows, method="pcd", epochs=80, checks=0, rng=0)
+    assert share_error(ours) < 0.05 < 0.2 < share_error(plain)
+    assert history[-1].log_likelihood == pytest.approx(ours.log_likelihood(rows).value, abs=1e-3)
+    assert history.match.pairs > 0.95
+    assert history.match.components[0] < 0.15
+
+
+@pytest.mark.usefixtures("_no_exact_sums")
+def test_annealing_alone_calibrates_the_shares_and_tracks_log_z(monkeypatch):
+    """As in a model too large for jumps and for exact sums."""
+    monkeypatch.setattr(jumps, "MOST_HIDDEN", 0)
+    program = machine()
+    last = program.fit(clustered(600), epochs=160, k=3, rng=0)[-1]
+    assert share_error(program) < 0.07
+    assert last.log_likelihood_stderr > 0
+    assert last.log_z == pytest.approx(program.log_partition().value, abs=0.5)
+
+
+def test_jumps_alone_reach_the_hidden_layers_distribution():
+    units = {"c": Unit("categorical", role="hidden", states=3), "s": Unit("spin", role="hidden")}
+    terms = {("s", "v"): 1.0, (pgmbm.State("c", 1), "v"): -2.0, (pgmbm.State("c", 2), "x"): 1.0}
+    model = Model.from_terms(terms, units=units | {"x": Unit("gaussian")})
+    kernels, rng = ScipyKernels(lower(model)), np.random.default_rng(0)
+    chains, batch = kernels.chains(4000, rng), kernels.chains(2, rng)
+    kernels.write(chains, np.arange(2), np.array([[1, -1]]), np.zeros(4000, int))
+    kernels.write(batch, np.arange(2), np.array([[0, 1], [2, -1]]), np.arange(2))
+    jumping, weights = jumps.Jumps(kernels, 4000, rng), parameters(model).astype(np.float32)
+    for _ in range(150):
+        jumping.jump(chains, weights, batch, 2)
+    exact = pgmbm.compile(model).marginals().value
+    expected = [*exact["c"], exact["s"] @ [-1, 1]]
+    assert kernels.read(chains)[:, :4].mean(axis=0) == pytest.approx(expected, abs=0.07)
+
+
+@pytest.mark.parametrize("backend", ["scipy", "cuda"])
+@pytest.mark.parametrize("shape", ["deep", "gaussian", "inputs", "third_order", "missing"])
+def test_the_default_learns_every_shape_and_its_curve_ends_at_the_true_score(shape, backend):
+    hidden, rng = {"h": Unit(role="hidden"), "g": Unit(role="hidden")}, np.random.default_rng(0)
+    units, terms = {
+        "deep": (hidden, {("a", "h"): 4, ("b", "h"): 4, ("c", "g"): 3, ("g", "h"): 2, "h": -5}),
+        "gaussian": (
+            {"a": Unit("gaussian"), "h": hidden["h"]},
+            {("a", "h"): 3, ("b", "h"): 2, "h": -5, "a": 0},
+        ),
+        "inputs": ({"a": Unit(role="input")}, {("a", "b"): 3, ("b", "c"): -3, "b": -1}),
+        "third_order": (dict.fromkeys("abc", Unit("spin")), {("a", "b", "c"): 1.0, "a": 0.5}),
+        "missing": ({}, {("a", "b"): 3, ("b", "c"): -3, "b": -1}),
+    }[shape]
+    true = pgmbm.compile(Model.from_terms(terms, units=units))
+    given = [{"a": 0}, {"a": 1}] if shape == "inputs" else [None, None]
+    rows = np.vstack([true.sample(150, each, rng=rng) for each in given]).astype(float)
+    if shape == "missing":
+        rows[rng.random(rows.shape) < 0.1] = np.nan
+    program = pgmbm.compile(
+        Model.from_terms(dict.fromkeys(terms, 0.0), units=units), backend=backend
+    )
+    before = program.log_likelihood(rows).value
+    last = program.fit(rows, epochs=100 if backend == "scipy" else 5, k=2, rng=0)[-1]
+    after = program.log_likelihood(rows).value
+    assert after > (true.log_likelihood(rows).value - 0.06 if backend == "scipy" else before)
+    assert last.log_likelihood == pytest.approx(after, abs=0.05)
+
+
+def test_given_options_overrule_the_choices():
+    given = {"epochs": 3, "k": 7, "learning_rate": 0.5, "center": False, "weight_decay": 0}
+    chosen = auto.settled(Training(**given), pgmbm.rbm(4, 2, rng=0), 100)
+    assert {name: getattr(chosen, name) for name in given} == given
+    assert chosen.optimizer == "damped_adam"
+
+
+def test_the_default_backs_up_from_a_rate_that_is_far_too_high():
+    rows, program = clustered(300), machine()
+    history = program.fit(rows, epochs=24, checks=12, optimizer="adam", learning_rate=8, rng=0)
+    assert history.backups
+    assert history[-1].learning_rate <= 8 / 2 ** (len(history.backups) - 1)
+    assert program.log_likelihood(rows).value > -30  # independent columns score -26
+
+
+def test_a_resumed_default_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
+    def rate(epoch):
+        if epoch == stop:
+            raise KeyboardInterrupt
+        return 0.05
+
+    rows, whole, broken, stop = clustered(300), machine(), machine(), None
+    options = {"epochs": 6, "checks": 6, "learning_rate": rate, "rng": 0}
+    whole.fit(rows, **options)
+    stop = 4
+    with pytest.raises(KeyboardInterrupt):
+        broken.fit(rows, checkpoint=tmp_path / "run", **options)
+    stop = None
+    broken.fit(rows, checkpoint=tmp_path / "run", resume=True, **options)
+    assert broken.model == whole.model
+
+
+COLLAPSING = {"method": "pcd", "learning_rate": [0.1] * 8 + [30], "epochs": 10, "checks": 5}
+
+
+def test_a_named_method_that_collapses_says_so_and_hands_over_its_weights():
+    rows, program = clustered(300), machine()
+    before = program.model
+    with pytest.raises(CollapseError, match="independent columns") as caught:
+        program.fit(rows, rng=0, **COLLAPSING)
+    assert program.model is before
+    models = caught.value.best, caught.value.last
+    best, last = (pgmbm.compile(model).log_likelihood(rows).value for model in models)
+    assert last < -100 < -35 < best
+    program.fit(rows, rng=0, **COLLAPSING | {"checks": 0})
+    assert program.model == caught.value.last, "checks must change no draw of a named method"
+    machine().fit(rows, rng=0, **COLLAPSING | {"method": "mean_cd"})
+
+
+def test_a_run_keeps_the_collapsed_weights_and_a_sweep_scores_them(tmp_path):
+    np.save(tmp_path / "rows.npy", clustered(300))
+    spec = {
+        "data": {"train": {"path": str(tmp_path / "rows.npy")}},
+        "model": {"units": {"v": {"role": "visible"}, "h": {"role": "hidden", "size": 6}}},
+        "passes": [{"dense": {"between": ["v", "h"]}}],
+        "train": COLLAPSING,
+        "evaluate": [{"log_likelihood": {"on": "train"}}],
+    }
+    with pytest.raises(CollapseError):
+        pgmbm.run(spec, out=tmp_path / "run")
+    assert pgmbm.load(tmp_path / "run" / "model.best.npz").n_units == 54
+    pgmbm.sweep(spec | {"sweep": {"grid": {"train.k": [1]}}}, out=tmp_path / "sweep")
+    (metrics,) = (tmp_path / "sweep").glob("cells/*/metrics.json")
+    assert '"collapsed": true' in metrics.read_text()
+
+
+@pytest.mark.usefixtures("_no_exact_sums")
+def test_a_named_methods_tracked_log_z_is_near_the_exact_one():
+    program = machine()
+    history = program.fit(clustered(300), method="cd", epochs=40, checks=8, rng=0)
+    assert sum(epoch.log_z is not None for epoch in history) == 8
+    assert history[-1].log_z == pytest.approx(program.log_partition().value, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("version", "method"), [("", "cd"), ("version: 1", "cd"), ("version: 2", "auto")]
+)
+def test_a_stored_spec_that_names_no_method_keeps_its_meaning(tmp_path, version, method):
+    from pgmbm.spec.parse import parse
+
+    (path := tmp_path / "spec.yaml").write_text(
+        f"{version}\nmodel: {{terms: [{{units: [a], weight: 1}}]}}\ntrain: {{epochs: 1}}"
+    )
+    assert parse(path).spec.train.method == method
+
+
+def test_free_energy_is_minus_the_log_probability_less_log_z():
+    program = pgmbm.compile(pgmbm.rbm(4, 3, rng=0))
+    rows = [[0, 1, 1, 0], [1, np.nan, 1, 1]]
+    found = program.free_energy(rows)
+    assert found.exact
+    assert found.value == pytest.approx(
+        -program.log_prob(rows).value - program.log_partition().value
+    )
+    assert pgmbm.compile(pgmbm.rbm(200, 200, rng=0)).free_energy(np.eye(200)).exact
