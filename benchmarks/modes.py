@@ -78,7 +78,7 @@ def digits():
     program = pgmbm.compile(pgmbm.rbm(784, 20, rng=0))
     recipe = {"method": "pcd", "optimizer": "adam", "momentum": 0.3, "center": True}
     recipe |= {"k": {"start": 1, "end": 9}, "learning_rate": {"start": 0.02, "end": 0}}
-    program.fit(rows, epochs=50, data_biases=True, rng=0, progress=False, **recipe)
+    program.fit(rows, epochs=50, data_biases=True, checks=0, rng=0, progress=False, **recipe)
     zero, one = (rows[labels == label].mean(axis=0) for label in (0, 1))
 
     def share(samples):

@@ -2,50 +2,69 @@
 
 Chains that cannot cross between modes say nothing of their odds, so the gradient lets those drift.
 Annealing does measure them. This maximises the likelihood that a weighted population gives (Geyer
-and Thompson 1992), along one direction a cluster: its mean statistics less those of all rows.
+and Thompson 1992), along a few directions: each cluster's mean statistics less those of all rows,
+and the hidden biases, which change the odds of modes and little else.
 """
 
 import numpy as np
 from scipy.special import logsumexp, softmax
 
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.units import Role
 from pgmbm.train.learner import Learner
 from pgmbm.train.tracking import Population, Tracker
 
 #: The penalty on the variance that a step adds to the scores within clusters. There it would
 #: follow the population's noise, and undo what the gradient has learnt.
 _STIFFNESS = 0.1
-_ROWS_FOR_DIRECTIONS, _ITERATIONS = 512, 50
+_FEW_ROWS, _ITERATIONS = 512, 50
+#: Up to this many hidden biases move one by one; more move together, cluster by cluster.
+_MOST_BIASES = 32
 
 
 def calibrate(learner: Learner, tracker: Tracker, population: Population) -> Population:
     """Move the learner's weights, and return the population with its weights to match."""
-    kernels, get = tracker.kernels, tracker.kernels.arrays.get
-    parameters = learner.parameters()
-    some, rows = tracker.clamped(parameters, _ROWS_FOR_DIRECTIONS), tracker.clamped(parameters)
-    few = tracker.clusters(kernels.read(some))
-    moves, scores = [], []
-    for cluster in np.unique(few)[1:]:  # the first one's direction is a sum of the others'
-        is_in = few == cluster
-        gradient = kernels.contrast(
-            some, is_in / is_in.sum(), some, np.full(len(few), 1 / len(few))
-        )
-        move, change = learner.direction(get(gradient))
+    kernels, arrays, parameters = tracker.kernels, learner.objective.arrays, learner.parameters()
+    both = tracker.clamped(parameters), population.chains
+    slots = [kernels.read(chains) for chains in both]
+    clusters = tracker.clusters(slots[0])
+    few, some = clusters[:_FEW_ROWS], tracker.clamped(parameters, _FEW_ROWS)
+    # For each cluster but one, whose direction is a sum of the others': its rows less all rows.
+    is_in = few == np.unique(few)[1:, None]
+    contrasts = is_in / is_in.sum(axis=1, keepdims=True) - 1 / len(few)
+    positions, hidden = _hidden_biases(learner)
+    mixing = np.eye(len(hidden)) if len(hidden) <= _MOST_BIASES else None
+    mixing = (contrasts @ slots[0][: len(few), hidden]).T if mixing is None else mixing
+    scores, moves = [[each[:, hidden] @ mixing] for each in slots], []
+    for weights in contrasts:
+        gradient = kernels.contrast(some, weights.clip(0), some, (-weights).clip(0))
+        move, change = learner.direction(kernels.arrays.get(gradient))
         moves.append(move)
-        scores.append([kernels.score(chains, change) for chains in (rows, population.chains)])
-    if not moves:
-        return population
-    of_rows, of_chains = map(np.column_stack, zip(*scores, strict=True))
-    mean, clusters = tracker.weights @ of_rows, tracker.clusters(kernels.read(rows))
+        for own, chains in zip(scores, both, strict=True):
+            own.append(kernels.score(chains, change))
+    of_rows, of_chains = map(np.column_stack, scores)
     within = of_rows.copy()
     for cluster in np.unique(clusters):
         within[clusters == cluster] -= of_rows[clusters == cluster].mean(axis=0)
-    # A cluster of equal rows has no variance, and the second term keeps its step finite.
-    penalty = _covariance(within, tracker.weights) + _covariance(of_rows, tracker.weights) / 100
-    sizes = _newton(population.log_weights, of_chains - mean, _STIFFNESS * penalty)
-    learner.shift(sum(size * move for size, move in zip(sizes.tolist(), moves, strict=True)))
+    # Where the rows have no variance, that of the chains keeps the step finite.
+    spread = _covariance(of_chains, np.full(len(of_chains), 1 / len(of_chains)))
+    penalty = _STIFFNESS * (_covariance(within, tracker.weights) + spread / 100)
+    sizes = _newton(population.log_weights, of_chains - tracker.weights @ of_rows, penalty)
+    total = np.zeros(len(learner.map.values))
+    total[positions] = mixing @ sizes[: mixing.shape[1]]
+    steps = zip(sizes[mixing.shape[1] :].tolist(), moves, strict=True)
+    learner.shift(sum((size * move for size, move in steps), arrays.put(total)))
     log_weights = population.log_weights + of_chains @ sizes
     return population._replace(log_weights=log_weights, is_exact=False)
+
+
+def _hidden_biases(learner: Learner) -> tuple[Array, Array]:
+    """The positions and slots of the trained biases of discrete hidden units."""
+    model = learner.job.model
+    slots, units = model.factors(1)[0][:, 0], model.units
+    is_chosen = ((units.role == Role.HIDDEN) & ~units.is_real)[units.owners(slots)]
+    is_chosen &= ~np.isin(np.arange(len(slots)), learner.objective.arrays.get(learner.map.fixed))
+    return np.flatnonzero(is_chosen), slots[is_chosen]
 
 
 def _covariance(values: Array, weights: Array) -> Array:
@@ -60,6 +79,9 @@ def _newton(log_weights: Array, scores: Array, penalty: Array) -> Array:
         return float(logsumexp(log_weights + scores @ at) + at @ penalty @ at / 2)
 
     at = np.zeros(scores.shape[1])
+    # The directions differ vastly in length, and those of no length are left out.
+    scale = (np.diag(penalty) > 1e-9) / np.sqrt(np.diag(penalty) + 1e-12)
+    scores, penalty = scores * scale, penalty * np.outer(scale, scale)
     for _ in range(_ITERATIONS):
         weights = softmax(log_weights + scores @ at)
         gradient = weights @ scores + penalty @ at
@@ -70,4 +92,4 @@ def _newton(log_weights: Array, scores: Array, penalty: Array) -> Array:
         if not gain > 1e-6:
             break
         at -= step
-    return at
+    return at * scale

@@ -16,11 +16,12 @@ from pgmbm.ir.units import Role, Units
 from pgmbm.train.calibration import calibrate
 from pgmbm.train.history import DataMatch, Epoch
 from pgmbm.train.learner import Learner
+from pgmbm.train.merging import Merging
 from pgmbm.train.objective import Job
 from pgmbm.train.tracking import Population, Tracker, evenly_drawn
 
 _MOST_CELLS, _MATCHED_SLOTS, _MATCHED_SAMPLES, _COMPONENTS = 2**22, 128, 256, 4
-_STEPS_PER_CHECK = 200
+_STEPS_PER_CHECK, _ROWS_FOR_MERGING = 200, 512
 
 
 class _Effort(NamedTuple):
@@ -64,6 +65,7 @@ class Checks:
         self._tracked: tuple[Learner, Tracker] | None = None
         #: The tracker's chains as `Tracker.state` gives them, and the parameters that they follow.
         self._followers: dict[str, Array] = {}
+        self._merging: tuple[Learner, Merging] | None = None
         self._final: Population | None = None
         self._rows, self._weights = _sample(job, row_weights, effort.rows * bool(self.count))
 
@@ -126,6 +128,22 @@ class Checks:
             log_weights = population.log_weights + known.log_z - population.log_z
             return Population(population.chains, log_weights, is_exact=True)
         return population
+
+    def merge_copies(self, learner: Learner) -> None:
+        model, arrays = learner.job.model, learner.objective.arrays
+        if self._merging is None or self._merging[0] is not learner:
+            self._merging = learner, Merging(model, arrays.get(learner.map.fixed))
+        if not (merging := self._merging[1]).applies:
+            return
+        units, rows = model.units, self._rows[:_ROWS_FOR_MERGING]
+        states = np.zeros((len(rows), len(units)), np.float32)
+        states[:, units.observed] = rows
+        is_missing = np.isnan(states)[:, units.slot_unit]
+        slots = np.where(is_missing, learner.means, units.slot_values(np.nan_to_num(states)))
+        parameters = learner.parameters(averaged=False)
+        change = merging.change(parameters, slots.astype(np.float32), learner.job.rng)
+        if change is not None:
+            learner.shift(arrays.put(change) / learner.map.scales(learner.map.values))
 
     def note(self, learner: Learner, epoch: int, score: Score) -> None:
         if self.best is None or score.value > self.best.score.value:

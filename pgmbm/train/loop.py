@@ -31,6 +31,8 @@ _BATCHES_PER_REWIRING = 100
 _EFFORT, _STEPS_PER_SCORE = Effort(chains=64, sweeps=2000), 1000
 _EXACT_SECONDS = 0.3
 _MOST_BACKUPS = 10
+#: A unit that is freed later than this share of the run has no time to learn anything new.
+_MERGING_UNTIL, _STEPS_PER_MERGING = 0.6, 50
 #: At the end there is nothing to gain by going on, so this share of a far fall is too much.
 _FALL_AT_END = 0.25
 
@@ -127,6 +129,10 @@ class Loop:
         if self.checks.count and self.checks.best is None:
             self.checks.note(self.learner, len(self.epochs), self._first_score())
         before = self._progress()
+        per_epoch = self.learner.job.steps_per_epoch
+        is_early = self._recovers and self.checks.count and 0 < before < _MERGING_UNTIL
+        if is_early and self._in_round % max(1, _STEPS_PER_MERGING // per_epoch) == 0:
+            self.checks.merge_copies(self.learner)
         self._in_round += 1
         began, n_steps = time.perf_counter(), self.learner.n_steps
         try:

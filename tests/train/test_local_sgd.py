@@ -34,6 +34,7 @@ USUAL = {"method": "cd", "epochs": 3, "batch_size": 30, "parts": 3, "combine_eve
 CASES = {
     "cd": {"learning_rate": lambda epoch: 0.1 / epoch, "k": [1, 2], "binarize": "sample"},
     "mean_cd": {"method": "mean_cd", "weight_bound": 0.1, "bias_bound": 0.1, "bias_decay": 0},
+    "auto": {"method": "auto", "checks": 3},
     "pcd": {"method": "pcd", "chains": 20, "optimizer": "adam", "center": True, "average": 0.5},
     "tempering": {"method": "tempering", "temperatures": 3, "data_biases": True},
     "annealing": {"method": "annealing", "temperatures": 2, "batch_size": "all"},

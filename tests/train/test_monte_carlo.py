@@ -20,7 +20,7 @@ on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
 def built(method, model, backend, seed, rows=ROWS):
     sizes = {"chains": 6, "temperatures": 3, "clamped_sweeps": 1}
     own = {name: size for name, size in sizes.items() if name in METHODS[method].options()}
-    options = Training(method=method, batch_size=8, **own)
+    options = Training(method=method, batch_size=8, epochs=10, **own)
     objective = options.objective()
     objective.start(Job(model, rows, options, Runtime(backend, 1), np.random.default_rng(seed)))
     return objective

@@ -31,7 +31,7 @@ def test_the_gradient_of_symbols_is_that_of_finite_differences(backend):
         units={"h": Unit(role="hidden"), "x": Unit("gaussian", sigma=2)},
         tables={("a", "b"): [[0, J], [K**2, 0.3]]},
     )
-    rows = np.array([[0.5, 1, 0], [-1, 1, 1], [2, 0, 1]])
+    rows = np.array([[0.5, 1, 0], [-1, 1, 1], [2, 0, 1], [1, 0, 0]])
     program = pgmbm.compile(model, backend=backend)
     program.fit(rows, method="exact", epochs=0)
     start, step = program.model.tied, {"epochs": 1, "momentum": 0, "weight_decay": 0}
@@ -46,7 +46,7 @@ def test_the_gradient_of_symbols_is_that_of_finite_differences(backend):
         if backend == "scipy"
         else {"method": "cd", "k": 20, "batch_size": "all"}
     )
-    program.fit(rows.repeat(3000, axis=0), learning_rate=1e-3, rng=0, **how, **step)
+    program.fit(rows.repeat(1000, axis=0), learning_rate=1e-3, rng=0, **how, **step)
     # A step follows the gradient divided by the sum of the symbol's squared coefficients.
     for name, count in (("J", 7), ("K", 3)):
         found = (program.model.tied[name] - start[name]) * count / 1e-3
