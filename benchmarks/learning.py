@@ -61,7 +61,7 @@ def timed(program, rows, **options):
 
 def scored(program, history, test, seed):
     score = program.log_likelihood(test, rng=seed)
-    gap = abs(history[-1].log_z - score.diagnostics["log_z"])
+    gap = abs(history[history.best_epoch - 1].log_z - score.diagnostics["log_z"])
     return {"test score": score.value, "its error": score.stderr, "tracked log Z off by": gap}
 
 

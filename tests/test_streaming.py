@@ -86,7 +86,13 @@ def test_memory_does_not_grow_with_the_cells(source, tmp_path, monkeypatch):
         data = np.load(tmp_path / "rows.npy", mmap_mode="r")
     units = dict.fromkeys(range(width), Unit("gaussian")) | {"h": Unit(role="hidden")}
     model = Model.from_terms({(i, "h"): 0.01 for i in range(width)}, units=units)
-    options = {"epochs": 1, "learning_rate": 1e-4, "standardize": True, "clamped_sweeps": 1}
+    options = {
+        "method": "cd",
+        "epochs": 1,
+        "learning_rate": 1e-4,
+        "standardize": True,
+        "clamped_sweeps": 1,
+    }
 
     def peak(rows):
         program, weights = pgmbm.compile(model, backend="scipy"), np.arange(rows.shape[0]) % 3

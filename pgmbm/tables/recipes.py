@@ -175,7 +175,7 @@ def sampled_recipe(shape: Shape, seconds: float, backend: str) -> dict[str, Any]
     """The sections of a spec: the largest design that gets enough steps, or else the smallest."""
     for design, k in _candidates(shape):
         work = _Work(shape, design, backend, k)
-        steps = int(0.45 * seconds / work.step_seconds(_batch_size(shape, _STEPS)))
+        steps = int(0.6 * seconds / work.step_seconds(_batch_size(shape, _STEPS)))
         if steps >= _ENOUGH_STEPS:
             break
     most_steps = min(_STEPS, _ENOUGH_STEPS + 2 * design.n_weights)

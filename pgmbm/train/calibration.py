@@ -17,13 +17,20 @@ from pgmbm.train.tracking import Population, Tracker
 #: The penalty on the variance that a step adds to the scores within clusters. There it would
 #: follow the population's noise, and undo what the gradient has learnt.
 _STIFFNESS = 0.1
+#: The penalty on the squared change of the biases. Where two units always agree, one could rise
+#: and the other fall at no cost on the population, and open a mode that it does not hold.
+_RIDGE = 0.05
+#: A population says little of a step that spreads the scores within a cluster by more nats.
+_MOST_SPREAD = 1.5
 _FEW_ROWS, _ITERATIONS = 512, 50
 #: Up to this many hidden biases move one by one; more move together, cluster by cluster.
 _MOST_BIASES = 32
 
 
-def calibrate(learner: Learner, tracker: Tracker, population: Population) -> Population:
-    """Move the learner's weights, and return the population with its weights to match."""
+def calibration(
+    learner: Learner, tracker: Tracker, population: Population
+) -> tuple[Array, Population]:
+    """A move of the learner's values, and the population with its weights after that move."""
     kernels, arrays, parameters = tracker.kernels, learner.objective.arrays, learner.parameters()
     both = tracker.clamped(parameters), population.chains
     slots = [kernels.read(chains) for chains in both]
@@ -43,19 +50,23 @@ def calibrate(learner: Learner, tracker: Tracker, population: Population) -> Pop
         for own, chains in zip(scores, both, strict=True):
             own.append(kernels.score(chains, change))
     of_rows, of_chains = map(np.column_stack, scores)
-    within = of_rows.copy()
-    for cluster in np.unique(clusters):
-        within[clusters == cluster] -= of_rows[clusters == cluster].mean(axis=0)
     # Where the rows have no variance, that of the chains keeps the step finite.
-    spread = _covariance(of_chains, np.full(len(of_chains), 1 / len(of_chains)))
-    penalty = _STIFFNESS * (_covariance(within, tracker.weights) + spread / 100)
-    sizes = _newton(population.log_weights, of_chains - tracker.weights @ of_rows, penalty)
+    penalty = _covariance(_within(of_rows, clusters), tracker.weights)
+    penalty += _covariance(of_chains, np.full(len(of_chains), 1 / len(of_chains))) / 100
+    penalty *= _STIFFNESS
+    penalty[: mixing.shape[1], : mixing.shape[1]] += _RIDGE * mixing.T @ mixing
+    gaps, within = (
+        of_chains - tracker.weights @ of_rows,
+        _within(of_chains, tracker.clusters(slots[1])),
+    )
+    while (within @ (sizes := _newton(population.log_weights, gaps, penalty))).std() > _MOST_SPREAD:
+        penalty *= 3
     total = np.zeros(len(learner.map.values))
     total[positions] = mixing @ sizes[: mixing.shape[1]]
     steps = zip(sizes[mixing.shape[1] :].tolist(), moves, strict=True)
-    learner.shift(sum((size * move for size, move in steps), arrays.put(total)))
+    total = sum((size * move for size, move in steps), arrays.put(total))
     log_weights = population.log_weights + of_chains @ sizes
-    return population._replace(log_weights=log_weights, is_exact=False)
+    return total, population._replace(log_weights=log_weights, is_exact=False)
 
 
 def _hidden_biases(learner: Learner) -> tuple[Array, Array]:
@@ -65,6 +76,12 @@ def _hidden_biases(learner: Learner) -> tuple[Array, Array]:
     is_chosen = ((units.role == Role.HIDDEN) & ~units.is_real)[units.owners(slots)]
     is_chosen &= ~np.isin(np.arange(len(slots)), learner.objective.arrays.get(learner.map.fixed))
     return np.flatnonzero(is_chosen), slots[is_chosen]
+
+
+def _within(values: Array, clusters: Array) -> Array:
+    """Less the mean of their cluster."""
+    is_in = clusters == np.unique(clusters)[:, None]
+    return values - is_in.T @ (is_in @ values / is_in.sum(axis=1, keepdims=True))
 
 
 def _covariance(values: Array, weights: Array) -> Array:

@@ -82,13 +82,18 @@ class Checkpoint:
             return saved
         return saved._replace(state=self._ciphered(saved.state, nonce))
 
-    def predates_auto(self) -> bool:
-        """Whether it holds a run of "cd" from the time when that needed no name."""
-        if not self.path.exists():
-            return False
+    def continued(self, options: Training) -> Training:
+        """A run from before there was an "auto" goes on with the defaults that it began with."""
+        if options.method != "auto" or not self.path.exists():
+            return options
         header = self._read().header
         with self.blaming_the_file():
-            return "backups" not in header and header["identity"]["train"]["method"] == "cd"
+            was = header["identity"]["train"]
+            if "backups" in header or was["method"] not in ("cd", "pcd"):
+                return options
+            names = ("optimizer", "momentum", "center", "data_biases")
+            kept = {n: was.get(n) for n in names if getattr(options, n) is None}
+            return dataclasses.replace(options, method=was["method"], **kept)
 
     def _ciphered(self, state: State, nonce: str) -> State:
         """Encrypts, and decrypts. Each array has its own key, or the XOR of two would be open."""

@@ -13,7 +13,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Role, Units
-from pgmbm.train.calibration import calibrate
+from pgmbm.train.calibration import calibration
 from pgmbm.train.history import DataMatch, Epoch
 from pgmbm.train.learner import Learner
 from pgmbm.train.merging import Merging
@@ -121,12 +121,18 @@ class Checks:
     def _calibrated(self, learner: Learner, tracker: Tracker, work: float) -> Population:
         before = learner.parameters()
         drawn = tracker.exactly(before, work, sampled=True) or tracker.annealed(before, work)
-        population = calibrate(learner, tracker, drawn)
+        move, population = calibration(learner, tracker, drawn)
+        learner.shift(move)
+        after = learner.parameters()
+        if drawn.is_exact and (known := tracker.exactly(after, work, sampled=False)):
+            gain = tracker.mean_log_weight(after)[0] - tracker.mean_log_weight(before)[0]
+            log_weights = population.log_weights + known.log_z - population.log_z
+            population = Population(population.chains, log_weights, is_exact=True)
+            if gain < known.log_z - drawn.log_z:  # the samples misjudged it
+                learner.shift(-move)
+                population = drawn
         count = min(int(population.ess), learner.job.options.chains or 0)
         learner.objective.refresh(tracker.draws(population, max(1, count)))
-        if drawn.is_exact and (known := tracker.exactly(learner.parameters(), work, sampled=False)):
-            log_weights = population.log_weights + known.log_z - population.log_z
-            return Population(population.chains, log_weights, is_exact=True)
         return population
 
     def merge_copies(self, learner: Learner) -> None:

@@ -67,8 +67,7 @@ def train(
     preparation.require_allowed(model, rows)
     if checkpoint is not None:
         checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
-        if resume and options.method == "auto" and checkpoint.predates_auto():
-            options = replace(options, method="cd")
+        options = checkpoint.continued(options) if resume else options
     job, saved = Job(model, rows, auto.settled(options, model, len(rows)), runtime, rng), None
     validation = None if valid is None else Validation(job, valid, valid_log_factors)
     if checkpoint is not None:

@@ -54,12 +54,12 @@ class Recorder(Executor):
         self.labels = []
 
     def submit(self, function, message):
-        def recorded(content, overrides, progress, run=cells.run):
+        def recorded(cell, overrides, progress, run=cells._run):
             self.labels.append(overrides)
-            return run(content, overrides=overrides, progress=progress)
+            return run(cell, overrides, progress)
 
         future = Future()
-        with mock.patch.object(cells, "run", recorded):
+        with mock.patch.object(cells, "_run", recorded):
             future.set_result(function(message))
         return future
 

@@ -65,7 +65,7 @@ def test_a_training_option_is_refused_just_where_it_would_change_nothing(how, na
 
 def test_a_spec_refuses_it_too():
     spec = {"model": {"terms": [{"units": ["a"]}]}, "train": {"temperatures": 5}}
-    with pytest.raises(PgmbmError, match="train: temperatures has no effect with method 'cd'"):
+    with pytest.raises(PgmbmError, match="train: temperatures has no effect with method 'auto'"):
         pgmbm.run(spec)
 
 

@@ -295,6 +295,6 @@ def test_dense_blocks_are_centred_as_any_other_weights_are(options, monkeypatch)
                 parameter_map, "find_blocks", lambda p, _: ((), np.zeros(len(p), bool))
             )
         program = pgmbm.compile(model, backend="scipy")
-        program.fit(rows, center=True, epochs=1, batch_size=20, rng=0, **options)
+        program.fit(rows, method="cd", center=True, epochs=1, batch_size=20, rng=0, **options)
         found.append(parameters(program.model))
     assert 0 < np.abs(found[0] - found[1]).max() < 1e-5
