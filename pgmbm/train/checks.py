@@ -93,7 +93,7 @@ class Checks:
         steps = min((number - checked) * job.steps_per_epoch, learner.n_steps)
         along = effort.along * step * (steps or min(job.n_steps, _STEPS_PER_CHECK))
         work = step * learner.n_steps
-        if not job.options.objective().recovers or not number:
+        if not job.options.objective().recovers or not learner.n_steps:
             at_end = work * effort.at_end if is_last else None
             population = self._watched(tracker, learner.parameters(), along, at_end)
         else:

@@ -161,7 +161,7 @@ def test_a_new_default_keeps_a_cell_and_a_damaged_record_does_not(spec, out):
     only = {"model.units.h.size": 1, "seed": 0, "speed": "slow"}
     path = out / pgmbm.sweep(spec, out=out, only=only).cells[0]["folder"] / "cell.json"
     record = json.loads(path.read_text())
-    del record["origin"]["train"]["weight_decay"]
+    del record["origin"]["train"]["clamped_sweeps"]
     path.write_text(json.dumps(record))
     assert pgmbm.sweep(spec, out=out, only=only).rows[0]["runs"] == 1
     path.write_text(path.read_text()[:50])
