@@ -63,8 +63,9 @@ def calibration(
         penalty *= 3
     total = np.zeros(len(learner.map.values))
     total[positions] = mixing @ sizes[: mixing.shape[1]]
-    steps = zip(sizes[mixing.shape[1] :].tolist(), moves, strict=True)
-    total = sum((size * move for size, move in steps), arrays.put(total))
+    total = arrays.put(total)
+    for size, move in zip(sizes[mixing.shape[1] :].tolist(), moves, strict=True):
+        total += size * move
     log_weights = population.log_weights + of_chains @ sizes
     return total, population._replace(log_weights=log_weights, is_exact=False)
 
