@@ -4,7 +4,7 @@ Chains that start in different modes and come to agree can be trusted. If they d
 length of run is likely to help, so `population.py` takes over, unless options fix the effort.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,8 @@ from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.gibbs import Gibbs
 from pgmbm.infer.mcmc import (
     NOT_MIXED,
+    SAMPLE_THIN,
+    SWEEPS,
     Average,
     Draws,
     Job,
@@ -45,6 +47,8 @@ _ERROR, _ROUNDS = 0.006, 4
 _SPREAD = 0.5
 #: If chains do not mix on so few rows, and a quarter of `MOST_ALONE` differ, each is taken alone.
 _FEW_ROWS = 4096
+#: Chains with an R-hat under this are only slow, and first get a run so many times as long.
+_NEARLY_MIXED, _LONGER = 1.25, 3
 _WEIGHED = "ais+gibbs"
 _UNWEIGHED = "a row has several modes, and the hard constraints kept annealing from weighing them"
 
@@ -99,6 +103,8 @@ class Adaptive(Gibbs):
             return self._by_rows(query, clamped, rows, together, alone, is_sum=what.pools_rows)
         # A target would have chains that do not mix run on for a million sweeps.
         found = together(self._seeded(query, target_error=None), rows)
+        if self._is_free and _is_slow(found.warnings, found.diagnostics):
+            found = together(self._seeded(query, target_error=None, sweeps=_LONGER * SWEEPS), rows)
         if self._is_free and _is_stuck(found.warnings):
             return _unless_forbidden(partial(alone, rows[:1], 1), found)
         is_met = found.stderr.max(initial=0) <= (self.target_error or np.inf) and not found.warnings
@@ -128,6 +134,9 @@ class Adaptive(Gibbs):
     def sample(self, query: Query, clamped: Array, row: Array, count: int) -> Draws:
         seeded = self._seeded(query)
         found = markov_chain(seeded).sample(seeded, clamped, row, count)
+        if self._is_free and _is_slow(found.warnings, found.diagnostics):
+            seeded = self._seeded(query, thin=_LONGER * SAMPLE_THIN)
+            found = markov_chain(seeded).sample(seeded, clamped, row, count)
         if self._is_free and _is_stuck(found.warnings):
             return _unless_forbidden(partial(_weighted_draws, query, clamped, row, count, 1), found)
         return found
@@ -201,6 +210,10 @@ class Adaptive(Gibbs):
 
 def _is_stuck(warnings: tuple[str, ...]) -> bool:
     return any(warning.startswith(NOT_MIXED) for warning in warnings)
+
+
+def _is_slow(warnings: tuple[str, ...], diagnostics: Mapping[str, float]) -> bool:
+    return _is_stuck(warnings) and diagnostics["r_hat"] < _NEARLY_MIXED
 
 
 def _unless_forbidden(weighed: Callable[[], Any], unweighed: Any) -> Any:

@@ -25,7 +25,7 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.rows import Rows, require_room
 from pgmbm.ir.units import Units
 
-BURN_IN, _ROW_BURN_IN, _SAMPLE_THIN = 1000, 200, 10
+SWEEPS, BURN_IN, _ROW_BURN_IN, SAMPLE_THIN = 4000, 1000, 200, 10
 #: Fewer draws from a chain would tell too little about its mixing.
 _DIAGNOSTIC_DRAWS = 20
 #: They stand in for a row's chain if that breaks a hard constraint.
@@ -141,7 +141,7 @@ class MarkovChain(Method, ABC):
         """(count, slots) draws given one row: the last ones of its chains."""
         self.refuse("sweeps", "target_error", on="draws")
         chains = self.chains or int(np.clip(count, 16, self.most_chains))
-        kept, thin = -(-count // chains), self.thin or _SAMPLE_THIN
+        kept, thin = -(-count // chains), self.thin or SAMPLE_THIN
         made = max(_DIAGNOSTIC_DRAWS, kept)
         sampler = sampler_for(query, clamped, chains, made * thin)
         draws = draw(sampler, row, chains, made, thin, kept=kept)
@@ -325,7 +325,7 @@ def _average(query: Query, clamped: Array, rows: Rows, what: Average) -> Estimat
     statistic, finish, pools_rows, resolution = what
     method, is_single = markov_chain(query), len(rows) == 1
     each = method.chains or (64 if is_single else 4)
-    sweeps, target = method.sweeps or (4000 if is_single else 200), method.target_error or np.inf
+    sweeps, target = method.sweeps or (SWEEPS if is_single else 200), method.target_error or np.inf
     planned = sweeps if method.target_error is None else _MAX_SWEEPS
     sampler = sampler_for(query, clamped, each * len(rows), planned, rows)
     total, n_draws, spent = np.zeros(()), 0, 0
