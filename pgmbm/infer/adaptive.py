@@ -278,9 +278,9 @@ def _weighted_average(
 
 
 def _weighted_draws(query: Query, clamped: Array, row: Array, count: int, n_alone: int) -> Draws:
-    """Modes' shares are to be known better than so many draws can show them."""
+    """Annealing goes on until it has about as many effective chains as there are draws."""
     weighed, rng = _Weighed(query, clamped, row, n_alone), query.rng
-    weighed.strata.refine(max(_ERROR, _SPREAD / count**0.5 / 2), weighed.work, _SPREAD)
+    weighed.strata.refine(max(_ERROR, _SPREAD / count**0.5), weighed.work, _SPREAD)
     population = Population(weighed.strata, least=min(count, 4096), groups=1)
     draws = [slots[0] for slots in population.draws(-(-count // population.size), 10, 100)]
     slots = np.concatenate([some[rng.permutation(len(some))] for some in draws])[:count]
