@@ -24,9 +24,9 @@ plugins:
             merge_init_into_class: true
 nav:
   - index.md
-  - Tutorials: [fit.md, tutorial-images.md, tutorial-decimation.md, tutorial-annealing.md]
+  - Tutorials: [fit.md, tutorial-images.md, tutorial-decimation.md, tutorial-annealing.md, tutorial-sequences.md]
   - Models: [models.md, passes.md, decimation.md, tractable.md]
-  - Learning: [training.md, exact-learning.md, columns.md, sklearn.md, report.md]
+  - Learning: [training.md, exact-learning.md, pseudolikelihood.md, sequences.md, columns.md, sklearn.md, report.md]
   - Queries: [inference.md, exact.md, bounds.md, annealing.md]
   - Scale: [scale.md, gpu.md, cluster.md]
   - Files and commands: [specs.md, sweeps.md, cli.md, data.md, formats.md, limits.md]
@@ -34,6 +34,7 @@ nav:
       - reference/pgmbm.md
       - reference/pgmbm.passes.md
       - reference/pgmbm.report.md
+      - reference/pgmbm.sequences.md
       - reference/pgmbm.interop.sklearn.md
       - reference/pgmbm.interop.dimod.md
       - reference/results.md

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pgmbm.spec.run import run
     from pgmbm.spec.sweeps.run import sweep
     from pgmbm.tables.datasets import load_dataset
+    from pgmbm.tables.estimates import fit_mean_field
     from pgmbm.tables.evidence import load_evidence
     from pgmbm.tables.models import from_columns, load
 
@@ -35,6 +36,7 @@ __all__ = [
     "State",
     "Unit",
     "compile",
+    "fit_mean_field",
     "from_columns",
     "grbm",
     "gxbm",
@@ -64,13 +66,14 @@ _HOMES = {
     "spec.run": ("run",),
     "spec.sweeps.run": ("sweep",),
     "tables.datasets": ("load_dataset",),
+    "tables.estimates": ("fit_mean_field",),
     "tables.models": ("from_columns", "load"),
     "tables.evidence": ("load_evidence",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("passes", "interop", "report"):
+    if name in ("passes", "interop", "report", "sequences"):
         return import_module(f"pgmbm.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("pgmbm")

@@ -200,12 +200,12 @@ class Program:
             (rows, observed units): an array, a sparse matrix, a memory map or a data frame, or
             with `parts` a Dask array. NaN is a missing value.
         method
-            "auto", "cd", "mean_cd", "pcd", "tempering", "annealing" or "exact"; {name: options};
-            or a sampler, such as a `SamplerSource`.
+            "auto", "cd", "mean_cd", "pcd", "tempering", "annealing", "exact", "pseudolikelihood"
+            or "pairwise_pcd"; {name: options}; or a sampler, such as a `SamplerSource`.
         epochs
             Passes over the rows, by default 10.
         batch_size
-            Rows in a step, or "all". By default 100, and all for "exact" and "annealing".
+            Rows in a step, or "all". By default 100, and all for "annealing" and the last three.
         learning_rate, momentum
             By default 0.05 and 0.5, and for "adam" 0.003 and 0.9. These and `k` may be schedules:
             {"start": a, "end": b}, {first epoch: value}, a list, or a function of the epoch.
@@ -222,7 +222,8 @@ class Program:
         temperatures
             For "tempering" and "annealing": how many, or a list whose lowest is 1.
         optimizer
-            "momentum", which is the default, "adam", "damped_adam", or for "exact" also "lbfgs".
+            "momentum", which is the default, "adam", "damped_adam", or for "exact" and
+            "pseudolikelihood" also "lbfgs".
         center
             Follow the centred gradient.
         average
@@ -513,6 +514,8 @@ class Program:
         reference: Evidence = None,
         every_state: bool = False,
         temperature: float = 1.0,
+        data: Any = None,
+        fitted_by: Literal["likelihood", "pseudolikelihood"] | None = None,
     ) -> Interactions:
         """The strongest pairs and triplets of columns, with the hidden units summed out exactly.
 
@@ -526,6 +529,8 @@ class Program:
             {label: value} to measure changes from, in place of a column's usual value.
         every_state
             List all categories, not only the strongest for a set of columns.
+        data, fitted_by
+            The training rows and the objective, for standard errors. See docs/pseudolikelihood.md.
 
         Examples
         --------
@@ -535,7 +540,16 @@ class Program:
         [(('a', 'b'), 1.0)]
         """
         query = self._ask(Question.LOG_Z, "exact", Effort(), temperature, None, None)
-        return queries.interactions(query, n, order, reference, flag("every_state", every_state))
+        return queries.interactions(
+            query,
+            n,
+            order,
+            reference,
+            flag("every_state", every_state),
+            data,
+            fitted_by,
+            temperature,
+        )
 
     @_query
     def thermodynamics(

@@ -66,3 +66,7 @@ def crowded(rng, n_visible=40, n_hidden=30, *, only_pairs=False):
         return Model.from_terms(terms | {(("h", 2),): 0.3}, units=units)
     terms[("v", 5), ("v", 6), ("h", 3)] = 0.8
     return Model.from_terms(terms, units=units, tables={(("v", 7), ("h", 4)): np.eye(2)})
+
+
+#: The training methods that take no hidden units.
+WITHOUT_HIDDEN = ("pseudolikelihood", "pairwise_pcd")

@@ -9,11 +9,12 @@ from contextlib import chdir
 from enum import Enum
 from pathlib import Path
 
+import numpy as np
 from typer.main import get_command
 from typer.testing import CliRunner
 
 import pgmbm
-from pgmbm import passes, report
+from pgmbm import passes, report, sequences
 from pgmbm.cli import app
 from pgmbm.infer import minimisation, states
 from pgmbm.infer.interactions import Interaction, Interactions
@@ -30,10 +31,11 @@ from pgmbm.tables.datasets import DATASETS, noisy_letters
 from pgmbm.tables.encoding.table import Encoding
 from pgmbm.tables.read_options import DATA_FORMATS
 from pgmbm.train.history import Epoch, History, MomentCheck
+from pgmbm.train.preparation import with_base_rates
 
 LISTING = Path(__file__).parents[1] / "docs/api.txt"
 
-MODULES = pgmbm, passes, report, sklearn, dimod
+MODULES = pgmbm, passes, report, sequences, sklearn, dimod
 #: Users are given these, and never import or construct them.
 RESULTS = (
     *(History, Epoch, MomentCheck, minimisation.Solutions, states.Trace, states.Minimum, Cost),
@@ -71,6 +73,8 @@ _CALLS = {
     **dict.fromkeys(["inspect", "interactions"], "model.npz"),
     "decimate": "model.npz --units a",
     "convert": "model.npz model.uai",
+    "contacts": "family.npz",
+    "mutations": "family.npz --wild-type wild.fasta",
 }
 
 
@@ -182,6 +186,9 @@ def _commands():
 def _json_keys():
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         Path("rows.csv").write_text("a,b\nyes,no\nno,no\nyes,yes\nno,yes\nno,no\n")
+        Path("wild.fasta").write_text(">wild\nACGU\n")
+        family = sequences.read_alignment("wild.fasta")
+        with_base_rates(sequences.potts(family), family.states, np.ones(1)).save("family.npz")
         Path("spec.json").write_text(json.dumps(_SPEC))
         results = {k: CliRunner().invoke(app, f"{k} {line} --json") for k, line in _CALLS.items()}
     assert not [result.stderr for result in results.values() if result.exit_code]

@@ -5,7 +5,7 @@ import sys
 
 # isort: off
 # Importing a module registers its commands, and --help lists them in this order.
-from pgmbm.cli import fitting, specs, rows, queries, models  # noqa: F401
+from pgmbm.cli import fitting, specs, rows, queries, models, families  # noqa: F401
 from pgmbm.cli.command import app as app
 
 

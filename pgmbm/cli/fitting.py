@@ -76,14 +76,18 @@ def fit(
     binarize: Annotated[
         str | None, Option(help="For grey images: sample, threshold or never.")
     ] = None,
+    density: Annotated[
+        float | None, Option(help="For an alignment: the share of the couplings to keep.")
+    ] = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> Answer:
-    """Learn a model of a table, with nothing to tune, and write it with its spec and a report."""
+    """Learn a model of a table or an alignment, with nothing to tune, and write a report."""
     began = time.perf_counter()
     from pgmbm.backends import choices
     from pgmbm.io.files import check_folder
     from pgmbm.ir.arguments import positive
+    from pgmbm.sequences.alignment import is_alignment
     from pgmbm.spec.outputs import RunFolder
     from pgmbm.spec.planning import plan
     from pgmbm.spec.run import run_loaded
@@ -95,6 +99,15 @@ def fit(
     if tables.type and binarize in ("sample", "threshold"):
         raise InvalidValueError("--binarize makes every column a bit, so --type cannot go with it")
     folder = out or Path("runs") / _name_of(tables.data)
+    if is_alignment(tables.data):
+        from pgmbm.cli.families import fit_family
+
+        unused = (
+            vars(tables) | reading.given() | {"data": None, "binarize": binarize, "resume": resume}
+        )
+        return fit_family(tables.data, folder, machine, seconds, density, overwrite, unused)
+    if density is not None:
+        raise InvalidValueError(f"--density goes with an alignment, and {tables.data} is a table")
     check_folder(folder, (), ())
     chosen = {name: value for name, value in vars(machine).items() if value is not None}
     planned = plan(tables.section(reading), chosen, seconds, binarize)

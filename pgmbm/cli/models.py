@@ -8,7 +8,9 @@ from typer import Argument, Option
 
 from pgmbm.cli.command import Answer, command, metric_lines, table, tell
 from pgmbm.cli.options import Given, Limits, Loaded, Temperature, labels_for
+from pgmbm.cli.rows import Scored
 from pgmbm.ir.errors import BudgetError, InvalidValueError
+from pgmbm.tables.read_options import ReadOptions
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
@@ -67,12 +69,24 @@ def interactions(
         bool, Option("--every-state", help="List all categories, not a set of columns' strongest.")
     ] = False,
     temperature: Temperature = 1.0,
+    data: Annotated[Path | None, Option(help="The training rows, for standard errors.")] = None,
+    fitted_by: Annotated[
+        str | None, Option(help="With --data: likelihood or pseudolikelihood.")
+    ] = None,
 ) -> Answer:
     """The strongest interactions between columns, with those that hidden units induce."""
     program = loaded.program(limits)
     values = Given(given=reference).values(program.model)
+    errors: dict[str, Any] = {"fitted_by": fitted_by}
+    if data is not None:
+        errors["data"] = Scored(str(data)).cells(program.model, ReadOptions(), None)
     found = program.interactions(
-        count, order=order, reference=values, every_state=every_state, temperature=temperature
+        count,
+        order=order,
+        reference=values,
+        every_state=every_state,
+        temperature=temperature,
+        **errors,
     )
     terms = [
         {
@@ -81,6 +95,7 @@ def interactions(
             "to": [new for _, new in term.changes.values()],
             "coefficient": term.coefficient,
         }
+        | ({} if term.stderr is None else {"stderr": term.stderr})
         for term in found
     ]
     content = {

@@ -80,6 +80,7 @@ def score(
     from pgmbm.infer.cluster import connected
     from pgmbm.infer.likelihood import mean_of
     from pgmbm.ir.data import streamed_rows
+    from pgmbm.sequences.alignment import is_alignment
     from pgmbm.tables.datasets import dataset_files
     from pgmbm.tables.encoding.rows import unit_rows
     from pgmbm.tables.files.table_writer import write_cells
@@ -87,6 +88,11 @@ def score(
 
     check_table_name(out)
     loaded.check_out(out, scored.data, *dataset_files(scored.data))
+    if is_alignment(scored.data):
+        from pgmbm.cli.families import score_family
+
+        unused = vars(scored) | reading.given() | {"data": None, "scheduler": scheduler}
+        return score_family(loaded, scored.data, how, out, unused)
     program = loaded.program(how)
     cells = scored.cells(program.model, reading, loaded.seed)
     with _about(scored.data):
@@ -178,16 +184,25 @@ def sample(
     hidden: Annotated[bool, Option("--hidden", help="Give the hidden units too.")] = False,
     out: TableFile = None,
 ) -> Answer:
-    """Draw rows from the model, as CSV, in the columns, labels and scales of its data."""
+    """Draw rows from the model, in the columns, labels and scales of its data, or as FASTA."""
     import numpy as np
 
+    from pgmbm.cli.families import sample_family
+    from pgmbm.io.files import plain_suffix
+    from pgmbm.sequences.alignment import FASTA_SUFFIXES
+    from pgmbm.sequences.family import alphabet_of
     from pgmbm.tables.cells import Cells
     from pgmbm.tables.files.table_writer import write_cells
 
-    check_table_name(out)
+    is_fasta = out is not None and plain_suffix(out) in FASTA_SUFFIXES
+    if is_fasta and hidden:
+        raise InvalidValueError("FASTA cannot hold hidden units; write a .csv file")
+    check_table_name(None if is_fasta else out)
     loaded.check_out(out, given.evidence)
     program = loaded.program(how)
     model = program.model
+    if is_fasta or (out is None and not hidden and alphabet_of(model)):
+        return sample_family(loaded, model, given, how, count, out)
     _check_holds_labels(out, model)
     rows = program.sample(count, given.values(model), hidden=hidden, **how.keywords(loaded))
     labels = model.labels if hidden else model.observed_labels

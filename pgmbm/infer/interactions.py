@@ -427,17 +427,20 @@ class Interaction:
         {label: (reference value, changed value)}, and its keys.
     coefficient
         In nats. For two bits, it is their log odds ratio with all other columns at the reference.
+    stderr
+        The coefficient's standard error, if `data` was given.
 
     Examples
     --------
     >>> import pgmbm
     >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
     >>> program.interactions()[0]
-    Interaction(changes={'a': (0, 1), 'b': (0, 1)}, coefficient=1.0)
+    Interaction(changes={'a': (0, 1), 'b': (0, 1)}, coefficient=1.0, stderr=None)
     """
 
     changes: Mapping[Label, tuple[Any, Any]]
     coefficient: float
+    stderr: float | None = None
 
     @property
     def labels(self) -> tuple[Label, ...]:
@@ -502,7 +505,7 @@ class Interactions(Sequence[Interaction]):
         lines = [f"reference: {self.reference_line()}"]
         for order in self.complete:
             terms = self.of_order(order)
-            found = [f"{t.coefficient:+10.4g}  {', '.join(t.describe())}" for t in terms]
+            found = [f"{t.coefficient:+10.4g}{_error(t)}  {', '.join(t.describe())}" for t in terms]
             lines += [self.heading(order), *(found or ["      none"])]
         return "\n".join(lines)
 
@@ -539,6 +542,10 @@ def interactions(
 
 def _value(model: Model, unit: int, value: float) -> Any:
     return float(value) if model.units.is_real[unit] else int(value)
+
+
+def _error(term: Interaction) -> str:
+    return "" if term.stderr is None else f" +/- {term.stderr:<6.2g}"
 
 
 def _shown(value: Any) -> str:

@@ -64,6 +64,22 @@ def mean_statistics(model: Model, states: Array, weights: Array | None = None) -
     return total
 
 
+def row_statistics(model: Model, states: Array) -> Array:
+    """(rows, parameters): the statistics of each state, without the squares of Gaussians."""
+    found = np.zeros((model.n_parameters, len(states)))
+    firsts = np.cumsum([0, *(group.weights.size for group in model.factor_groups)])
+    for rows, _, slot_values, entries in _in_chunks(model, states):
+        for first, group in zip(firsts, model.products.values(), strict=False):
+            found[first : first + len(group), rows] = products_at(slot_values, group.index)
+        for first, at, group in zip(
+            firsts[len(model.products) :], entries, model.table_groups, strict=False
+        ):
+            np.put_along_axis(
+                found[:, rows], first + np.ravel_multi_index(at, group.weights.shape), 1, 0
+            )
+    return found.T
+
+
 def products_at(slot_values: Array, index: Array) -> Array:
     """(slots, rows) values and an (n, order) index -> each product's value, (n, rows)."""
     if index.shape[1] == 0:

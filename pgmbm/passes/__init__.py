@@ -4,9 +4,11 @@ from pgmbm.ir.printer import format_terms
 from pgmbm.passes.base import Pass, Preserves
 from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
 from pgmbm.passes.decimation import Decimate, is_decimatable
+from pgmbm.passes.gauge import ZeroSum
 from pgmbm.passes.graph import Graph
 from pgmbm.passes.neighborhoods import Neighborhoods
 from pgmbm.passes.prune import Prune
+from pgmbm.passes.prune_by_effect import PruneByEffect
 from pgmbm.passes.receptive_fields import ReceptiveFields
 from pgmbm.passes.registry import register
 from pgmbm.passes.stack import Stack
@@ -26,6 +28,7 @@ __all__ = [
     "Pass",
     "Preserves",
     "Prune",
+    "PruneByEffect",
     "ReceptiveFields",
     "Stack",
     "TieTranslations",
@@ -34,6 +37,7 @@ __all__ = [
     "ToSpin",
     "ToTables",
     "Tractable",
+    "ZeroSum",
     "format_terms",
     "is_decimatable",
     "register",

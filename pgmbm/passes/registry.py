@@ -10,9 +10,11 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.verify import verify
 from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
 from pgmbm.passes.decimation import Decimate
+from pgmbm.passes.gauge import ZeroSum
 from pgmbm.passes.graph import Graph
 from pgmbm.passes.neighborhoods import Neighborhoods
 from pgmbm.passes.prune import Prune
+from pgmbm.passes.prune_by_effect import PruneByEffect
 from pgmbm.passes.receptive_fields import ReceptiveFields
 from pgmbm.passes.stack import Stack
 from pgmbm.passes.topology import AllFactors, Dense
@@ -32,11 +34,13 @@ PASSES: dict[str, type] = {
     "tractable": Tractable,
     "stack": Stack,
     "prune": Prune,
+    "prune_by_effect": PruneByEffect,
     "decimate": Decimate,
     "to_spin": ToSpin,
     "to_binary": ToBinary,
     "to_tables": ToTables,
     "to_products": ToProducts,
+    "zero_sum": ZeroSum,
 }
 
 

@@ -3,6 +3,7 @@
 matplotlib is imported when the first figure is drawn. See docs/report.md.
 """
 
+from pgmbm.report.families import plot_contacts
 from pgmbm.report.figures import (
     plot_adjacency,
     plot_ais_weights,
@@ -19,6 +20,7 @@ from pgmbm.report.page import write_report
 __all__ = [
     "plot_adjacency",
     "plot_ais_weights",
+    "plot_contacts",
     "plot_degrees",
     "plot_filters",
     "plot_hypergraph",

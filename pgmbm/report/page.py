@@ -26,6 +26,7 @@ from pgmbm.ir.units import ROLES, Role
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.program import compile
 from pgmbm.report import figures
+from pgmbm.report.families import comparisons, plot_contacts
 from pgmbm.report.figures import (
     plot_adjacency,
     plot_ais_weights,
@@ -37,6 +38,9 @@ from pgmbm.report.figures import (
     require,
 )
 from pgmbm.report.rows import Drawn, quick_draws, some_rows
+from pgmbm.sequences.alignment import Alignment
+from pgmbm.sequences.chains import aligned_for, sample
+from pgmbm.sequences.family import weights_for
 from pgmbm.tables.encoding.table import Encoding
 from pgmbm.train.history import History
 
@@ -50,6 +54,7 @@ _INTERACTIONS_BUDGET = Budget(seconds=1.0, memory=3e8)
 #: A hypergraph larger than this is no longer legible.
 _DRAWN_UNITS, _DRAWN_WEIGHTS = 32, 150
 _IMAGES = 40
+_SEQUENCES = 5000
 
 
 def write_report(
@@ -78,7 +83,7 @@ def write_report(
     history : History, optional
         What `Program.fit` returned, for the learning curve.
     data : array_like of shape (rows, observed units), optional
-        Rows to compare with the model's samples.
+        Rows to compare with the model's samples. An `Alignment` gets the report of a family.
     sample_weight : array_like of shape (rows,), optional
     log_z : Estimate, optional
         Any estimate that rests on log Z, for its AIS weights.
@@ -97,6 +102,13 @@ def write_report(
     True
     """
     require(Model, model)
+    if isinstance(data, Alignment):
+        family = aligned_for(model, data, "a report on an alignment")
+        drawn, weights = sample(model, _SEQUENCES, rng=0), weights_for(family, sample_weight, None)
+        write_family_report(
+            path, model, family, drawn, weights, mapping("metrics", metrics), title, history
+        )
+        return
     rows, remarks = None, []
     try:
         rows = None if data is None else some_rows(model, data, sample_weight)
@@ -112,6 +124,31 @@ def write_report(
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
         warnings.simplefilter("ignore", PgmbmWarning)
         page = html("page", title, remarks, list(report.sections()))
+    with replacing(path) as file:
+        file.write(page.encode())
+
+
+def write_family_report(
+    path: str | PathLike[str],
+    model: Model,
+    family: Alignment,
+    drawn: Alignment,
+    weights: Array,
+    metrics: Mapping[str, Any],
+    title: str,
+    history: History | None = None,
+) -> None:
+    report = _Report(model, metrics, history, None, None, None)
+    caption = "Above the diagonal, all scores. Below it, the best pairs 5 or more sites apart."
+    sections = {
+        "Summary": list(report._summary()),
+        "Training": list(report._progress()),
+        "Contacts": [figure(plot_contacts(model), caption)],
+        "Alignment against samples": [
+            figure(*each) for each in comparisons(family, drawn, weights)
+        ],
+    }
+    page = html("page", title, [], [section for section in sections.items() if section[1]])
     with replacing(path) as file:
         file.write(page.encode())
 

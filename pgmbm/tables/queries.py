@@ -17,12 +17,13 @@ from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array, Seed
 from pgmbm.ir.data import as_frame
-from pgmbm.ir.errors import CollapseError
+from pgmbm.ir.errors import CollapseError, InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Label
 from pgmbm.passes.registry import run_passes
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.rows import named_after, unit_rows
+from pgmbm.tables.estimates import with_errors
 from pgmbm.tables.evidence import Given, encode_evidence
 from pgmbm.tables.matrices import Encoded, log_factor_of, values_of
 from pgmbm.train.fit import train
@@ -87,11 +88,27 @@ def reconstruct(query: Query, data: Any) -> Any:
 
 
 def interactions(
-    query: Query, count: int, order: int, reference: Any, every_state: bool
+    query: Query,
+    count: int,
+    order: int,
+    reference: Any,
+    every_state: bool,
+    data: Any,
+    fitted_by: str | None,
+    temperature: float,
 ) -> strongest.Interactions:
     model = query.model
     given = encode_evidence(model, reference).values
     found = strongest.interactions(query, count, order, given, every_state)
+    if (data is None) != (fitted_by is None):
+        raise InvalidValueError(
+            "standard errors need both the training data and fitted_by (--data and --fitted-by), "
+            "which is 'likelihood' or 'pseudolikelihood'"
+        )
+    if fitted_by is not None:
+        if temperature != 1:
+            raise InvalidValueError("standard errors are those of the fit, at temperature 1")
+        found = with_errors(found, model, data, fitted_by)
     if model.encoding is None:
         return found
 

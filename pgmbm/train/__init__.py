@@ -7,6 +7,8 @@ from pgmbm.train.contrastive_divergence import CD, PCD, JumpingPCD, MeanCD, Temp
 from pgmbm.train.exact import ExactLikelihood
 from pgmbm.train.monte_carlo import Annealing
 from pgmbm.train.objective import Objective
+from pgmbm.train.pairwise_pcd import PairwisePCD
+from pgmbm.train.pseudolikelihood import Pseudolikelihood
 
 METHODS: dict[str, type[Objective]] = {
     "auto": JumpingPCD,
@@ -16,4 +18,6 @@ METHODS: dict[str, type[Objective]] = {
     "tempering": TemperedPCD,
     "annealing": Annealing,
     "exact": ExactLikelihood,
+    "pseudolikelihood": Pseudolikelihood,
+    "pairwise_pcd": PairwisePCD,
 }

@@ -56,7 +56,9 @@ class Checks:
         self._effort = effort = _RECOVERING if objective.recovers else _WATCHING
         #: How many there are in a round. A short run has fewer, as each has a cost of its own.
         usual = int(np.clip(job.n_steps // _STEPS_PER_CHECK, 1, effort.checks))
-        self.count = usual if job.options.checks is None else job.options.checks
+        self.count = (
+            usual * objective.is_watched if job.options.checks is None else job.options.checks
+        )
         #: The share of `seconds` that is left for training, since the last check follows it.
         self.time_share = 1 / (1 + effort.at_end * bool(self.count))
         #: How many nats a row a run must lose to have fallen far.

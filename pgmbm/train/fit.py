@@ -106,6 +106,7 @@ def train(
         trained, objective = loop.model(), loop.learner.objective
         moments = objective.check_moments(parameters(trained), weights, loop.learner.map.fixed)
         match = loop.checks.match(loop.learner) if loop.best is None else None
+    trained = objective.without_zeros(trained)
     trained, epochs = with_clusters(finish(trained), rows), list(loop.epochs)
     if checkpoint is not None and epochs:
         last = loop.saved()

@@ -17,6 +17,7 @@ from pgmbm.ir.verify import check_normalisable
 from pgmbm.train.objective import Batch, Gradient, Job, Objective
 from pgmbm.train.optimisers import OPTIMISERS
 from pgmbm.train.parameter_map import Centring, ParameterMap
+from pgmbm.train.table_centring import TableCentring
 
 #: section -> name -> array, on the host. Checkpoints store these names.
 State: TypeAlias = dict[str, dict[str, Array]]
@@ -53,7 +54,8 @@ class Learner:
         self.means = self._rates[:, 0].copy()
         variances = np.nan_to_num(self._rates[model.units.first_slot[model.units.gaussians], 1])
         self.map = ParameterMap(model, options, np.sqrt(variances), self._arrays)
-        self._centring = Centring(model, self.map) if options.center else None
+        centring = TableCentring if self.objective.centres_tables else Centring
+        self._centring = centring(model, self.map) if options.center else None
         kind = OPTIMISERS[options.optimizer or "momentum"]
         self.optimiser = kind(
             self.map, self._centring, self.objective.momentum_step, job.batch_size

@@ -77,7 +77,11 @@ class Objective:
     #: error, provided that it `follows_likelihood`.
     recovers: ClassVar[bool] = False
     follows_likelihood: ClassVar[bool] = True
+    #: Whether it has checks without being asked.
+    is_watched: ClassVar[bool] = True
     default_batch_size: ClassVar[int | Literal["all"]] = 100
+    #: Whether `center` takes in tables over two categorical units. That works only on the host.
+    centres_tables: ClassVar[bool] = False
 
     @classmethod
     def options(cls) -> list[str]:
@@ -128,6 +132,10 @@ class Objective:
 
     def restore(self, state: dict[str, Array]) -> None:
         """Go on from a `state` for the same units and options. The factors may have changed."""
+
+    def without_zeros(self, model: Model) -> Model:
+        """After training: the model without the weights that a penalty has set to zero."""
+        return model
 
     def check_moments(self, parameters: Array, weights: Array, fixed: Array) -> MomentCheck | None:
         """After training: compare moments on all rows, of these weights. `fixed` was not learnt."""

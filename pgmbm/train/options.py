@@ -180,8 +180,8 @@ class Training:
         is_noisy = not objective.is_exact or self.batch_size not in (None, "all") or self.binarize
         if self.optimizer == "lbfgs" and is_noisy:
             return (
-                "lbfgs needs a gradient free of noise: method 'exact', with no batch_size "
-                "and no binarize"
+                "lbfgs needs a gradient free of noise: method 'exact' or 'pseudolikelihood', "
+                "with no batch_size and no binarize"
             )
         return objective.conflict(self)
 

@@ -35,6 +35,8 @@ OPTIONS = {
     "tractable": lambda a, b: {"width": 3},
     "stack": lambda a, b: {"upper": ONLY_HIDDEN, "on": []},
     "prune": lambda a, b: {"fraction": 0.5},
+    "prune_by_effect": lambda a, b: {"n_weights": len(a)},
+    "zero_sum": lambda a, b: {},
     "to_spin": lambda a, b: {},
     "to_binary": lambda a, b: {},
     "to_tables": lambda a, b: {},
@@ -69,6 +71,8 @@ def test_every_pass_keeps_its_promise(name, model, seed, data):
     cut = data.draw(st.integers(1, len(labels) - 1))
     if name == "tractable":
         model = Model.from_terms(dict.fromkeys(model.labels, 1.0))
+    if name == "prune_by_effect":
+        model = Model.from_terms(dict.fromkeys(itertools.combinations(model.labels, 2), 1.0))
     if name in READ_DATA:
         roles = np.where(np.isin(model.labels, labels[:cut]), Role.VISIBLE, Role.HIDDEN)
         model = dataclasses.replace(model, units=model.units.with_columns(role=roles))
@@ -91,7 +95,7 @@ def test_every_pass_keeps_its_promise(name, model, seed, data):
         before, after = model.terms(), result.terms()
         assert result.units.take(np.arange(model.n_units)) == model.units
         assert all(before[scope] == after[scope] for scope in before.keys() & after.keys())
-        assert before.keys() >= after.keys() if name == "prune" else before.keys() <= after.keys()
+        assert before.keys() >= after.keys() if "prune" in name else before.keys() <= after.keys()
     else:
         combine = np.logaddexp.reduce if step.preserves is Preserves.MARGINAL else np.max
         expected = reduced(model, result.labels, combine)

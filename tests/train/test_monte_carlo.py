@@ -10,7 +10,7 @@ from pgmbm.ir.parameters import parameters
 from pgmbm.train import METHODS
 from pgmbm.train.objective import Batch, Job
 from pgmbm.train.options import Training
-from tests.machines import mixed
+from tests.machines import WITHOUT_HIDDEN, mixed
 
 ROWS = np.array([[1, 0, 2, 0.3], [-1, 1, 1, -1], [1, 1, 0, 2]]).repeat(4, axis=0)
 BATCH = Batch(np.arange(1, 8), np.full(7, 1 / 8))
@@ -27,7 +27,9 @@ def built(method, model, backend, seed, rows=ROWS):
 
 
 @on_each_backend
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "exact"])
+@pytest.mark.parametrize(
+    "method", [name for name in METHODS if name not in ("exact", *WITHOUT_HIDDEN)]
+)
 @pytest.mark.parametrize("rows", [ROWS, np.where(np.eye(12, 4, -2), np.nan, ROWS)])
 def test_a_restored_objective_goes_on_bit_for_bit(backend, method, rows, monkeypatch):
     monkeypatch.setattr(METHODS["tempering"], "STEPS_PER_TUNING", 3)

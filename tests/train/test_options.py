@@ -21,6 +21,7 @@ from pgmbm.spec.schema import json_schema
 from pgmbm.train import METHODS
 from pgmbm.train.objective import Gradient, Objective
 from pgmbm.train.options import Training
+from tests.machines import WITHOUT_HIDDEN
 from tests.test_docs import ROOT, blocks
 
 ROWS = np.random.default_rng(0).integers(2, size=(12, 3))
@@ -38,6 +39,8 @@ def trained(**options):
     hidden = dict.fromkeys("gh", pgmbm.Unit("binary", role="hidden"))
     terms = {(0, "g"): 1, (1, "g"): -1, (2, "h"): 1, ("g", "h"): 1}
     program = pgmbm.compile(pgmbm.Model.from_terms(terms, units=hidden), backend="scipy")
+    if options.get("method") in WITHOUT_HIDDEN:
+        program = pgmbm.compile(VISIBLE)
     program.fit(ROWS, epochs=2, rng=0, **options)
     return program.model
 
