@@ -111,7 +111,7 @@ def test_the_reference_is_the_data_s_usual_row_and_a_step_is_one_deviation():
     rows = np.column_stack([rng.random(50) < 0.9, rng.normal(5, 2, 50), np.full(50, 2)])
     units = {"a": Unit(), "x": Unit("gaussian"), "c": Unit("categorical", states=3)}
     program = pgmbm.compile(Model.from_terms({("a", "x"): 0.5}, units=units), backend="scipy")
-    program.fit(rows, epochs=0)
+    program.fit(rows, method="cd", epochs=0)
     (term,), mean, step = program.interactions(), rows[:, 1].mean(), rows[:, 1].std()
     assert program.interactions().reference == pytest.approx({"a": 1, "x": mean, "c": 2})
     assert term.changes == {"a": (1, 0), "x": pytest.approx((mean, mean + step))}
