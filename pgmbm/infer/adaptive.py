@@ -19,7 +19,6 @@ from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.gibbs import Gibbs
 from pgmbm.infer.mcmc import (
     NOT_MIXED,
-    SAMPLE_THIN,
     SWEEPS,
     Average,
     Draws,
@@ -47,6 +46,8 @@ _ERROR, _ROUNDS = 0.006, 4
 _SPREAD = 0.5
 #: If chains do not mix on so few rows, and a quarter of `MOST_ALONE` differ, each is taken alone.
 _FEW_ROWS = 4096
+#: Chains start in so many modes. Chi-square on as many degrees passes this once in two million.
+_SEEDS, _REMEMBERED = 8, 45
 #: Chains with an R-hat under this are only slow, and first get a run so many times as long.
 _NEARLY_MIXED, _LONGER = 1.25, 3
 _WEIGHED = "ais+gibbs"
@@ -66,8 +67,9 @@ class _FromModes(Gibbs):
             is_near = modes.bounds > modes.bounds.max(initial=-np.inf) - 20 - len(units) / 50
             if not is_near.any():
                 return chains
-            states, seeds = sampler.states(chains), states_near(units, modes.means[is_near])
-            states[: each // 2] = seeds[np.arange(each // 2) % len(seeds)]
+            seeds = states_near(units, _far_apart(modes.means[is_near]))
+            states = sampler.states(chains)
+            states[: each // 2] = seeds[np.arange(each // 2) % _SEEDS]
         elif len(self.starts):
             means, bounds = row_modes.modes_given(sampler, rows, self.starts)
             total = softmax(np.maximum(bounds, -1e300), axis=1).cumsum(axis=1)
@@ -134,12 +136,16 @@ class Adaptive(Gibbs):
     def sample(self, query: Query, clamped: Array, row: Array, count: int) -> Draws:
         seeded = self._seeded(query)
         found = markov_chain(seeded).sample(seeded, clamped, row, count)
-        if self._is_free and _is_slow(found.warnings, found.diagnostics):
-            seeded = self._seeded(query, thin=_LONGER * SAMPLE_THIN)
-            found = markov_chain(seeded).sample(seeded, clamped, row, count)
-        if self._is_free and _is_stuck(found.warnings):
-            return _unless_forbidden(partial(_weighted_draws, query, clamped, row, count, 1), found)
-        return found
+        if not (self._is_free and _is_stuck(found.warnings)):
+            return found
+        # Slow chains repeat themselves, but each has the right distribution once it has forgotten
+        # its start. That is no reason for annealing, which takes many times as long.
+        if count < self.most_chains:
+            found = markov_chain(seeded).sample(seeded, clamped, row, self.most_chains)
+        if not _remembers_start(found.slots[-self.most_chains :]):
+            return replace(found, slots=found.slots[-count:])
+        weighed = partial(_weighted_draws, query, clamped, row, count, 1)
+        return _unless_forbidden(weighed, replace(found, slots=found.slots[-count:]))
 
     def sample_each(self, query: Query, clamped: Array, rows: Array) -> Draws:
         starts, sets = self._torn(query, clamped, rows)
@@ -206,6 +212,25 @@ class Adaptive(Gibbs):
                 value[numbers], stderr[numbers] = part.value, part.stderr
         warnings = [*row_modes.unsettled(torn), *(w for _, part in parts for w in part.warnings)]
         return estimate(value, stderr, _WEIGHED, {"rows_alone": len(sets)}, warnings[:1])
+
+
+def _far_apart(means: Array) -> Array:
+    """`_SEEDS` of the modes: the first, and then each time the furthest from those taken."""
+    taken, distance = [0], np.full(len(means), np.inf)
+    while len(taken) < min(_SEEDS, len(means)):
+        distance = np.minimum(distance, ((means - means[taken[-1]]) ** 2).sum(axis=1))
+        taken.append(int(distance.argmax()))
+    return means[np.resize(taken, _SEEDS)]
+
+
+def _remembers_start(slots: Array) -> bool:
+    """Whether any of the (chains, slots) values depends on the chain's start, by ANOVA."""
+    half = len(slots) // 2
+    groups = [*(slots[seed:half:_SEEDS] for seed in range(_SEEDS)), slots[half:]]
+    mean, variance = slots.mean(axis=0, dtype=float), slots.var(axis=0, dtype=float)
+    between = sum(len(group) * (group.mean(axis=0, dtype=float) - mean) ** 2 for group in groups)
+    # The added variance keeps a few draws of a rare state from passing for a difference.
+    return bool((between > _REMEMBERED * (variance + 0.02 * np.minimum(1, 50 * variance))).any())
 
 
 def _is_stuck(warnings: tuple[str, ...]) -> bool:
