@@ -70,8 +70,9 @@ class CollapseError(DivergenceError):
     --------
     >>> import pgmbm
     >>> program = pgmbm.compile(pgmbm.rbm(4, 2, rng=0))
+    >>> X = [[0, 0, 1, 1], [1, 1, 0, 0], [0, 1, 1, 0]]
     >>> try:
-    ...     program.fit([[0, 0, 1, 1], [1, 1, 0, 0]], method="pcd", learning_rate=500, rng=0)
+    ...     program.fit(X, method="pcd", learning_rate=500, rng=0)
     ... except pgmbm.CollapseError as error:
     ...     print(error.best)
     <Model: 6 units, 8 weights>

@@ -21,11 +21,13 @@ from pgmbm.train.objective import Job
 from pgmbm.train.tracking import Population, Tracker, evenly_drawn
 
 _MOST_CELLS, _MATCHED_SLOTS, _MATCHED_SAMPLES, _COMPONENTS = 2**22, 128, 256, 4
-_STEPS_PER_CHECK, _ROWS_FOR_MERGING = 200, 512
+_FEW_CHECKS, _STEPS_PER_CHECK, _ROWS_FOR_MERGING = 4, 200, 512
 
 
 class _Effort(NamedTuple):
     checks: int
+    #: Beyond the first few checks, the steps that pay for each.
+    steps: int
     rows: int
     clusters: int
     #: The work of all checks but the last, and of the last, as shares of that of training.
@@ -33,7 +35,8 @@ class _Effort(NamedTuple):
     at_end: float
 
 
-_WATCHING, _RECOVERING = _Effort(20, 256, 3, 0.02, 0.01), _Effort(10, 2048, 11, 0.15, 0.3)
+_WATCHING = _Effort(20, 1500, 256, 3, 0.01, 0.01)
+_RECOVERING = _Effort(10, _STEPS_PER_CHECK, 2048, 11, 0.15, 0.3)
 
 
 class Score(NamedTuple):
@@ -55,10 +58,9 @@ class Checks:
         objective, units = job.options.objective(), job.model.units
         self._effort = effort = _RECOVERING if objective.recovers else _WATCHING
         #: How many there are in a round. A short run has fewer, as each has a cost of its own.
-        usual = int(np.clip(job.n_steps // _STEPS_PER_CHECK, 1, effort.checks))
-        self.count = (
-            usual * objective.is_watched if job.options.checks is None else job.options.checks
-        )
+        usual = max(min(_FEW_CHECKS, job.n_steps // _STEPS_PER_CHECK), job.n_steps // effort.steps)
+        usual = int(np.clip(usual, 1, effort.checks)) * objective.is_watched
+        self.count = usual if job.options.checks is None else job.options.checks
         #: The share of `seconds` that is left for training, since the last check follows it.
         self.time_share = 1 / (1 + effort.at_end * bool(self.count))
         #: How many nats a row a run must lose to have fallen far.
