@@ -74,7 +74,7 @@ class CollapseError(DivergenceError):
     >>> try:
     ...     program.fit(X, method="pcd", learning_rate=500, rng=0)
     ... except pgmbm.CollapseError as error:
-    ...     print(error.best)
+    ...     print(repr(error.best))
     <Model: 6 units, 8 weights>
     """
 
