@@ -30,6 +30,7 @@ OPTIONS = {
     "fixprob": lambda a, b: {"between": (a, b), "probability": 0.5},
     "neighborhoods": lambda a, b: {"between": (a, b), "n_links": 2},
     "receptive_fields": lambda a, b: {"between": (a, b), "shape": [len(a)], "link_radius": 1},
+    "tie_translations": lambda a, b: {"shape": [len(a + b)]},
     "graph": lambda a, b: {"edges": list(zip(a, b, strict=False))},
     "all_factors": lambda a, b: {"order": 2},
     "tractable": lambda a, b: {"width": 3},
@@ -71,7 +72,7 @@ def test_every_pass_keeps_its_promise(name, model, seed, data):
     cut = data.draw(st.integers(1, len(labels) - 1))
     if name == "tractable":
         model = Model.from_terms(dict.fromkeys(model.labels, 1.0))
-    if name == "prune_by_effect":
+    if name in ("prune_by_effect", "tie_translations"):
         model = Model.from_terms(dict.fromkeys(itertools.combinations(model.labels, 2), 1.0))
     if name in READ_DATA:
         roles = np.where(np.isin(model.labels, labels[:cut]), Role.VISIBLE, Role.HIDDEN)
