@@ -71,11 +71,11 @@ class Products:
                 total += (left * fields).sum(0, dtype=float)
         return total
 
-    def contrast(self, first: Array, second: Array, shares: Array, gradient: Array) -> None:
-        """Fill the blocks' part of `gradient`. `shares` covers the chains of both, with signs."""
+    def contrast(self, first: Array, second: Array, sample_weights: Array, gradient: Array) -> None:
+        """Fill the blocks' part of `gradient`. `sample_weights` are signed, and cover both."""
         for block in self.blocks:
             left, right = (np.hstack([first[s], second[s]]) for s in (block.left, block.right))
-            right *= shares
+            right *= sample_weights
             self.matmul(left, right.T, self.arrays.block(block, gradient))
 
     def _product(self, left: Array, right: Array) -> Array:

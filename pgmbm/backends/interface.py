@@ -45,7 +45,7 @@ class Update(IntEnum):
     DESCEND = 3
 
 
-class Start(NamedTuple):
+class BaseDistribution(NamedTuple):
     """Independent units, with score field . x - precision . x^2 / 2. One entry a slot."""
 
     field: Array
@@ -69,7 +69,7 @@ class Phases(NamedTuple):
     clamped_betas: Array
     positive: Any
     negative: Any
-    #: Whether the negative chains go on from their own softened states, not the positive ones'.
+    #: Whether the negative chains go on from their own last states, not the positive ones'.
     is_persistent: bool
     #: Whether the positive chains will be read afterwards. If not, their values are undefined.
     keeps_means: bool = True
@@ -128,7 +128,7 @@ class Kernels(ABC, Generic[Chains]):
     def chains(self, count: int, rng: np.random.Generator, like: Chains | None = None) -> Chains:
         """Chains with random streams of their own, and units yet to be written or swept.
 
-        Two sets can be hardened or contrasted together only if one was made `like` the other.
+        Two sets can be copied or contrasted only if one was made `like` the other.
         """
 
     @abstractmethod
@@ -177,13 +177,13 @@ class Kernels(ABC, Generic[Chains]):
         betas: Array = UNIT_BETA,
         *,
         update: Update = Update.DRAW,
-        soften: bool = False,
+        keep_means: bool = False,
         ladder: Array | None = None,
-        start: Start | None = None,
+        start: BaseDistribution | None = None,
     ) -> None:
         """One sweep at each of `betas`, times each chain's own factor in `ladder`.
 
-        With `soften`, the last sweep leaves the last colour at its means.
+        With `keep_means`, the last sweep leaves the last colour at its means.
         """
 
     @abstractmethod
@@ -191,43 +191,51 @@ class Kernels(ABC, Generic[Chains]):
         """Draw one colour afresh, and give the (its slots, chains) means of those draws."""
 
     @abstractmethod
-    def harden(self, source: Chains, target: Chains, weights: Array) -> None:
-        """Copy softened chains, drawing the last colour about its means. The two may be one."""
+    def draw_from_means(self, source: Chains, target: Chains, weights: Array) -> None:
+        """Copy chains, drawing their last colour about the means kept. The two may be one."""
 
     @abstractmethod
     def score(self, chains: Chains, weights: Array) -> Array:
         """Each chain's score, as float64."""
 
     @abstractmethod
-    def contrast(self, first: Chains, first_shares: Array, second: Chains, shares: Array) -> Array:
-        """The statistics of `first` less those of `second`, each summed under its shares.
+    def contrast(
+        self, first: Chains, first_sample_weights: Array, second: Chains, sample_weights: Array
+    ) -> Array:
+        """The statistics of `first` less those of `second`, each under its sample weights.
 
-        Chains past the end of their shares are ignored. The result may be overwritten by the
-        next call.
+        Chains without a sample weight are ignored. The result may be overwritten by the next call.
         """
 
     @abstractmethod
-    def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
+    def importance(
+        self, chains: Chains, weights: Array, betas: Array, start: BaseDistribution
+    ) -> Array:
         """Anneal from betas[0] through the rest; return each chain's log importance weight.
 
         The last colour is summed out of the weights, and is drawn first in each step.
         """
 
-    def total(self, chains: Chains, shares: Array) -> Array:
-        """Each slot summed over the first chains, under their shares."""
-        return shares @ self.read(chains)[: len(shares)]
+    def total(self, chains: Chains, sample_weights: Array) -> Array:
+        """Each slot summed over the first chains, under their sample weights."""
+        return sample_weights @ self.read(chains)[: len(sample_weights)]
 
     def divergence(
-        self, phases: Phases, weights: Array, batch: Picked, k: int, shares: tuple[Array, Array]
+        self,
+        phases: Phases,
+        weights: Array,
+        batch: Picked,
+        k: int,
+        sample_weights: tuple[Array, Array],
     ) -> Array:
-        """The `contrast` of a batch with the negative chains after k sweeps, both softened."""
+        """The `contrast` of a batch with the negative chains after k sweeps, both at means."""
         clamped, positive, negative = phases.clamped, phases.positive, phases.negative
         clamped.write(positive, phases.units, *batch, draw=phases.draw)
-        clamped.sweep(positive, weights, phases.clamped_betas, soften=True)
+        clamped.sweep(positive, weights, phases.clamped_betas, keep_means=True)
         owner, source = (self, negative) if phases.is_persistent else (clamped, positive)
-        owner.harden(source, negative, weights)
-        self.sweep(negative, weights, np.ones(k), soften=True)
-        return self.contrast(positive, shares[0], negative, shares[1])
+        owner.draw_from_means(source, negative, weights)
+        self.sweep(negative, weights, np.ones(k), keep_means=True)
+        return self.contrast(positive, sample_weights[0], negative, sample_weights[1])
 
     def trace(self, chains: Chains, weights: Array, count: int, thin: int) -> Array:
         """The (count, chains, slots) values after every `thin` sweeps."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmbm.backends.interface import Start
+from pgmbm.backends.interface import BaseDistribution
 from pgmbm.infer.sampler import Piece, Sampler, bursts, neutral_start
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.rows import Rows
@@ -39,7 +39,7 @@ class Path(NamedTuple):
     Each of those is a leg. On the way, hard constraints are penalties.
     """
 
-    start: Start
+    start: BaseDistribution
     stops: Array
     #: For each leg, some of its betas, and the share of all steps that it has taken by each.
     knots: Sequence[Array]
@@ -53,11 +53,11 @@ class Path(NamedTuple):
         ]
 
 
-def start_at(units: Units, rates: Array | None, smoothing: float = _SMOOTHING) -> Start:
+def start_at(units: Units, rates: Array | None, smoothing: float = _SMOOTHING) -> BaseDistribution:
     """`rates` holds each slot's mean and variance, or NaN where it is to stay neutral."""
     field, precision = neutral_start(units)
     if rates is None:
-        return Start(field, precision)
+        return BaseDistribution(field, precision)
     for batch in units.batches(np.setdiff1d(np.arange(len(units)), units.inputs)):
         mean, variance = np.split(rates[batch.slots], 2, axis=2)
         own = precision[batch.slots, None]
@@ -69,10 +69,10 @@ def start_at(units: Units, rates: Array | None, smoothing: float = _SMOOTHING) -
             lean *= 1 - smoothing
         field[batch.slots, None] = batch.type.field_for(neutral + lean, own)
         precision[batch.slots, None] = own
-    return Start(field, precision)
+    return BaseDistribution(field, precision)
 
 
-def log_normaliser(units: Units, start: Start, free: Array) -> float:
+def log_normaliser(units: Units, start: BaseDistribution, free: Array) -> float:
     """The start's log Z over these units. Kernels hold it in float32, and this is of that."""
     rounded = np.array(start, np.float32).astype(float)
     parts = (b.type.log_normaliser(*rounded[:, b.slots, None]).sum() for b in units.batches(free))
@@ -82,7 +82,7 @@ def log_normaliser(units: Units, start: Start, free: Array) -> float:
 def paced(
     sampler: Sampler,
     rows: Rows,
-    start: Start,
+    start: BaseDistribution,
     steps: int,
     stops: Array = ONE_STOP,
     chains: int = 128,
@@ -149,7 +149,7 @@ def _pieces(sampler: Sampler, rows: Rows, each: int) -> Iterator[Piece]:
 
 def _forward(
     sampler: Sampler,
-    start: Start,
+    start: BaseDistribution,
     stops: Array,
     piece: Piece,
     legs: list[Array],
@@ -168,8 +168,8 @@ def _forward(
 def _reverse(
     free: Sampler,
     clamped: Sampler,
-    up_start: Start,
-    down_start: Start,
+    up_start: BaseDistribution,
+    down_start: BaseDistribution,
     piece: Piece,
     up_legs: list[Array],
     down_betas: Array,
@@ -182,7 +182,7 @@ def _reverse(
 
 
 def _climb(
-    sampler: Sampler, start: Start, stops: Array, piece: Piece, legs: list[Array]
+    sampler: Sampler, start: BaseDistribution, stops: Array, piece: Piece, legs: list[Array]
 ) -> Iterator[tuple[Any, Array]]:
     """At each stop, a chain for each row and the log of its unbiased estimate of that row's sum."""
     chains = sampler.chains_from(start, piece.rows, 1, piece.rng)
@@ -194,14 +194,24 @@ def _climb(
         yield chains, np.where(is_allowed, log_weights + stop * sampler.model.offset, -np.inf)
 
 
-def _ends(sampler: Sampler, start: Start, stops: Array) -> list[tuple[Array, Start]]:
+def _ends(
+    sampler: Sampler, start: BaseDistribution, stops: Array
+) -> list[tuple[Array, BaseDistribution]]:
     """For each leg, the weights at its beta = 1 and the start at its beta = 0."""
-    weights, nothing = sampler.softened(min(stops)), Start(*np.zeros((2, sampler.units.n_slots)))
+    weights, nothing = (
+        sampler.with_penalties(min(stops)),
+        BaseDistribution(*np.zeros((2, sampler.units.n_slots))),
+    )
     return [(weights * float(stops[0]), start), *[(weights, nothing)] * (len(stops) - 1)]
 
 
 def _anneal(
-    sampler: Sampler, chains: Any, piece: Piece, weights: Array, start: Start, betas: Array
+    sampler: Sampler,
+    chains: Any,
+    piece: Piece,
+    weights: Array,
+    start: BaseDistribution,
+    betas: Array,
 ) -> Array:
     """The log weight that each chain gains from betas[0] to betas[-1]."""
     gains = np.zeros(len(piece.rows))
@@ -214,7 +224,7 @@ def _anneal(
 
 def _gains_between_knots(
     sampler: Sampler,
-    start: Start,
+    start: BaseDistribution,
     stops: Array,
     piece: Piece,
     knots: list[Array],
@@ -229,7 +239,7 @@ def _gains_between_knots(
     return np.column_stack(gains)
 
 
-def _log_prob_of_held(sampler: Sampler, start: Start, rows: Array) -> Array:
+def _log_prob_of_held(sampler: Sampler, start: BaseDistribution, rows: Array) -> Array:
     """Under the start, whose sum runs over only the cells that a row lacks."""
     units, total = sampler.units, np.zeros(len(rows))
     for batch in units.batches(sampler.partly_given):

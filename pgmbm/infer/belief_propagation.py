@@ -87,14 +87,14 @@ class BeliefPropagation(Method):
             means[:, units.slots(folded.free)] = free.slot_means(beliefs).T
             variances = np.zeros((len(means), len(units.take(wanted).gaussians)))
             parts.append(np.hstack([means[:, units.slots(wanted)], variances]))
-        value, complaint = np.concatenate(parts), None
+        value, warning = np.concatenate(parts), None
         if change > _UNSETTLED:
-            complaint = (
+            warning = (
                 f"belief propagation has not settled: a message still moves by {change:.2g} after "
                 f"{sweeps} sweeps; try more sweeps, or a method that samples"
             )
         unknown = np.full(value.shape, np.nan)
-        return estimate(value, unknown, self.name, {"sweeps": sweeps}, [complaint])
+        return estimate(value, unknown, self.name, {"sweeps": sweeps}, [warning])
 
 
 class _Group(NamedTuple):

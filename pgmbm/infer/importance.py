@@ -220,8 +220,8 @@ class Importance(Method):
         }
         value = np.clip(proposal.bound + log_mean, lower, upper)
         error = np.hypot([spread], proposal.smaller.margin)
-        complaint = self._complaint(what, -log_mean, runs * draws, error[0])
-        return estimate(value, error, self.name, diagnostics, [complaint]).within(lower, upper)
+        warning = self._complaint(what, -log_mean, runs * draws, error[0])
+        return estimate(value, error, self.name, diagnostics, [warning]).within(lower, upper)
 
     def row_means(
         self,
@@ -251,8 +251,8 @@ class Importance(Method):
         stderr[0, is_drawn] = np.maximum(np.sqrt(variance), 2 * squares @ weights**2)
         gap, variances = np.log(runs) - total, ((0, 0), (0, len(units.take(wanted).gaussians)))
         value, stderr = (np.pad(x[:, units.slots(wanted)], variances) for x in (value, stderr))
-        complaint = self._complaint("the means", gap, runs * draws, stderr.max(initial=0))
-        return estimate(value, stderr, self.name, {"draws": runs * draws}, [complaint])
+        warning = self._complaint("the means", gap, runs * draws, stderr.max(initial=0))
+        return estimate(value, stderr, self.name, {"draws": runs * draws}, [warning])
 
     def _complaint(self, what: str, gap: float, draws: int, error: float) -> str | None:
         if gap > np.log(draws):
@@ -297,11 +297,11 @@ def _bernstein(log_mean: float, spread: float, count: int) -> Array:
 
 
 def from_bounds(lower: Array, upper: Array, what: str) -> Estimate[Array]:
-    complaint = (
+    warning = (
         f"no draw kept the hard constraints, so {what} is given as its lower bound, and its error "
         f"is the width of the bounds"
     )
-    return estimate(lower, upper - lower, Importance.name, {}, [complaint]).within(lower, upper)
+    return estimate(lower, upper - lower, Importance.name, {}, [warning]).within(lower, upper)
 
 
 def _stacked(parts: list[Estimate[Array]]) -> Estimate[Array]:

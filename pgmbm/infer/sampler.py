@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmbm.backends import BACKENDS
-from pgmbm.backends.interface import PACK, Kernels, Start, kernel_weights
+from pgmbm.backends.interface import PACK, BaseDistribution, Kernels, kernel_weights
 from pgmbm.infer.cluster import Executor, count_slots, in_order
 from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import Runtime
@@ -78,7 +78,7 @@ class Sampler:
         self.sizes[self.sizes == np.inf] = 0
         self.weights = kernel_weights(query.parameters)
         #: With hard constraints as mild penalties, which chains can cross while they are warm.
-        self.soft_weights = self.softened(1.0)
+        self.soft_weights = self.with_penalties(1.0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker lowers the model itself, which is a third as much to send."""
@@ -93,7 +93,7 @@ class Sampler:
         per_unit, per_colour = BACKENDS[self.kernels.name].pace
         return sweeps * (chains * self.plan.cost + len(self.plan.colours) * per_colour / per_unit)
 
-    def softened(self, beta: float) -> Array:
+    def with_penalties(self, beta: float) -> Array:
         """Weights whose penalties for hard constraints are just enough at this beta."""
         return kernel_weights(self.query.parameters, 20 / beta + 4 * self.sizes.max(initial=0))
 
@@ -125,7 +125,11 @@ class Sampler:
         return np.concatenate(list(in_order(executor, function, (self, *others), items)))
 
     def chains_from(
-        self, start: Start, rows: Array, each: int, rng: np.random.Generator | None = None
+        self,
+        start: BaseDistribution,
+        rows: Array,
+        each: int,
+        rng: np.random.Generator | None = None,
     ) -> Any:
         """`each` chains for every row, side by side, with free units drawn from `start`."""
         chains = self.kernels.chains(len(rows) * each, rng or self.query.rng)
@@ -146,7 +150,12 @@ class Sampler:
         return chains
 
     def sweep(
-        self, chains: Any, count: int, weights: Array, betas: Array, start: Start | None = None
+        self,
+        chains: Any,
+        count: int,
+        weights: Array,
+        betas: Array,
+        start: BaseDistribution | None = None,
     ) -> None:
         for some in bursts(self.kernels, count, len(betas)):
             self.kernels.sweep(chains, weights, betas[some], start=start)
@@ -170,11 +179,11 @@ class Sampler:
         return self.units.values_from_slots(self.kernels.read(chains))
 
 
-def neutral_start(units: Units) -> Start:
+def neutral_start(units: Units) -> BaseDistribution:
     """Uniform discrete units, and Gaussians as they would be with no factor."""
     precision = np.zeros(units.n_slots)
     precision[units.first_slot[units.gaussians]] = units.sigma[units.gaussians] ** -2
-    return Start(np.zeros(units.n_slots), precision)
+    return BaseDistribution(np.zeros(units.n_slots), precision)
 
 
 def always_given(clamped: Array, rows: Rows) -> Array:

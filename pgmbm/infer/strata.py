@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from pgmbm.backends.interface import Start
+from pgmbm.backends.interface import BaseDistribution
 from pgmbm.infer import ais
 from pgmbm.infer.minibucket import NO_VALUES
 from pgmbm.infer.modes import search
@@ -56,7 +56,7 @@ class Region(NamedTuple):
     Where regions overlap, a state is in the one that gives it most.
     """
 
-    product: Start
+    product: BaseDistribution
     log_normaliser: float
     least: float
 

@@ -48,7 +48,7 @@ class CD(MonteCarlo):
         both = batch.weights, self._chain_weights(batch)
         vector = self.free.divergence(self._phases, weights, rows, k, both)
         self._weights = weights
-        return self.finished(vector, weights, batch, softened=True)
+        return self.finished(vector, weights, batch, at_means=True)
 
     def repeats_allowed(self, k: int) -> int:
         """Few enough for progress to show and Ctrl-C to be heard. A step costs about 4k sweeps."""
@@ -115,7 +115,7 @@ class JumpingPCD(PCD):
 
     def refresh(self, states: Array) -> None:
         units, chains = self.job.model.units, self._phases.negative
-        self.free.harden(chains, chains, self._weights)
+        self.free.draw_from_means(chains, chains, self._weights)
         own = units.values_from_slots(self.free.read(chains)).astype(np.float32)
         own[self.job.rng.permutation(len(own))[: len(states)]] = states
         self.free.write(chains, np.arange(len(units)), own, np.arange(len(own)))
@@ -149,10 +149,10 @@ class MeanCD(MonteCarlo):
         self._negative = self.negative_chains(job.batch_size)
 
     def gradient(self, parameters: Array, batch: Batch, k: int) -> Gradient:
-        weights = self.clamp(self.positive, parameters, batch.indices, soften=True)
-        self.clamped.harden(self.positive, self._negative, weights)
+        weights = self.clamp(self.positive, parameters, batch.indices, keep_means=True)
+        self.clamped.draw_from_means(self.positive, self._negative, weights)
         self.free.sweep(self._negative, weights, np.ones(k), update=Update.MEAN)
-        return self.contrast(weights, batch, self._negative, batch.weights, softened=True)
+        return self.contrast(weights, batch, self._negative, batch.weights, at_means=True)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -178,14 +178,14 @@ class TemperedPCD(MonteCarlo):
         return 5 * super().sweeps_per_step()
 
     def gradient(self, parameters: Array, batch: Batch, k: int) -> Gradient:
-        weights = self.clamp(self.positive, parameters, batch.indices, soften=True)
+        weights = self.clamp(self.positive, parameters, batch.indices, keep_means=True)
         tempering = self._tempering
         if isinstance(self.temperatures, int) and tempering.n_steps >= self.STEPS_PER_TUNING:
             tempering.tune()
         tempering.advance(weights, k)
         chain_weights = np.zeros(tempering.lanes.size)
         chain_weights[tempering.coldest] = batch.weights.sum() / len(tempering.coldest)
-        return self.contrast(weights, batch, tempering.chains, chain_weights, softened=False)
+        return self.contrast(weights, batch, tempering.chains, chain_weights, at_means=False)
 
     def state(self) -> dict[str, Array]:
         return super().state() | self._tempering.state()
@@ -206,7 +206,7 @@ def _persistent_chains(objective: MonteCarlo, count: int) -> Any:
     chains = objective.negative_chains(count)
     objective.persistent.add("negative")
     indices = job.rng.integers(len(job.rows), size=count)
-    objective.clamp(chains, parameters(job.model), indices, soften=False)
+    objective.clamp(chains, parameters(job.model), indices, keep_means=False)
     if len(objective.incomplete):  # free the cells that `clamp` held
         objective.clamped.hold(chains, np.zeros((0, job.model.n_units), bool))
     return chains

@@ -32,7 +32,7 @@ class MonteCarlo(Objective):
     """Hidden means come in closed form, or else after `clamped_sweeps` annealed sweeps.
 
     Missing cells are drawn in those sweeps, together with the hidden units. In both phases the
-    last colour usually ends at its means ("softened"), which lowers the noise without a bias.
+    last colour usually ends at its means, which lowers the noise without a bias.
     """
 
     clamped_sweeps: int
@@ -61,7 +61,7 @@ class MonteCarlo(Objective):
         sweeps = 1 if self.clamped.plan.is_closed_form else self.clamped_sweeps
         # Starting warm lets hidden units forget the previous batch's rows.
         self.clamped_betas = np.minimum(1, np.arange(1, sweeps + 1) / ((sweeps + 1) // 2))
-        #: For each phase, where the parameters hold the squares of its softened Gaussians.
+        #: For each phase, where the parameters hold the squares of its Gaussians at their means.
         self._squares = [
             arrays.put(layout.square[plan.summed[layout.units.is_real[plan.summed]]])
             for plan in (self.clamped.plan, self.free.plan)
@@ -92,25 +92,25 @@ class MonteCarlo(Objective):
             rows = hold_given(self.clamped, chains, self._observed, self.arrays.put(rows))
         return Picked(rows, np.arange(len(indices)))
 
-    def clamp(self, chains: Any, parameters: Array, indices: Array, *, soften: bool) -> Array:
+    def clamp(self, chains: Any, parameters: Array, indices: Array, *, keep_means: bool) -> Array:
         """Run the clamped phase on these rows. Returns the parameters as kernels take them."""
         weights, job = self.free.narrowed(parameters), self.job
         rows, draw = self.rows_for(chains, indices), job.options.binarize == "sample"
         self.clamped.write(chains, job.model.units.observed, *rows, draw=draw)
-        self.clamped.sweep(chains, weights, self.clamped_betas, soften=soften)
+        self.clamped.sweep(chains, weights, self.clamped_betas, keep_means=keep_means)
         return weights
 
     def contrast(
-        self, weights: Array, batch: Batch, negative: Any, chain_weights: Array, *, softened: bool
+        self, weights: Array, batch: Batch, negative: Any, chain_weights: Array, *, at_means: bool
     ) -> Gradient:
         """The weighted statistics of the positive chains, less those of the negative ones."""
         vector = self.free.contrast(self.positive, batch.weights, negative, chain_weights)
-        return self.finished(vector, weights, batch, softened=softened)
+        return self.finished(vector, weights, batch, at_means=at_means)
 
-    def finished(self, vector: Array, weights: Array, batch: Batch, *, softened: bool) -> Gradient:
+    def finished(self, vector: Array, weights: Array, batch: Batch, *, at_means: bool) -> Gradient:
         """The square of a Gaussian's mean lacks its variance, so that is added here."""
         self.last_weights = batch.weights
-        for squares, sign in zip(self._squares, (1, -softened), strict=True):
+        for squares, sign in zip(self._squares, (1, -at_means), strict=True):
             if len(squares):
                 vector[squares] -= sign * batch.weights.sum() / (2 * weights[squares])
         return Gradient(vector)
@@ -161,16 +161,16 @@ class Annealing(MonteCarlo):
         return len(self._betas) + 3 * super().sweeps_per_step()
 
     def gradient(self, parameters: Array, batch: Batch, k: int) -> Gradient:
-        weights = self.clamp(self.positive, parameters, batch.indices, soften=True)
-        self.clamped.harden(self.positive, self._negative, weights)
-        self.free.sweep(self._negative, weights, self._betas, soften=True)
+        weights = self.clamp(self.positive, parameters, batch.indices, keep_means=True)
+        self.clamped.draw_from_means(self.positive, self._negative, weights)
+        self.free.sweep(self._negative, weights, self._betas, keep_means=True)
         phases = weights, batch, self._negative, batch.weights
-        total = self.contrast(*phases, softened=True).vector.astype(float)
+        total = self.contrast(*phases, at_means=True).vector.astype(float)
         for _ in range(k - 1):
             for kernels, chains in self._sampled:
-                kernels.harden(chains, chains, weights)
-                kernels.sweep(chains, weights, soften=True)
-            total += self.contrast(*phases, softened=True).vector
+                kernels.draw_from_means(chains, chains, weights)
+                kernels.sweep(chains, weights, keep_means=True)
+            total += self.contrast(*phases, at_means=True).vector
         return Gradient(total / k)
 
 
@@ -192,14 +192,14 @@ class OutsideSampler(MonteCarlo):
         self._sampler: Any = job.options.method
 
     def gradient(self, parameters: Array, batch: Batch, k: int) -> Gradient:
-        weights = self.clamp(self.positive, parameters, batch.indices, soften=True)
+        weights = self.clamp(self.positive, parameters, batch.indices, keep_means=True)
         model = with_parameters(self.job.model, self.arrays.get(parameters))
         states, frequencies = self._sampler(model, self.job.rng)
         states, _ = full_states(model.units, states)
         negative = self.negative_chains(len(states), saved=False)
         self.free.write(negative, np.arange(model.n_units), states, np.arange(len(states)))
         chain_weights = np.asarray(frequencies, float) * batch.weights.sum()
-        return self.contrast(weights, batch, negative, chain_weights, softened=False)
+        return self.contrast(weights, batch, negative, chain_weights, at_means=False)
 
     def state(self) -> dict[str, Array]:
         memory = getattr(self._sampler, "_memory", None)

@@ -84,14 +84,14 @@ class Tracker:
         self._engines: dict[str, exact.Engine | None] = {}
 
     def begin(self, rng: np.random.Generator) -> None:
-        """Start a check that owes nothing to earlier ones."""
+        """BaseDistribution a check that owes nothing to earlier ones."""
         self.rng, self._centres = rng, None
 
     def clamped(self, parameters: Array, count: int | None = None) -> Any:
-        """A softened chain for each of the first rows."""
+        """A at_means chain for each of the first rows."""
         chains = self._chains_at(self._clamped, self.rows[:count])
         betas = self._clamped_betas.repeat(1 if self._clamped.plan.is_closed_form else 2)
-        self._clamped.sweep(chains, _finite(parameters), betas, soften=True)
+        self._clamped.sweep(chains, _finite(parameters), betas, keep_means=True)
         return chains
 
     def mean_log_weight(self, parameters: Array) -> tuple[float, float]:

@@ -10,7 +10,7 @@ from scipy.sparse import random_array
 import pgmbm
 from pgmbm import Model, Unit
 from pgmbm.backends.cuda import device, kernels, packed, two_layers
-from pgmbm.backends.interface import Kernels, Phases, Picked, Start, Update
+from pgmbm.backends.interface import BaseDistribution, Kernels, Phases, Picked, Update
 from pgmbm.ir.parameters import parameters, with_parameters
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import lower
@@ -120,7 +120,7 @@ def count(request):
 @pytest.mark.parametrize("update", [Update.DRAW, Update.METROPOLIS])
 def test_packed_sweeps_make_the_same_draws(monkeypatch, count, update):
     model = hubs(rng := np.random.default_rng(0))
-    start = Start(rng.normal(size=model.n_units), np.zeros(model.n_units))
+    start = BaseDistribution(rng.normal(size=model.n_units), np.zeros(model.n_units))
 
     def run(cuda, chains):
         cuda.sweep(chains, weights_of(model), np.linspace(0.2, 1, 5), update=update, start=start)
@@ -130,7 +130,7 @@ def test_packed_sweeps_make_the_same_draws(monkeypatch, count, update):
 
 def test_packed_importance_gives_the_same_weights(monkeypatch, count):
     model = hubs(rng := np.random.default_rng(0))
-    start = Start(rng.normal(size=model.n_units), np.zeros(model.n_units))
+    start = BaseDistribution(rng.normal(size=model.n_units), np.zeros(model.n_units))
     betas = np.append(np.linspace(0, 0.2, 19), 0.9)
 
     def run(cuda, chains):
@@ -188,13 +188,13 @@ def test_the_fused_step_equals_its_parts(n_rows, n_free, is_persistent, draw):
         clamped = free.for_fewer(lower(model, observed, layout))
         chains = free.chains(n_rows, rng), free.chains(n_free, rng)
         free.write(chains[1], observed, data.round(), np.arange(n_free))
-        clamped.sweep(chains[1], weights, soften=True)
+        clamped.sweep(chains[1], weights, keep_means=True)
         phases = Phases(clamped, observed, draw, np.ones(1), *chains, is_persistent)
         for count, k in [(n_rows, 1), (7, 2)]:
             batch = Picked(data, rng.integers(len(data), size=count))
             own = np.full(count, 1 / n_rows)
-            shares = own, np.full(n_free, 1 / n_free) if is_persistent else own
-            found.append(free.arrays.get(step(free, phases, weights, batch, k, shares)))
+            sample_weights = own, np.full(n_free, 1 / n_free) if is_persistent else own
+            found.append(free.arrays.get(step(free, phases, weights, batch, k, sample_weights)))
             found.append(np.resize(free.total(chains[0], own), len(weights)))
         assert free.can_repeat == (step is not Kernels.divergence)
     plain, fused = np.split(np.array(found), 2)

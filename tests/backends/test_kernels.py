@@ -8,7 +8,14 @@ from hypothesis import given, settings
 
 from pgmbm import Model, Unit
 from pgmbm.backends import BACKENDS, build
-from pgmbm.backends.interface import Kernels, Phases, Picked, Start, Update, kernel_weights
+from pgmbm.backends.interface import (
+    BaseDistribution,
+    Kernels,
+    Phases,
+    Picked,
+    Update,
+    kernel_weights,
+)
 from pgmbm.backends.numba import gradient
 from pgmbm.backends.numba.kernels import NumbaKernels
 from pgmbm.ir import reference
@@ -98,7 +105,7 @@ def test_a_conditional_equals_the_energy_difference(backend, model, seed):
     states, unit, beta = random_states(model, rng, 5), rng.integers(model.n_units), 0.7
     others = np.delete(np.arange(model.n_units), unit)
     kernels, chains = loaded(backend, lower(model, others), states)
-    kernels.sweep(chains, weights_of(model), np.array([beta]), soften=True)
+    kernels.sweep(chains, weights_of(model), np.array([beta]), keep_means=True)
     found = kernels.read(chains)[:, model.units.slots(np.array([unit]))]
     for state, means in zip(states, found, strict=True):
         evidence = {model.labels[i]: state[i] for i in others}
@@ -109,14 +116,16 @@ def test_a_conditional_equals_the_energy_difference(backend, model, seed):
 
 def check_contrast(backend, model, rng):
     first, second = random_states(model, rng, 100), random_states(model, rng, 300)
-    shares = rng.random(60) / 60, rng.random(300) / 300
+    sample_weights = rng.random(60) / 60, rng.random(300) / 300
     plan = lower(model, layout=lay_out(model, trainable=True))
     kernels, one = loaded(backend, plan, first)
     _, other = loaded(backend, plan, second, like=one)
-    expected = mean_statistics(model, first[:60], shares[0])
-    expected -= mean_statistics(model, second, shares[1])
+    expected = mean_statistics(model, first[:60], sample_weights[0])
+    expected -= mean_statistics(model, second, sample_weights[1])
     for _ in range(2):
-        found = kernels.arrays.get(kernels.contrast(one, shares[0], other, shares[1]))
+        found = kernels.arrays.get(
+            kernels.contrast(one, sample_weights[0], other, sample_weights[1])
+        )
         assert found == pytest.approx(expected, abs=1e-5)
 
 
@@ -129,7 +138,7 @@ def test_contrast_equals_the_difference_of_statistics(backend, model, seed):
 def check_backends_agree(model, rng, n_chains=40):
     states, plan, weights = random_states(model, rng, n_chains), lower(model), weights_of(model)
     is_gaussian = np.isin(model.units.slot_unit, model.units.gaussians)
-    start = Start(rng.normal(size=model.units.n_slots), 1.5 * is_gaussian)
+    start = BaseDistribution(rng.normal(size=model.units.n_slots), 1.5 * is_gaussian)
     ladder = rng.uniform(0.2, 1, n_chains)
     found = []
     for backend in BACKENDS:
@@ -168,7 +177,7 @@ def test_dense_blocks_give_the_same_answers(lateral):
         states = random_states(model, rng, 40)
         plan = lower(model, np.flatnonzero([label != (1, 5) for label in model.labels]))
         kernels, chains = loaded(backend, plan, states)
-        kernels.sweep(chains, weights_of(model), soften=True)
+        kernels.sweep(chains, weights_of(model), keep_means=True)
         up, down = states.copy(), states.copy()
         up[:, 105], down[:, 105] = 1, -1
         expected = np.tanh((model.energy(down) - model.energy(up)) / 2)
@@ -179,7 +188,7 @@ def test_dense_blocks_give_the_same_answers(lateral):
 def test_small_weights_survive_beside_huge_ones(backend):
     model = Model.from_terms({("x",): 1.0, ("x", "y"): 1e8, ("x", "z"): -1e8})
     kernels, chains = loaded(backend, lower(model, np.array([1, 2])), np.ones((8, 3)))
-    kernels.sweep(chains, kernel_weights(parameters(model)), soften=True)
+    kernels.sweep(chains, kernel_weights(parameters(model)), keep_means=True)
     assert kernels.read(chains)[:, 0] == pytest.approx(1 / (1 + np.exp(-1)))
 
 
@@ -228,9 +237,9 @@ def test_the_fused_training_step_equals_its_parts(name, n_rows, n_free, is_persi
         # Whatever changes between steps must reach kernels that were bound before.
         for rows, count, k in [(data, n_rows, 1)] * 2 + [(data, 33, 1), (other_data, 33, 3)]:
             batch = Picked(rows, rng.integers(len(rows), size=count))
-            shares = rng.random(count) / count, np.full(n_free, 1 / n_free)
-            found.append(step(free, phases, weights, batch, k, shares).copy())
-            found.append(np.resize(free.total(chains[0], shares[0]), len(weights)))
+            sample_weights = rng.random(count) / count, np.full(n_free, 1 / n_free)
+            found.append(step(free, phases, weights, batch, k, sample_weights).copy())
+            found.append(np.resize(free.total(chains[0], sample_weights[0]), len(weights)))
             weights *= 0.9
     plain, fused = np.split(np.array(found), 2)
     assert np.abs(plain).max() > 0.1
@@ -241,10 +250,10 @@ def test_the_fused_training_step_equals_its_parts(name, n_rows, n_free, is_persi
 @on_each_backend
 def test_the_total_of_chains_weighs_the_first_of_them(backend):
     model, rng = mixed(), np.random.default_rng(0)
-    states, shares = random_states(model, rng, 70), rng.random(50)
+    states, sample_weights = random_states(model, rng, 70), rng.random(50)
     kernels, chains = loaded(backend, lower(model), states)
-    expected = shares @ model.units.slot_values(states[:50])
-    assert kernels.total(chains, shares) == pytest.approx(expected, abs=1e-4)
+    expected = sample_weights @ model.units.slot_values(states[:50])
+    assert kernels.total(chains, sample_weights) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int64, np.float64])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from pgmbm.backends.interface import Start, Update
+from pgmbm.backends.interface import BaseDistribution, Update
 from pgmbm.backends.numba import chains as packing
 from pgmbm.backends.numba import fields
 from pgmbm.lower.plan import lower
@@ -19,7 +19,7 @@ from tests.strategies import models, random_states, seeds
 
 pytestmark = pytest.mark.skipif(not fields.CAN_LOOK_UP, reason="needs AVX2")
 MODEL = crowded(np.random.default_rng(0))
-START = Start(*np.zeros((2, MODEL.units.n_slots)))
+START = BaseDistribution(*np.zeros((2, MODEL.units.n_slots)))
 
 
 def looking_up(does):
@@ -33,7 +33,13 @@ def walked(states, *, looks_up):
         kernels, chains = loaded("numba", lower(MODEL), states)
     assert chains.team_size == 1 + looks_up
     found = [kernels.importance(chains, weights, betas, START)[:, None]]
-    for rule in ({}, {"update": Update.METROPOLIS}, {"soften": True}, {"update": Update.MEAN}, {}):
+    for rule in (
+        {},
+        {"update": Update.METROPOLIS},
+        {"keep_means": True},
+        {"update": Update.MEAN},
+        {},
+    ):
         kernels.sweep(chains, weights, betas, **rule)
         found.append(kernels.read(chains))
     return np.hstack(found)

@@ -5,7 +5,7 @@ import pytest
 
 import pgmbm
 from pgmbm import Model, Unit, backends
-from pgmbm.backends.interface import Start
+from pgmbm.backends.interface import BaseDistribution
 from pgmbm.backends.scipy.sites import Site, cohorts
 from pgmbm.ir.unit_types import Binary, Spin
 from pgmbm.lower.plan import lower
@@ -28,7 +28,10 @@ def test_bulk_draws_have_their_chances_even_within_one_byte(low, dtype):
 def test_a_gain_is_the_difference_of_log_normalisers(before, beta, scale):
     rng, layout = np.random.default_rng(0), lower(pgmbm.rbm(3, 3, rng=0)).layout
     (cohort,) = cohorts(layout, np.arange(6))
-    field, start = rng.uniform(-scale, scale, (6, 1, 4)), Start(rng.normal(size=6), np.zeros(6))
+    field, start = (
+        rng.uniform(-scale, scale, (6, 1, 4)),
+        BaseDistribution(rng.normal(size=6), np.zeros(6)),
+    )
     site = Site(cohort, field.astype(np.float32), 0.0, 0.0)
     means = cohort.type.mean(site.tempered(beta, start).field, 0.0)
     then, now = (

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pgmbm.backends.interface import Start
+from pgmbm.backends.interface import BaseDistribution
 from pgmbm.backends.numba import dense
 from pgmbm.backends.numba.threads import Script
 from pgmbm.lower.layout import lay_out
@@ -49,16 +49,16 @@ def test_a_deep_machine_gives_the_same_answers_either_way(monkeypatch):
     rng = np.random.default_rng(0)
     model = layered(rng, sizes=(130, 140, 150), types=["binary"] * 3, lateral=False)
     plan, weights = lower(model, layout=lay_out(model, trainable=True)), weights_of(model) - 0.1
-    states, shares = rng.random((50, model.n_units)) < 0.1, np.full(50, 0.02)
-    start, choices = Start(np.full(model.n_units, -3.0), np.zeros(model.n_units)), []
+    states, sample_weights = rng.random((50, model.n_units)) < 0.1, np.full(50, 0.02)
+    start, choices = BaseDistribution(np.full(model.n_units, -3.0), np.zeros(model.n_units)), []
 
     def answers(attempt):
         monkeypatch.setattr(dense, "attempt", attempt)
         kernels, chains = loaded("numba", plan, states.astype(np.float32))
         log_weights = kernels.importance(chains, weights, np.linspace(0, 0.1, 4), start)
-        kernels.sweep(chains, weights, soften=True)
+        kernels.sweep(chains, weights, keep_means=True)
         _, others = loaded("numba", plan, states.astype(np.float32))
-        gradient = kernels.contrast(chains, shares, others, shares)
+        gradient = kernels.contrast(chains, sample_weights, others, sample_weights)
         return np.concatenate([log_weights, kernels.read(chains).ravel(), gradient])
 
     def watched(*arguments, attempt=dense.attempt):

@@ -204,9 +204,9 @@ def test_impossible_evidence_is_an_error(method):
 def test_effective_sample_size_of_an_autoregression(memory):
     noise = np.random.default_rng(0).normal(size=(20_000, 8, 1))
     draws = scipy.signal.lfilter([1], [1, -memory], noise, axis=0)
-    r_hat, ess, complaint = mixing(draws, np.array([False]))
+    r_hat, ess, warning = mixing(draws, np.array([False]))
     assert ess == pytest.approx(draws.size * (1 - memory) / (1 + memory), rel=0.2)
-    assert (r_hat < 1.01, complaint) == (True, None)
+    assert (r_hat < 1.01, warning) == (True, None)
     draws[:, 0] += 4 * draws.std()
     assert mixing(draws, np.array([False])).warning
 

@@ -81,7 +81,7 @@ def _largest(_: Any, value: Any) -> Any:
 
 
 def pseudolikelihood(
-    weights: Weights, states: Array, shares: Array, threads: int | None
+    weights: Weights, states: Array, sample_weights: Array, threads: int | None
 ) -> tuple[float, Weights]:
     """The sum over rows and units of share * log p(unit | the rest), and its gradient.
 
@@ -92,7 +92,7 @@ def pseudolikelihood(
     columns = np.ascontiguousarray(states.T)
     usual = np.array([np.bincount(column[:_ROWS]).argmax() for column in columns])
     lists = _unusual_cells(states, usual, q)
-    data = columns, usual + q * np.arange(n_units), shares.astype(np.float32)
+    data = columns, usual + q * np.arange(n_units), sample_weights.astype(np.float32)
     sums, vectors = np.zeros(n_units), _as_vectors(weights)
 
     def work(first: int, stop: int) -> None:
@@ -101,7 +101,7 @@ def pseudolikelihood(
         scratch = _vectors(panel), _vectors(cells), cells, seen, norms
         for i in range(first, stop):
             _regress(i, *vectors, *data, *lists, *scratch)
-            sums[i] = (shares * (seen - np.log(norms))).sum()
+            sums[i] = (sample_weights * (seen - np.log(norms))).sum()
             weights.couplings[i, i] = 0
 
     _in_threads(work, n_units, states.size * n_units, threads)
@@ -143,7 +143,7 @@ def _regress(
     panels: Any,
     columns: Any,
     usual: Any,
-    shares: Any,
+    sample_weights: Any,
     row_starts: Any,
     row_states: Any,
     state_starts: Any,
@@ -159,7 +159,7 @@ def _regress(
     A row's log-probability is left as `seen` - log(`norms`). Each step is a loop of its own, so
     that the processor can overlap the rows.
     """
-    panel, n_rows, size = panels[i], len(shares), len(differences)
+    panel, n_rows, size = panels[i], len(sample_weights), len(differences)
     q, base, zero = size // len(usual), load(biases, i), filled(biases, 0)
     for j in range(len(usual)):
         own = load(panel, usual[j])
@@ -177,9 +177,9 @@ def _regress(
             seen[n] = cells[n - first, columns[i, n]]
             odds = exp(load(residuals, n - first))
             norms[n] = total(odds)
-            store(residuals, n - first, odds * (-shares[n] / norms[n]))
+            store(residuals, n - first, odds * (-sample_weights[n] / norms[n]))
         for n in range(first, stop):
-            cells[n - first, columns[i, n]] += shares[n]
+            cells[n - first, columns[i, n]] += sample_weights[n]
         for at in range(stop - first):
             some += load(residuals, at)
         everything += some
@@ -250,19 +250,19 @@ def _running_sums(_: Any, value: Any) -> Any:
     return value(value), emit
 
 
-def count(counts: Weights, states: Array, shares: Array) -> Weights:
+def count(counts: Weights, states: Array, sample_weights: Array) -> Weights:
     """Add each row's share to the entries that it picks, and for each pair in one order only."""
-    _count(*counts, states, shares.astype(np.float32))
+    _count(*counts, states, sample_weights.astype(np.float32))
     return counts
 
 
 @kernel(allocates=False)
-def _count(singles: Any, pairs: Any, states: Any, shares: Any) -> None:
+def _count(singles: Any, pairs: Any, states: Any, sample_weights: Any) -> None:
     for i in range(states.shape[1]):
         for n in range(len(states)):
-            singles[i, states[n, i]] += shares[n]
+            singles[i, states[n, i]] += sample_weights[n]
             for j in range(i):
-                pairs[i, j, states[n, j], states[n, i]] += shares[n]
+                pairs[i, j, states[n, j], states[n, i]] += sample_weights[n]
 
 
 @kernel()

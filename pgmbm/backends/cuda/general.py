@@ -8,7 +8,7 @@ import numpy as np
 from pgmbm.backends import dense
 from pgmbm.backends.cuda.device import Device, Kernel
 from pgmbm.backends.cuda.links import Links, cut, field_links, term_links
-from pgmbm.backends.interface import Start, Update
+from pgmbm.backends.interface import BaseDistribution, Update
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.layout import Layout
@@ -101,18 +101,18 @@ class Structure:
     def score(self, chains: Chains, weights: Array) -> Array:
         kernel = self.kernel("sums.cu", "score", weights.dtype)
         blocks = kernel.blocks_for(chains.quads * self.terms[-1] / _TERMS_PER_THREAD)
-        shares = self.shares_of_teams(chains, blocks)
-        kernel.launch(blocks, chains.struct(), self.terms, weights, shares)
+        sample_weights = self.shares_of_teams(chains, blocks)
+        kernel.launch(blocks, chains.struct(), self.terms, weights, sample_weights)
         nothing = np.zeros(self.layout.n_rows, bool)
-        return shares.sum(axis=0) + self.products.score(weights, chains.values, nothing)
+        return sample_weights.sum(axis=0) + self.products.score(weights, chains.values, nothing)
 
     def shares_of_teams(self, chains: Chains, blocks: int) -> Array:
         """Zeros for each chain and each team of `over_quads`."""
         teams = max(1, blocks * self.device.threads // chains.quads)
         return self.device.zeros((teams, 4 * chains.quads), np.float64)
 
-    def contrast(self, first: Chains, own: Array, second: Chains, shares: Array) -> Array:
-        device, sides = self.device, ((first, own), (second, shares))
+    def contrast(self, first: Chains, own: Array, second: Chains, sample_weights: Array) -> Array:
+        device, sides = self.device, ((first, own), (second, sample_weights))
         gradient = device.zeros(self.layout.n_parameters, np.float32)
         phases = [
             (chains.struct(), device.constant(chains.padded(some), np.float32), -(-len(some) // 4))
@@ -123,8 +123,8 @@ class Structure:
         arguments = *phases, self.terms, lanes, gradient
         self.kernel("sums.cu", "contrast").over(self.terms[-1] * lanes, *arguments)
         if self.layout.blocks:
-            used = first.values[:, : len(own)], second.values[:, : len(shares)]
-            signed = device.constant(np.append(own, -shares), np.float32)
+            used = first.values[:, : len(own)], second.values[:, : len(sample_weights)]
+            signed = device.constant(np.append(own, -sample_weights), np.float32)
             self.products.contrast(*used, signed, gradient)
         return gradient
 
@@ -177,9 +177,9 @@ class Sweeper:
         weights: Array,
         betas: Array,
         update: Update = Update.DRAW,
-        soften: bool = False,
+        keep_means: bool = False,
         ladder: Array | None = None,
-        start: Start | None = None,
+        start: BaseDistribution | None = None,
         only: int | None = None,
     ) -> None:
         kernel = self._structure.kernel("sweeps.cu", "sweep", weights.dtype)
@@ -190,48 +190,54 @@ class Sweeper:
         betas = self._device.constant(betas, np.float64)
         colours = range(len(self._plan.colours)) if only is None else range(only, only + 1)
 
-        def launch(betas: Array, turns: tuple[int, int], soften: bool, ticks: int) -> None:
-            run = weights, betas, *shared, turns, len(betas), int(update), soften
+        def launch(betas: Array, turns: tuple[int, int], keep_means: bool, ticks: int) -> None:
+            run = weights, betas, *shared, turns, len(betas), int(update), keep_means
             kernel.launch(blocks, chains.struct(ticks), self._wiring, run)
 
         if outside is None:
-            launch(betas, (colours.start, colours.stop), soften, len(betas))
+            launch(betas, (colours.start, colours.stop), keep_means, len(betas))
             return
         for step in range(len(betas)):
             for colour in colours:
                 self._feed(colour, chains, weights, outside)
                 is_last = colour == colours[-1]
                 ends = is_last and step == len(betas) - 1
-                launch(betas[step : step + 1], (colour, colour + 1), soften and ends, int(is_last))
+                launch(
+                    betas[step : step + 1], (colour, colour + 1), keep_means and ends, int(is_last)
+                )
 
-    def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
+    def importance(
+        self, chains: Chains, weights: Array, betas: Array, start: BaseDistribution
+    ) -> Array:
         structure, n_colours = self._structure, len(self._plan.colours)
         if not n_colours:
             return float(betas[-1] - betas[0]) * structure.score(chains, weights)
         kernel = structure.kernel("sweeps.cu", "importance", weights.dtype)
         most = max(self._most_items, self._unsummed[-1] / _TERMS_PER_THREAD)
         blocks = kernel.blocks_for(most * chains.quads)
-        shares = structure.shares_of_teams(chains, blocks)
+        sample_weights = structure.shares_of_teams(chains, blocks)
         outside, shared = self._prepare(chains, weights, None, start)
         on_card = self._device.constant(betas, np.float64)
 
         def launch(betas: Array, turns: tuple[int, int], ticks: int) -> None:
             run = weights, betas, *shared, turns, len(betas) - 1, int(Update.DRAW), False
-            kernel.launch(blocks, chains.struct(ticks), self._wiring, run, (self._unsummed, shares))
+            kernel.launch(
+                blocks, chains.struct(ticks), self._wiring, run, (self._unsummed, sample_weights)
+            )
 
         if outside is None:
             launch(on_card, (0, n_colours), len(betas) - 1)
-            return shares.sum(axis=0)
+            return sample_weights.sum(axis=0)
         summed = structure.layout.rows_of(self._plan.summed)
         for step, change in enumerate(np.diff(betas).tolist()):
-            shares[0] += change * structure.products.score(weights, chains.values, summed)
+            sample_weights[0] += change * structure.products.score(weights, chains.values, summed)
             for turn in range(n_colours):
                 self._feed(turn - 1, chains, weights, outside)
                 launch(on_card[step : step + 2], (turn, turn + 1), int(turn == n_colours - 1))
-        return shares.sum(axis=0)
+        return sample_weights.sum(axis=0)
 
     def _prepare(
-        self, chains: Chains, weights: Array, ladder: Array | None, start: Start | None
+        self, chains: Chains, weights: Array, ladder: Array | None, start: BaseDistribution | None
     ) -> tuple[Array | None, tuple[Any, ...]]:
         """The fields from dense blocks, and the middle of a `Run`."""
         device = self._device

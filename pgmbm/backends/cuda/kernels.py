@@ -16,10 +16,10 @@ from pgmbm.backends.cuda.two_layers import Momentum, TwoLayers, are_two_layers
 from pgmbm.backends.interface import (
     SWEEPS_PER_LOOK,
     UNIT_BETA,
+    BaseDistribution,
     Kernels,
     Phases,
     Picked,
-    Start,
     Update,
     momentum_step,
 )
@@ -112,9 +112,9 @@ class CudaKernels(Kernels[Chains]):
         return self.arrays.get(self._slots(chains))
 
     @_within_memory
-    def total(self, chains: Chains, shares: Array) -> Array:
-        values = chains.values[: self._layout.ones, : len(shares)]
-        weighted = values * self.arrays.constant(shares, np.float32)
+    def total(self, chains: Chains, sample_weights: Array) -> Array:
+        values = chains.values[: self._layout.ones, : len(sample_weights)]
+        weighted = values * self.arrays.constant(sample_weights, np.float32)
         return self.arrays.get(weighted.sum(axis=1, dtype=float))
 
     @_within_memory
@@ -125,16 +125,16 @@ class CudaKernels(Kernels[Chains]):
         betas: Array = UNIT_BETA,
         *,
         update: Update = Update.DRAW,
-        soften: bool = False,
+        keep_means: bool = False,
         ladder: Array | None = None,
-        start: Start | None = None,
+        start: BaseDistribution | None = None,
     ) -> None:
         weights, bits = self.arrays.put(weights), None
-        is_plain = update in (Update.DRAW, Update.METROPOLIS) and ladder is None and not soften
+        is_plain = update in (Update.DRAW, Update.METROPOLIS) and ladder is None and not keep_means
         if is_plain and self._may_pack(chains, weights, len(betas)):
             bits = self._packed.pack(chains, weights, start)
         if bits is None:
-            self._sweeper.sweep(chains, weights, betas, update, soften, ladder, start)
+            self._sweeper.sweep(chains, weights, betas, update, keep_means, ladder, start)
         else:
             bits.sweep(betas, update)
         # Launches return at once. Waiting for long ones keeps clocks true and lets Ctrl-C in.
@@ -144,7 +144,7 @@ class CudaKernels(Kernels[Chains]):
     @_within_memory
     def draw_colour(self, chains: Chains, weights: Array, colour: int) -> Array:
         sweep = partial(self._sweeper.sweep, chains, self.arrays.put(weights), UNIT_BETA)
-        sweep(soften=True, only=colour)
+        sweep(keep_means=True, only=colour)
         slots = self.arrays.put(self._layout.units.slots(self.plan.colours[colour]))
         means = self.arrays.get(chains.values[slots])
         sweep(only=colour)
@@ -159,12 +159,12 @@ class CudaKernels(Kernels[Chains]):
             records[number] = self._slots(chains)
         return self.arrays.get(records)
 
-    def harden(self, source: Chains, target: Chains, weights: Array) -> None:
+    def draw_from_means(self, source: Chains, target: Chains, weights: Array) -> None:
         if source is not target:
             target.values[:] = source.values
         units, structure = self._summed, self._structure
         given = target.struct(1), structure.sites, units, len(units), self.arrays.put(weights)
-        structure.kernel("sweeps.cu", "harden", weights.dtype).over(
+        structure.kernel("sweeps.cu", "draw_from_means", weights.dtype).over(
             len(units) * target.quads, *given
         )
 
@@ -174,11 +174,15 @@ class CudaKernels(Kernels[Chains]):
         return self.arrays.get(scores)[: chains.count]
 
     @_within_memory
-    def contrast(self, first: Chains, first_shares: Array, second: Chains, shares: Array) -> Array:
-        return self._structure.contrast(first, first_shares, second, shares)
+    def contrast(
+        self, first: Chains, first_sample_weights: Array, second: Chains, sample_weights: Array
+    ) -> Array:
+        return self._structure.contrast(first, first_sample_weights, second, sample_weights)
 
     @_within_memory
-    def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
+    def importance(
+        self, chains: Chains, weights: Array, betas: Array, start: BaseDistribution
+    ) -> Array:
         weights, bits = self.arrays.put(weights), None
         if self._may_pack(chains, weights, len(betas) - 1):
             bits = self._packed_for_weighing.pack(chains, weights, start)
@@ -216,20 +220,25 @@ class CudaKernels(Kernels[Chains]):
 
     @_within_memory
     def divergence(
-        self, phases: Phases, weights: Array, batch: Picked, k: int, shares: tuple[Array, Array]
+        self,
+        phases: Phases,
+        weights: Array,
+        batch: Picked,
+        k: int,
+        sample_weights: tuple[Array, Array],
     ) -> Array:
         weights, layers = self.arrays.put(weights), self._two_layers.of(self._fused, phases)
         self._diverging, self.can_repeat = None, False
         if (
             layers is None
             or phases.positive.held is not None
-            or any(some.min() != some.max() for some in shares)
+            or any(some.min() != some.max() for some in sample_weights)
             or not (phases.draw or self._binary.of(self._is_binary, batch.data))
         ):
-            return super().divergence(phases, weights, batch, k, shares)
+            return super().divergence(phases, weights, batch, k, sample_weights)
         gradient = self.arrays.empty(len(weights), np.float32)
-        layers.run(self._picked(*batch), k, shares, gradient, weights)
-        self._diverging, self.can_repeat = (layers, batch.data, k, shares, gradient), True
+        layers.run(self._picked(*batch), k, sample_weights, gradient, weights)
+        self._diverging, self.can_repeat = (layers, batch.data, k, sample_weights, gradient), True
         return gradient
 
     def narrowed(self, values: Array) -> Array:
@@ -247,8 +256,8 @@ class CudaKernels(Kernels[Chains]):
     def repeat(self, picks: Array) -> None:
         assert self._diverging is not None
         assert self._momentum is not None
-        layers, data, k, shares, gradient = self._diverging
-        layers.run(self._picked(data, picks.ravel()), k, shares, gradient, self._momentum)
+        layers, data, k, sample_weights, gradient = self._diverging
+        layers.run(self._picked(data, picks.ravel()), k, sample_weights, gradient, self._momentum)
 
     def _sweep_seconds(self, chains: int) -> float:
         return _COLOUR_SECONDS * len(self.plan.colours) + _COST_SECONDS * chains * self.plan.cost

@@ -8,7 +8,7 @@ import numpy as np
 from pgmbm.backends.cuda.device import Device
 from pgmbm.backends.cuda.general import Chains, Structure
 from pgmbm.backends.cuda.links import Links, cut, term_links
-from pgmbm.backends.interface import Start, Update
+from pgmbm.backends.interface import BaseDistribution, Update
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.indexing import runs
 from pgmbm.ir.unit_types import Kind
@@ -125,7 +125,7 @@ class Packed:
         self._score_span = ends[-2], ends[-1]
         self._most_pieces, self._most_tasks = max(sizes[:-1:2]), max(sizes[:-1])
 
-    def pack(self, chains: Chains, weights: Array, start: Start | None) -> "Bits | None":
+    def pack(self, chains: Chains, weights: Array, start: BaseDistribution | None) -> "Bits | None":
         """None if these chains are better served as they are, or hold means."""
         device, plan, n_units = self._device, self._plan, len(self._lows)
         if chains.count < _FEW_CHAINS and plan.cost > _SMALL_COLOUR * len(plan.colours):

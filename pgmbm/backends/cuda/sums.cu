@@ -1,17 +1,18 @@
 // Sums of products of rows: over terms for each chain's score, and over chains for the gradient.
 #include "products.cuh"
 
-// `shares` is [team][quad], for the host to add up.
-KERNEL score(Chains chains, Terms terms, const Real* weights, Quad<double>* shares) {
+// `sample_weights` is [team][quad], for the host to add up.
+KERNEL score(Chains chains, Terms terms, const Real* weights, Quad<double>* sample_weights) {
     over_quads(chains, [&](int quad, int team, int teams) {
-        shares[team * chains.quads + quad] = score_share(chains, terms, weights, quad, team, teams);
+        sample_weights[team * chains.quads + quad] =
+            score_share(chains, terms, weights, quad, team, teams);
     });
 }
 
 // Chains, and the share of each. Those that are ignored have 0, and may hold anything.
 struct Phase {
     Chains chains;
-    const Quad<float>* shares;
+    const Quad<float>* sample_weights;
     int quads;
 };
 
@@ -19,7 +20,8 @@ INLINE float statistic(const Phase& phase, const Terms& terms, int term, int lan
     float total = 0;
 #pragma unroll 2
     for (int quad = lane; quad < phase.quads; quad += lanes) {
-        Quad<float> value = term_value(phase.chains, terms, term, quad), share = phase.shares[quad];
+        Quad<float> value = term_value(phase.chains, terms, term, quad),
+                    share = phase.sample_weights[quad];
         UNROLLED(c, 4) total += share[c] == 0 ? 0 : share[c] * value[c];
     }
     return total;

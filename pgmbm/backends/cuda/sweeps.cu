@@ -24,7 +24,7 @@ struct Wiring {
 };
 
 // Independent units at beta = 0, by slot. Both are null if there are none.
-struct Start {
+struct BaseDistribution {
     const float *field, *precision;
 };
 
@@ -34,9 +34,9 @@ struct Run {
     const Quad<float>* ladder;  // [quad], or null
     const Quad<Real>* outside;  // [row][quad]: fields from dense blocks, or null
     Quad<Real>* piece_sums;     // [piece][quad]
-    Start start;
+    BaseDistribution start;
     Span turns;  // which of a sweep's colours to take, by their places in it
-    int n_steps, update, soften;
+    int n_steps, update, keep_means;
 };
 
 // For AIS: the terms without the last colour, and [team][quad] shares of the log weights.
@@ -300,7 +300,7 @@ KERNEL __launch_bounds__(THREADS, 2) sweep(Chains chains, Wiring wiring, Run run
         for (int turn = run.turns.first; turn < run.turns.last; ++turn) {
             Colour colour = wiring.colours[turn];
             bool is_last = step == run.n_steps - 1 && turn == run.turns.last - 1;
-            int update = is_last && run.soften ? MEAN : run.update;
+            int update = is_last && run.keep_means ? MEAN : run.update;
             sum_pieces(chains, wiring, run, colour.pieces);
             over_quads(chains, [&](int quad, int team, int teams) {
                 move_units<false>(chains, wiring, run, colour.units, step, update, quad, team,
@@ -311,7 +311,7 @@ KERNEL __launch_bounds__(THREADS, 2) sweep(Chains chains, Wiring wiring, Run run
 }
 
 // The start's score over these units.
-INLINE Quad<double> start_share(const Chains& chains, const Wiring& wiring, Start start,
+INLINE Quad<double> start_share(const Chains& chains, const Wiring& wiring, BaseDistribution start,
                                 int n_units, int quad, int team, int teams) {
     Quad<double> total = {};
     for (int place = team; place < n_units; place += teams) {
@@ -356,8 +356,8 @@ KERNEL __launch_bounds__(THREADS, 2)
 // ---- Setting units
 
 // Draws units about the means that they hold.
-KERNEL harden(Chains chains, const Site* sites, const int* units, int n_units,
-              const Real* weights) {
+KERNEL draw_from_means(Chains chains, const Site* sites, const int* units, int n_units,
+                       const Real* weights) {
     over_quads(chains, [&](int quad, int team, int teams) {
         for (int place = team; place < n_units; place += teams) {
             int unit = units[place];

@@ -125,21 +125,21 @@ class TwoLayers:
         self,
         rows: Array,
         k: int,
-        shares: tuple[Array, Array],
+        sample_weights: tuple[Array, Array],
         gradient: Array,
         at: Array | Momentum,
     ) -> None:
         """A step for each batch of `rows`, which is (steps x batch, visible units) float32.
 
-        Each phase's shares are all alike. With weights `at`, there is one step, which moves none.
+        A phase has equal sample weights. With weights `at`, there is one step, which moves none.
         """
-        phases, device, n_steps = self._phases, self._device, len(rows) // len(shares[0])
-        n_slices = self._count_slices(len(shares[0]))
+        phases, device, n_steps = self._phases, self._device, len(rows) // len(sample_weights[0])
+        n_slices = self._count_slices(len(sample_weights[0]))
         if len(self._batch_bits) < n_steps * n_slices:
             self._batch_bits = self._bits(self._visible, n_steps * n_slices)
-        positive = self._phase(phases.positive, 2 * n_steps, self._batch_bits, 0, shares[0])
+        positive = self._phase(phases.positive, 2 * n_steps, self._batch_bits, 0, sample_weights[0])
         negative = self._phase(
-            phases.negative, (k + 1) * n_steps, self._negative_bits, 1, shares[1]
+            phases.negative, (k + 1) * n_steps, self._negative_bits, 1, sample_weights[1]
         )
         steps = rows, n_steps, k, phases.draw, phases.is_persistent, bool(phases.keeps_means)
         descent: tuple[Any, ...] = at, gradient, *[None] * 6, 0.0, 0.0
@@ -155,10 +155,10 @@ class TwoLayers:
         diverge.launch(blocks, *arguments, shared=self._shared)
 
     def _phase(
-        self, chains: Chains, ticks: int, bits: Array, number: int, shares: Array
+        self, chains: Chains, ticks: int, bits: Array, number: int, sample_weights: Array
     ) -> tuple[Any, ...]:
-        sizes = len(shares), self._count_slices(len(shares))
-        return chains.struct(ticks), bits, self._sums[number], *sizes, float(shares[0])
+        sizes = len(sample_weights), self._count_slices(len(sample_weights))
+        return chains.struct(ticks), bits, self._sums[number], *sizes, float(sample_weights[0])
 
     def _count_slices(self, chains: int) -> int:
         return -(-chains // (4 * self._width))

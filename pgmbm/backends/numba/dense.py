@@ -239,14 +239,14 @@ def feeding(feeds: Sequence[Feed], weights: Array, chains: Chains) -> list[Stage
 
 
 def contrasting(
-    blocks: Sequence[Block], first: Chains, second: Chains, shares: Array, gradient: Array
+    blocks: Sequence[Block], first: Chains, second: Chains, sample_weights: Array, gradient: Array
 ) -> list[Stage]:
     """Fill the blocks' part of `gradient`, with both sets of chains side by side in one product."""
     stages = []
-    unweighted = np.ones_like(shares)
+    unweighted = np.ones_like(sample_weights)
     for block in blocks:
         both = []
-        for side, factors in ((block.left, unweighted), (block.right, shares)):
+        for side, factors in ((block.left, unweighted), (block.right, sample_weights)):
             both.append(np.empty((side.stop - side.start, first.count + second.count), np.float32))
             sets = (chains.values.T[side].view(np.float32) for chains in (first, second))
             stages.append(_by_rows(_set_side_by_side, both[-1], *sets, first.count, factors))

@@ -49,14 +49,14 @@ def tally(
     wiring: Any,
     weights: Any,
     runs: Any,
-    shares: Any,
+    sample_weights: Any,
     sums: Any,
     is_second: bool,
     keeps: bool,
     drawn: Any,
     draws: bool,
 ) -> None:
-    """Sum the pairs of the runs' rows, at their means and under `shares`.
+    """Sum the pairs of the runs' rows, at their means and under `sample_weights`.
 
     `sums` is where the first phase leaves them, in the order of the wiring, and the parts in which
     the second puts those of both. If it `keeps`, the means become the rows' values. If it
@@ -66,7 +66,10 @@ def tally(
     packs, has_bits = begin(team, memory, runs)
     first, last = packs[0], packs[1] - 1
     x, y = memory.values[first], memory.values[last]
-    x_share, y_share = load(shares, first), load(shares, last) * np.float32(last - first)
+    x_share, y_share = (
+        load(sample_weights, first),
+        load(sample_weights, last) * np.float32(last - first),
+    )
     for run in range(len(runs.bounds) - 1):
         _, rows = run_at(runs, run)
         fill_fields(rows, wiring, weights, memory, packs, has_bits, keeps)
@@ -145,27 +148,27 @@ class Contrast:
         self.parts = aligned_zeros((-(-self._n_teams // self._each), size + _SPARE), np.float32)
         self.result = self.parts[0, :size]
         #: (2, packs), negative for the second set, and zero for idle lanes.
-        self.shares = np.zeros((2, n_packs), packed(np.float32, first.width))
-        self._lanes = self.shares.view(np.float32)
+        self.sample_weights = np.zeros((2, n_packs), packed(np.float32, first.width))
+        self._lanes = self.sample_weights.view(np.float32)
         self.finishing = [
             _join.stage(pieces_of(size) * (len(self.parts) > 1), self.parts, size),
             *contrasting(plan.layout.blocks, first, second, self._lanes, self.result),
         ]
 
-    def share(self, first_shares: Array, second_shares: Array) -> None:
+    def share(self, first_sample_weights: Array, second_shares: Array) -> None:
         self._lanes.fill(0)
-        self._lanes[0, : len(first_shares)] = first_shares
+        self._lanes[0, : len(first_sample_weights)] = first_sample_weights
         self._lanes[1, : len(second_shares)] = -second_shares
 
     def summing(self, walk: Walk) -> Stage:
-        sets = (self._first.values, self._second.values, self.shares)
+        sets = (self._first.values, self._second.values, self.sample_weights)
         arguments = (self._first.team_size, self._each, sets, walk, self.parts)
         return _contrast.stage(self._n_teams, *arguments, together=self._each)
 
 
 @threaded
 def _contrast(team: int, team_size: int, each: int, sets: Any, walk: Any, parts: Any) -> None:
-    """A part sums `each` teams in turn. `sets` is both sets of chains, and (2, packs) shares."""
+    """A part sums `each` teams in turn. `sets` is both sets of chains, and their sample weights."""
     out, adds = parts[team // each], team % each > 0
     first, stop = team * team_size, min((team + 1) * team_size, sets[2].shape[1])
     one, two, higher = _pack_of(sets, first), _pack_of(sets, stop - 1), walk.higher
@@ -185,9 +188,9 @@ def _contrast(team: int, team_size: int, each: int, sets: Any, walk: Any, parts:
 @kernel(inline=True)
 def _pack_of(sets: Any, pack: int) -> Any:
     """Idle lanes have no share, so the smaller set may stand in for packs that it lacks."""
-    first, second, shares = sets
+    first, second, sample_weights = sets
     x, y = first[pack % len(first)], second[pack % len(second)]
-    return x, y, load(shares[0], pack), load(shares[1], pack)
+    return x, y, load(sample_weights[0], pack), load(sample_weights[1], pack)
 
 
 @kernel(inline=True)

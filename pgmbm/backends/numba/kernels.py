@@ -10,7 +10,15 @@ import numpy as np
 
 from pgmbm.backends import dense
 from pgmbm.backends.blas_threads import blas_threads
-from pgmbm.backends.interface import PACK, UNIT_BETA, Kernels, Phases, Picked, Start, Update
+from pgmbm.backends.interface import (
+    PACK,
+    UNIT_BETA,
+    BaseDistribution,
+    Kernels,
+    Phases,
+    Picked,
+    Update,
+)
 from pgmbm.backends.numba import annealing
 from pgmbm.backends.numba.annealing import round_off
 from pgmbm.backends.numba.chains import Chains, pack_width, team_size
@@ -97,8 +105,8 @@ class NumbaKernels(Kernels[Chains]):
     def read(self, chains: Chains) -> Array:
         return chains.unpack(chains.values[:, : self._layout.ones])
 
-    def total(self, chains: Chains, shares: Array) -> Array:
-        lanes = chains.per_chain(shares, idle=0)["lanes"][..., None]
+    def total(self, chains: Chains, sample_weights: Array) -> Array:
+        lanes = chains.per_chain(sample_weights, idle=0)["lanes"][..., None]
         with blas_threads(1):
             return (chains.cells[:, : self._layout.ones] @ lanes).sum(axis=(0, 2), dtype=float)
 
@@ -109,17 +117,17 @@ class NumbaKernels(Kernels[Chains]):
         betas: Array = UNIT_BETA,
         *,
         update: Update = Update.DRAW,
-        soften: bool = False,
+        keep_means: bool = False,
         ladder: Array | None = None,
-        start: Start | None = None,
+        start: BaseDistribution | None = None,
     ) -> None:
         rule: dict[str, Any] = {"update": update, "ladder": ladder, "start": start}
-        self._sweep(self._run, chains, weights, betas, soften, **rule)
+        self._sweep(self._run, chains, weights, betas, keep_means, **rule)
 
     def draw_colour(self, chains: Chains, weights: Array, colour: int) -> Array:
         self._feed(self._run, self._colour_feeds[colour], chains, weights)
         sweeping = partial(self._stages.sweeping, chains, weights, UNIT_BETA, only=colour)
-        self._run(sweeping(soften=True))
+        self._run(sweeping(keep_means=True))
         slots = self._layout.units.slots(self.plan.colours[colour])
         means = chains.cells.swapaxes(0, 1)[slots]
         self._run(sweeping())
@@ -132,8 +140,8 @@ class NumbaKernels(Kernels[Chains]):
         self._run(self._stages.sweeping(chains, weights, np.ones(count * thin), records=records))
         return chains.unpack(records)
 
-    def harden(self, source: Chains, target: Chains, weights: Array) -> None:
-        self._run(self._stages.hardening(source, target, weights))
+    def draw_from_means(self, source: Chains, target: Chains, weights: Array) -> None:
+        self._run(self._stages.drawing_from_means(source, target, weights))
 
     def score(self, chains: Chains, weights: Array) -> Array:
         vectors = chains.per_chain(np.empty(0), np.float64)
@@ -142,28 +150,37 @@ class NumbaKernels(Kernels[Chains]):
         in_blocks = self._dense.score(weights, chains.matrix, nothing)
         return vectors.view(np.float64)[: chains.count] + in_blocks
 
-    def contrast(self, first: Chains, first_shares: Array, second: Chains, shares: Array) -> Array:
+    def contrast(
+        self, first: Chains, first_sample_weights: Array, second: Chains, sample_weights: Array
+    ) -> Array:
         contrast = self._contrast.of(Contrast, self.plan, first, second)
-        contrast.share(first_shares, shares)
+        contrast.share(first_sample_weights, sample_weights)
         self._run(contrast.summing(self._walk), *contrast.finishing)
         return contrast.result
 
     def divergence(
-        self, phases: Phases, weights: Array, batch: Picked, k: int, shares: tuple[Array, Array]
+        self,
+        phases: Phases,
+        weights: Array,
+        batch: Picked,
+        k: int,
+        sample_weights: tuple[Array, Array],
     ) -> Array:
         """Launched one by one, its parts would spend half of a small model's step in Python."""
         positive, negative = phases.positive, phases.negative
         if self._feeds and not is_staged(weights.dtype, min(positive.count, negative.count)):
-            return super().divergence(phases, weights, batch, k, shares)
+            return super().divergence(phases, weights, batch, k, sample_weights)
         data, pick = _readable(*batch)
         self.can_repeat = data is batch.data
         contrast = self._contrast.of(Contrast, self.plan, positive, negative)
-        contrast.share(*shares)
+        contrast.share(*sample_weights)
         with self._blas_held():
             self._step.diverge(self._diverging, pick, phases, data, weights, contrast, k)
         return contrast.result
 
-    def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
+    def importance(
+        self, chains: Chains, weights: Array, betas: Array, start: BaseDistribution
+    ) -> Array:
         vectors = chains.per_chain(np.empty(0), np.float64, idle=0)
         log_weights = vectors.view(np.float64)[: chains.count]
         weighing = partial(self._stages.weighing, chains, weights, start=start, out=vectors)
@@ -227,18 +244,20 @@ class NumbaKernels(Kernels[Chains]):
             self._dense.fill_fields(feeds, weights, chains.matrix, chains.outside_matrix)
 
     def _sweep(
-        self, run: _Run, chains: Chains, weights: Array, betas: Array, soften: bool, **rule: Any
+        self, run: _Run, chains: Chains, weights: Array, betas: Array, keep_means: bool, **rule: Any
     ) -> None:
         sweeping: Callable[..., Stage] = partial(self._stages.sweeping, chains, weights, **rule)
         if not self._feeds_change:
             self._feed(run, self._feeds, chains, weights)
-            run(sweeping(betas, soften=soften))
+            run(sweeping(betas, keep_means=keep_means))
             return
         for step in range(len(betas)):
             for colour, feeds in enumerate(self._colour_feeds):
                 self._feed(run, feeds, chains, weights)
                 is_last = step == len(betas) - 1 and feeds is self._colour_feeds[-1]
-                run(sweeping(betas[step : step + 1], only=colour, soften=soften and is_last))
+                run(
+                    sweeping(betas[step : step + 1], only=colour, keep_means=keep_means and is_last)
+                )
 
     def _diverging(self, pick: Array, phases: Phases, data: Array, *settings: Any) -> list[Stage]:
         """Only the writing is bound anew for rows that are fetched batch by batch."""
@@ -261,7 +280,7 @@ class NumbaKernels(Kernels[Chains]):
             owner, source = (self, negative) if phases.is_persistent else (clamped, positive)
             betas, first_drawn = phases.clamped_betas, self.plan.colours[0]
             clamped._sweep(lambda *more: stages.extend(more), positive, weights, betas, True)
-            stages.append(owner._stages.hardening(source, negative, weights, first_drawn))
+            stages.append(owner._stages.drawing_from_means(source, negative, weights, first_drawn))
             self._sweep(lambda *more: stages.extend(more), negative, weights, np.ones(k), True)
             stages.append(contrast.summing(self._walk))
         if contrast.is_by_team and not self._layout.blocks:

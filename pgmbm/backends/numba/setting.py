@@ -110,15 +110,15 @@ def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
 
 
 @threaded
-def harden(
+def draw_from_means(
     pack: int, source: Any, target: Any, streams: Any, weights: Any, sites: Any, other_rows: Any
 ) -> None:
-    softened, x, stream = source[pack], target[pack], streams[pack]
+    at_means, x, stream = source[pack], target[pack], streams[pack]
     for row in other_rows:
-        store(x, row, load(softened, row))
-    for number in range(_draw_bits(sites, softened, x, stream), len(sites) // 3):
+        store(x, row, load(at_means, row))
+    for number in range(_draw_bits(sites, at_means, x, stream), len(sites) // 3):
         kind, row, detail = site_at(sites, number)
-        mean = load(softened, row)
+        mean = load(at_means, row)
         if kind <= SPIN:
             low = low_value(kind)
             set_two_state(x, row, detail, low, draw_bit(high_share_of(mean, low), stream))
@@ -126,7 +126,7 @@ def harden(
             store(x, row, draw_gaussian(mean, filled(x, -2 * weights[detail]), stream))
         else:
             for slot in range(row, row + detail):
-                store(x, slot, load(softened, slot))
+                store(x, slot, load(at_means, slot))
             draw_category(x, row, detail, stream)
 
 

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pgmbm.backends.interface import Phases, Start, Update
+from pgmbm.backends.interface import BaseDistribution, Phases, Update
 from pgmbm.backends.numba import gradient, setting, sweeps
 from pgmbm.backends.numba.chains import Chains
 from pgmbm.backends.numba.gradient import Contrast
@@ -21,7 +21,7 @@ class Stages:
     def __init__(self, plan: Plan, wiring: Wiring) -> None:
         self._plan, self._layout, self.wiring = plan, plan.layout, wiring
         self._runs: dict[tuple[int, ...], tuple[Runs, Array]] = {}
-        self._no_start = Start(*np.zeros((2, plan.layout.ones), np.float32))
+        self._no_start = BaseDistribution(*np.zeros((2, plan.layout.ones), np.float32))
         self._written = LastResult[Array]()
 
     def writing(self, chains: Chains, units: Array, data: Array, pick: Array, draw: bool) -> Stage:
@@ -32,7 +32,7 @@ class Stages:
         arguments = (chains.values, chains.cells, chains.streams, sites, data, pick)
         return setting.write.stage(chains.n_packs, *arguments, draw, together=chains.team_size)
 
-    def hardening(
+    def drawing_from_means(
         self, source: Chains, target: Chains, weights: Array, next_drawn: Array | None = None
     ) -> Stage:
         """The units that are `next_drawn` need not be copied."""
@@ -40,7 +40,7 @@ class Stages:
         if next_drawn is not None:
             copied = copied[~self._layout.rows_of(next_drawn)[copied]]
         arguments = (source.values, target.values, target.streams, weights, self._summed, copied)
-        return setting.harden.stage(target.n_packs, *arguments, together=target.team_size)
+        return setting.draw_from_means.stage(target.n_packs, *arguments, together=target.team_size)
 
     def sweeping(
         self,
@@ -50,21 +50,28 @@ class Stages:
         *,
         only: int | None = None,
         update: Update = Update.DRAW,
-        soften: bool = False,
+        keep_means: bool = False,
         ladder: Array | None = None,
-        start: Start | None = None,
+        start: BaseDistribution | None = None,
         records: Array | None = None,
     ) -> Stage:
         """Of every colour, or `only` one."""
         runs, counts = self._runs_of(*(range(len(self._plan.colours)) if only is None else [only]))
         factors = chains.flat_ladder if ladder is None else chains.per_chain(ladder)
-        n_softened = int(counts[-1:].sum()) * soften
-        rule = (factors, int(update), n_softened, chains.no_records if records is None else records)
+        n_at_means = int(counts[-1:].sum()) * keep_means
+        rule = (factors, int(update), n_at_means, chains.no_records if records is None else records)
         common = self._common(chains, weights, runs, start, betas)
         return sweeps.sweep.stage(chains.n_teams, *common, *rule)
 
     def weighing(
-        self, chains: Chains, weights: Array, betas: Array, start: Start, out: Array, *, moves: bool
+        self,
+        chains: Chains,
+        weights: Array,
+        betas: Array,
+        start: BaseDistribution,
+        out: Array,
+        *,
+        moves: bool,
     ) -> Stage:
         """Steps of AIS that add to `out`. Unless it `moves`, only the last colour is updated."""
         colours = np.roll(np.arange(len(self._plan.colours)), 1).tolist()
@@ -83,7 +90,7 @@ class Stages:
 
         def tally(chains: Chains, runs: Runs, side: int, keeps: bool, draws: bool) -> Stage:
             given = (chains.memory(weights.dtype), self.wiring, weights, runs)
-            sums = (contrast.shares[side], (waiting, contrast.parts), side > 0)
+            sums = (contrast.sample_weights[side], (waiting, contrast.parts), side > 0)
             return gradient.tally.stage(chains.n_teams, *given, *sums, keeps, drawn, draws)
 
         def sweep(runs: Runs, count: int) -> Stage:
@@ -97,7 +104,7 @@ class Stages:
 
         stages = [tally(positive, hidden, 0, phases.keeps_means, not lasts)]
         if lasts:
-            stages += self.hardening(negative, negative, weights), sweep(visible, 1)
+            stages += self.drawing_from_means(negative, negative, weights), sweep(visible, 1)
         else:
             stages.append(sweep(trusting(visible), 1))
         if k > 1:
@@ -108,10 +115,15 @@ class Stages:
         return sweeps.score.stage(chains.n_packs, chains.values, self._terms, weights, out)
 
     def _common(
-        self, chains: Chains, weights: Array, runs: Runs, start: Start | None, betas: Array
+        self,
+        chains: Chains,
+        weights: Array,
+        runs: Runs,
+        start: BaseDistribution | None,
+        betas: Array,
     ) -> tuple[object, ...]:
         """float32 betas are not copied, so that a stage sees what is later written into them."""
-        start = self._no_start if start is None else Start(*np.array(start, np.float32))
+        start = self._no_start if start is None else BaseDistribution(*np.array(start, np.float32))
         memory = chains.memory(weights.dtype)
         return memory, self.wiring, weights, runs, start, np.ascontiguousarray(betas, np.float32)
 

@@ -58,10 +58,10 @@ def sweep(
     betas: Any,
     ladder: Any,
     how: int,
-    n_softened: int,
+    n_at_means: int,
     records: Any,
 ) -> None:
-    """A sweep at each beta; the last leaves its last `n_softened` runs at their means.
+    """A sweep at each beta; the last leaves its last `n_at_means` runs at their means.
 
     `records` is filled with states at even intervals.
     """
@@ -70,7 +70,7 @@ def sweep(
     for step in range(len(betas)):
         for run in range(count):
             _, rows = run_at(runs, run)
-            is_soft = step == len(betas) - 1 and run >= count - n_softened
+            is_soft = step == len(betas) - 1 and run >= count - n_at_means
             fill_fields(rows, wiring, weights, memory, packs, has_bits, True)
             for pack in range(*packs):
                 beta = load(ladder, pack) * betas[step]
@@ -140,8 +140,12 @@ def _move(
 
 @kernel(inline=True)
 def _start_score(slots: Any, start: Any, x: Any) -> Any:
-    found = filled(x, 0)
-    for slot in slots:
-        value = load(x, slot)
-        found += value * (start.field[slot] - value * (np.float32(0.5) * start.precision[slot]))
+    """In float32, thousands of like terms would all be rounded the same way."""
+    found = cast(filled(x, 0), np.float64)
+    for first in range(0, len(slots), 16):
+        part = filled(x, 0)
+        for slot in slots[first : first + 16]:
+            value = load(x, slot)
+            part += value * (start.field[slot] - value * (np.float32(0.5) * start.precision[slot]))
+        found += cast(part, np.float64)
     return found

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pgmbm.backends import dense
-from pgmbm.backends.interface import UNIT_BETA, Kernels, Start, Update
+from pgmbm.backends.interface import UNIT_BETA, BaseDistribution, Kernels, Update
 from pgmbm.backends.scipy.sites import Cohort, Fields, Selection, Site, cohorts
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.parameters import products_at
@@ -112,16 +112,16 @@ class ScipyKernels(Kernels[Chains]):
         betas: Array = UNIT_BETA,
         *,
         update: Update = Update.DRAW,
-        soften: bool = False,
+        keep_means: bool = False,
         ladder: Array | None = None,
-        start: Start | None = None,
+        start: BaseDistribution | None = None,
     ) -> None:
         last = (len(betas) - 1, len(self._fields) - 1)
         for step, beta in enumerate(betas.tolist()):
             if ladder is not None:
                 beta = (beta * ladder).astype(weights.dtype)
             for colour in range(len(self._fields)):
-                how = Update.MEAN if soften and (step, colour) == last else update
+                how = Update.MEAN if keep_means and (step, colour) == last else update
                 for site in self._sites(colour, chains, weights):
                     self._update(chains, site.tempered(beta, start), how)
 
@@ -134,7 +134,7 @@ class ScipyKernels(Kernels[Chains]):
             self._update(chains, site, Update.DRAW)
         return means
 
-    def harden(self, source: Chains, target: Chains, weights: Array) -> None:
+    def draw_from_means(self, source: Chains, target: Chains, weights: Array) -> None:
         values = target.values
         values[:] = source.values
         for cohort in self._cohorts[-1] if self._cohorts else ():
@@ -145,9 +145,14 @@ class ScipyKernels(Kernels[Chains]):
         nothing = np.zeros(self._layout.n_rows, bool)
         return self._score(self._layout.terms, nothing, chains.values, weights)
 
-    def contrast(self, first: Chains, first_shares: Array, second: Chains, shares: Array) -> Array:
-        parts = first.values[:, : len(first_shares)], second.values[:, : len(shares)]
-        signed = np.append(first_shares, -shares).astype(np.float32)
+    def contrast(
+        self, first: Chains, first_sample_weights: Array, second: Chains, sample_weights: Array
+    ) -> Array:
+        parts = (
+            first.values[:, : len(first_sample_weights)],
+            second.values[:, : len(sample_weights)],
+        )
+        signed = np.append(first_sample_weights, -sample_weights).astype(np.float32)
         gradient = np.zeros(self._layout.n_parameters, np.float32)
         biases, terms = self._all_terms
         values = np.hstack(parts)
@@ -163,7 +168,9 @@ class ScipyKernels(Kernels[Chains]):
         self._dense.contrast(*parts, signed, gradient)
         return gradient
 
-    def importance(self, chains: Chains, weights: Array, betas: Array, start: Start) -> Array:
+    def importance(
+        self, chains: Chains, weights: Array, betas: Array, start: BaseDistribution
+    ) -> Array:
         plan, values = self.plan, chains.values
         log_weights = np.zeros(values.shape[1])
         unsummed = self._layout.units.slots(plan.free[: len(plan.free) - len(plan.summed)])

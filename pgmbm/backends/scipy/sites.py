@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from pgmbm.backends import dense
-from pgmbm.backends.interface import Start
+from pgmbm.backends.interface import BaseDistribution
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.parameters import products_at
 from pgmbm.ir.rows import row_chunks
@@ -103,7 +103,7 @@ class Site(NamedTuple):
     precision: Any
     constant: Any
 
-    def tempered(self, beta: Any, start: Start | None) -> "Site":
+    def tempered(self, beta: Any, start: BaseDistribution | None) -> "Site":
         if start is None and isinstance(beta, float) and beta == 1:
             return self
         field, precision = beta * self.field, beta * self.precision
@@ -119,7 +119,7 @@ class Site(NamedTuple):
         field = self.field.astype(float) if self.cohort.type.is_real else self.field
         return self.cohort.type.log_normaliser(field, self.precision) + self.constant
 
-    def gain(self, before: float, beta: float, start: Start, means: Array) -> Array:
+    def gain(self, before: float, beta: float, start: BaseDistribution, means: Array) -> Array:
         """What each chain's log normalisers gain from `before` to `beta`, which gives `means`.
 
         A binary unit whose field rises by d gains -log(1 + mean (exp(-d) - 1)). That is half the
