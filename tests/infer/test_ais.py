@@ -1,5 +1,7 @@
 """AIS and RAISE against exact sums."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -175,3 +177,17 @@ def test_a_column_that_no_row_gives_is_summed_out_beside_other_gaps():
         pgmbm.compile(model).log_prob(rows).value,
         atol=0.05,
     )
+
+
+@pytest.mark.parametrize("backend", ["scipy", "numba"])
+def test_rounding_does_not_add_up_over_thousands_of_like_units(backend):
+    """Pairs of spins in a field, from a start that leans their way."""
+    pairs = np.arange(8192).reshape(-1, 2)
+    spins = dict.fromkeys(range(8192), Unit("spin"))
+    model = Model.from_terms({(i,): 1.95 for i in spins}, units=spins).with_factors(pairs, 0.01)
+    one = pgmbm.compile(Model.from_terms({(0,): 1.95, (1,): 1.95, (0, 1): 0.01}, unit_type="spin"))
+    rates = np.tile([0.98, 0.0], (8192, 1))
+    model = replace(model, notes=replace(model.notes, base_rates=rates))
+    program = pgmbm.compile(model, backend=backend)
+    found = program.log_partition(method="ais", chains=256, sweeps=20, rng=0)
+    assert found.value == pytest.approx(4096 * one.log_partition().value, abs=0.03)
