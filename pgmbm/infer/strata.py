@@ -214,7 +214,7 @@ class Strata:
         return True
 
     def tally(self, stop: int = 0) -> Tally:
-        regions, plain = self._regions[stop], self.runs[0]
+        regions = self._regions[stop]
         top = max(self.runs[key].log_weights[:, stop].max() for key in (0, *regions))
         if top == -np.inf:
             raise no_allowed_state()
@@ -223,10 +223,8 @@ class Strata:
                 run.regions[stop] = _nearest(regions, run.slots[:, stop])
         strata = self._strata(stop, top)
         unseen = self._unseen(stop, strata, top)
-        is_counted = [
-            (run.regions[stop] == key) & (key in strata) for key, run in enumerate(self.runs)
-        ]
-        is_counted[0] = ~np.isin(plain.regions[stop], strata)
+        owners = np.array([self._owner(stop, key, strata, top) for key in range(len(self.runs))])
+        is_counted = [owners[run.regions[stop]] == key for key, run in enumerate(self.runs)]
         pairs = list(zip(self.runs, is_counted, strict=True))
         parts, errors = np.array([run.part(stop, own, top) for run, own in pairs]).T
         if not (total := parts.sum()):
@@ -257,6 +255,21 @@ class Strata:
         small = [k for k in keys if sum(own[k]) / total < _TELLING_CHAINS / plain.chains]
         groups = [[k] for k in keys if k not in small] + [small] * bool(small)
         return [k for group in groups if self._falls_short(stop, group, top, total) for k in group]
+
+    def _owner(self, stop: int, region: int, strata: list[int], top: float) -> int:
+        """The run that counts a region.
+
+        Mean field finds false modes on the slopes of a true one. The heavier mode's chains then
+        meet more weight there than the false mode's own short run does.
+        """
+        if region not in strata:
+            return 0
+        own = self._own_weight(stop, [region], top)[0]
+        rivals = [k for k in strata if k == region or self._own_weight(stop, [k], top)[0] > 4 * own]
+        met = [
+            self.runs[k].part(stop, self.runs[k].regions[stop] == region, top)[0] for k in rivals
+        ]
+        return rivals[int(np.argmax(met))]
 
     def _falls_short(self, stop: int, keys: list[int], top: float, total: float) -> bool:
         """Whether the plain run covers these regions worse than their own runs do."""
