@@ -120,6 +120,8 @@ def boltzmann(case: Case, code: str, hidden: int, spread: float, **training: Any
     with warnings.catch_warnings():
         # Codes 24 to 31 are unused, so some optima are infinite; runs cut off are in the tables.
         warnings.filterwarnings("ignore", "the best weight is infinite|the moments are not met")
+        # The paper's recipe is run to its end, even where it collapses.
+        training |= {} if training["method"] == "exact" else {"checks": 0}
         history = program.fit(
             case.rows("train", code), epochs=case.max_epochs, rng=rng, progress=False, **training
         )

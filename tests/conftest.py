@@ -37,6 +37,14 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_itemcollected(item):
+    """The emulator is slow, so only tests/backends runs it among the quick tests."""
+    cases = getattr(item, "callspec", None)
+    is_emulated = cases and "cuda" in cases.id and not item.config.getoption("--card")
+    if is_emulated and item.path.parent.name != "backends":
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _emulated_card(request):
     if request.config.getoption("--card"):

@@ -40,6 +40,7 @@ def test_a_drawn_fill_refuses_what_only_averages_have(name):
 
 
 @pytest.mark.parametrize("backend", ["numba", "scipy"])
+@pytest.mark.slow
 def test_without_the_compiler_only_its_backend_is_refused(tmp_path, backend):
     pgmbm.rbm(3, 2, rng=0).save(path := tmp_path / "m.npz")
     line = [sys.executable, "-m", "pgmbm", "anneal", path, "--sweeps", "5", "--backend", backend]

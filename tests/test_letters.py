@@ -93,6 +93,7 @@ def test_settings_are_chosen_without_the_test_rows(benchmark, tmp_path):
     assert experiment.chosen(learner, benchmark["grid"](accuracy=[1, 3, 2])) == {"accuracy": 3}
 
 
+@pytest.mark.slow
 def test_the_spec_beats_the_papers_accuracy():
     result = pgmbm.run(ROOT / "specs/letters.yaml", overrides={"backend": "scipy"})
     assert result.metrics["test_accuracy"] > 0.9458

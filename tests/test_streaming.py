@@ -42,6 +42,7 @@ CONTAINERS = [
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.slow
 def test_every_container_gives_the_scores_and_weights_of_an_array(container):
     found = []
     for data in (ROWS, container(ROWS)):
@@ -74,6 +75,7 @@ def test_a_bad_entry_of_a_sparse_matrix_is_named():
 
 
 @pytest.mark.parametrize("source", ["sparse", "mapped", "missing"])
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_cells(source, tmp_path, monkeypatch):
     monkeypatch.setattr("pgmbm.ir.rows.CHUNK_ENTRIES", 2**14)
     monkeypatch.setattr("pgmbm.ir.rows.SMALL_CELLS", 2**14)

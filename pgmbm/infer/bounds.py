@@ -72,7 +72,7 @@ def clipped(
     with np.errstate(invalid="ignore"):  # an impossible row has -inf for all three
         moved, width = np.nan_to_num(np.abs(value - found.value)), upper - lower
     is_refuted, warnings = moved > 3 * found.stderr, found.warnings
-    if (is_refuted & (moved > SLACK) & (width > SLACK)).any():
+    if ((moved > 3 * found.stderr + SLACK) & (width > SLACK)).any():
         warnings += (
             f"the estimate of {what} was {moved.max():.2g} outside its guaranteed bounds, so the "
             f"nearer bound stands in for it; try more sweeps",

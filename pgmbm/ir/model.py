@@ -53,13 +53,13 @@ class Notes:
     decimated_at: Any = None
     #: Mean and variance of each slot in the training data, NaN if hidden: where AIS starts.
     base_rates: Array | None = None
-    #: (slots, clusters) means of large clusters of the training data, NaN if hidden: where the
-    #: search for modes starts.
-    modes: Array | None = None
     #: For a model read from a problem file: (name, scale, shift) of scale * energy + shift.
     objective: tuple[str, float, float] | None = None
     #: For a model of a table's own columns: how their labels and scales become units' values.
     encoding: Opaque | None = None
+    #: (slots, clusters) means of large clusters of the training data, NaN if hidden: where the
+    #: search for modes starts.
+    modes: Array | None = None
     #: Which weights training moves together, as functions of a few symbols.
     ties: ties.Ties | None = None
 

@@ -52,6 +52,7 @@ def test_annealing_turns_a_poor_order_into_one_that_rivals_minimum_fill(seed):
 
 
 @pytest.mark.parametrize(("scale", "forbidden"), [(1, 0), (1, 0.03), (40, 0)])
+@pytest.mark.slow
 def test_wide_steps_on_mixed_units_agree_with_the_plain_backend(scale, forbidden):
     rng = np.random.default_rng(0)
     states = rng.permutation([2] * 26 + [3, 3, 4, 4]).tolist()

@@ -69,6 +69,7 @@ def test_any_model_agrees_with_the_reference_backend(model, seed):
 
 
 @pytest.mark.skipif(fields._GROUP == 3, reason="these are the tables that the other tests use")
+@pytest.mark.slow
 def test_the_smaller_tables_of_avx2_give_the_same_fields():
     features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
     script = "from tests.backends.test_lookup import *; assert fields._GROUP == 3; check_fields()"

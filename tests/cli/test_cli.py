@@ -58,6 +58,7 @@ def test_version():
     assert re.fullmatch(r"pgmbm \d+\.\d+\S*\n", call("--version").stdout)
 
 
+@pytest.mark.slow
 def test_run_score_sample_and_inspect(folder):
     ran = answer("run training.yaml --set train.epochs=3 --seed 4 --out out")
     assert (ran["n_weights"], ran["epochs"], ran["log_z_stderr"]) == (4, 3, 0)
@@ -155,6 +156,7 @@ def test_a_mistake_exits_2_with_one_line(line, message):
     assert len(result.stderr.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_divergence_and_truncation_spare_a_good_result(folder):
     answer("run training.yaml --out out")
     results = [folder / "out" / name for name in ("model.npz", "metrics.json", "spec.yaml")]
@@ -171,6 +173,7 @@ def test_divergence_and_truncation_spare_a_good_result(folder):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_any_label_can_be_printed_to_any_pipe(folder, monkeypatch):
     pgmbm.Model.from_terms({"ж": 1.0}).save("m.npz")
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")

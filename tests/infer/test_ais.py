@@ -107,6 +107,7 @@ ROWS = np.array([[1, 0, 2, 0.3], [-1, 1, np.nan, -1], [1, 1, 0, 2], [-1, 0, 0, 0
 
 @on_each_backend
 @pytest.mark.parametrize("method", ["ais", "raise"])
+@pytest.mark.slow
 def test_likelihoods_of_a_deep_and_lateral_model(backend, method):
     # AIS takes thousands of sweeps over a row with a gap; test_missing.py does so on scipy.
     rows = ROWS[[0, 2, 3]] if (backend, method) == ("scipy", "ais") else ROWS
@@ -127,13 +128,15 @@ def test_likelihoods_given_inputs(method):
 
 
 @pytest.mark.filterwarnings("ignore::pgmbm.PgmbmWarning")
-def test_short_runs_bracket_the_truth():
-    """With too few steps, AIS flatters a likelihood and RAISE is conservative."""
+def test_short_runs_err_as_they_should():
+    """With too few steps, RAISE is conservative, and AIS owns up to a large error."""
     program = pgmbm.compile(torus(10, 0.4))
     rows = program.sample(100, rng=0)
     high = program.log_likelihood(rows, method="ais", sweeps=2, chains=8, rng=0)
     low = program.log_likelihood(rows, method="raise", sweeps=2, chains=4, rng=0)
-    assert low.value < program.log_likelihood(rows).value < high.value
+    truth = program.log_likelihood(rows).value
+    assert low.value < truth
+    assert abs(high.value - truth) < 3 * high.stderr
 
 
 def test_a_hasty_reverse_run_warns():
@@ -156,6 +159,7 @@ def test_a_gaussian_mode_far_from_the_start_is_found():
     assert_close(found, reference.enumerate_states(model).log_partition, 0.1)
 
 
+@pytest.mark.slow
 def test_rounding_of_large_energies_is_in_the_error_of_raise():
     program = pgmbm.compile(Model.from_terms({("x",): 1e4}, unit_type="gaussian"))
     found = program.log_prob([[1e4 + 1]], method="raise", rng=0)

@@ -33,6 +33,7 @@ def tree(rng, size=7):
 
 @settings(max_examples=25)
 @given(seeds)
+@pytest.mark.slow
 def test_trees_are_exact(seed):
     rng = np.random.default_rng(seed)
     model = tree(rng)

@@ -120,6 +120,7 @@ def test_chains_start_from_a_search(method):
         program.trace(5, {39: 1 - secret[39]}, method=method, **effort)
 
 
+@pytest.mark.slow
 def test_frozen_chains_give_way_to_importance_sampling():
     model = Model.from_terms({0: 1.0}, tables={(i, i + 1): EQUAL for i in range(12)})
     found = pgmbm.compile(model, budget=TINY, backend="scipy").marginals(rng=0)
@@ -127,6 +128,7 @@ def test_frozen_chains_give_way_to_importance_sampling():
     assert found.value[5][1] == pytest.approx(1 / (1 + np.exp(-1)), abs=0.02)
 
 
+@pytest.mark.slow
 def test_ais_gives_way_and_says_so(monkeypatch):
     model, secret = lock()
     program = pgmbm.compile(model, budget=TINY, backend="scipy")

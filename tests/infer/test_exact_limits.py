@@ -29,6 +29,7 @@ def kings(rows, columns):
 @pytest.mark.parametrize(
     ("model", "backend"), [(bipartite(15, 30), "scipy"), (bipartite(18, 40), "numba")]
 )
+@pytest.mark.slow
 def test_the_peak_stays_within_a_small_budget(model, backend, query):
     budget, expected = Budget(memory=4e6), query(pgmbm.compile(model, backend=backend))
     program = pgmbm.compile(model, backend=backend, budget=budget)

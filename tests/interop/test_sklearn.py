@@ -145,6 +145,7 @@ def test_bagging_survives_a_bag_without_the_rare_class():
     assert bagging.predict_proba(X).sum(axis=1) == pytest.approx(np.ones(60))
 
 
+@pytest.mark.slow
 def test_both_work_in_a_grid_search_with_two_jobs():
     X, y = load_iris(return_X_y=True)
     pipeline = make_pipeline(small(), LogisticRegression())

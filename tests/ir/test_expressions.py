@@ -112,6 +112,7 @@ def test_damaged_nodes_are_refused(nodes):
     st.data(),
     st.recursive(st.none() | st.integers(-2, 9) | st.text(max_size=3), st.lists, max_leaves=3),
 )
+@pytest.mark.slow
 def test_any_damage_gives_a_clear_error(data, junk):
     stored = to_data([sympy.Max(J, 0.5) / 3 + sympy.log(K)])
     node = data.draw(st.sampled_from([stored["nodes"], stored["roots"], *stored["nodes"]]))

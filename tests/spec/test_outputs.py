@@ -28,6 +28,8 @@ REFUSED = [
     "sample my.yaml --out rows.csv",
     "decimate m.npz --units h --out m.npz",
     "convert m.npz m.npz",
+    "contacts m.npz --out m.npz",
+    "mutations m.npz --wild-type e.csv --out e.csv",
     "convert onward.yaml old/model.npz",
     "score m.npz rows.csv --out rows.csv",
     "score m.npz nltcs --out nltcs.npz",

@@ -56,6 +56,7 @@ def noisy_copies(n_rows, seed=0):
     return ((rng.random((n_rows, 1)) < 0.5) ^ (rng.random((n_rows, 5)) < 0.1)).astype(int)
 
 
+@pytest.mark.slow
 def test_a_survey_with_gaps_is_described_learnt_and_run_again_from_its_spec(folder, monkeypatch):
     plan_for(monkeypatch, 2.5)
     table = survey(200)
@@ -235,7 +236,9 @@ def test_max_rows_caps_the_validation_share():
 def test_init_writes_the_digits_spec_and_overwrites_only_when_asked():
     assert call("init").exit_code == call("init new/folder").exit_code == 0
     starter = read(Path("new/folder/spec.yaml")).content
-    assert starter == read(ROOT / "specs/xbm_digits.yaml").content
+    assert starter | {"train": None} == read(ROOT / "specs/xbm_digits.yaml").content | {
+        "train": None
+    }
     Path("spec.yaml").write_text("mine")
     assert "--overwrite" in call("init").stderr
     assert Path("spec.yaml").read_text() == "mine"

@@ -36,6 +36,7 @@ def _no_exact_sums(monkeypatch):
     monkeypatch.setattr(tracking, "_MOST_ENUMERATED", -1)
 
 
+@pytest.mark.slow
 def test_the_default_gives_clusters_their_shares_where_pcd_does_not():
     rows, ours, plain = clustered(600), machine(), machine()
     history = ours.fit(rows, epochs=80, rng=0)
@@ -47,6 +48,7 @@ def test_the_default_gives_clusters_their_shares_where_pcd_does_not():
 
 
 @pytest.mark.usefixtures("_no_exact_sums")
+@pytest.mark.slow
 def test_annealing_alone_calibrates_the_shares_and_tracks_log_z(monkeypatch):
     """As in a model too large for jumps and for exact sums."""
     monkeypatch.setattr(jumps, "MOST_HIDDEN", 0)
@@ -57,6 +59,7 @@ def test_annealing_alone_calibrates_the_shares_and_tracks_log_z(monkeypatch):
     assert last.log_z == pytest.approx(program.log_partition().value, abs=0.5)
 
 
+@pytest.mark.slow
 def test_jumps_alone_reach_the_hidden_layers_distribution():
     units = {"c": Unit("categorical", role="hidden", states=3), "s": Unit("spin", role="hidden")}
     terms = {("s", "v"): 1.0, (pgmbm.State("c", 1), "v"): -2.0, (pgmbm.State("c", 2), "x"): 1.0}
@@ -75,6 +78,7 @@ def test_jumps_alone_reach_the_hidden_layers_distribution():
 
 @pytest.mark.parametrize("backend", ["scipy", "cuda"])
 @pytest.mark.parametrize("shape", ["deep", "gaussian", "inputs", "third_order", "missing"])
+@pytest.mark.slow
 def test_the_default_learns_every_shape_and_its_curve_ends_at_the_true_score(shape, backend):
     hidden, rng = {"h": Unit(role="hidden"), "g": Unit(role="hidden")}, np.random.default_rng(0)
     units, terms = {
@@ -109,6 +113,7 @@ def test_given_options_overrule_the_choices():
     assert chosen.optimizer == "damped_adam"
 
 
+@pytest.mark.slow
 def test_the_default_backs_up_from_a_rate_that_is_far_too_high():
     rows, program = clustered(300), machine()
     history = program.fit(rows, epochs=24, checks=12, optimizer="adam", learning_rate=8, rng=0)

@@ -59,6 +59,7 @@ def interrupt_after(monkeypatch, epochs):
         ("scipy", {"valid": 1 - ROWS, "patience": 4, "learning_rate": 1}),
     ],
 )
+@pytest.mark.slow
 def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, backend, options):
     options, path = {"epochs": 6, "rng": 1, **options}, tmp_path / "checkpoint.npz"
     unbroken, broken = program(backend), program(backend)
@@ -128,6 +129,7 @@ def test_a_run_that_was_extended_and_interrupted_goes_on(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("is_same_program", [True, False])
+@pytest.mark.slow
 def test_five_epochs_and_five_more_are_ten(tmp_path, is_same_program):
     rows, path = pgmbm.compile(mixed()).sample(40, rng=0), tmp_path / "new" / "checkpoint.npz"
     options = {"method": "pcd", "sigma": "learn", "standardize": True, "rng": 0}
@@ -223,6 +225,7 @@ def test_a_checkpoint_of_format_1_goes_on(tmp_path):
     assert resumed.model.terms() == pytest.approx(unbroken.model.terms(), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_killed_command_goes_on(tmp_path):
     np.save(tmp_path / "rows.npy", ROWS)
     spec = {

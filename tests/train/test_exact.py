@@ -86,6 +86,7 @@ def mixed_model():
 
 @few_rows
 @given(models(roles=ROLES, min_units=2, hard_zeros=True), seeds)
+@pytest.mark.slow
 def test_the_gradient_is_that_of_the_brute_force_likelihood(model, seed):
     try:
         require_trainable(model)
@@ -248,6 +249,7 @@ def test_the_inverse_ising_example_finds_its_triplets(capsys):
 @few_rows
 @settings(max_examples=25)
 @given(models(DISCRETE, ROLES, min_units=2, hard_zeros=True), seeds)
+@pytest.mark.slow
 def test_lbfgs_converges_and_keeps_hard_zeros(model, seed):
     rows = possible_rows(model, np.random.default_rng(seed), 12)
     trained, history = fit(model, rows, weight_decay=0.01, **LBFGS)

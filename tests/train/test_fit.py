@@ -29,6 +29,7 @@ def enumerated(model, row):
 
 
 @given(models(max_units=4), seeds)
+@pytest.mark.slow
 def test_the_gradient_of_enumerated_statistics_matches_finite_differences(model, seed):
     assume(len(parameters(model)))
     row = random_states(model, np.random.default_rng(seed))[0, model.units.observed]
@@ -216,6 +217,7 @@ def test_zero_sample_weights_drop_their_rows():
 
 
 @on_each_backend
+@pytest.mark.slow
 def test_divergence_names_the_step_and_keeps_the_model(backend):
     model = pgmbm.grbm(3, 2, rng=0)
     program = pgmbm.compile(model, backend=backend)

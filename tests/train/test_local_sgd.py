@@ -74,6 +74,7 @@ class Forgetful(ThreadPoolExecutor):
     [(name, "scipy") for name in CASES]
     + [(name, backend) for name in ("cd", "pcd", "gaps") for backend in ("numba", "cuda")],
 )
+@pytest.mark.slow
 def test_workers_and_their_loss_change_no_result(name, backend):
     case = CASES[name] | {"backend": backend}
     expected = trained(**case)

@@ -103,6 +103,7 @@ def check_commands(client, folder):
     assert spread["n_failed"] == 0
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_same_results_even_if_a_worker_is_killed(tmp_path):
     """One test, since starting the workers takes longer than all that they do."""
     program = pgmbm.compile(GLASS, backend="numba")
@@ -139,6 +140,7 @@ def check_a_spec_in_parts(client, folder):
     assert pgmbm.load(folder / "run" / "model.npz") == pgmbm.run(spec).model
 
 
+@pytest.mark.slow
 def test_training_in_parts_loses_only_one_task_with_a_worker(tmp_path, monkeypatch):
     array = pytest.importorskip("dask.array")
     case, visits, send = CASES["pcd"] | {"parts": 2}, [], tasks.Tasks.send

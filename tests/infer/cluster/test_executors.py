@@ -96,7 +96,7 @@ SUMS = {
     "moments": {},
     "map": {},
     "log_prob": {"X": np.where(np.arange(25) < 2, [[1], [-1]], np.nan)},
-    "thermodynamics": {"temperatures": [1, 2]},
+    "thermodynamics": {"temperatures": [1, 2], "rng": 0},
 }
 
 
@@ -105,6 +105,7 @@ SUMS = {
     [(name, "numba") for name in CHAINS]
     + [(name, "scipy") for name in ("growing", "dense", "raise", "anneal any type", "plain")],
 )
+@pytest.mark.slow
 def test_chains_give_the_same_bits_on_any_number_of_workers(name, backend, monkeypatch):
     monkeypatch.setattr("pgmbm.backends.scipy.kernels._WORK_PER_COLOUR", 0)
     # Short bursts, as a large model has: sums are rounded where one ends.
@@ -169,6 +170,7 @@ def test_a_sum_is_not_sliced_where_that_would_repeat_its_work():
     assert pieces.sliced_to_share(engine.problem, patient, Budget(), machine, MOMENTS) is patient
 
 
+@pytest.mark.slow
 def test_a_large_model_is_sent_and_lowered_once_for_each_worker(monkeypatch):
     from pgmbm.infer import sampler
 
@@ -216,6 +218,7 @@ def test_callers_may_be_threads_that_share_an_executor():
         assert joblib.Parallel(4, prefer="threads")(calls) == alone
 
 
+@pytest.mark.slow
 def test_loky_workers_run_pieces_and_whole_queries():
     with loky.ProcessPoolExecutor(1) as pool:
         assert seeded_log_z(0, pool) == pool.submit(seeded_log_z, 0).result() == seeded_log_z(0)
@@ -314,7 +317,7 @@ SWEEP = {
         "terms": [{"units": [i, (i + 1) % 30], "weight": "J"} for i in range(30)],
     },
     "evaluate": [{"log_z": {"method": "ais", "sweeps": 1}}],
-    "sweep": {"grid": {"parameters.J": [4, 5, 6]}},
+    "sweep": {"grid": {"parameters.J": [1.1, 1.2, 1.3]}},
 }
 
 
