@@ -43,7 +43,7 @@ def test_nvrtc_compiles_every_kernel_for_sm_90(name):
         options += b"-arch=sm_90", b"-std=c++17"
         _, program = nvrtc.nvrtcCreateProgram(device.source(name).encode(), b"k.cu", 0, [], [])
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         assert (int(status), log.decode().strip("\0 ")) == (0, "")
         assert nvrtc.nvrtcGetCUBINSize(program)[1] > 0
