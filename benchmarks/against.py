@@ -8,6 +8,7 @@ import argparse
 import json
 import math
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -73,7 +74,7 @@ def measure(backend, only, cpu):
     warnings.simplefilter("ignore")
     found, clock = {}, time.process_time if cpu else time.perf_counter
     for name, run in workloads(backend, 1 if cpu else None).items():
-        if only in name:
+        if re.search(only, name):
             run()
             began = clock()
             answer = run()
@@ -103,7 +104,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
     parser.add_argument("--backend", default="numba")
-    parser.add_argument("--only", default="", help="the work whose name contains this")
+    parser.add_argument("--only", default="", help="the work whose name matches this")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cpu", action="store_true", help="CPU seconds on one thread")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
