@@ -68,7 +68,7 @@ def moments(query: Query, data: Any) -> Estimate[dict[Scope, float]]:
         return engine.moments(query.parameters, some, np.ones(len(some)))[1]
 
     total, sampled = np.zeros_like(query.parameters), []
-    for numbers, found in solved(query, rows, solve):
+    for numbers, found in solved(query, rows, solve, needs_moments=True):
         if found is None:
             sampled.append(_sampled_moments(query, take(rows, numbers)))
         else:

@@ -5,17 +5,19 @@ In that plan, what a row gives becomes the value of further input units. In ever
 x of a *gated* unit is replaced by g + m x, where g is the given value or 0, and m is 1 if it is
 missing. A unit of a table is instead *pinned* by one more table, which forbids all but its given
 state. Either way the unit stays free, so a row costs as much as if all such cells were missing.
+A narrow model of tables alone needs neither: there each row pays only for its own gaps.
 """
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pgmbm.infer import exact
+from pgmbm.infer.gaps import GapEngine
 from pgmbm.infer.query import Query
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
@@ -193,6 +195,7 @@ def solved(
     solve: Callable[[MaskedEngine, Array], T],
     *,
     skip_complete: bool = False,
+    needs_moments: bool = False,
 ) -> Iterator[tuple[Array, T | None]]:
     """Row numbers, each with the exact result for those rows, or None if they are to be sampled.
 
@@ -202,9 +205,15 @@ def solved(
     attempt = partial(_attempt, query, rows, solve)
     if len(complete) and not skip_complete and not (yield from attempt(complete, 1)):
         yield complete, None
-    share = 1.0
+    share, incomplete = 1.0, np.sort(np.concatenate([complete[:0], *patterns]))
+    if (
+        patterns
+        and not needs_moments
+        and (engine := GapEngine.if_quick(query, take(rows, incomplete)))
+    ):
+        yield from attempt(incomplete, share, engine)
+        return
     if len(patterns) > _FEW:
-        incomplete = np.sort(np.concatenate(patterns))
         # If an exact answer was asked for, each pattern alone may yet have one.
         with suppress(BudgetError):
             if (yield from attempt(incomplete, _SHARE)):
@@ -227,6 +236,7 @@ def _attempt(
     solve: Callable[[MaskedEngine, Array], T],
     numbers: Array,
     share: float,
+    engine: Any = None,
 ) -> Generator[tuple[Array, T], None, bool]:
     """Solve these rows, unless that takes over this share of the time. Returns whether it did."""
     if not query.tries_exact:
@@ -236,7 +246,7 @@ def _attempt(
         seconds = share * runtime.budget.seconds
         runtime = replace(runtime, budget=replace(runtime.budget, seconds=seconds))
     try:
-        engine = MaskedEngine(query.model, rows, runtime, len(rows))
+        engine = engine or MaskedEngine(query.model, rows, runtime, len(rows))
         # The first run of rows is the longest, so no later one can be refused.
         for some in row_chunks(len(rows), query.model.units.n_slots // 4):
             yield numbers[some], solve(engine, rows[some])
