@@ -34,6 +34,10 @@ class Opaque:
         """What it calls a unit's states, for printing."""
         return None
 
+    def levels(self, label: Label) -> Array | None:
+        """The number that each of a unit's states stands for, if they are in order."""
+        return None
+
 
 @dataclass(frozen=True)
 class Stored(Opaque):

@@ -27,6 +27,7 @@ from pgmbm.ir.errors import unknown, warn
 from pgmbm.ir.units import Unit, types_by_name
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.passes.registry import PASSES
+from pgmbm.tables.encoding.guessing import CODECS
 from pgmbm.tables.read_options import ReadOptions
 from pgmbm.train import METHODS as TRAINING_METHODS
 from pgmbm.train.options import Training, ignored, with_ignored_reset
@@ -85,9 +86,7 @@ class Section(BaseModel):
 
 
 Split: TypeAlias = Literal["train", "valid", "test"]
-ColumnType: TypeAlias = Literal[
-    "binary", "spin", "categorical", "code", "count", "binned", "gaussian", "positive", "ignore"
-]
+ColumnType: TypeAlias = Literal[*CODECS, "ignore"]  # type: ignore[valid-type]
 
 _Reading: Any = create_model("Reading", __base__=Section, **keys_of(ReadOptions))
 

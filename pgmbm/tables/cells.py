@@ -53,6 +53,8 @@ class Cells:
     matrix: Any = None
     origin: Origin = field(default_factory=Origin)
     categories: Mapping[int, list[str]] = field(default_factory=dict)
+    #: The columns whose categories are declared to be in order.
+    ordered: frozenset[int] = frozenset()
     #: What `expecting` was told, for the columns where it matters.
     expected: Mapping[int, Sequence[str]] = field(default_factory=dict)
     #: An unnamed first column, with its heading.

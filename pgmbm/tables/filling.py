@@ -14,6 +14,7 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.tables.cells import Cells
 from pgmbm.tables.encoding.codec import Codec, Scaled
+from pgmbm.tables.encoding.dates import Dates, holds_dates
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.rows import cells_of, matched, unit_rows
 from pgmbm.tables.encoding.table import names_of
@@ -63,15 +64,20 @@ def _filled(query: Query, cells: Cells, how: str, probabilities: bool) -> Cells:
     for j, (codec, place, gap) in enumerate(zip(codecs, places, gaps, strict=True)):
         if not gap.any():
             continue
+        if getattr(codec, "is_text", False):
+            cells = _ready_for_text(cells, place)
         if isinstance(codec, Labels) and codec.is_text:
-            codec, cells = codec.spelt_as(cells.column(place)), _ready_for_text(cells, place)
+            codec = codec.spelt_as(cells.column(place))
             labels[place] = codec.labels
         posterior = found and found.posterior(j)[gap]
         states = np.maximum(values[gap, j], 0) if codec.unit().n_states else values[gap, j]
         if how == "draw":
-            fills[place] = _spread(codec.draw(states, query.rng), gap)
+            chosen = codec.draw(states, query.rng)
         else:
-            fills[place] = _spread((codec.mean if how == "mean" else codec.typical)(posterior), gap)
+            chosen = (codec.mean if how == "mean" else codec.typical)(posterior)
+        if isinstance(codec, Dates) and holds_dates(cells.column(place)):
+            chosen = codec.as_dates(chosen)
+        fills[place] = _spread(chosen, gap)
         if probabilities:
             for suffix, figures in _certainty(codec, posterior, states, how).items():
                 extra[f"{names[place]}_{suffix}"] = _spread(figures, gap)

@@ -41,7 +41,9 @@ def from_frame(frame: Any, options: ReadOptions, path: str | None = None) -> Cel
             categories[position] = list(map(as_text, series.cat.categories))
     labels = list(frame.columns)
     names = None if labels == list(range(len(labels))) else list(map(as_text, labels))
-    return from_arrays(names, arrays, options, Origin(path), categories=categories, frame=frame)
+    ordered = frozenset(position for position in categories if frame.dtypes.iloc[position].ordered)
+    more = {"categories": categories, "ordered": ordered, "frame": frame}
+    return from_arrays(names, arrays, options, Origin(path), **more)
 
 
 def to_frame(cells: Cells) -> Any:

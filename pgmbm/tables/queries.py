@@ -21,6 +21,7 @@ from pgmbm.ir.errors import CollapseError, InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Label
 from pgmbm.passes.registry import run_passes
+from pgmbm.tables.encoding.dates import Dates
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.rows import named_after, unit_rows
 from pgmbm.tables.estimates import with_errors
@@ -144,6 +145,8 @@ def decoded(
         values = values if is_real else np.maximum(values, 0).astype(np.int64)
         if isinstance(codec, Labels):
             found[label] = codec.draw(values)
+        elif given is not None and label in given.cells and isinstance(codec, Dates):
+            found[label] = codec.cells(codec.numbers(given.cells[codec.name]).repeat(len(values)))
         elif given is not None and label in given.cells:
             number = given.cells[codec.name].numbers()[0]
             is_whole = getattr(codec, "decimals", None) == 0 and number.is_integer()
@@ -164,6 +167,8 @@ def _table(model: Model, columns: dict[Label, Array]) -> Any:
     for codec in model.encoding.codecs_of(model.units):
         if [str(label).lower() for label in codec.headings()] == ["false", "true"]:
             frame[codec.name] = frame[codec.name] == codec.headings()[1]
+        elif isinstance(codec, Dates) and codec.is_typed:
+            frame[codec.name] = codec.as_dates(columns[codec.name])
     return frame if model.encoding.has_header else frame.to_numpy()
 
 

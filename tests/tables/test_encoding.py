@@ -13,7 +13,7 @@ import pgmbm
 from pgmbm import PgmbmError, PgmbmWarning
 from pgmbm.spec.schema import ColumnType
 from pgmbm.tables.cells import Cells, as_cells
-from pgmbm.tables.encoding.guessing import CODECS
+from pgmbm.tables.encoding.guessing import CODECS, DATES
 from pgmbm.tables.encoding.rows import encode
 from pgmbm.tables.encoding.table import Encoding, infer_encoding
 from pgmbm.tables.files.data_file import read_cells
@@ -42,7 +42,7 @@ def test_a_survey():
         **{"income": "positive", "bonus": "binned", "country": "categorical"},
     }
     reasons = [encoding.left_out[name].split(":")[0] for name in LEFT_OUT]
-    assert reasons == ["an identifier", "dates or times", "free text", "empty"]
+    assert reasons == ["an identifier", DATES, "free text", "empty"]
     assert infer_encoding(cells, encoding.types).codecs == encoding.codecs
     assert set(ColumnType.__args__) == {*CODECS, "ignore"}
 

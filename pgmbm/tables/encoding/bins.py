@@ -145,6 +145,9 @@ class Bins(Codec):
     def mean(self, posterior: Array) -> Array:
         return posterior @ self._ends[2]
 
+    def levels(self) -> Array:
+        return self._ends[2]
+
     def headings(self) -> list[Any]:
         inset, found = 0.5 * (self.decimals == 0), []
         for low, high in zip(self._ends[0] + inset, self._ends[1] - inset, strict=True):

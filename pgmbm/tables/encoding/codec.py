@@ -60,6 +60,10 @@ class Codec(ABC):
     def headings(self) -> list[Any]:
         """What each column of a posterior is about."""
 
+    def levels(self) -> Array | None:
+        """The number that each state stands for, if the states are in order."""
+        return None
+
     def in_own_scale(self, posterior: Array, *, is_error: bool = False) -> Array:
         """A posterior, or its standard errors, as `headings` describes it."""
         return posterior

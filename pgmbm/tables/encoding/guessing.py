@@ -11,7 +11,9 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.bins import Bins, piled_values
 from pgmbm.tables.encoding.codec import Codec, Scaled, finite_numbers
-from pgmbm.tables.encoding.labels import Labels, spellings, with_opposite
+from pgmbm.tables.encoding.dates import Dates, readings
+from pgmbm.tables.encoding.labels import MOST_ANSWERS, Labels, spellings, with_opposite
+from pgmbm.tables.encoding.ordered import Ordered
 
 #: The types of column, and "ignore".
 CODECS: dict[str, type[Codec]] = {
@@ -19,14 +21,19 @@ CODECS: dict[str, type[Codec]] = {
     "spin": Labels,
     "categorical": Labels,
     "code": Labels,
+    "scale": Labels,
+    "ordered": Ordered,
+    "date": Dates,
     "count": Bins,
     "binned": Bins,
     "gaussian": Scaled,
     "positive": Scaled,
 }
 
-#: Numbers with no more distinct values than this are a scale of answers, or codes.
-_FEW = 12
+#: Why a column is left out that the type date can read.
+DATES = "dates or times, which the type date models"
+
+_FEW = MOST_ANSWERS
 _MOST_GUESSED_LABELS, _MOST_LABELS = 200, 10_000
 _MOST_DECIMALS = 8
 
@@ -76,6 +83,17 @@ def forced(name: str, type: str, column: Column) -> Codec:
         raise InvalidValueError(f"column {name!r} is empty, so it cannot be {type}")
     if type == "code":
         return _labelled(name, type, sorted(column.levels))
+    if type == "date":
+        if (dates := Dates.of(name, column)) is None:
+            raise InvalidValueError(
+                f"column {name!r} holds no dates in one known format; write them as 2024-12-31"
+            )
+        return dates
+    if type == "scale" and column.categories is None and not column.is_numeric:
+        raise InvalidValueError(
+            f"the labels of {name!r} have no known order; number them, or declare the order, as "
+            f"a categorical column of pandas does"
+        )
     if CODECS[type] is Labels:
         if column.categories is not None:
             return _labelled(name, type, _declared(column))
@@ -109,7 +127,8 @@ def _labelled(name: str, type: str | None, labels: list[Any]) -> Labels:
 
 
 def _measured(name: str, type: str, numbers: Any, decimals: int | None) -> Codec:
-    return (Bins if CODECS[type] is Bins else Scaled).fitted(name, type, numbers, decimals)
+    kind: Any = CODECS[type]
+    return kind.fitted(name, type, numbers, decimals)
 
 
 def _declared(column: Column) -> list[Any]:
@@ -199,7 +218,7 @@ def _guess_text(name: str, column: Column) -> Codec | str:
     levels, count = column.levels, int((~column.missing).sum())
     sample = levels[:500]
     if sum(bool(_DATE.fullmatch(level)) for level in sample) >= 0.8 * len(sample):
-        return "dates or times"
+        return DATES if readings(column) else "dates or times that no one format reads"
     _refuse_stray_words(name, column)
     if len(levels) > _FEW and all(map(_AMOUNT.fullmatch, sample)):
         return "amounts with units; remove the units to use them"
@@ -262,6 +281,9 @@ def remarks(codec: Codec, column: Column) -> list[str]:
         merged = [other for label, *rest in spellings(column) for other in rest]
         if merged := [other for other in merged if other not in codec.labels]:
             found.append(f"took {', '.join(map(repr, merged[:5]))} for other spellings")
+    elif isinstance(codec, Dates):
+        if not codec.format.startswith(("%Y", "%H", "%I")):
+            found.append(f"read as {codec.format}")
     elif column.is_numeric:
         suspects = _stand_ins(np.unique(column.numbers()[~column.missing]))
     if suspects:

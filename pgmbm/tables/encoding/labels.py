@@ -16,6 +16,9 @@ from pgmbm.ir.units import Unit
 from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.codec import Codec
 
+#: Numbers with no more distinct values than this are a scale of answers, or codes.
+MOST_ANSWERS = 12
+
 _PAIRS = (("no", "yes"), ("false", "true"), ("0", "1"), ("n", "y"), ("f", "t"))
 _TRUTH = {word: bool(state) for pair in _PAIRS for state, word in enumerate(pair)}
 # A letter may stand for anything, so it is taken for a truth value only beside its own words.
@@ -111,6 +114,13 @@ class Labels(Codec):
 
     def mean(self, posterior: Array) -> Array:
         return self.typical(posterior) if self.is_text else posterior @ np.array(self.labels, float)
+
+    def levels(self) -> Array | None:
+        """A few numbers are likely answers on a scale, but many are codes."""
+        if self.is_text:
+            return np.arange(float(len(self.labels))) if self.type == "scale" else None
+        is_scale = self.type == "scale" or len(self.labels) <= MOST_ANSWERS
+        return np.array(self.labels, float) if is_scale else None
 
     def headings(self) -> list[Any]:
         return list(self.labels)

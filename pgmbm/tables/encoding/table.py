@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import finder
 from pgmbm.ir.errors import InvalidValueError, one_of, unknown, warn
 from pgmbm.ir.model import Opaque
@@ -14,6 +15,7 @@ from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.codec import Codec
 from pgmbm.tables.encoding.guessing import CODECS, forced, guess, remarks, require_clear_gaps
 from pgmbm.tables.encoding.labels import Labels
+from pgmbm.tables.encoding.resolution import refined
 
 #: The reasons for leaving a column out that are no guesses.
 IGNORED, GROUPS, WEIGHTS = "ignored on request", "it groups the rows", "it weighs the rows"
@@ -105,6 +107,9 @@ class Encoding(Opaque):
 
     def state_names(self, label: Label) -> list[Any] | None:
         return self[label].headings() if label in self else None
+
+    def levels(self, label: Label) -> Array | None:
+        return self[label].levels() if label in self else None
 
     def to_data(self) -> dict[str, Any]:
         return asdict(self)
@@ -204,6 +209,8 @@ def infer_encoding(
     if any(c.type == "spin" for c in codecs) and sum(map(_is_bit, codecs)) == len(always_one):
         for i in always_one:  # among spins, a column of ones is a spin
             codecs[i] = Labels(codecs[i].name, "spin", (-1, 1))
+    places = {name: position for position, name in enumerate(names)}
+    codecs = refined(codecs, lambda codec: cells.column(places[codec.name]))
     spellings = None if na is None else tuple(map(str, na))
     has_header = cells.names is not None
     return Encoding(tuple(codecs), tuple(names), has_header, left_out, len(cells), spellings, noted)
