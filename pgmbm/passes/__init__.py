@@ -7,10 +7,12 @@ from pgmbm.passes.decimation import Decimate, is_decimatable
 from pgmbm.passes.gauge import ZeroSum
 from pgmbm.passes.graph import Graph
 from pgmbm.passes.neighborhoods import Neighborhoods
+from pgmbm.passes.ordered import TieOrdered
 from pgmbm.passes.prune import Prune
 from pgmbm.passes.prune_by_effect import PruneByEffect
 from pgmbm.passes.receptive_fields import ReceptiveFields
 from pgmbm.passes.registry import register
+from pgmbm.passes.regressions import Regressions
 from pgmbm.passes.stack import Stack
 from pgmbm.passes.topology import AllFactors, Dense
 from pgmbm.passes.tractable import Tractable
@@ -30,7 +32,9 @@ __all__ = [
     "Prune",
     "PruneByEffect",
     "ReceptiveFields",
+    "Regressions",
     "Stack",
+    "TieOrdered",
     "TieTranslations",
     "ToBinary",
     "ToProducts",

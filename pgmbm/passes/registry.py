@@ -13,9 +13,11 @@ from pgmbm.passes.decimation import Decimate
 from pgmbm.passes.gauge import ZeroSum
 from pgmbm.passes.graph import Graph
 from pgmbm.passes.neighborhoods import Neighborhoods
+from pgmbm.passes.ordered import TieOrdered
 from pgmbm.passes.prune import Prune
 from pgmbm.passes.prune_by_effect import PruneByEffect
 from pgmbm.passes.receptive_fields import ReceptiveFields
+from pgmbm.passes.regressions import Regressions
 from pgmbm.passes.stack import Stack
 from pgmbm.passes.topology import AllFactors, Dense
 from pgmbm.passes.tractable import Tractable
@@ -29,9 +31,11 @@ PASSES: dict[str, type] = {
     "neighborhoods": Neighborhoods,
     "receptive_fields": ReceptiveFields,
     "tie_translations": TieTranslations,
+    "tie_ordered": TieOrdered,
     "graph": Graph,
     "all_factors": AllFactors,
     "tractable": Tractable,
+    "regressions": Regressions,
     "stack": Stack,
     "prune": Prune,
     "prune_by_effect": PruneByEffect,

@@ -12,6 +12,7 @@ from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
 from pgmbm.ir.units import Group, Label, Role, State, Unit, Units, as_label
 from pgmbm.passes.registry import run_passes
+from pgmbm.passes.regressions import Regressions
 from pgmbm.spec.data import Rows
 from pgmbm.spec.parse import Parsed
 from pgmbm.spec.schema import ModelSection, StateOf, chosen
@@ -36,7 +37,10 @@ def build_model(parsed: Parsed, data: Mapping[str, Rows], rng: np.random.Generat
         model = named_after(model, train)
     for number, step in enumerate(spec.passes):
         with parsed.at("passes", number):
-            model = run_passes(model, [chosen(step)], data=train, rng=rng)
+            if isinstance(own := chosen(step), Regressions) and train is not None:
+                model = own.apply(model, data=train, rng=rng, sample_weight=data["train"].weights)
+            else:
+                model = run_passes(model, [own], data=train, rng=rng)
             model = _bind(model, spec.parameters, unused)  # a pass may bring a symbol of its own
             if model.encoding and (spec.train or spec.evaluate):
                 _require_same_columns(columns, model.units.take(model.units.observed))

@@ -34,6 +34,8 @@ OPTIONS = {
     "graph": lambda a, b: {"edges": list(zip(a, b, strict=False))},
     "all_factors": lambda a, b: {"order": 2},
     "tractable": lambda a, b: {"width": 3},
+    "tie_ordered": lambda a, b: {"units": a, "knots": 2},
+    "regressions": lambda a, b: {"rounds": 1},
     "stack": lambda a, b: {"upper": ONLY_HIDDEN, "on": []},
     "prune": lambda a, b: {"fraction": 0.5},
     "prune_by_effect": lambda a, b: {"n_weights": len(a)},
@@ -70,8 +72,12 @@ def reduced(model, labels, combine):
 def test_every_pass_keeps_its_promise(name, model, seed, data):
     labels = data.draw(st.permutations(model.labels))
     cut = data.draw(st.integers(1, len(labels) - 1))
-    if name == "tractable":
+    if name in ("tractable", "regressions"):
         model = Model.from_terms(dict.fromkeys(model.labels, 1.0))
+    if name == "tie_ordered":
+        units = dict.fromkeys(labels, Unit("categorical", states=3))
+        terms = {(State(labels[0], s), State(labels[-1], 0)): 1.0 for s in range(3)}
+        model = Model.from_terms(terms, units=units)
     if name in ("prune_by_effect", "tie_translations"):
         model = Model.from_terms(dict.fromkeys(itertools.combinations(model.labels, 2), 1.0))
     if name in READ_DATA:
@@ -96,7 +102,8 @@ def test_every_pass_keeps_its_promise(name, model, seed, data):
         before, after = model.terms(), result.terms()
         assert result.units.take(np.arange(model.n_units)) == model.units
         assert all(before[scope] == after[scope] for scope in before.keys() & after.keys())
-        assert before.keys() >= after.keys() if "prune" in name else before.keys() <= after.keys()
+        removes = "prune" in name or name == "regressions"
+        assert before.keys() >= after.keys() if removes else before.keys() <= after.keys()
     else:
         combine = np.logaddexp.reduce if step.preserves is Preserves.MARGINAL else np.max
         expected = reduced(model, result.labels, combine)

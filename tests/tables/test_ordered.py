@@ -1,0 +1,120 @@
+"""Columns of ordered numbers and of dates: what is drawn from them, and how they are scored."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import pgmbm
+
+RNG = np.random.default_rng(0)
+COLUMNS = {
+    "skewed": RNG.lognormal(0, 1, 1000).round(2),
+    "capped": RNG.normal(90, 10, 1000).clip(max=100).round(1),
+    "mostly zero": np.where(RNG.random(1000) < 0.9, 0, RNG.integers(500, 9000, 1000)),
+    "mostly whole": RNG.integers(1, 80, 1000) + 0.5 * (RNG.random(1000) < 0.04),
+    "in fifties": 50 * RNG.normal(80, 15, 1000).round(),
+    "real": RNG.standard_t(3, 1000),
+    "few": np.array([1.5, 2.5, 7.0]),
+    "constant": np.full(9, 2.5),
+}
+
+
+def alone(cells, type="ordered"):
+    """The machine of one column, with the shares of its states."""
+    table = pd.DataFrame({"x": cells})
+    model = pgmbm.from_columns(table, types={"x": type})
+    return pgmbm.compile(model, [pgmbm.passes.Regressions()], data=table, rng=0, backend="scipy")
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_draws_keep_the_ends_and_the_shape_also_after_saving(name, tmp_path):
+    cells, program = COLUMNS[name], alone(COLUMNS[name])
+    program.model.save(tmp_path / "model.npz")
+    again = pgmbm.compile(pgmbm.load(tmp_path / "model.npz"), backend="scipy")
+    drawn = again.sample(4000, rng=0)["x"]
+    assert drawn.equals(program.sample(4000, rng=0)["x"])
+    assert cells.min() <= drawn.min() <= drawn.max() <= cells.max()
+    assert stats.ks_2samp(cells, drawn).pvalue > 1e-3
+    assert np.quantile(drawn, 0.999) >= np.quantile(cells, 0.98) * 0.95
+
+
+@pytest.mark.parametrize(
+    ("name", "trait"),
+    [
+        ("capped", lambda x: x == 100),
+        ("capped", lambda x: x == x.round(1)),
+        ("mostly zero", lambda x: x == 0),
+        ("mostly whole", lambda x: x % 1 == 0),
+        ("mostly whole", lambda x: x % 0.5 == 0),
+        ("in fifties", lambda x: x % 50 == 0),
+    ],
+)
+def test_draws_keep_piles_and_granularity(name, trait):
+    drawn = alone(COLUMNS[name]).sample(10_000, rng=0)["x"]
+    assert trait(drawn).mean() == pytest.approx(trait(COLUMNS[name]).mean(), abs=0.02)
+
+
+@pytest.mark.parametrize(("name", "step"), [("mostly whole", 0.1), ("in fifties", 1.0)])
+def test_scores_sum_to_one_and_are_the_law_of_the_draws(name, step):
+    program, values = alone(COLUMNS[name]), (step * np.arange(-10_000, 20_000)).round(1)
+    shares = step * np.exp(program.log_prob({"x": values}).value)
+    assert shares.min() > 0
+    assert shares.sum() == pytest.approx(1, abs=1e-4)
+    drawn = np.sort(program.sample(20_000, rng=0)["x"])
+    below = np.searchsorted(drawn, values, side="right") / len(drawn)
+    assert np.abs(below - shares.cumsum()).max() < 0.02
+
+
+def test_a_density_integrates_to_one_and_follows_the_table_s_scale():
+    cells, values = COLUMNS["real"], np.linspace(-60, 60, 40_001)
+    scores = alone(cells).log_prob({"x": values}).value
+    assert np.trapezoid(np.exp(scores), values) == pytest.approx(1, abs=3e-3)
+    scaled = alone(8 * cells).log_prob({"x": 8 * cells}).value
+    np.testing.assert_allclose(scaled, alone(cells).log_prob({"x": cells}).value - np.log(8))
+    assert np.isfinite(alone(cells).log_prob({"x": [-1e99, 1e99]}).value).all()
+
+
+def test_a_value_that_few_rows_hold_is_not_stored_unless_it_is_an_end():
+    cells = COLUMNS["real"]
+    (codec,) = alone(cells).model.encoding.codecs
+    stored = [*codec.cuts, *codec.means, *np.ravel(codec.combs)]
+    assert set(cells) & set(stored) == {cells.min(), cells.max()}
+
+
+@pytest.mark.parametrize("format", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d %b %Y", None])
+def test_dates_are_drawn_and_filled_as_they_were_written_and_on_working_days(format):
+    days = pd.bdate_range("2021-01-01", periods=500)[
+        np.random.default_rng(0).integers(500, size=300)
+    ]
+    cells = pd.Series(days.strftime(format) if format else days)
+    program = alone(cells, "date")
+    drawn = program.sample(500, rng=0)["x"]
+    filled = program.impute(cells.mask(cells.index == 0).to_frame("x"))["x"]
+    assert drawn.dtype.kind == filled.dtype.kind == cells.dtype.kind
+    assert filled[1:].equals(cells[1:])
+    drawn, guess = (pd.to_datetime(each, format=format) for each in (drawn, filled[0]))
+    assert drawn.between(days.min(), days.max()).all()
+    assert drawn.dt.day_of_week.max() == 4
+    assert abs(guess - days.to_series().median()).days < 30
+
+
+def test_an_unclear_order_of_day_and_month_is_pointed_out():
+    model = alone(["01/02/2024", "03/04/2024", "05/11/2024"], "date").model
+    assert "read as %m/%d/%Y" in str(model.encoding)
+
+
+@pytest.mark.parametrize(
+    ("type", "message"), [("date", "write them as 2024-12-31"), ("scale", "no known order")]
+)
+def test_words_have_no_order(type, message):
+    with pytest.raises(pgmbm.PgmbmError, match=message):
+        alone(["soon", "never"], type)
+
+
+@pytest.mark.parametrize("fault", [{"cuts": [1.0]}, {"combs": []}, {"spare": 0}])
+def test_a_damaged_law_is_refused(fault):
+    encoding = alone(COLUMNS["skewed"]).model.encoding
+    data = encoding.to_data()
+    with pytest.raises(pgmbm.PgmbmError, match="column 'x'"):
+        encoding.from_data(data | {"codecs": [data["codecs"][0] | fault]})
