@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pgmbm.lower.elimination.cost import Budget
     from pgmbm.machines import grbm, gxbm, rbm, stack, xbm
     from pgmbm.program import Program, compile
+    from pgmbm.spec.fitting import fit
     from pgmbm.spec.run import run
     from pgmbm.spec.sweeps.run import sweep
     from pgmbm.tables.datasets import load_dataset
@@ -36,6 +37,7 @@ __all__ = [
     "State",
     "Unit",
     "compile",
+    "fit",
     "fit_mean_field",
     "from_columns",
     "grbm",
@@ -63,6 +65,7 @@ _HOMES = {
     "lower.elimination.cost": ("Budget",),
     "machines": ("grbm", "gxbm", "rbm", "stack", "xbm"),
     "program": ("Program", "compile"),
+    "spec.fitting": ("fit",),
     "spec.run": ("run",),
     "spec.sweeps.run": ("sweep",),
     "tables.datasets": ("load_dataset",),

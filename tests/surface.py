@@ -24,6 +24,7 @@ from pgmbm.io.models.formats import FORMATS
 from pgmbm.ir.topology import TopologyStatistics
 from pgmbm.lower.elimination.cost import Cost
 from pgmbm.passes.decimation.reduction import Rewrite
+from pgmbm.spec.fitting import Fitted
 from pgmbm.spec.run import Result
 from pgmbm.spec.schema import WeightsOf, _spec_type
 from pgmbm.spec.sweeps.run import SweepResult
@@ -40,7 +41,7 @@ MODULES = pgmbm, passes, report, sequences, sklearn, dimod
 RESULTS = (
     *(History, Epoch, MomentCheck, minimisation.Solutions, states.Trace, states.Minimum, Cost),
     *(Thermodynamics, Interactions, Interaction, TopologyStatistics, Encoding, Rewrite),
-    *(Result, SweepResult),
+    *(Result, SweepResult, Fitted),
 )
 NOT_CONSTRUCTED = (pgmbm.Model, pgmbm.Program, pgmbm.Estimate, passes.Pass, Enum, Exception)
 #: Members that have no underscore only because other modules of the package use them.
@@ -52,7 +53,7 @@ PRIVATE = {
     Interactions: "heading reference_line",
     Interaction: "describe",
     Encoding: "codecs codecs_of described from_data has_header n_rows na names remarks to_data "
-    "state_names units verify",
+    "levels state_names units verify",
     pgmbm.Unit: "n_states",
 }
 

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,8 @@ import typer
 
 import pgmbm
 from pgmbm.ir.errors import PgmbmError, PgmbmWarning
+from pgmbm.ir.views import cell as cell
+from pgmbm.ir.views import table as table
 
 if TYPE_CHECKING:
     from pgmbm.infer.estimate import Estimate
@@ -182,16 +184,6 @@ def metric_lines(metrics: Mapping[str, Any]) -> str:
             text += _bounds(metrics.get(f"{name}_lower"), metrics.get(f"{name}_upper"))
         rows.append([name, text])
     return table(rows)
-
-
-def cell(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-def table(rows: Iterable[Sequence[Any]]) -> str:
-    cells = [[cell(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def write_text(path: Path, text: str) -> None:

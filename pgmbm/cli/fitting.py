@@ -2,9 +2,8 @@
 
 import re
 import time
-import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,17 +12,13 @@ from typer import Argument, Option
 
 from pgmbm.cli.command import Answer, command, table, tell
 from pgmbm.cli.options import Machine, Overwrite, Resume, assignments, source_of
-from pgmbm.ir.errors import InvalidValueError, PgmbmWarning, one_of
+from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.tables.read_options import ReadOptions
 
 if TYPE_CHECKING:
     from pgmbm.spec.planning import FitPlan
-    from pgmbm.spec.run import Result
 
-_HELD_OUT = {"share": 0.1, "max_rows": 2000}
 _MOST_COLUMNS_SHOWN = 40
-#: What a limit keeps back from training, for scoring and the report: a share, and seconds.
-_SCORING_SHARE, _REPORT_SECONDS = 0.15, 2.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +27,7 @@ class Tables:
 
     data: Annotated[str, Argument(metavar="DATA", help="A data file, or the name of a data set.")]
     valid: Annotated[
-        str | None, Option(metavar="DATA", help="Rows to stop by, in place of a tenth of DATA.")
+        str | None, Option(metavar="DATA", help="Rows to hold out, in place of a tenth of DATA.")
     ] = None
     test: Annotated[str | None, Option(metavar="DATA", help="Rows to score at the end.")] = None
     type: Annotated[
@@ -48,6 +43,7 @@ class Tables:
     weight: Annotated[str | None, Option(metavar="COLUMN", help="The rows' weights.")] = None
 
     def section(self, reading: ReadOptions) -> dict[str, Any]:
+        from pgmbm.spec.planning import HELD_OUT
         from pgmbm.tables.encoding.guessing import CODECS
 
         names = {"train": self.data, "valid": self.valid, "test": self.test}
@@ -59,7 +55,7 @@ class Tables:
         if len(ways) + (self.valid is not None) > 1:
             raise InvalidValueError("give only one of --valid, --blocks and --group")
         if self.valid is None:
-            found["validation"] = _HELD_OUT | ways
+            found["validation"] = HELD_OUT | ways
         types = assignments("--type", self.type)
         for type in types.values():
             one_of("column type", type, [*CODECS, "ignore"])
@@ -88,9 +84,9 @@ def fit(
     from pgmbm.io.files import check_folder
     from pgmbm.ir.arguments import positive
     from pgmbm.sequences.alignment import is_alignment
-    from pgmbm.spec.outputs import RunFolder
+    from pgmbm.spec.fitting import outcome, run_plan
+    from pgmbm.spec.outputs import CHECKPOINT, RunFolder
     from pgmbm.spec.planning import plan
-    from pgmbm.spec.run import run_loaded
 
     if seconds is not None:
         positive("--seconds", seconds)
@@ -110,21 +106,15 @@ def fit(
         raise InvalidValueError(f"--density goes with an alignment, and {tables.data} is a table")
     check_folder(folder, (), ())
     chosen = {name: value for name, value in vars(machine).items() if value is not None}
-    planned = plan(tables.section(reading), chosen, seconds, binarize)
+    goes_on = resume and (folder / CHECKPOINT).is_file()
+    planned = plan(tables.section(reading), chosen, seconds, binarize, has_checkpoint=goes_on)
     # The run is known by the seconds that were asked for. Those that are left depend on the clock.
     asked = planned.parsed({"train.seconds": seconds})
     place = RunFolder(folder, asked, resume=resume, overwrite=overwrite)
     tell("\n".join(_columns(planned)) + "\n")
-
-    limit = {}
-    if seconds is not None:
-        left = (1 - _SCORING_SHARE) * seconds - _REPORT_SECONDS - (time.perf_counter() - began)
-        limit["train.seconds"] = round(max(left, 0.2 * seconds), 1) or seconds
-    # Any two labels that exclude each other cause this, and the recipe's decay is the remedy.
-    warnings.filterwarnings("ignore", "the best weight is infinite", PgmbmWarning)
-    result = run_loaded(planned.parsed(limit), planned.data, place, resume=resume, progress=True)
+    result = run_plan(planned, place, seconds, began, resume=resume, progress=True)
     tell(f"wrote {folder}: model.npz, report.html, metrics.json and spec.yaml")
-    return Answer(result.metrics | {"out": str(folder)}, "\n".join(_outcome(planned, result)))
+    return Answer(result.metrics | {"out": str(folder)}, outcome(planned, result))
 
 
 def _name_of(data: str) -> str:
@@ -154,31 +144,3 @@ def _columns(planned: "FitPlan") -> Iterator[str]:
         if len(notable) > _MOST_COLUMNS_SHOWN:
             yield f"and {len(notable) - _MOST_COLUMNS_SHOWN:,} more like these"
     yield "rows: " + ", ".join(f"{len(r.table):,} {split}" for split, r in planned.data.items())
-
-
-def _outcome(planned: "FitPlan", result: "Result") -> Iterator[str]:
-    metrics, train, history = result.metrics, planned.spec["train"], result.history
-    assert history is not None
-    count = metrics["n_weights"]
-    how = "exact gradients" if train["method"] == "exact" else "persistent chains"
-    yield (
-        f"{count:,} weight{'s' * (count != 1)}, trained by {how}; "
-        f"kept epoch {history.best_epoch:,} of {len(history):,}"
-    )
-    if history.stopped_by == "seconds":
-        yield "--seconds cut the training short, so another run may differ"
-    scored = [split for split in planned.data if split != "train"]
-    heading = ["log-likelihood a row", "this model", "independent columns", "gain"]
-    yield table([heading, *(_scores(metrics, split) for split in scored)])
-    if "patience" in train:
-        remedy = "" if "test" in scored else "; --test scores other rows"
-        yield f"The valid rows chose when to stop, so their score errs high{remedy}."
-    else:
-        yield "There was no time to score the valid rows on the way, so nothing stopped early."
-
-
-def _scores(metrics: Mapping[str, Any], split: str) -> list[str]:
-    name = f"{split}_log_likelihood"
-    own, baseline = metrics[name], metrics[f"{split}_independent_log_likelihood"]
-    error = "(exact)" if metrics[f"{name}_exact"] else f"+/- {metrics[f'{name}_stderr']:.2g} (AIS)"
-    return [split, f"{own:.3f} {error}", f"{baseline:.3f}", f"{own - baseline:+.3f}"]

@@ -178,8 +178,12 @@ class _Part:
         return self.take(np.flatnonzero(~is_held)), self.take(np.flatnonzero(is_held))
 
 
-def load_data(parsed: Parsed) -> dict[str, Rows]:
-    """An encoding is made from the training file, without a cross-validation's fold."""
+def load_data(parsed: Parsed, tables: dict[str, Cells] | None = None) -> dict[str, Rows]:
+    """An encoding is made from the training file, without a cross-validation's fold.
+
+    `tables` holds the cells of splits that need no reading, and gains those that are read.
+    """
+    tables = {} if tables is None else tables
     data, section = parsed.spec.data, parsed.spec.model
     sources = {split: source for split in SPLITS if (source := getattr(data, split)) is not None}
     with parsed.at("model"):
@@ -195,7 +199,7 @@ def load_data(parsed: Parsed) -> dict[str, Rows]:
         if source.path is not None:
             source = source.model_copy(update=shared | source.reading().given())
         with parsed.at("data", split):
-            parts[split] = _read(source, split, data, encoding, infers=infers)
+            parts[split] = _read(source, split, data, encoding, tables, infers=infers)
         if len(parts) > 1:
             continue
         # A later LIBSVM file need not mention the last features.
@@ -250,14 +254,21 @@ def _inferred(part: _Part, data: Data) -> Encoding | None:
 
 
 def _read(
-    source: Source, split: str, data: Data, encoding: Encoding | None, *, infers: bool
+    source: Source,
+    split: str,
+    data: Data,
+    encoding: Encoding | None,
+    tables: dict[str, Cells],
+    *,
+    infers: bool,
 ) -> _Part:
     keeps_cells = infers or encoding is not None
     if not (keeps_cells or _uses(data)):
         return _Part(load_source(source, split).table, source)
     if keeps_cells and source.binarize == "sample":
         raise InvalidValueError("binarize: sample draws afresh, so it needs units of a fixed type")
-    cells = load_cells(source, split, encoding, converts=keeps_cells)
+    cells = tables.get(split) or load_cells(source, split, encoding, converts=keeps_cells)
+    tables[split] = cells
     weights = groups = None
     if split == "train" and data.weight is not None:
         weights = _weights(cells, data.weight)

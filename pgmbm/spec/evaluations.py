@@ -14,7 +14,7 @@ from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model
 from pgmbm.ir.moments import slot_rates
-from pgmbm.ir.rows import count_missing
+from pgmbm.ir.rows import count_missing, row_chunks
 from pgmbm.ir.units import Role, Units
 from pgmbm.program import Program
 from pgmbm.spec import schema
@@ -54,6 +54,7 @@ def evaluate(
     entries = [schema.chosen(step) for step in parsed.spec.evaluate]
     metrics: Metrics = {}
     log_probs: dict[int, Estimate[Array]] = {}
+    baselines: dict[int, Array] = {}
     sums: list[Estimate[Any]] = []
     for number, entry in enumerate(entries):
         table = scored.get(getattr(entry, "on", ""))
@@ -66,8 +67,10 @@ def evaluate(
                     found |= _raise_check(program, entry, scored[entry.on], log_probs[number], seed)
             elif isinstance(entry, schema.IndependentLogLikelihood):
                 assert train is not None
-                baseline = independent_log_likelihood(program.model.units, train, scored[entry.on])
-                found = {entry.metric: baseline}
+                baselines[number] = independent_log_probs(
+                    program.model.units, train, scored[entry.on]
+                )
+                found = {entry.metric: float(baselines[number].mean())}
             elif isinstance(entry, schema.LogPartition):
                 sums.append(program.log_partition(rng=seed, **entry.keywords()))
                 found = _described(entry.metric, sums[-1])
@@ -76,19 +79,27 @@ def evaluate(
         # The log Z behind a likelihood gives way to one that was asked for.
         asked = set(_LOG_Z) & set(metrics) if "log_z_exact" in metrics else ()
         metrics = metrics | found | {name: metrics[name] for name in asked}
-    metrics |= _shortfalls(entries, metrics)
+    metrics |= _gains(entries, log_probs, baselines)
     sums += log_probs.values()
     return metrics, next((each for each in sums if each.log_weights is not None), None)
 
 
-def _shortfalls(entries: list[Any], metrics: Metrics) -> Metrics:
-    """A warning for each baseline that beats the model on the same rows."""
-    found = {}
-    for baseline, own in product(entries, entries):
-        is_pair = isinstance(baseline, schema.IndependentLogLikelihood) and (
-            isinstance(own, schema.LogLikelihood) and own.on == baseline.on and own.max_rows is None
-        )
-        if is_pair and (gap := metrics[baseline.metric] - metrics[own.metric]) > 5e-4:
+def _gains(
+    entries: list[Any], log_probs: Mapping[int, Estimate[Array]], baselines: Mapping[int, Array]
+) -> Metrics:
+    """The gain over each baseline on the same rows, and a warning if it is a loss."""
+    found: Metrics = {}
+    for first, second in product(baselines, log_probs):
+        baseline, own = entries[first], entries[second]
+        if own.on != baseline.on or own.max_rows is not None:
+            continue
+        gains, name = log_probs[second].value - baselines[first], f"{own.metric}_gain"
+        found[name] = float(gains.mean())
+        if len(gains) > 1 and np.isfinite(gains).all():
+            # Both scores rise and fall together from row to row, so the gain is surer than either.
+            by_rows = gains.std(ddof=1) / np.sqrt(len(gains))
+            found[f"{name}_stderr"] = float(np.hypot(by_rows, mean_of(log_probs[second]).stderr))
+        if (gap := -found[name]) > 5e-4:
             message = (
                 f"on the {own.on} rows the model is {gap:.3f} nats worse than independent columns; "
                 f"the columns may be unrelated, the rows too few, or the training too short"
@@ -160,12 +171,12 @@ def _described(name: str, found: Estimate[float]) -> Metrics:
     return metrics | ({f"{name}_warnings": list(found.warnings)} if found.warnings else {})
 
 
-def independent_log_likelihood(units: Units, train: Rows, scored: Table) -> float:
-    """The baseline that a model should beat: `log_likelihood` with every column on its own."""
+def independent_log_probs(units: Units, train: Rows, scored: Table) -> Array:
+    """The baseline that a model should beat: `log_prob` with every column on its own."""
     columns = units.take(units.observed)
     counts, rates = _summary(units, train.table, train.weights)
-    n_scored, scored_rates = _summary(units, scored, None)
-    total = 0.0
+    fields, precisions = np.zeros((2, columns.n_slots))
+    log_sums = np.zeros(len(columns))
     for kind, members, slots in columns.batches(np.flatnonzero(columns.role == Role.VISIBLE)):
         mean, variance = np.split(rates[slots], 2, axis=2)
         precision = np.zeros_like(mean)
@@ -176,10 +187,14 @@ def independent_log_likelihood(units: Units, train: Rows, scored: Table) -> floa
             count = counts[members, None, None]
             mean = (count * mean + kind.mean(precision, precision)) / (count + 1)
         field = kind.field_for(mean, precision)
-        first, spread = np.split(scored_rates[slots], 2, axis=2)
-        scores = (field * first - precision * (spread + first**2) / 2).sum(axis=1)
-        total += n_scored[members] @ (scores - kind.log_normaliser(field, precision))[:, 0]
-    return float(total / len(scored) + log_factor_of(scored).mean())
+        fields[slots], precisions[slots] = field[..., 0], precision[..., 0]
+        log_sums[members] = kind.log_normaliser(field, precision)[:, 0]
+    rows, found = streamed_rows(units, scored, fractions=True, missing=True), np.empty(len(scored))
+    for some in row_chunks(len(rows), columns.n_slots):
+        cells = np.asarray(rows[some], float)
+        values = np.nan_to_num(columns.slot_values(cells))
+        found[some] = values @ fields - values**2 @ precisions / 2 - ~np.isnan(cells) @ log_sums
+    return found + log_factor_of(scored)
 
 
 def _summary(units: Units, table: Table, weights: Array | None) -> tuple[Array, Array]:

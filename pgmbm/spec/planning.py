@@ -8,13 +8,22 @@ from warnings import catch_warnings, filterwarnings
 
 import numpy as np
 
-from pgmbm.ir.errors import PgmbmWarning
+from pgmbm.ir.errors import PgmbmWarning, warn
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.spec.data import SPLITS, Rows, load_cells, load_data
 from pgmbm.spec.parse import Parsed, parse
+from pgmbm.tables.cells import Cells
 from pgmbm.tables.encoding.table import Encoding
-from pgmbm.tables.recipes import Shape, recipe_for
+from pgmbm.tables.recipes import (
+    Shape,
+    ordered_types,
+    recipe_for,
+    regressions_recipe,
+    suits_regressions,
+)
 
+#: The rows that `fit` does not learn from, unless others are given.
+HELD_OUT = {"share": 0.1, "max_rows": 2000}
 _FEWEST_PIXELS = 14 * 14
 #: Of a time limit, what an exact score may take before it is estimated instead.
 _EXACT_SHARE = 0.1
@@ -26,7 +35,8 @@ class FitPlan:
     data: Mapping[str, Rows]
 
     def parsed(self, overrides: Mapping[str, Any] | None = None) -> Parsed:
-        return _parse(self.spec, overrides)
+        """A recipe without training has no use for its options."""
+        return _parse(self.spec, overrides if "train" in self.spec else None)
 
 
 class _Unwritten(Parsed):
@@ -43,30 +53,46 @@ def _parse(spec: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) 
 
 
 def plan(
-    data: Mapping[str, Any], machine: Mapping[str, Any], seconds: float | None, binarize: str | None
+    data: Mapping[str, Any],
+    machine: Mapping[str, Any],
+    seconds: float | None,
+    binarize: str | None,
+    *,
+    tables: Mapping[str, Cells] | None = None,
+    has_checkpoint: bool = False,
 ) -> FitPlan:
     """`data` is that section of a spec, and `machine` holds its seed, backend and threads.
 
-    `binarize` is "sample" or "threshold" for grey images, "never", or None to guess.
+    `binarize` is "sample" or "threshold" for grey images, "never", or None to guess. `tables` take
+    the place of splits' files. A checkpoint to go on from rules out a recipe that keeps none.
     """
     spec = {**machine, "data": dict(data), "model": {"units": {"v": {"type": "columns"}}}}
-    rows = None if binarize in ("sample", "threshold") else _load(spec)
+    tables = dict(tables or {})
+    rows, doubts = (None, []) if binarize in ("sample", "threshold") else _load(spec, tables)
     if rows is None or (binarize is None and not data.get("types") and _has_ranges_alone(rows)):
         levels = _gray_levels(spec, is_guess=rows is not None)
         if levels is not None:
             spec, rows = _as_pictures(spec, binarize or "sample", levels), None
-    rows = rows or _load(spec)
+    if rows is None:
+        rows, doubts = _load(spec, {})
+    backend, shape, recipe = machine.get("backend", "auto"), _shape(rows), None
+    types, encoding = dict(data.get("types", {})), rows["train"].encoding
+    if encoding and not has_checkpoint and suits_regressions(shape, encoding, seconds):
+        more = ordered_types(encoding, tables["train"].ordered, types)
+        other = spec | {"data": spec["data"] | {"types": types | more}}
+        ordered = _load(other, tables) if more else (rows, doubts)
+        if recipe := regressions_recipe(_shape(ordered[0]), seconds):
+            types, (rows, doubts) = types | more, ordered
     if encoding := rows["train"].encoding:
-        spec["data"]["types"] = _settled_types(encoding, data.get("types", {}))
-
-    backend = machine.get("backend", "auto")
-    values = {split: part.table.values for split, part in rows.items()}
-    recipe = recipe_for(Shape.of(values, encoding), backend, seconds)
+        spec["data"]["types"] = _settled_types(encoding, types)
+    for doubt in doubts:
+        warn(doubt)
+    recipe = recipe or recipe_for(shape, backend, seconds)
     scored = [split for split in SPLITS[1:] if split in rows]
     spec["model"]["units"] |= recipe["hidden"]
-    spec |= {"passes": recipe["passes"], "train": recipe["train"]}
+    spec |= {key: recipe[key] for key in ("passes", "train") if key in recipe}
     spec["backend"] = recipe["backend"] if backend == "auto" else backend
-    if seconds is not None and recipe["train"]["method"] != "exact":
+    if seconds is not None and "train" in recipe and recipe["train"]["method"] != "exact":
         spec["budget"] = {"seconds": min(Budget().seconds, _EXACT_SHARE * seconds)}
     spec["evaluate"] = [
         entry
@@ -79,10 +105,16 @@ def plan(
     return FitPlan(spec, rows)
 
 
-def _load(spec: Mapping[str, Any]) -> dict[str, Rows]:
-    with catch_warnings():
+def _shape(rows: Mapping[str, Rows]) -> Shape:
+    values = {split: part.table.values for split, part in rows.items()}
+    return Shape.of(values, rows["train"].encoding)
+
+
+def _load(spec: Mapping[str, Any], tables: dict[str, Cells]) -> tuple[dict[str, Rows], list[str]]:
+    """The rows, and the warnings to raise if they are used."""
+    with catch_warnings(record=True, action="always", category=PgmbmWarning) as caught:
         filterwarnings("ignore", "left out ", PgmbmWarning)  # the table of columns says so
-        return load_data(_parse(spec))
+        return load_data(_parse(spec), tables), [str(each.message) for each in caught]
 
 
 def _settled_types(encoding: Encoding, given: Mapping[str, str]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """From the shape of a table to a way of learning it, with nothing to tune. See docs/fit.md."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -10,13 +10,21 @@ import numpy as np
 
 from pgmbm.backends import BACKENDS, COMPILED, REFERENCE
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.data import finder
 from pgmbm.ir.rows import chunks
 from pgmbm.ir.units import Group, Unit, Units
+from pgmbm.passes.regressions import MAX_STATES, Regressions
+from pgmbm.tables.encoding.guessing import DATES
+from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.table import Encoding
 
 #: Estimated seconds of one core: the work that is planned with no limit, and what a limit must
 #: allow besides for starting and for the report, and for compiling kernels.
 _USUAL_WORK, _FIXED_SECONDS, _COMPILING_SECONDS = 20.0, 4.0, 18.0
+
+_MOST_REGRESSIONS = 150
+#: The cells that regressions learn from in the usual time, if none is missing.
+_REGRESSION_CELLS, _FEWEST_ROWS = 600_000, 1000
 
 _MOST_STATES_OF_A_COLUMN, _MOST_STATES = 32, 1000
 #: The most rows with a missing cell for the exact recipe, whose graph takes such cells for noise.
@@ -98,9 +106,56 @@ def _count_incomplete(values: Any) -> int:
     return sum(int(np.isnan(chunk).any(axis=1).sum()) for chunk in chunks(values))
 
 
+def _planned(seconds: float | None) -> float:
+    return _USUAL_WORK if seconds is None else max(0.2 * seconds, 0.8 * seconds - _FIXED_SECONDS)
+
+
+def ordered_types(
+    encoding: Encoding, scales: Iterable[int], chosen: Iterable[Any]
+) -> dict[str, str]:
+    """The types that give an order to numbers, dates and the `scales`, but for those `chosen`."""
+    names, find = encoding.names, finder(encoding.names)
+    found = {codec.name: "ordered" for codec in encoding.codecs if not isinstance(codec, Labels)}
+    found |= {name: "date" for name, why in encoding.left_out.items() if why == DATES}
+    found |= {names[place]: "scale" for place in scales if names[place] in encoding}
+    kept = {names[place] for name in chosen if (place := find(str(name))) is not None}
+    return {name: type for name, type in found.items() if name not in kept}
+
+
+def suits_regressions(shape: Shape, encoding: Encoding, seconds: float | None) -> bool:
+    """Not if it is too wide, sparse, all bits, or labels that a mixture can learn exactly."""
+    if len(shape.columns) > _MOST_REGRESSIONS or shape.density < 1:
+        return False
+    if DATES in encoding.left_out.values():
+        return True
+    others = [
+        codec
+        for codec in encoding.codecs
+        if codec.unit().n_states not in (1, 2) or not isinstance(codec, Labels)
+    ]
+    if not all(isinstance(codec, Labels) and codec.is_text for codec in others):
+        return True
+    return bool(others) and exact_recipe(shape, _planned(seconds)) is None
+
+
+def regressions_recipe(shape: Shape, seconds: float | None) -> dict[str, Any] | None:
+    """The sections of a spec, or None if the units do not allow it. The pass does all the work."""
+    if len(shape.columns.gaussians) or shape.columns.n_states.sum() > MAX_STATES:
+        return None
+    usual, share = Regressions(), min(1.0, _planned(seconds) / _USUAL_WORK)
+    cells = _REGRESSION_CELLS * _planned(seconds) / _USUAL_WORK
+    cells /= 1 + 3 * math.sqrt(shape.n_incomplete["train"] / shape.n_train)
+    options = {
+        "entries": int(usual.entries * max(share, 0.01)),
+        "rounds": math.ceil(usual.rounds * math.sqrt(share)),
+        "max_rows": max(_FEWEST_ROWS, int(cells / len(shape.columns))),
+    }
+    return {"backend": "auto", "hidden": {}, "passes": [{"regressions": options}], "effort": {}}
+
+
 def recipe_for(shape: Shape, backend: str, seconds: float | None) -> dict[str, Any]:
     """The sections of a spec: exact learning if the table and the time allow it, and else PCD."""
-    work = _USUAL_WORK if seconds is None else max(0.2 * seconds, 0.8 * seconds - _FIXED_SECONDS)
+    work = _planned(seconds)
     if recipe := exact_recipe(shape, work):
         return recipe
     is_hurried = seconds is not None and work < _COMPILING_SECONDS + 2

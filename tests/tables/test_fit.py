@@ -14,6 +14,7 @@ from pgmbm.ir.units import Group, Unit, Units
 from pgmbm.spec import planning
 from pgmbm.spec.parse import parse, read
 from pgmbm.tables import recipes
+from pgmbm.tables.encoding.rows import unit_rows
 from pgmbm.tables.recipes import Shape, exact_recipe, sampled_recipe
 from tests.surveys import LEFT_OUT, survey
 
@@ -35,6 +36,12 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr("pgmbm.spec.run.write_report", lambda *a, **k: None)
     plan_for(monkeypatch, 1.0)
     return tmp_path
+
+
+@pytest.fixture
+def without_regressions(monkeypatch):
+    """As for a table that is too wide for them."""
+    monkeypatch.setattr(recipes, "_MOST_REGRESSIONS", 0)
 
 
 def call(line):
@@ -76,6 +83,52 @@ def test_a_survey_with_gaps_is_described_learnt_and_run_again_from_its_spec(fold
     assert pgmbm.load("again/model.npz").terms() == pgmbm.load("model.npz").terms()
 
 
+def test_python_the_command_and_its_spec_give_one_model_of_a_mixed_table():
+    table = survey(80)[["id", "town", "visited", "height", "agree"]]
+    table.to_csv("s.csv", index=False)
+    metrics, _ = fit("s.csv")
+    with pytest.warns(pgmbm.PgmbmWarning, match="left out 'id'"):
+        fitted = pgmbm.fit(table)
+    types = fitted.model.encoding.types
+    assert (types["visited"], types["height"]) == ("date", "ordered")
+    assert fitted.metrics | {"out": "out"} == metrics
+    assert f"{gain(metrics):+.3f} +/- " in str(fitted)
+    for model in (pgmbm.load("out/model.npz"), pgmbm.run("out/spec.yaml").model):
+        assert model.encoding.codecs == fitted.model.encoding.codecs
+        np.testing.assert_equal(model.tables, fitted.model.tables)
+
+
+def test_only_fit_gives_columns_an_order_so_that_older_specs_keep_their_meaning():
+    table = survey(40)[["visited", "height", "income"]]
+    table["size"] = pd.Categorical(["S", "M", "L", "L"] * 10, ["S", "M", "L"], ordered=True)
+    with pytest.warns(pgmbm.PgmbmWarning, match="the type date models"):
+        plain = pgmbm.from_columns(table).encoding.types
+    assert list(plain.values()) == ["ignore", "gaussian", "positive", "categorical"]
+    found = pgmbm.fit(table, types={"Income": "binned"}).model.encoding.types
+    assert list(found.values()) == ["date", "ordered", "binned", "scale"]
+
+
+def test_a_frame_does_not_replace_the_run_of_another():
+    table = survey(40)[["height", "town"]]
+    pgmbm.fit(table, out="out")
+    with pytest.raises(pgmbm.PgmbmError, match="another run"):
+        pgmbm.fit(table[1:], out="out")
+    assert pgmbm.fit(table[1:], out="out", overwrite=True).model == pgmbm.load("out/model.npz")
+
+
+def test_the_gain_s_error_is_that_of_the_rows_differences():
+    table = survey(120)[["height", "town"]]
+    fitted, test = pgmbm.fit(table[:60], valid=table[60:]), table[60:]
+    alone = 0.0
+    for name in table:
+        states = unit_rows(fitted.model, table).values[:, list(table).index(name)].astype(int)
+        size = fitted.model.units[name].states
+        alone += np.log((np.bincount(states[:60], minlength=size) + 1 / size) / 61)[states[60:]]
+    gains = fitted.log_prob(test).value - unit_rows(fitted.model, test).log_factor - alone
+    assert fitted.metrics["valid_log_likelihood_gain"] == pytest.approx(gains.mean())
+    assert fitted.metrics["valid_log_likelihood_gain_stderr"] == pytest.approx(stats.sem(gains))
+
+
 def test_bits_are_learnt_exactly_and_come_near_the_truth(monkeypatch):
     monkeypatch.setattr("pgmbm.spec.run.write_report", pgmbm.report.write_report)
     test = noisy_copies(2000, seed=1)
@@ -86,13 +139,15 @@ def test_bits_are_learnt_exactly_and_come_near_the_truth(monkeypatch):
     ones = test.sum(axis=1)
     truth = np.log((0.9**ones * 0.1 ** (5 - ones) + 0.1**ones * 0.9 ** (5 - ones)) / 2).mean()
     assert metrics["test_log_likelihood"] == pytest.approx(truth, abs=0.06)
-    assert f"{metrics['test_log_likelihood']:.3f} (exact)" in result.stdout
+    score, error = metrics["test_log_likelihood"], metrics["test_log_likelihood_row_stderr"]
+    assert f"{score:.3f} +/- {error:.2g} (exact sums)" in result.stdout
     assert f"{metrics['test_independent_log_likelihood']:.3f}" in result.stdout
     assert "chose when to stop" in result.stdout
     assert "warning" not in result.stderr
     assert "test independent log likelihood" in Path("runs/train/report.html").read_text()
 
 
+@pytest.mark.usefixtures("without_regressions")
 def test_strongly_correlated_measurements_stay_normalisable(monkeypatch):
     def shortened(shape, seconds, backend):
         recipe = sampled_recipe(shape, seconds, backend)  # the usual one, which joins Gaussians
@@ -148,6 +203,7 @@ def test_groups_and_weights_are_no_units_and_resume_refuses_other_data():
     assert "data changed" in call(f"fit {line} --out out --resume").stderr
 
 
+@pytest.mark.usefixtures("without_regressions")
 def test_a_time_limit_that_cuts_training_says_so():
     survey(60).to_csv("s.csv", index=False)
     result = call("fit s.csv --seconds 0.01")
@@ -194,6 +250,7 @@ def test_every_shape_gets_a_valid_recipe(groups, n_rows):
     assert spec.train.epochs >= 1
 
 
+@pytest.mark.usefixtures("without_regressions")
 def test_only_related_columns_of_many_labels_get_a_table(monkeypatch):
     plan_for(monkeypatch, 20)
     town, other = np.random.default_rng(0).integers(100, size=(2, 1000))
@@ -247,6 +304,7 @@ def test_init_writes_the_digits_spec_and_overwrites_only_when_asked():
     assert call("init spec.toml").exit_code == 2
 
 
+@pytest.mark.usefixtures("without_regressions")
 def test_a_time_limit_bounds_the_scoring_too():
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 40)).round(2)).add_prefix("c")
     table.to_csv("wide.csv", index=False)
