@@ -14,7 +14,6 @@ from scipy.special import softmax
 
 from pgmbm.infer import constrained, row_modes
 from pgmbm.infer.ais_methods import AIS, DEFAULT_ERROR, default_work
-from pgmbm.infer.constraints import has_hard_zeros
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.gibbs import Gibbs
 from pgmbm.infer.mcmc import (
@@ -28,10 +27,9 @@ from pgmbm.infer.mcmc import (
     sampler_for,
 )
 from pgmbm.infer.method import Question, effort_of
-from pgmbm.infer.minibucket import NO_UNITS
 from pgmbm.infer.modes import search, states_near
 from pgmbm.infer.population import Population, jackknife
-from pgmbm.infer.query import Query, given_row
+from pgmbm.infer.query import NO_UNITS, Query, given_row
 from pgmbm.infer.sampler import Sampler
 from pgmbm.infer.strata import Strata
 from pgmbm.ir.arguments import Array
@@ -96,7 +94,16 @@ class Adaptive(Gibbs):
     def _seeded(self, query: Query, starts: Array | None = None, **options: Any) -> Query:
         return replace(query, method=_FromModes(**effort_of(self) | options, starts=starts))
 
-    def average(self, query: Query, clamped: Array, rows: Rows, what: Average) -> Estimate[Array]:
+    def average(
+        self,
+        query: Query,
+        clamped: Array,
+        rows: Rows,
+        what: Average,
+        drawn: Callable[[], Estimate[Array] | None] = lambda: None,
+    ) -> Estimate[Array]:
+        """`drawn` may have a better answer for one row, if its chains are in doubt."""
+
         def together(seeded: Query, some: Rows) -> Estimate[Array]:
             return markov_chain(seeded).average(seeded, clamped, some, what)
 
@@ -105,6 +112,8 @@ class Adaptive(Gibbs):
             return self._by_rows(query, clamped, rows, together, alone, is_sum=what.pools_rows)
         # A target would have chains that do not mix run on for a million sweeps.
         found = together(self._seeded(query, target_error=None), rows)
+        if found.warnings and (better := drawn()):
+            return better
         if self._is_free and _is_slow(found.warnings, found.diagnostics):
             found = together(self._seeded(query, target_error=None, sweeps=_LONGER * SWEEPS), rows)
         if self._is_free and _is_stuck(found.warnings):
@@ -114,14 +123,10 @@ class Adaptive(Gibbs):
 
     def means(self, query: Query, clamped: Array, rows: Rows, wanted: Array) -> Estimate[Array]:
         if not has_missing(rows):
-            if len(rows) == 1 and has_hard_zeros(query.model):
-                # Constraints may cut chains off from each other, where mini-buckets beat annealing.
-                seeded = self._seeded(query)
-                if not (found := seeded.method.means(seeded, clamped, rows, wanted)).warnings:
-                    return found
-                if drawn := constrained.drawn_means(query, clamped, rows, wanted):
-                    return drawn
-            return super().means(query, clamped, rows, wanted)
+            what = means_of_draws(query.model.units, clamped, wanted)
+            # Constraints may cut chains off from each other, where mini-buckets beat annealing.
+            drawn = partial(constrained.drawn_means, query, clamped, rows, wanted)
+            return self.average(query, clamped, rows, what, drawn)
 
         def together(seeded: Query, some: Rows) -> Estimate[Array]:
             return seeded.method.means(seeded, clamped, some, wanted)

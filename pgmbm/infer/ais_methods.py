@@ -12,10 +12,9 @@ from pgmbm.infer.bounds import SLACK
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.intervals import slack
 from pgmbm.infer.method import Method, Question, effort_of
-from pgmbm.infer.minibucket import NO_UNITS
 from pgmbm.infer.missing import by_missing_pattern, ever_given
 from pgmbm.infer.modes import states_near
-from pgmbm.infer.query import Query, given_row
+from pgmbm.infer.query import NO_UNITS, Query, given_row
 from pgmbm.infer.sampler import Sampler, no_allowed_state
 from pgmbm.infer.strata import ROUNDING, Strata
 from pgmbm.ir.adjacency import component_numbers

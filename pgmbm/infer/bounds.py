@@ -7,7 +7,7 @@ import numpy as np
 from pgmbm.infer import minibucket, row_modes
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.modes import search
-from pgmbm.infer.query import Query, given_row
+from pgmbm.infer.query import NO_UNITS, NO_VALUES, Query, given_row
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
@@ -60,8 +60,8 @@ def _mean_field(query: Query, clamped: Array, rows: Rows) -> Array:
         own = given_row(query, clamped, rows[:1][0])[0]
     except ImpossibleEvidenceError:
         return np.array([-np.inf])
-    sampler = Sampler(own, minibucket.NO_UNITS, 128, _SEARCH_SWEEPS)
-    return np.array([search(sampler, minibucket.NO_VALUES, _SEARCH_SWEEPS).lower])
+    sampler = Sampler(own, NO_UNITS, 128, _SEARCH_SWEEPS)
+    return np.array([search(sampler, NO_VALUES, _SEARCH_SWEEPS).lower])
 
 
 def clipped(

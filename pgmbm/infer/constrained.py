@@ -22,8 +22,8 @@ from pgmbm.infer.importance import (
 )
 from pgmbm.infer.intervals import slack
 from pgmbm.infer.method import effort_of
-from pgmbm.infer.minibucket import NO_UNITS, NO_VALUES, WORK_SECONDS, Meter, bracket
-from pgmbm.infer.query import Query, given_row
+from pgmbm.infer.minibucket import WORK_SECONDS, Meter, bracket
+from pgmbm.infer.query import NO_UNITS, NO_VALUES, Query, given_row
 from pgmbm.infer.simplification import simplified
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from pgmbm.infer.minibucket import NO_UNITS, NO_VALUES, Meter
+from pgmbm.infer.minibucket import Meter
+from pgmbm.infer.query import NO_UNITS, NO_VALUES
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.errors import BudgetError

@@ -21,15 +21,13 @@ from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.intervals import slack
 from pgmbm.infer.method import Method, Question
 from pgmbm.infer.minibucket import (
-    NO_UNITS,
-    NO_VALUES,
     Meter,
     MiniBuckets,
     network_of,
     pinned,
     splits,
 )
-from pgmbm.infer.query import Query, given_row
+from pgmbm.infer.query import NO_UNITS, NO_VALUES, Query, given_row
 from pgmbm.infer.simplification import Simplified, simplified
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError

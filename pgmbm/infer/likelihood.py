@@ -10,9 +10,8 @@ from pgmbm.infer import constrained, exact
 from pgmbm.infer.bounds import bounded, bracket, clipped
 from pgmbm.infer.estimate import Estimate, estimate
 from pgmbm.infer.method import Method, Question
-from pgmbm.infer.minibucket import NO_UNITS, NO_VALUES
 from pgmbm.infer.missing import ever_given, solved
-from pgmbm.infer.query import Query, given
+from pgmbm.infer.query import NO_UNITS, NO_VALUES, Query, given
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError, condition
 from pgmbm.ir.data import streamed_rows

@@ -34,7 +34,6 @@ from pgmbm.lower.elimination.buckets import spread, tabulate
 from pgmbm.lower.elimination.fold import fold
 from pgmbm.lower.elimination.order import breadth_first_sweep, find_order
 
-NO_UNITS, NO_VALUES = np.empty(0, np.int64), np.empty((1, 0))
 #: A unit of the sampling plans' `cost`.
 WORK_SECONDS = 1e-10
 # Seconds to fold a parameter; to order, make or place a table; and in one pass, for each part and

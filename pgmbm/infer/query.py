@@ -20,6 +20,9 @@ from pgmbm.ir.parameters import parameters
 
 T = TypeVar("T")
 
+#: The clamped units and the one row of a query that has no evidence.
+NO_UNITS, NO_VALUES = np.empty(0, np.int64), np.empty((1, 0))
+
 
 @dataclass(frozen=True)
 class Query:

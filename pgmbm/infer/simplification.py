@@ -16,8 +16,8 @@ import numpy as np
 from pgmbm.backends.scipy.exact.solver import choose, log_sum, normalise
 from pgmbm.infer.constraints import Search
 from pgmbm.infer.intervals import slack
-from pgmbm.infer.minibucket import NO_UNITS, NO_VALUES, Meter, Network, network_of
-from pgmbm.infer.query import Query
+from pgmbm.infer.minibucket import Meter, Network, network_of
+from pgmbm.infer.query import NO_UNITS, NO_VALUES, Query
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import kept_notes
 from pgmbm.ir.factors import Factors

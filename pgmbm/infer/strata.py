@@ -23,8 +23,8 @@ from scipy.special import logsumexp
 
 from pgmbm.backends.interface import BaseDistribution
 from pgmbm.infer import ais
-from pgmbm.infer.minibucket import NO_VALUES
 from pgmbm.infer.modes import search
+from pgmbm.infer.query import NO_VALUES
 from pgmbm.infer.sampler import Sampler, no_allowed_state
 from pgmbm.infer.symmetry import symmetry_of
 from pgmbm.ir.arguments import Array

@@ -12,8 +12,6 @@ from pgmbm.cli.command import described, metric_lines, with_error
 from pgmbm.infer import constraints, minibucket
 from pgmbm.infer.estimate import estimate
 from pgmbm.infer.minibucket import (
-    NO_UNITS,
-    NO_VALUES,
     Meter,
     MiniBuckets,
     Split,
@@ -21,7 +19,7 @@ from pgmbm.infer.minibucket import (
     network_of,
     pinned,
 )
-from pgmbm.infer.query import Query
+from pgmbm.infer.query import NO_UNITS, NO_VALUES, Query
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.reference import enumerate_states
 from pgmbm.report import page
