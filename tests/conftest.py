@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from pgmbm.backends.cuda import device
 from tests import emulator
@@ -18,6 +19,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whatever modules are loaded, so a test's examples would
+# depend on which tests its process had run before. There is no setting for that.
+providers.is_local_module_file = lambda path: False
 
 gc.set_threshold(20_000)
 
