@@ -1,8 +1,8 @@
 """How often the default estimates are right on models with several modes, for docs/inference.md.
 
 Every query has no option but a seed and a budget too small for an exact sum, and has one thread.
- Results are kept in
-runs/benchmarks/modes.jsonl as they come, and a run goes on from there; delete it to start afresh.
+Results are kept in runs/benchmarks/modes.jsonl as they come, and a run goes on from there; delete
+it to start afresh.
 """
 
 import argparse

@@ -263,6 +263,8 @@ class _Weighed:
         chains, steps = (_CHAINS, _STEPS) if n_alone == 1 else (_ROW_CHAINS, _ROW_STEPS)
         sampler = Sampler(own, NO_UNITS, n_alone * chains, steps)
         self.strata, self.work = Strata(sampler, chains, steps), default_work(sampler) / n_alone
+        if n_alone == 1:
+            self.strata.list_heavy_states()
         self.strata.refine(DEFAULT_ERROR, self.work)
         state = np.zeros((1, len(units)))
         state[:, clamped] = np.nan_to_num(row)

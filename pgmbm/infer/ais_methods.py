@@ -91,7 +91,10 @@ class AIS(Method):
         chains, steps = self.chains_for(1), self.sweeps or ais.STEPS
         most_steps = _MAX_GROWTH * max(steps, ais.STEPS)
         sampler = Sampler(query, NO_UNITS, chains, most_steps if self.target_error else steps)
-        return Strata(sampler, chains, steps, stops)
+        strata = Strata(sampler, chains, steps, stops)
+        if not (self.chains or self.sweeps):
+            strata.list_heavy_states()
+        return strata
 
     def refined(self, strata: Strata, n_parts: int = 1) -> Strata:
         """With the effort that the options ask for, as one of so many parts of a sum."""

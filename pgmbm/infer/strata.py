@@ -8,6 +8,8 @@ regions, each taken from the run that covers it best, and nothing is counted twi
   look like its own chains' last ones.
 - A region *belongs* to its own run where the plain run is shown to fall short in it, or to be far
   less efficient. All other states belong to the plain run.
+- Where few states hold much of the weight, `heavy_states.py` lists them. They belong to a run of
+  exact draws from that list, which has no error.
 
 Then the run that adds most to the error is made larger, until the error is small enough. On an
 easy model every state belongs to the plain run, and the short runs have only checked it.
@@ -15,15 +17,16 @@ The same chains serve to choose the regions and to weigh them, which leaves a sl
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy.special import logsumexp
 
 from pgmbm.backends.interface import BaseDistribution
 from pgmbm.infer import ais
-from pgmbm.infer.modes import search
+from pgmbm.infer.heavy_states import HeavyStates
+from pgmbm.infer.modes import search, states_near
 from pgmbm.infer.query import NO_VALUES
 from pgmbm.infer.sampler import Sampler, no_allowed_state
 from pgmbm.infer.symmetry import symmetry_of
@@ -36,7 +39,8 @@ ROUNDING = 1e-6
 _SHORT_CHAINS, _SHORT_STEPS = 64, 256
 #: Chains that are added to a run have at least this share of its steps.
 _MOST_SHORTENING = 0.2
-#: Modes are tried, the heaviest first, until this many in a row have added nothing.
+#: Modes are tried, the heaviest first, until this many in a row have added nothing. Then as many
+#: more may be, of those that lie in no region.
 _PATIENCE = 5
 #: A share of Z that is of no account.
 _NEGLIGIBLE = 1e-3
@@ -48,6 +52,10 @@ _FAR_WORSE = 4
 _ENOUGH = 32
 #: The most chains in a run, and the most values that their last states may hold.
 _MOST_CHAINS, _MOST_VALUES = 2**15, 2**27
+#: So many regions suggest that there are more, and that heavy states are worth listing.
+_MANY_MODES = 5
+#: The annealed chains that seed a list of heavy states, and the first draws from it.
+_LIST_SEEDS, _LIST_DRAWS = 512, 1024
 
 
 class Region(NamedTuple):
@@ -69,6 +77,14 @@ class Region(NamedTuple):
                 found[some] -= values**2 @ self.product.precision / 2
         return found
 
+    def claim(self, slots: Array) -> Array:
+        """How near each state is, or -inf if it is outside."""
+        scores = self.log_prob(slots)
+        return np.where(scores >= self.least, scores, -np.inf)
+
+
+Regions: TypeAlias = dict[int, Region | HeavyStates]
+
 
 def _region_around(units: Units, slots: Array) -> Region:
     """Fitted to every other state. The rest show how far from that fit a state may lie."""
@@ -80,19 +96,18 @@ def _region_around(units: Units, slots: Array) -> Region:
     return region._replace(least=float(scores.mean() - 6 * scores.std() - 12))
 
 
-def _nearest(regions: dict[int, Region], slots: Array) -> Array:
+def _nearest(regions: Regions, slots: Array) -> Array:
     """The key of each state's region, or 0 if it is in none."""
     keys, best = np.zeros(len(slots), int), np.full(len(slots), -np.inf)
     for key, region in regions.items():
-        scores = region.log_prob(slots)
-        is_nearer = (scores >= region.least) & (scores > best)
+        is_nearer = (scores := region.claim(slots)) > best
         keys[is_nearer], best[is_nearer] = key, scores[is_nearer]
     return keys
 
 
 @dataclass
 class Run:
-    path: ais.Path
+    path: ais.Path | HeavyStates
     steps: int
     #: (chains, stops) and (chains, stops, slots), with the stops in the plain run's order.
     log_weights: Array
@@ -103,6 +118,10 @@ class Run:
     @property
     def chains(self) -> int:
         return len(self.log_weights)
+
+    @property
+    def is_exact(self) -> bool:
+        return isinstance(self.path, HeavyStates)
 
     def ess(self, stop: int) -> float:
         """The effective sample size of all its chains."""
@@ -171,13 +190,15 @@ class Strata:
         start = start._replace(precision=start.precision * stops[0])
         self.runs = [self._run(ais.paced(sampler, NO_VALUES, start, steps, stops), chains, steps)]
         #: By stop: the regions, keyed by their runs.
-        self._regions: list[dict[int, Region]] = [{} for _ in stops]
+        self._regions: list[Regions] = [{} for _ in stops]
         self._short_steps = short = min(_SHORT_STEPS, max(8, steps // 4)) * min(2, len(stops))
         if not sampler.plan.is_closed_form:
             self._try_modes(int(np.clip(chains, 16, _SHORT_CHAINS)), short)
 
-    def _run(self, path: ais.Path, chains: int, steps: int) -> Run:
+    def _run(self, path: ais.Path | HeavyStates, chains: int, steps: int) -> Run:
         self.work += self.sampler.work(chains, steps)
+        if isinstance(path, HeavyStates):
+            return Run(path, 1, np.full((chains, 1), path.log_weight), path.draw(chains)[:, None])
         weights, slots = ais.forward(self.sampler, path, NO_VALUES, chains, steps, keep_states=True)
         order = np.argsort(path.stops, kind="stable")
         return Run(path, steps, weights[:, order], slots[:, order])
@@ -191,8 +212,11 @@ class Strata:
                 *(logsumexp(r.log_weights[:, -1], b=1 / r.chains) for r in self.runs),
             )
             # A mode's weight is above its bound. Allow it thrice the best mode's gap, and 20 nats.
-            if idle == _PATIENCE or bound + 3 * (log_z - self.modes.bounds[0]) + 20 < log_z:
+            if idle == 2 * _PATIENCE or bound + 3 * (log_z - self.modes.bounds[0]) + 20 < log_z:
                 break
+            # One family's many modes must not use up the tries that another's need.
+            if idle >= _PATIENCE and _nearest(self._regions[-1], means[None])[0]:
+                continue
             start = ais.start_at(sampler.units, np.column_stack([means, np.zeros(len(means))]))
             path = ais.paced(sampler, NO_VALUES, start, steps, self.stops[::-1], chains)
             self.runs.append(self._run(path, chains, steps))
@@ -212,6 +236,26 @@ class Strata:
                 return False
         self._regions[stop] = regions
         return True
+
+    def list_heavy_states(self) -> None:
+        """For a run with one stop. Where modes are few, their own runs do as well, and sooner."""
+        sampler, plain = self.sampler, self.runs[0]
+        if len(self.stops) > 1 or len(self._regions[0]) < _MANY_MODES:
+            return
+        heavy = HeavyStates(sampler)
+        if not any(heavy.is_promising(run.slots[:, 0]) for run in self.runs):
+            return
+        # Chains that seeded the list would all end on it, and tell nothing of what it lacks.
+        annealed = self._run(plain.path, _LIST_SEEDS, max(1, plain.steps // 32)).slots[:, 0]
+        hits = self.modes.hits[np.isfinite(self.modes.hits).all(axis=1)]
+        guesses = sampler.units.slot_values(states_near(sampler.units, hits))
+        heavy.grow(np.vstack([annealed, guesses]))
+        if heavy.log_weight > -np.inf:
+            self.modes = replace(self.modes, lower=max(self.modes.lower, heavy.log_weight))
+            self._regions[0][len(self.runs)] = heavy
+            self.runs.append(self._run(heavy, _LIST_DRAWS, 1))
+            for run in self.runs:
+                run.regions.clear()
 
     def tally(self, stop: int = 0) -> Tally:
         regions = self._regions[stop]
@@ -252,9 +296,12 @@ class Strata:
         total = seen[0] + sum(max(own[k][0], seen[k]) for k in keys)
         # Small regions are judged together. One by one, those that the plain run happened to miss
         # would be replaced and those that it happened to hit kept, which would count too much.
+        exact = [k for k in keys if self.runs[k].is_exact]
+        keys = [k for k in keys if k not in exact]
         small = [k for k in keys if sum(own[k]) / total < _TELLING_CHAINS / plain.chains]
         groups = [[k] for k in keys if k not in small] + [small] * bool(small)
-        return [k for group in groups if self._falls_short(stop, group, top, total) for k in group]
+        short = [group for group in groups if self._falls_short(stop, group, top, total)]
+        return [*exact, *(k for group in short for k in group)]
 
     def _owner(self, stop: int, region: int, strata: list[int], top: float) -> int:
         """The run that counts a region.
@@ -264,6 +311,8 @@ class Strata:
         """
         if region not in strata:
             return 0
+        if self.runs[region].is_exact:
+            return region
         own = self._own_weight(stop, [region], top)[0]
         rivals = [k for k in strata if k == region or self._own_weight(stop, [k], top)[0] > 4 * own]
         met = [
@@ -292,8 +341,9 @@ class Strata:
         if not strata:
             return 0.0
         # Good and Turing: modes that were found only once tell how much was not found at all.
-        hits = np.bincount(_nearest(self._regions[-1], self.modes.hits), minlength=len(self.runs))
-        singletons = [k for k in strata if hits[k] < 2 and k in self._regions[-1]]
+        searched = {k: own for k, own in self._regions[-1].items() if not self.runs[k].is_exact}
+        hits = np.bincount(_nearest(searched, self.modes.hits), minlength=len(self.runs))
+        singletons = [k for k in strata if k in searched and hits[k] < 2]
         once, whole = (self._own_weight(stop, keys, top)[0] for keys in (singletons, strata))
         unfound = once and once / 2 / (1 - once / whole + 1 / len(strata))
         # Weight that a mode's chains met outside all strata is the plain run's to find too.
