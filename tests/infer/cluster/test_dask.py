@@ -60,6 +60,12 @@ def die_at_task(number, marker):
     return os.getpid()
 
 
+def check_replaced(client, victim):
+    """This also keeps the cluster from being closed while a worker is half started."""
+    client.wait_for_workers(2, timeout=120)
+    assert victim not in client.nthreads()
+
+
 def faults_of_a_temporary():
     """Run as a task: the page faults in making an array as large as one that was just freed."""
     import resource
@@ -110,7 +116,7 @@ def test_a_cluster_gives_the_same_results_even_if_a_worker_is_killed(tmp_path):
     how = {"method": "ais", "sweeps": 480, "rng": 0}
     expected = bits(program.log_partition(**how))
     with local_cluster(2) as cluster, distributed.Client(cluster, set_as_default=False) as client:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=120)
         assert bits(program.log_partition(**how, executor=client.get_executor())) == expected
         assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
         check_commands(client, tmp_path)
@@ -123,7 +129,7 @@ def test_a_cluster_gives_the_same_results_even_if_a_worker_is_killed(tmp_path):
         pid = client.run(die_at_task, 2, marker, workers=[victim])[victim]
         assert bits(program.log_partition(**how, executor=client)) == expected
         assert marker.read_text() == f"{pid} 32"
-        assert victim not in client.nthreads()
+        check_replaced(client, victim)
     with pytest.raises(PgmbmError, match="client is closed"):
         program.log_partition(**how, executor=client)
 
@@ -152,7 +158,7 @@ def test_training_in_parts_loses_only_one_task_with_a_worker(tmp_path, monkeypat
 
     expected = trained(**case)
     with local_cluster(2) as cluster, distributed.Client(cluster, set_as_default=False) as client:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=120)
         check_a_spec_in_parts(client, tmp_path)
         persisted = client.persist(array.from_array(ROWS, chunks=(40, 5)))
         assert trained(**case, rows=persisted, executor=client) == expected
@@ -168,7 +174,7 @@ def test_training_in_parts_loses_only_one_task_with_a_worker(tmp_path, monkeypat
         client.run(die_at_task, 5, marker, workers=[victim])
         assert trained(**case, executor=client) == expected
         assert marker.exists()
-        assert victim not in client.nthreads()
+        check_replaced(client, victim)
         # The task that was lost finds nothing on its next worker, and is sent once more.
         assert len(visits) == 19
 
