@@ -90,13 +90,13 @@ def uniform_rbm(n_visible, n_hidden, weight, visible_bias, hidden_bias):
     field = weight * on + hidden_bias
     scores = log_choices(n_visible) + visible_bias * on + n_hidden * np.logaddexp(0, field)
     means = softmax(scores) @ np.column_stack([on / n_visible, np.exp(-np.logaddexp(0, -field))])
-    model = _rbm(
+    model = dense_rbm(
         np.full((n_visible, n_hidden), weight), [visible_bias] * n_visible, [hidden_bias] * n_hidden
     )
     return Case(model, float(logsumexp(scores)), np.repeat(means, [n_visible, n_hidden]))
 
 
-def _rbm(weights, visible_bias, hidden_bias):
+def dense_rbm(weights, visible_bias, hidden_bias):
     model = pgmbm.rbm(*weights.shape, rng=0)
     model = model.with_factors(model.factors(2)[0], weights.ravel())
     return model.with_factors(
@@ -142,7 +142,7 @@ def memorising_rbm(rng):
     n_visible, n_hidden = rng.integers(80, 200), rng.integers(3, 11)
     weights = rng.uniform(1.5, 4) * rng.choice([-1, 1], (n_visible, n_hidden))
     gain = (np.logaddexp(0, weights) - np.log(2)).sum(axis=0)
-    return solved(_rbm(weights, np.zeros(n_visible), rng.normal(size=n_hidden) - gain))
+    return solved(dense_rbm(weights, np.zeros(n_visible), rng.normal(size=n_hidden) - gain))
 
 
 def potts(rng):

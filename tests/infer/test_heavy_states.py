@@ -13,7 +13,6 @@ from pgmbm.infer.query import NO_UNITS, Query
 from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.sampler import Sampler
 from pgmbm.ir import reference
-from pgmbm.ir.parameters import with_parameters
 from tests.strategies import models, seeds
 
 
@@ -41,10 +40,10 @@ def test_a_list_has_the_weight_and_the_draws_of_its_states(model, seed):
 
 
 def frozen_rbm():
-    """Its 10 hidden bits never flip in a Gibbs chain."""
-    model, rng = pgmbm.rbm(300, 10, rng=0), np.random.default_rng(0)
-    model = with_parameters(model, rng.normal(0, 1, model.n_parameters))
-    return multimodal.solved(model)
+    """Each of 10 hidden bits is held by 20 visible ones, so their 1,024 states are all modes."""
+    weights = 6 * np.eye(10).repeat(20, axis=0) + np.random.default_rng(0).normal(0, 0.1, (200, 10))
+    biases = -weights.sum(axis=1) / 2, -weights.sum(axis=0) / 2
+    return multimodal.solved(multimodal.dense_rbm(weights, *biases))
 
 
 @pytest.mark.slow
