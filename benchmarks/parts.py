@@ -4,9 +4,11 @@ The last 10,000 training images are held out, and are the only rows that are sco
 """
 
 import statistics
+import tempfile
 import time
 import warnings
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -20,6 +22,8 @@ from benchmarks.training import MODELS, xbm
 from pgmbm.infer.cluster import executors
 
 WORKERS, EPOCHS, SEEDS, HELD_OUT = 2, 5, 3, 10_000
+#: In the race: twice an epoch.
+COMBINE_EVERY = 250
 #: Bytes a second on a link of 10 Gbit/s.
 LINK = 1.25e9
 ONE, SPREAD = "one thread", f"{WORKERS} parts on {WORKERS} workers"
@@ -55,17 +59,18 @@ class Data(NamedTuple):
         return program
 
     def score(self, program: pgmbm.Program, client: Any) -> tuple[float, float]:
-        effort = {"chains": 128, "sweeps": 100 if self.quick else 5000, "executor": client}
+        effort = {"chains": 128, "sweeps": 100 if self.quick else 2000, "executor": client}
         found = program.log_likelihood(self.held_out, method="ais", rng=0, **effort)
         return found.value, found.stderr
 
 
 def race(data: Data, client: Any) -> dict[str, Any]:
-    """Whole calls of `fit`, with their checks, lowering and sending of rows."""
+    """Whole calls of `fit`, with their checks, lowering and reading of rows."""
     model, recipe = xbm("wide", data.rows), RECIPES["CD-1"]
-    contenders = {ONE: recipe, SPREAD: recipe | {"parts": WORKERS, "executor": client}}
+    in_parts = recipe | {"parts": WORKERS, "combine_every": COMBINE_EVERY}
+    contenders = {ONE: recipe, SPREAD: in_parts | {"executor": client}}
     few = Data(data.rows[:1000], data.held_out, quick=True)
-    expected = few.fit(model, recipe | {"parts": WORKERS}).model  # this loads the kernels too
+    expected = few.fit(model, in_parts).model  # this loads the kernels too
     assert few.fit(model, contenders[SPREAD]).model == expected
     runs: dict[str, list[Any]] = {name: [] for name in contenders}
     for seed in range(1 if data.quick else SEEDS):
@@ -119,10 +124,11 @@ def measure(quick: bool) -> dict[str, Any]:
     held_out = np.random.default_rng(0).random(rows[-HELD_OUT:].shape) < rows[-HELD_OUT:]
     data = Data(rows[: 21_000 if quick else -HELD_OUT], held_out[: 500 if quick else None], quick)
     cases = [("xbm", "CD-1"), ("wide", "CD-1"), ("wide", "PCD-1")]
-    with local_client(WORKERS) as client:
+    with local_client(WORKERS) as client, tempfile.TemporaryDirectory() as folder:
+        np.save(path := Path(folder) / "rows.npy", data.rows)
         return {
             "traffic": [traffic(data, *case, client) for case in cases],
-            "race": race(data, client),
+            "race": race(data._replace(rows=np.load(path, mmap_mode="r")), client),
             "quality": quality(data, client),
         }
 
