@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from pgmbm import passes
     from pgmbm.infer.estimate import Estimate
     from pgmbm.io.models.formats import save
+    from pgmbm.ir.constraints import Constraint
     from pgmbm.ir.errors import BudgetError, CollapseError, PgmbmError, PgmbmWarning
     from pgmbm.ir.model import Model
     from pgmbm.ir.topology import topology_statistics
@@ -29,6 +30,7 @@ __all__ = [
     "Budget",
     "BudgetError",
     "CollapseError",
+    "Constraint",
     "Estimate",
     "Model",
     "PgmbmError",
@@ -58,6 +60,7 @@ __all__ = [
 _HOMES = {
     "infer.estimate": ("Estimate",),
     "io.models.formats": ("save",),
+    "ir.constraints": ("Constraint",),
     "ir.errors": ("BudgetError", "CollapseError", "PgmbmError", "PgmbmWarning"),
     "ir.model": ("Model",),
     "ir.topology": ("topology_statistics",),

@@ -1,11 +1,12 @@
 """Random hypergraphs of mixed types and orders, small enough to enumerate."""
 
+import itertools
 from functools import cache
 
 import numpy as np
 from hypothesis import strategies as st
 
-from pgmbm import Model, State, Unit
+from pgmbm import Constraint, Model, State, Unit
 from pgmbm.ir.reference import values_of
 
 DISCRETE = ("binary", "spin", "categorical")
@@ -71,6 +72,38 @@ def models(
             table.flat[1:] = np.where(rng.random(table.size - 1) < 0.3, -np.inf, table.flat[1:])
         log_tables[tuple(scope)] = table
     return Model.from_terms(terms, units=units, tables=log_tables)
+
+
+@st.composite
+def constrained_models(draw, *, whole=True, soft=True, **options):
+    """With up to three constraints, of which the hard ones all hold in one allowed state."""
+    model = draw(models(**{"types": DISCRETE, "roles": ("visible",), "max_units": 5} | options))
+    rng = np.random.default_rng(draw(seeds))
+    states = random_states(model, rng, 16)
+    states[-1] = model.units.low  # which no table forbids
+    planted = dict(
+        zip(model.labels, states[np.isfinite(model.energy(states)).argmax()], strict=True)
+    )
+    values = {}
+    for label, unit in model.units.items():
+        values |= {State(label, s): float(planted[label] == s) for s in range(unit.states or 0)}
+        values |= {label: planted[label]} if unit.type in ("binary", "spin") else {}
+    constraints = {}
+    for number in range(draw(st.integers(1, 3))):
+        members = [member for member in values if rng.random() < 0.7]
+        sizes = rng.integers(-3, 4, len(members)) if whole else rng.normal(size=len(members))
+        total, how = sizes @ [values[member] for member in members], {}
+        if soft and draw(st.booleans()):
+            total += rng.integers(-3, 4)
+            how = {"penalty": rng.uniform(0.1, 2), "power": draw(st.integers(1, 2))}
+        below, above = {"at_least": total - rng.integers(3)}, {"at_most": total + rng.integers(3)}
+        how |= draw(st.sampled_from([below, above, below | above, {"equals": total}]))
+        constraints[f"c{number}"] = Constraint(dict(zip(members, sizes, strict=True)), **how)
+    return model.with_constraints(constraints)
+
+
+def all_states(model):
+    return np.array(list(itertools.product(*map(values_of, model.units.values()))), float)
 
 
 def random_states(model, rng, n_rows=8):

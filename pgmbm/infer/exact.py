@@ -25,7 +25,7 @@ from pgmbm.infer.cluster import Executor, in_order
 from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
 from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.errors import InvalidValueError, one_of
-from pgmbm.ir.model import Model
+from pgmbm.ir.model import Model, refuse_constraints
 from pgmbm.lower.elimination.cost import LOG_Z, MOMENTS, SPREAD, STATES, Budget, Cost, Task, refusal
 from pgmbm.lower.elimination.fold import Fold
 from pgmbm.lower.elimination.plan import (
@@ -180,6 +180,7 @@ def prepare(
     serves any parameters that keep the model's hard zeros and add none.
     """
     one_of("backend", backend, choices())
+    refuse_constraints("a plan of elimination", model)
     problem = Problem(model, _checked(model, clamped), max(1, whole("n_rows", n_rows, minimum=0)))
     if backend == "auto" or BACKENDS[backend].exact is None:
         backend, chosen = _cheaper_backend(problem, budget)

@@ -1,6 +1,7 @@
 """Fixing units at given values, and changing the temperature."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,7 +48,14 @@ def condition(model: Model, fixed: Array, values: Array) -> Model:
     for group in canonical(free, (), tables)[2]:
         _require_an_entry(free, group.index, group.weights)
     offset = model.offset - ((state / units.sigma)[units.gaussians] ** 2).sum() / 2
-    return assemble(free, products, tables, offset, kept_notes(model, is_free))
+    linear = model.linear
+    if len(linear):
+        stays = slot_is_free[linear.slot]
+        given = linear.total(~stays * linear.coefficient * multiplier[linear.slot])
+        entries = linear.row[stays], new_slot[linear.slot[stays]], linear.coefficient[stays]
+        linear = linear.with_entries(*entries, given)
+        linear.require_possible(free, ImpossibleEvidenceError, "the evidence is impossible: ")
+    return assemble(free, products, tables, offset, kept_notes(model, is_free), linear)
 
 
 def kept_notes(model: Model, is_kept: Array) -> Notes:
@@ -89,4 +97,5 @@ def at_temperature(model: Model, temperature: float) -> Model:
         {order: g.with_weights(g.weights / temperature) for order, g in model.products.items()},
         tuple(g.with_weights(g.weights / temperature) for g in model.table_groups),
         model.notes,
+        replace(model.linear, penalty=model.linear.penalty / temperature),
     )

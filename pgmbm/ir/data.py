@@ -61,7 +61,8 @@ def evidence_arrays(units: Units, evidence: Mapping[Any, Any] | None) -> tuple[A
     if not isinstance(evidence, Mapping):
         raise InvalidValueError(f"evidence must map labels to values, not be {evidence!r}")
     index = np.array([units.index(label) for label in evidence], np.int64)
-    numbers = np.array([_number(label, value) for label, value in evidence.items()], np.float64)
+    given = map(units.numbered, index, evidence.values())
+    numbers = np.array(list(map(_number, evidence, given)), np.float64)
     order = np.argsort(index)
     index, values = index[order], numbers[order]
     check_values(units.take(index), values[None])

@@ -67,6 +67,7 @@ def _draw(model: Model, view: str) -> PlainGraph:
         "type": [unit.type for unit in described],
         "role": [unit.role for unit in described],
         "states": [unit.states for unit in described],
+        "state_names": [unit.names and list(unit.names) for unit in described],
         "sigma": [unit.sigma if not unit.n_states else None for unit in described],
         "group": [units.groups[number].name or None for number in units.group.tolist()],
     }
@@ -80,7 +81,7 @@ def _draw(model: Model, view: str) -> PlainGraph:
 
 def _read_units(graph: PlainGraph, nodes: list[int], unit_type: str) -> Units:
     types, roles, states = map(graph.node_values, ("type", "role", "states"))
-    sigmas = graph.node_values("sigma", 1.0)
+    sigmas, called = graph.node_values("sigma", 1.0), graph.node_values("state_names")
     described: dict[Label, Unit] = {}
     known = types_by_name()
     for node in nodes:
@@ -90,8 +91,9 @@ def _read_units(graph: PlainGraph, nodes: list[int], unit_type: str) -> Units:
         if (label := as_label(graph.labels[node])) in described:
             raise InvalidValueError(f"two nodes of the graph are named {label!r}")
         taken = known[kind].parameters
-        n_states = states[node] if "states" in taken else None
-        described[label] = Unit(kind, role, n_states, sigmas[node] if "sigma" in taken else 1.0)
+        n_states, own = (states[node], called[node]) if "states" in taken else (None, None)
+        sigma = sigmas[node] if "sigma" in taken else 1.0
+        described[label] = Unit(kind, role, n_states, sigma, own)
     units = Units.listed(described)
     if "pgmbm" not in graph.attributes or not nodes:
         return units
@@ -107,7 +109,10 @@ def _grouped(units: Units, names: list[str]) -> Units:
         group[members], position[members] = len(groups), np.arange(len(members))
         labels = tuple(units.labels[i] for i in members)
         is_lazy = all(label == f"{name}[{i}]" for i, label in enumerate(labels))
-        groups.append(Group(name, None if is_lazy else labels))
+        called = tuple(map(units.names, members))
+        groups.append(
+            Group(name, None if is_lazy else labels, None, called if any(called) else None)
+        )
     return replace(units, group=group, position=position, groups=tuple(groups))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from pgmbm.ir import expressions, graphs, printer, terms, ties
 from pgmbm.ir.arguments import Array, mapping, positive, whole
+from pgmbm.ir.constraints import NONE, Constraint, Linear
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.factors import Factors, canonical, rows_in
@@ -78,7 +79,8 @@ class Model:
     """An immutable hypergraph of typed units and weighted factors.
 
     E(x) = -(offset + sum_f w_f prod_{i in f} x_i + tables) + sum_gaussian x_i^2 / (2 sigma_i^2),
-    and p(x) = exp(-E(x) / T) / Z. Build one with `from_terms` or `from_graph`.
+    plus the cost of any `constraints` that x breaks, and p(x) = exp(-E(x) / T) / Z. Build one with
+    `from_terms` or `from_graph`.
 
     Attributes
     ----------
@@ -102,6 +104,7 @@ class Model:
     products: Mapping[int, Factors]
     table_groups: tuple[Factors, ...]
     notes: Notes = field(default_factory=Notes)
+    linear: Linear = field(default_factory=lambda: NONE)
 
     @classmethod
     def from_terms(
@@ -112,6 +115,7 @@ class Model:
         units: Mapping[Label, Unit] | None = None,
         tables: Mapping[Any, Any] | None = None,
         frozen: Iterable[Any] = (),
+        constraints: Mapping[Label, Constraint] | None = None,
     ) -> Model:
         """Build a model from the weights of products of units.
 
@@ -128,6 +132,8 @@ class Model:
             {labels: log-weights}, an array with an axis for each label. -inf forbids a state.
         frozen : iterable
             Keys of `terms` or `tables` that training leaves alone.
+        constraints : mapping, optional
+            {name: Constraint}, each on a sum of any number of units.
 
         Returns
         -------
@@ -141,7 +147,7 @@ class Model:
         >>> model.energy([1, -1, -1])
         -1.0
         """
-        return _from_terms(terms, Unit(unit_type), units, tables, frozen)
+        return _from_terms(terms, Unit(unit_type), units, tables, frozen, constraints)
 
     @classmethod
     def from_graph(
@@ -268,6 +274,63 @@ class Model:
         }
 
     @property
+    def constraints(self) -> dict[Label, Constraint]:
+        """{name: Constraint}, for the limits on sums of units."""
+        return self.linear.spelt_out(self.units)
+
+    def with_constraints(self, constraints: Mapping[Label, Constraint]) -> Model:
+        """A model with these constraints, in place of any that it had.
+
+        Parameters
+        ----------
+        constraints : mapping
+            {name: Constraint}. To add some, give `model.constraints | more`.
+
+        Returns
+        -------
+        Model
+
+        Examples
+        --------
+        >>> from pgmbm import Constraint, Model
+        >>> model = Model.from_terms({"a": 1, "b": 2})
+        >>> model.with_constraints({"one": Constraint(["a", "b"], at_most=1)}).energy([1, 1])
+        inf
+        """
+        linear = Linear.stated(self.units, _checked_constraints(constraints))
+        linear.verify(self.units)
+        return replace(self, linear=linear)
+
+    def named(self, state: Any) -> dict[Label, Any]:
+        """One state of all units, by label.
+
+        Parameters
+        ----------
+        state : array_like of shape (n_units,)
+            Such as `map` and `anneal` give.
+
+        Returns
+        -------
+        dict
+            {label: the unit's value, or the name of its state if it has one}
+
+        Examples
+        --------
+        >>> from pgmbm import Model, Unit
+        >>> light = Unit("categorical", names=["red", "green"])
+        >>> Model.from_terms({"go": 1}, units={"light": light}).named([1, 0])
+        {'light': 'green', 'go': 0}
+        """
+        rows, _ = full_states(self.units, state)
+        if len(rows) != 1:
+            raise InvalidValueError(f"named takes one state, not {len(rows)}")
+        pairs = zip(rows[0].tolist(), self.units.is_real.tolist(), strict=True)
+        values: list[Any] = [value if is_real else int(value) for value, is_real in pairs]
+        for index, names in self.units.named.items():
+            values[index] = names[values[index]]
+        return dict(zip(self.labels, values, strict=True))
+
+    @property
     def frozen(self) -> list[Scope]:
         """The keys of the terms and tables that training leaves alone."""
         scopes: list[Scope] = []
@@ -352,7 +415,7 @@ class Model:
         if frozen is None and old is not None and old.frozen.any():
             group = replace(group, frozen=rows_in(group.index, old.index[old.frozen]))
         groups = [*products.values(), group]
-        return assemble(self.units, groups, self.table_groups, self.offset, self.notes)
+        return assemble(self.units, groups, self.table_groups, self.offset, self.notes, self.linear)
 
     def substitute(self, values: Mapping[Any, Any]) -> Model:
         """Bind symbols in the weights.
@@ -387,7 +450,7 @@ class Model:
                 positive("the temperature of the decimation", temperature)
             notes = replace(notes, decimated_at=temperature)
         products, tables = bind(self.products.values()), bind(self.table_groups)
-        return assemble(self.units, products, tables, offset, notes)
+        return assemble(self.units, products, tables, offset, notes, self.linear)
 
     def energy(self, states: Any) -> Any:
         """The energy E of states of all units, hidden ones included.
@@ -432,6 +495,7 @@ class Model:
         >>> Model.from_terms({("a", "b"): 2.0}).to_networkx("primal").edges["a", "b"]
         {'weight': 2.0}
         """
+        refuse_constraints("a graph", self)
         return graphs.to_networkx(self, view)
 
     def to_igraph(self, view: str = "factor") -> Any:
@@ -453,6 +517,7 @@ class Model:
         >>> Model.from_terms({("a", "b", "c"): 1.0}).to_igraph().vs["kind"]
         ['unit', 'unit', 'unit', 'product']
         """
+        refuse_constraints("a graph", self)
         return graphs.to_igraph(self, view)
 
     def save(self, path: str | PathLike[str], format: str | None = None) -> None:
@@ -464,7 +529,7 @@ class Model:
             The file to write, under exactly this name.
         format : {"npz", "uai", "qubo", "coo", "coo-spin", "coo-binary"}, optional
             By default the one that the extension names, or npz if there is no extension. Only npz
-            keeps labels, roles and frozen flags; the others keep every energy, or refuse.
+            keeps everything; the others keep every energy, or refuse.
 
         Examples
         --------
@@ -487,6 +552,7 @@ class Model:
         return (
             self.units == other.units
             and self.offset == other.offset
+            and self.linear == other.linear
             and (list(self.products), len(mine)) == (list(other.products), len(theirs))
             and all(
                 np.array_equal(a.index, b.index) and np.array_equal(a.weights, b.weights)
@@ -495,7 +561,8 @@ class Model:
         )
 
     def __repr__(self) -> str:
-        return f"<Model: {self.n_units:,} units, {self.n_weights:,} weights>"
+        more = f", {len(self.linear):,} constraints" if len(self.linear) else ""
+        return f"<Model: {self.n_units:,} units, {self.n_weights:,} weights{more}>"
 
     def __str__(self) -> str:
         return printer.format_model(self)
@@ -510,13 +577,30 @@ def assemble(
     tables: Iterable[Factors] = (),
     offset: Any = 0.0,
     notes: Notes | None = None,
+    linear: Linear = NONE,
 ) -> Model:
     """Make a verified model from factor groups in any order and with any repeats."""
     constant, merged_products, merged_tables = canonical(units, products, tables)
     offset = expressions.as_weights(offset + constant).item()
-    model = Model(units, offset, merged_products, merged_tables, notes or Notes())
+    model = Model(units, offset, merged_products, merged_tables, notes or Notes(), linear)
     verify(model)
     return model
+
+
+def tabulated(model: Model, remedy: str = "anneal needs no tables") -> Model:
+    """The same energies, with each constraint as a table: a `BudgetError` if one is too wide."""
+    if not len(model.linear):
+        return model
+    tables = [*model.table_groups, *model.linear.tables(model.units, remedy)]
+    return assemble(model.units, model.products.values(), tables, model.offset, model.notes)
+
+
+def refuse_constraints(what: str, model: Model, remedy: str = "") -> None:
+    if len(model.linear):
+        remedy = remedy or "state it as a table with -inf, or drop it by with_constraints({})"
+        raise InvalidValueError(
+            f"{what} cannot keep the constraint {model.linear.names[0]!r}; {remedy}"
+        )
 
 
 def require_model(function: str, model: object) -> None:
@@ -534,9 +618,18 @@ def require_numeric(model: Model) -> None:
         )
 
 
-def _from_terms(weights: Any, default: Unit, given: Any, tables: Any, frozen: Any) -> Model:
+def _checked_constraints(given: Any) -> Mapping[Label, Constraint]:
+    for name, each in mapping("constraints", given).items():
+        if not isinstance(each, Constraint):
+            raise InvalidValueError(f"the constraint {name!r} must be a Constraint, not {each!r}")
+    return given or {}
+
+
+def _from_terms(
+    weights: Any, default: Unit, given: Any, tables: Any, frozen: Any, constraints: Any
+) -> Model:
     weights, given = mapping("terms", weights), mapping("units", given)
-    tables = mapping("tables", tables)
+    tables, constraints = mapping("tables", tables), _checked_constraints(constraints)
     if not isinstance(frozen, Iterable):
         raise InvalidValueError(f"frozen must be a list of terms' or tables' keys, not {frozen!r}")
     weighted = [(terms.as_scope(key), weight) for key, weight in weights.items()]
@@ -545,6 +638,8 @@ def _from_terms(weights: Any, default: Unit, given: Any, tables: Any, frozen: An
     fixed = {frozenset(terms.as_scope(key)) for key in frozen}
     if fixed and (stray := fixed - set(map(frozenset, scopes))):
         raise InvalidValueError(f"frozen names {tuple(stray.pop())}, which is no term or table")
-    units = terms.collect_units(scopes, given, default)
+    summed = [tuple(each.terms) for each in constraints.values()]
+    units = terms.collect_units(scopes + summed, given, default)
     products = terms.products_from(units, weighted, fixed)
-    return assemble(units, products, terms.tables_from(units, tabulated, fixed))
+    linear = Linear.stated(units, constraints)
+    return assemble(units, products, terms.tables_from(units, tabulated, fixed), linear=linear)

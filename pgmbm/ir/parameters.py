@@ -99,14 +99,28 @@ def energies(model: Model, states: Array) -> Array:
             total += group.weights @ products_at(slot_values, group.index)
         for at, group in zip(entries, model.table_groups, strict=True):
             total += group.weights[at].sum(axis=0)
+        if len(model.linear):
+            total -= model.linear.costs_at(slot_values).sum(axis=0)
         found[rows] = 0.0 - total
     return found
+
+
+def quick_energies(model: Model, states: Array) -> Array:
+    """`energies`, with products of bits and spins in bytes: else it can outlast the annealing."""
+    if model.table_groups or len(model.linear) or not model.units.is_two_state.all():
+        return energies(model, states)
+    values = np.ascontiguousarray(states.astype(np.int8).T)
+    score = np.full(len(states), float(model.offset))
+    for group in model.products.values():
+        for some in row_chunks(len(group), 16 * len(states)):
+            score += group.weights[some] @ products_at(values, group.index[some]).astype(float)
+    return 0.0 - score
 
 
 def _in_chunks(model: Model, states: Array) -> Iterator[tuple[slice, Array, Array, list[Any]]]:
     """Some rows, their values, their (slots, rows) values, and the entries they pick in tables."""
     units = model.units
-    widest = max([units.n_slots, *(group.index.size for group in model.factor_groups)])
+    widest = max([units.n_slots, len(model.linear), *(g.index.size for g in model.factor_groups)])
     for rows in row_chunks(len(states), widest):
         chunk = np.asarray(states[rows], np.float64)
         numbers = units.state_numbers(chunk).T

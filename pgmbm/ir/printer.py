@@ -55,6 +55,24 @@ def _groups(model: Model, limit: int) -> Iterator[tuple[str, Iterator[str]]]:
         shape = " x ".join(map(str, group.weights.shape[1:]))
         scopes = table_scopes(model.units, group.index[:limit])
         yield f"tables of {shape}: {len(group):,}", _factor_lines(group, scopes, None)
+    if len(model.linear):
+        yield f"constraints: {len(model.linear):,}", _constraint_lines(model, limit)
+
+
+def _constraint_lines(model: Model, limit: int) -> Iterator[str]:
+    shown = model.linear.take(np.arange(len(model.linear)) < limit)
+    for name, each in shown.spelt_out(model.units).items():
+        terms = [
+            f"{'' if size == 1 else f'{size:.6g} '}{format_scope((member,), model)}"
+            for member, size in list(each.terms.items())[:limit]
+        ]
+        total = " + ".join(terms + ["..."] * (len(each.terms) > limit)).replace("+ -", "- ")
+        limits = zip((">=", "<=", "="), (each.at_least, each.at_most, each.equals), strict=True)
+        text = " and ".join(f"{sign} {value:.6g}" for sign, value in limits if value is not None)
+        soft = f", or else {each.penalty:.6g} d{'^2' * (each.power - 1)}" if each.penalty else ""
+        yield f"    {name}: {total or 0} {text}{soft}"
+    if len(model.linear) > limit:
+        yield f"    ... and {len(model.linear) - limit:,} more"
 
 
 def format_terms(model: Model, *, latex: bool = False) -> dict[Scope, str]:
@@ -97,7 +115,7 @@ def format_scope(scope: Scope, model: Model | None = None) -> str:
 def _format_member(member: Any, model: Model | None) -> str:
     label, state = (member.unit, member.state) if isinstance(member, State) else (member, None)
     if model and model.notes.encoding and (headings := model.notes.encoding.state_names(label)):
-        if state is not None:
+        if isinstance(state, int):
             state = headings[state]
         elif model.units.is_bit[model.units.index(label)] and headings != [0, 1]:
             state = headings[1]

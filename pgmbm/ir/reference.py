@@ -1,13 +1,15 @@
 """Brute force, written to be obviously right: what every faster method is tested against.
 
-It reads the model through `terms()` and `tables` alone. Discrete units are enumerated, and in
-each of their states the Gaussian units are integrated as one multivariate normal.
+It reads the model through `terms()`, `tables` and `constraints` alone. Discrete units are
+enumerated, and in each of their states the Gaussian units are integrated as one multivariate
+normal.
 """
 
 import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,8 +30,14 @@ def values_of(unit: Unit) -> list[int]:
 def energy(model: Model, states: Any) -> Array:
     """E of each of the (rows, units) states, term by term."""
     states = np.asarray(states, float)
-    column = dict(zip(model.labels, states.T, strict=True))
+    column = _columns(model, states)
     log_weight = np.zeros(len(states))
+    for each in model.constraints.values():
+        total = sum(c * _product((member,), column) for member, c in each.terms.items())
+        lower, upper = each._limits
+        beyond = np.maximum(np.maximum(lower - total, total - upper), np.zeros(len(states)))
+        cost = np.inf if each.penalty is None else each.penalty * beyond**each.power
+        log_weight -= np.where(beyond > 1e-9, cost, 0)
     for scope, weight in model.terms().items():
         log_weight += weight * _product(scope, column)
     for scope, table in model.tables.items():
@@ -40,11 +48,18 @@ def energy(model: Model, states: Any) -> Array:
     return -log_weight
 
 
+def _columns(model: Model, states: Array) -> dict[Any, Array]:
+    """The values of each unit, and of each `State` of the categorical ones."""
+    column: dict[Any, Array] = dict(zip(model.labels, states.T, strict=True))
+    for label, unit in model.units.items():
+        states: Any = unit.names or range(unit.states or 0)
+        for number, state in enumerate(states):
+            column[State(label, state)] = column[label] == number
+    return column
+
+
 def _product(scope: Scope, column: Mapping[Any, Array]) -> Any:
-    return math.prod(
-        column[member.unit] == member.state if isinstance(member, State) else column[member]
-        for member in scope
-    )
+    return math.prod(column[member] for member in scope)
 
 
 def _entries(scope: Scope, column: Mapping[Any, Array]) -> tuple[Array, ...]:
@@ -62,6 +77,10 @@ class Enumeration:
     #: The free Gaussians' labels, and their (states, g, g) covariance in each state.
     gaussians: list[Label]
     covariances: Array
+
+    @cached_property
+    def _column(self) -> dict[Any, Array]:
+        return _columns(self.model, self.states)
 
     @property
     def log_partition(self) -> float:
@@ -87,7 +106,7 @@ class Enumeration:
     def moments(self) -> Array:
         """The expected statistics, laid out as `parameters.parameters`."""
         model = self.model
-        column = dict(zip(model.labels, self.states.T, strict=True))
+        column = self._column
         found = [self._expect(scope) for scope in model.terms() if scope]
         for scope, table in model.tables.items():
             probability = np.zeros(table.shape)
@@ -97,7 +116,7 @@ class Enumeration:
         return np.array(found)
 
     def _expect(self, scope: Scope) -> float:
-        column = dict(zip(self.model.labels, self.states.T, strict=True))
+        column = self._column
         values = _product(scope, column)
         pair = [self.gaussians.index(m) for m in scope if m in self.gaussians]
         if len(pair) == 2:
@@ -123,7 +142,7 @@ def enumerate_states(
 
     # With the free Gaussians y at 0 in `states`, -E = log_weight + field.y - y.precision.y / 2.
     log_weight = -energy(model, states)
-    column = dict(zip(model.labels, states.T, strict=True))
+    column = _columns(model, states)
     field = np.zeros((count, len(gaussians)))
     precision = np.tile(np.diag([model.units[g].sigma ** -2 for g in gaussians]), (count, 1, 1))
     for scope, weight in model.terms().items():

@@ -49,18 +49,20 @@ def slot_of(units: Units, member: Label | State) -> int:
         return int(units.first_slot[index])
     if not is_categorical:
         raise InvalidValueError(f"{member} names a state, but {member.unit!r} is not categorical")
-    if whole("a state", member.state, minimum=0) >= units.n_states[index]:
+    state = whole("a state", units.numbered(index, member.state), minimum=0)
+    if state >= units.n_states[index]:
         raise InvalidValueError(
             f"{member.unit!r} has states 0 to {units.n_states[index] - 1}, not {member.state}"
         )
-    return int(units.first_slot[index]) + member.state
+    return int(units.first_slot[index]) + state
 
 
 def _member_at(units: Units, slot: int) -> Label | State:
     """The inverse of `slot_of`."""
     index = units.slot_unit[slot]
     if units.is_one_hot[index]:
-        return State(units.label(index), int(units.slot_state[slot]))
+        state, names = int(units.slot_state[slot]), units.names(index)
+        return State(units.label(index), names[state] if names else state)
     return units.label(index)
 
 

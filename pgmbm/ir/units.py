@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from functools import cached_property
 from numbers import Integral
@@ -65,6 +65,8 @@ class Unit:
         The number of states, which a categorical unit needs and no other takes.
     sigma : float
         A Gaussian unit's standard deviation, given all other units.
+    names : sequence of str, optional
+        What a categorical unit's states are called. They give the number of `states` too.
 
     Examples
     --------
@@ -77,10 +79,18 @@ class Unit:
     role: str = "visible"
     states: int | None = None
     sigma: float = 1.0
+    names: Sequence[str] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         parameters = type_named(self.type).parameters
         one_of("role", self.role, ROLES)
+        if isinstance(self.states, list | tuple):
+            raise InvalidValueError(f"states is their number; write names={self.states!r}")
+        if self.names is not None:
+            if "states" not in parameters:
+                raise InvalidValueError(f"only categorical units take names, not {self.type} ones")
+            object.__setattr__(self, "names", checked_names(self.names, self.states))
+            object.__setattr__(self, "states", len(self.names))
         if "states" in parameters:
             whole(f"a {self.type} unit's number of states", self.states)
         is_given = {"states": self.states is not None, "sigma": positive("sigma", self.sigma) != 1}
@@ -95,6 +105,17 @@ class Unit:
         return self.states or type_named(self.type).n_states or 0
 
 
+def checked_names(given: Any, count: int | None) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str | set) else ()
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InvalidValueError(f"the names of states are a list of strings, not {given!r}")
+    if len(set(names)) < len(names):
+        raise InvalidValueError(f"two states are named {max(names, key=names.count)!r}")
+    if count not in (None, len(names)):
+        raise InvalidValueError(f"{count} states were given {len(names)} names")
+    return tuple(map(str, names))
+
+
 @dataclass(frozen=True)
 class State:
     """In a term, the indicator that a categorical unit is in one state.
@@ -103,8 +124,8 @@ class State:
     ----------
     unit : label
         The categorical unit.
-    state : int
-        From 0.
+    state : int or str
+        Its number from 0, or its name.
 
     Examples
     --------
@@ -115,7 +136,7 @@ class State:
     """
 
     unit: Label
-    state: int
+    state: int | str
 
 
 class Group(NamedTuple):
@@ -125,6 +146,8 @@ class Group(NamedTuple):
     labels: Sequence[Label] | None = None
     #: What the data called each of them, where the labels are only positions.
     columns: Sequence[str | None] | None = None
+    #: For each of them, the names of its states, if any has those.
+    names: Sequence[Sequence[str] | None] | None = None
 
 
 class Batch(NamedTuple):
@@ -175,7 +198,7 @@ class Units(Mapping[Label, Unit]):
             np.full(size, unit.sigma, np.float64),
             np.zeros(size, np.int64),
             np.arange(size),
-            (group,),
+            (group._replace(names=(unit.names,) * size) if unit.names else group,),
         )
 
     @classmethod
@@ -186,6 +209,7 @@ class Units(Mapping[Label, Unit]):
             if not isinstance(unit, Unit):
                 raise InvalidValueError(f"unit {label!r} must be described by a Unit, not {unit!r}")
         described = list(units.values())
+        names = tuple(unit.names for unit in described)
         return cls(
             np.array([type_named(unit.type).code for unit in described], np.uint8),
             np.array([ROLES[unit.role] for unit in described], np.uint8),
@@ -193,7 +217,7 @@ class Units(Mapping[Label, Unit]):
             np.array([unit.sigma for unit in described], np.float64),
             np.zeros(len(described), np.int64),
             np.arange(len(described)),
-            (Group("", tuple(map(as_label, units))),),
+            (Group("", tuple(map(as_label, units)), names=names if any(names) else None),),
         )
 
     @classmethod
@@ -237,7 +261,7 @@ class Units(Mapping[Label, Unit]):
 
         return agree("kind", "role", "n_states", "sigma") and (
             (self.groups == other.groups and agree("group", "position"))
-            or self.labels == other.labels
+            or (self.labels == other.labels and self.named == other.named)
         )
 
     def __repr__(self) -> str:
@@ -250,7 +274,25 @@ class Units(Mapping[Label, Unit]):
         own = self.type_of(index)
         states = int(self.n_states[index]) if own.is_one_hot else None
         role = Role(self.role[index]).name.lower()
-        return Unit(own.name, role, states, float(self.sigma[index]))
+        return Unit(own.name, role, states, float(self.sigma[index]), self.names(index))
+
+    def names(self, index: int) -> Sequence[str] | None:
+        """Those of a unit's states."""
+        names = self.groups[self.group[index]].names
+        return None if names is None else names[self.position[index]]
+
+    @cached_property
+    def named(self) -> dict[int, Sequence[str]]:
+        """{unit: the names of its states}, for the units that have those."""
+        groups = [number for number, group in enumerate(self.groups) if group.names]
+        members = np.flatnonzero(np.isin(self.group, groups)).tolist()
+        return {index: names for index in members if (names := self.names(index))}
+
+    def numbered(self, index: int, state: Any) -> Any:
+        """The number of a unit's state, if this is its name. Anything else is left as it is."""
+        if isinstance(state, str) and (names := self.names(index)):
+            return names.index(one_of(f"state of {self.label(index)!r}:", state, names))
+        return state
 
     @cached_property
     def types(self) -> tuple[UnitType, ...]:
@@ -299,7 +341,7 @@ class Units(Mapping[Label, Unit]):
         return low
 
     def label(self, index: int) -> Label:
-        name, labels, _ = self.groups[self.group[index]]
+        name, labels, *_ = self.groups[self.group[index]]
         position = int(self.position[index])
         return f"{name}[{position}]" if labels is None else labels[position]
 

@@ -40,6 +40,7 @@ def verify(model: Model) -> None:
         if (units.n_states[group.index] != group.weights.shape[1:]).any():
             raise InvalidValueError("a table's shape differs from the states of its units")
         _verify_table_entries(units, group)
+    model.linear.verify(units)
     check_normalisable(model)
 
 

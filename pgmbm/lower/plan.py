@@ -10,7 +10,7 @@ import numpy as np
 from pgmbm.ir.adjacency import are_independent, primal_edges
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.indexing import count_in_rows, in_cache
-from pgmbm.ir.model import Model
+from pgmbm.ir.model import Model, refuse_constraints
 from pgmbm.ir.units import Role
 from pgmbm.lower.layout import Layout, Terms, lay_out
 
@@ -114,6 +114,7 @@ def lower_for_holding(model: Model, holdable: Array, layout: Layout | None = Non
 
 def lower(model: Model, clamped: Array | None = None, layout: Layout | None = None) -> Plan:
     """Plan sweeps over every unit but the inputs and those in `clamped`."""
+    refuse_constraints("a plan of sweeps", model)
     is_free = np.ones(model.n_units, bool)
     is_free[model.units.inputs] = False
     if clamped is not None:

@@ -2,7 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from enum import Enum
+from functools import wraps
 from typing import Any, ClassVar
 
 from pgmbm.ir.arguments import Seed
@@ -23,6 +25,7 @@ class Preserves(Enum):
     DISTRIBUTION = "the energy of every state"
     MARGINAL = "log Z, and the marginal of the units that remain"
     MINIMA = "the lowest energy of every state of the units that remain"
+    OPTIMA = "the lowest energy and the states that have it; constraints may become weights"
     NOTHING = "nothing"
 
 
@@ -51,6 +54,17 @@ class Pass(ABC):
 
     preserves: ClassVar[Preserves] = Preserves.NOTHING
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """A pass that knows nothing of constraints must not lose them."""
+        super().__init_subclass__(**keywords)
+        if apply := vars(cls).get("apply"):
+
+            @wraps(apply)
+            def keeping(self: Pass, model: Model, *more: Any, **options: Any) -> Model:
+                return keeping_constraints(self, model, apply(self, model, *more, **options))
+
+            cls.apply = keeping  # type: ignore[method-assign]
+
     @abstractmethod
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
         """Rewrite a model.
@@ -74,6 +88,17 @@ class Pass(ABC):
         >>> passes.AllFactors(2).apply(Model.from_terms({"a": 0, "b": 0, "c": 0}), rng=0).n_weights
         3
         """
+
+
+def keeping_constraints(step: Any, before: Any, after: Any) -> Any:
+    """What a pass made, with the constraints that it left behind; or an error that names one."""
+    are_models = isinstance(before, Model) and isinstance(after, Model)
+    if not are_models or len(after.linear) or not len(before.linear):
+        return after
+    if getattr(step, "preserves", None) is Preserves.OPTIMA:
+        return after
+    by = f"the pass {type(step).__name__}"
+    return replace(after, linear=before.linear.moved(before.units, after.units, by))
 
 
 MAX_BYTES = 2**31

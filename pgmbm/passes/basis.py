@@ -220,4 +220,4 @@ def with_cheapest_factors(model: Model) -> Model:
         if expands.any():
             products += table_products(model.units, group.take(expands))
     products = [group.take(group.weights != 0) for group in products]
-    return assemble(model.units, products, tables, model.offset, model.notes)
+    return assemble(model.units, products, tables, model.offset, model.notes, model.linear)

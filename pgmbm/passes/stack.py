@@ -12,7 +12,7 @@ from pgmbm.io.models.formats import read
 from pgmbm.ir.arguments import Array, Seed, share
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.model import Model, assemble, refuse_constraints
 from pgmbm.ir.units import Group, Role, Selection, Units
 from pgmbm.passes.base import Pass
 
@@ -67,6 +67,7 @@ class Stack(Pass):
 
     def apply(self, model: Model, *, data: Any = None, rng: Seed = None) -> Model:
         upper: Model = self.upper if self.path is None else read(self.path)
+        refuse_constraints("the upper machine of a stack", upper)
         above = upper.units
         shared = self._shared(model.units, above)
         units = Units.concatenate([model.units, self._new_layer(model.units, above)])

@@ -14,7 +14,7 @@ from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import BudgetError, InvalidValueError
-from pgmbm.ir.model import Model
+from pgmbm.ir.model import Model, tabulated
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.lower.plan import lower
 from pgmbm.tables.encoding.rows import unit_rows
@@ -58,7 +58,9 @@ def quick_draws(model: Model) -> Drawn:
     units = model.units
     if len(units.inputs):
         raise InvalidValueError("a model with inputs gives samples only for given inputs")
-    query = Query(model, _RUNTIME, np.random.default_rng(0), Gibbs(), is_auto=True)
+    query = Query(
+        model := tabulated(model), _RUNTIME, np.random.default_rng(0), Gibbs(), is_auto=True
+    )
     clamped, row = given(model, None)
     count = _row_limit(model, _EXACT_DRAWS)
     if (states := query.exactly(exact.sample, clamped, row, count, query.rng)) is not None:

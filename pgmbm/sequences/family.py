@@ -9,7 +9,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array, Seed, generator, positive, share, whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model, Notes, require_model
+from pgmbm.ir.model import Model, Notes, refuse_constraints, require_model
 from pgmbm.passes import PruneByEffect
 from pgmbm.passes.base import check_budget
 from pgmbm.program import compile
@@ -40,6 +40,7 @@ def alphabet_of(model: Model) -> str | None:
 
 def require_family(function: str, model: Model) -> str:
     require_model(function, model)
+    refuse_constraints(function, model)
     if (alphabet := alphabet_of(model)) is None:
         raise InvalidValueError(
             f"{function} needs the model of an alignment, as pgmbm fit family.fasta makes"

@@ -10,7 +10,7 @@ from pgmbm.infer.interactions import Interactions
 from pgmbm.ir.arguments import share
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.model import Model, require_model
+from pgmbm.ir.model import Model, refuse_constraints, require_model
 from pgmbm.ir.parameters import mean_statistics
 from pgmbm.ir.rows import Rows
 from pgmbm.tables.encoding.rows import unit_rows
@@ -53,6 +53,7 @@ def fit_mean_field(
     [[0.0, 0.0], [0.0, 2.67]]
     """
     require_model("fit_mean_field", model)
+    refuse_constraints("fit_mean_field", model)
     share("pseudocount", pseudocount, or_zero=True)
     if len(model.units.inputs) or model.frozen:
         raise InvalidValueError("the mean-field fit cannot keep inputs or frozen weights")

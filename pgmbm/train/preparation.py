@@ -10,7 +10,7 @@ from pgmbm.ir.adjacency import unit_scopes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model, assemble
+from pgmbm.ir.model import Model, assemble, refuse_constraints
 from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.parameters import parameters, split, with_parameters
 from pgmbm.ir.rows import Rows, chunks, columns_of, mapped, row_chunks, take
@@ -67,6 +67,7 @@ def require_trainable(model: Model) -> None:
 
     A sparse topology may leave single units out, and that is no mistake.
     """
+    refuse_constraints("training", model)
     units, hidden = model.units, model.units.hidden
     if not (units.role == Role.VISIBLE).any() or not model.n_parameters:
         raise InvalidValueError("training needs a model with visible units and factors")

@@ -153,7 +153,7 @@ def test_a_cut_or_flipped_file_never_gives_another_model(path):
 @pytest.mark.parametrize(
     ("header", "arrays", "message"),
     [
-        ({"format": 2}, {}, "format 2.*upgrade"),
+        ({"format": 3}, {}, "format 3.*upgrade"),
         ({"pgmbm": "other"}, {}, "not a pgmbm model"),
         ({"offset": "many"}, {}, "damaged"),
         ({"groups": [{"name": "", "labels": [1, 2, 3]}] * 2}, {}, "same label"),

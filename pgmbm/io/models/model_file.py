@@ -11,15 +11,17 @@ from pgmbm.io.archives import open_archive
 from pgmbm.io.documents import from_json
 from pgmbm.io.files import read_bytes, replacing
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.constraints import COLUMNS, NONE, Linear
 from pgmbm.ir.errors import FileError, PgmbmError
 from pgmbm.ir.expressions import as_weights, symbol_names
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, Notes, Stored
 from pgmbm.ir.ties import Ties
-from pgmbm.ir.units import Group, Units, as_label
+from pgmbm.ir.units import Group, Units, as_label, checked_names
 from pgmbm.ir.verify import verify
 
-FORMAT = 1
+#: Only a model with constraints needs it. Others are written in format 1, for earlier releases.
+FORMAT = 2
 
 _UNIT_COLUMNS: dict[str, type] = {
     "kind": np.uint8,
@@ -77,7 +79,7 @@ def to_arrays(model: Model) -> dict[str, Array]:
         arrays |= {f"ties.{n}": np.asarray(getattr(ties, n), t) for n, t in _TIE_COLUMNS.items()}
     header = {
         "pgmbm": "model",
-        "format": FORMAT,
+        "format": FORMAT if len(model.linear) else 1,
         "groups": [_encode_group(group) for group in units.groups],
         "columns": [group.columns for group in units.groups],
         "factors": factors,
@@ -91,6 +93,11 @@ def to_arrays(model: Model) -> dict[str, Array]:
     if ties is not None:
         terms = ties.terms and _encode(np.array(ties.terms, object))
         header["ties"] = {"names": ties.names, "terms": terms}
+    if len(model.linear):
+        header["constraints"] = list(model.linear.names)
+        arrays |= {f"constraints.{name}": each for name, each in model.linear.columns.items()}
+    if any(group.names for group in units.groups):
+        header["state_names"] = [group.names for group in units.groups]
     text = json.dumps(header, default=lambda scalar: scalar.item())
     arrays["header"] = np.frombuffer(text.encode(), np.uint8)
     return arrays
@@ -138,7 +145,7 @@ def _decode_scalar(data: Any) -> Any:
 
 
 def _encode_group(group: Group) -> dict[str, Any]:
-    name, labels, _ = group
+    name, labels, *_ = group
     if isinstance(labels, range):
         return {"name": name, "range": [labels.start, labels.stop, labels.step]}
     return {"name": name} if labels is None else {"name": name, "labels": list(labels)}
@@ -197,7 +204,8 @@ def _read_model(header: dict[str, Any], archive: Mapping[str, Any]) -> Model:
             tables.append(group)
         _require(fits, f"factors.{number} has the wrong form or shape")
     offset = _decode_scalar(header["offset"])
-    model = Model(units, offset, products, tuple(tables), _read_notes(header, archive))
+    notes, linear = _read_notes(header, archive), _read_constraints(header, archive)
+    model = Model(units, offset, products, tuple(tables), notes, linear)
     verify(model)
     rates = model.notes.base_rates
     _require(rates is None or rates.shape == (units.n_slots, 2), "base_rates has the wrong shape")
@@ -215,6 +223,14 @@ def _read_factors(entry: dict[str, Any], archive: Mapping[str, Any], name: str) 
         weights = _array(archive, f"{name}.weights", np.float64, None)
     _require(len(index) == len(frozen) == len(weights), f"the arrays of {name} differ in length")
     return Factors(index, weights, frozen)
+
+
+def _read_constraints(header: dict[str, Any], archive: Mapping[str, Any]) -> Linear:
+    if header["format"] < 2:
+        return NONE
+    names = tuple(map(as_label, header["constraints"]))
+    _require(len(set(names)) == len(names), "two constraints have the same name")
+    return Linear(names, *(_array(archive, f"constraints.{n}", t, 1) for n, t in COLUMNS.items()))
 
 
 def _read_notes(header: dict[str, Any], archive: Mapping[str, Any]) -> Notes:
@@ -257,11 +273,18 @@ def _read_units(header: dict[str, Any], archive: Mapping[str, Any]) -> Units:
                 "a unit has no column",
             )
             groups[number] = groups[number]._replace(columns=tuple(names))
+    for number, called in enumerate(header.get("state_names", ())):
+        own = called and tuple(each and checked_names(each, None) for each in called)
+        groups[number] = groups[number]._replace(names=own)
     units = Units(**columns, groups=tuple(groups))
     sizes = np.array([2**62 if g.labels is None else len(g.labels) for g in units.groups], np.int64)
     _require(((units.group >= 0) & (units.group < len(sizes))).all(), "a unit has no group")
     is_labelled = (units.position >= 0) & (units.position < sizes[units.group])
     _require(is_labelled.all(), "a unit has no label")
+    for index, each in units.named.items():
+        _require(
+            units.is_one_hot[index] and len(each) == units.n_states[index], "wrong state names"
+        )
     _require(_labels_differ(units), "two units have the same label")
     return units
 

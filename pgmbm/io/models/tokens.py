@@ -12,6 +12,7 @@ import numpy as np
 from pgmbm.io.files import FilePath, read_text
 from pgmbm.io.limits import MAX_UNMENTIONED
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.constraints import NONE, Linear
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, Notes, assemble
@@ -127,11 +128,12 @@ class Tokens:
         products: Iterable[Factors] = (),
         tables: Iterable[Factors] = (),
         notes: Notes | None = None,
+        linear: Linear = NONE,
     ) -> Model:
         """Assemble what was read. Faults that only show in the whole are the file's too."""
         try:
             with np.errstate(over="ignore", invalid="ignore"):
-                return assemble(units, products, tables, notes=notes)
+                return assemble(units, products, tables, notes=notes, linear=linear)
         except InvalidValueError as error:
             raise FileError(f"{self.path}: {error}") from None
 

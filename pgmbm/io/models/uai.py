@@ -19,7 +19,7 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
 from pgmbm.ir.errors import BudgetError, FileError, InvalidValueError
 from pgmbm.ir.factors import Factors, equal_rows, products_table
-from pgmbm.ir.model import Model, require_numeric
+from pgmbm.ir.model import Model, require_numeric, tabulated
 from pgmbm.ir.unit_types import Binary, Categorical
 from pgmbm.ir.units import Group, Label, Role, Unit, Units
 
@@ -175,7 +175,7 @@ def read_evidence(path: FilePath, model: Model) -> dict[Label, int]:
 
 def write_model(model: Model, path: FilePath) -> None:
     """Write a MARKOV file with the same energies. Units are numbered, and spin -1 is state 0."""
-    _require_writable(model)
+    _require_writable(model := tabulated(model))
     products = (t for g in model.products.values() for t in products_table(model.units, g))
     groups = [*products, *model.table_groups, *_offset_table(model)]
     if plain_suffix(path) != ".lg":

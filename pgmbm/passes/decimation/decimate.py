@@ -203,6 +203,11 @@ def _removable(model: Model, chosen: Array, max_order: int | None) -> Array:
             f"cannot remove {units.label(int(inputs.argmax()))!r}: an input is always given, and "
             f"has no distribution to sum over"
         )
+    for unit in np.flatnonzero(pending & model.linear.holds(units))[:1].tolist():
+        raise NotDecimatableError(
+            f"cannot remove {units.label(unit)!r}: it is in the constraint "
+            f"{model.linear.first_with(units, unit)!r}"
+        )
     for scopes in unit_scopes(model):
         if scopes.shape[1] > (max_order or math.inf) and len(held := scopes[pending[scopes]]):
             raise NotDecimatableError(
@@ -294,7 +299,7 @@ def _in_few_factors(reduction: Reduction, is_even: Array) -> Array:
             highest = max(highest, scopes.shape[1])
     limit = (2 + (is_even | (highest > 2))) * units.width * units.width.max(initial=1)
     is_free = reduction.is_kept & ~units.is_real & (units.role != Role.INPUT)
-    return is_free & (count <= limit)
+    return is_free & ~reduction.original.linear.holds(units) & (count <= limit)
 
 
 def _present_cost(reduction: Reduction) -> tuple[Array, Array, Array]:

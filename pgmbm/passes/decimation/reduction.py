@@ -138,12 +138,14 @@ class Reduction:
         """The model over the units that are left, with these changes to its notes."""
         new_unit = np.cumsum(self.is_kept) - 1
         new_slot = np.cumsum(self.is_kept[self.units.slot_unit]) - 1
+        kept = self.units.take(self.is_kept)
         model = assemble(
-            self.units.take(self.is_kept),
+            kept,
             [Factors(new_slot[g.index], as_weights(g.weights), g.frozen) for g in self.products],
             [Factors(new_unit[g.index], as_weights(g.weights), g.frozen) for g in self.tables],
             self.offset,
             replace(kept_notes(self.original, self.is_kept), **notes),
+            self.original.linear.moved(self.units, kept, "decimation"),
         )
         return Rewrite(model, self.units, self.is_kept, tuple(self.steps) if can_lift else None)
 
