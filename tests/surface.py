@@ -24,6 +24,7 @@ from pgmbm.io.models.formats import FORMATS
 from pgmbm.ir.topology import TopologyStatistics
 from pgmbm.lower.elimination.cost import Cost
 from pgmbm.passes.decimation.reduction import Rewrite
+from pgmbm.passes.hardware import Lowering
 from pgmbm.spec.fitting import Fitted
 from pgmbm.spec.run import Result
 from pgmbm.spec.schema import WeightsOf, _spec_type
@@ -41,12 +42,12 @@ MODULES = pgmbm, passes, report, sequences, sklearn, dimod
 RESULTS = (
     *(History, Epoch, MomentCheck, minimisation.Solutions, states.Trace, states.Minimum, Cost),
     *(Thermodynamics, Interactions, Interaction, TopologyStatistics, Encoding, Rewrite),
-    *(Result, SweepResult, Fitted),
+    *(Lowering, Result, SweepResult, Fitted),
 )
 NOT_CONSTRUCTED = (pgmbm.Model, pgmbm.Program, pgmbm.Estimate, passes.Pass, Enum, Exception)
 #: Members that have no underscore only because other modules of the package use them.
 PRIVATE = {
-    pgmbm.Model: "factor_groups notes products table_groups",
+    pgmbm.Model: "factor_groups linear notes products table_groups",
     pgmbm.Estimate: "announced shifted within",
     passes.Pass: "draw initialise join join_layers layers sides",
     Cost: "fits is_partial",

@@ -40,12 +40,14 @@ def inspect(loaded: Loaded) -> Answer:
 
 def _plans(model: "Model", loaded: Loaded) -> dict[str, str]:
     from pgmbm.infer.runtime import Runtime
+    from pgmbm.ir.model import tabulated
     from pgmbm.lower.plan import lower
 
     runtime, found = Runtime(loaded.backend or "auto", loaded.threads), {}
+    inputs = model.units.inputs
     descriptions: dict[str, Callable[[], str]] = {
-        "plan": lambda: str(lower(model)),
-        "exact_cost": lambda: f"exact log Z: {runtime.engine(model, model.units.inputs, 1).cost}",
+        "plan": lambda: str(lower(tabulated(model))),
+        "exact_cost": lambda: f"exact log Z: {runtime.engine(tabulated(model), inputs, 1).cost}",
     }
     for name, describe in descriptions.items():
         try:
@@ -175,7 +177,9 @@ def _with_named_weights(model: "Model") -> "Model":
             name += "_"
         taken.add(name)
         terms[scope] = sympy.Symbol(name)
-    return Model.from_terms(terms, units=model.units, tables=model.tables)
+    return Model.from_terms(
+        terms, units=model.units, tables=model.tables, constraints=model.constraints
+    )
 
 
 def _members(scope: "Scope") -> list[Any]:
@@ -188,12 +192,16 @@ def convert(
     loaded: Loaded,
     target: Annotated[Path, Argument(metavar="OUT", help="The file to write.")],
     to: Annotated[str | None, Option(help="OUT's format, if not its extension.")] = None,
+    lower: Annotated[
+        bool, Option("--lower", help="First lower it to a QUBO that has the same minima.")
+    ] = False,
 ) -> Answer:
     """Write a model in another format."""
     from pgmbm.io.models.formats import write
+    from pgmbm.passes import ToQubo
 
     loaded.check_out(target)
-    model = loaded.load()
+    model = ToQubo().apply(loaded.load()) if lower else loaded.load()
     write(model, target, to)
     content = {"out": str(target), "n_units": model.n_units, "n_weights": model.n_weights}
     return Answer(content, f"wrote {target}")

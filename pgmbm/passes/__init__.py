@@ -6,6 +6,7 @@ from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
 from pgmbm.passes.decimation import Decimate, is_decimatable
 from pgmbm.passes.gauge import ZeroSum
 from pgmbm.passes.graph import Graph
+from pgmbm.passes.hardware import ToOneHot, ToPairs, ToPenalties, ToQubo
 from pgmbm.passes.neighborhoods import Neighborhoods
 from pgmbm.passes.ordered import TieOrdered
 from pgmbm.passes.prune import Prune
@@ -37,7 +38,11 @@ __all__ = [
     "TieOrdered",
     "TieTranslations",
     "ToBinary",
+    "ToOneHot",
+    "ToPairs",
+    "ToPenalties",
     "ToProducts",
+    "ToQubo",
     "ToSpin",
     "ToTables",
     "Tractable",

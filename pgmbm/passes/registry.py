@@ -8,10 +8,12 @@ from pgmbm.ir.arguments import Seed, generator
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.verify import verify
+from pgmbm.passes.base import keeping_constraints
 from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
 from pgmbm.passes.decimation import Decimate
 from pgmbm.passes.gauge import ZeroSum
 from pgmbm.passes.graph import Graph
+from pgmbm.passes.hardware import ToOneHot, ToPairs, ToPenalties, ToQubo
 from pgmbm.passes.neighborhoods import Neighborhoods
 from pgmbm.passes.ordered import TieOrdered
 from pgmbm.passes.prune import Prune
@@ -45,6 +47,10 @@ PASSES: dict[str, type] = {
     "to_tables": ToTables,
     "to_products": ToProducts,
     "zero_sum": ZeroSum,
+    "to_one_hot": ToOneHot,
+    "to_pairs": ToPairs,
+    "to_penalties": ToPenalties,
+    "to_qubo": ToQubo,
 }
 
 
@@ -87,7 +93,7 @@ def run_passes(model: Model, passes: Iterable[Any], *, data: Any = None, rng: Se
     rng = generator(rng)
     for step in steps:
         name = type(step).__name__
-        model = step.apply(model, data=data, rng=rng)
+        model = keeping_constraints(step, model, step.apply(model, data=data, rng=rng))
         if not isinstance(model, Model):
             raise InvalidValueError(f"{name}.apply returned {type(model).__name__}, not a Model")
         try:

@@ -11,7 +11,7 @@ import sympy
 from hypothesis import given, reject
 from hypothesis import strategies as st
 
-from pgmbm import Model, PgmbmError, PgmbmWarning, State, Unit, passes
+from pgmbm import Constraint, Model, PgmbmError, PgmbmWarning, State, Unit, compile, passes
 from pgmbm.ir import reference
 from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.model import Notes
@@ -20,7 +20,7 @@ from pgmbm.ir.verify import verify
 from pgmbm.machines import rbm
 from pgmbm.passes import Preserves, registry
 from pgmbm.passes.registry import PASSES, run_passes
-from tests.strategies import models, random_states, seeds
+from tests.strategies import DISCRETE, all_states, models, random_states, seeds
 
 ONLY_HIDDEN = Model.from_terms({"top": 1.0}, units={"top": Unit(role="hidden")})
 #: For each built-in pass, its options given two disjoint lists of labels.
@@ -45,6 +45,7 @@ OPTIONS = {
     "to_tables": lambda a, b: {},
     "to_products": lambda a, b: {},
     "decimate": lambda a, b: {"units": a},
+    **dict.fromkeys(["to_one_hot", "to_pairs", "to_penalties", "to_qubo"], lambda a, b: {}),
 }
 #: These need the first list to be visible; the second is made hidden.
 READ_DATA = {"neighborhoods", "tractable"}
@@ -84,6 +85,8 @@ def test_every_pass_keeps_its_promise(name, model, seed, data):
         roles = np.where(np.isin(model.labels, labels[:cut]), Role.VISIBLE, Role.HIDDEN)
         model = dataclasses.replace(model, units=model.units.with_columns(role=roles))
     step = PASSES[name](**OPTIONS[name](labels[:cut], labels[cut:]))
+    if step.preserves is Preserves.OPTIMA:
+        model = data.draw(models(DISCRETE, max_units=3))
     rows = random_states(model, np.random.default_rng(seed))[:, model.units.observed]
     rows = rows if rows.size else None
     try:
@@ -98,6 +101,8 @@ def test_every_pass_keeps_its_promise(name, model, seed, data):
         states = random_states(model, np.random.default_rng(seed), 64)
         found = reference.energy(result, recoded(states, model, result))
         np.testing.assert_allclose(found, reference.energy(model, states), atol=1e-9)
+    elif step.preserves is Preserves.OPTIMA:  # test_hardware.py has the rest
+        assert compile(result).map().energy == pytest.approx(compile(model).map().energy)
     elif step.preserves is Preserves.NOTHING:
         before, after = model.terms(), result.terms()
         assert result.units.take(np.arange(model.n_units)) == model.units
@@ -108,6 +113,49 @@ def test_every_pass_keeps_its_promise(name, model, seed, data):
         combine = np.logaddexp.reduce if step.preserves is Preserves.MARGINAL else np.max
         expected = reduced(model, result.labels, combine)
         np.testing.assert_allclose(reduced(result, result.labels, combine), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("unit_type", ["binary", "spin"])
+def test_every_pass_keeps_constraints_or_names_one(name, unit_type):
+    terms = dict.fromkeys("abcd" if name == "tractable" else itertools.combinations("abcd", 2), 1.0)
+    last = Unit(unit_type, "hidden" if name in READ_DATA else "visible")
+    plain = Model.from_terms(terms, unit_type=unit_type, units={"d": last})
+    hard, soft = Constraint({"a": 2, "c": 1}, at_least=1), Constraint(["b"], equals=1, penalty=3)
+    model = plain.with_constraints({"hard": hard, "soft": soft})
+    step = PASSES[name](**OPTIONS[name](["a", "b", "c"], ["d"]))
+    rows = random_states(model, np.random.default_rng(0))[:, model.units.observed]
+    if name == "decimate":
+        with pytest.raises(PgmbmError, match="constraint 'hard'"):
+            step.apply(model)
+        step = passes.Decimate(["d"])
+    result, without = (step.apply(each, data=rows, rng=0) for each in (model, plain))
+    if step.preserves is Preserves.OPTIMA:
+        assert compile(result).map().energy == pytest.approx(compile(model).map().energy)
+        return
+    states = all_states(result)
+    a, b, c = (states[:, result.labels.index(label)] > 0 for label in "abc")
+    cost = np.where(a | (c & (unit_type == "binary")), 0, np.inf) + 3 * ~b * (
+        1 + (unit_type == "spin")
+    )
+    np.testing.assert_allclose(result.energy(states), without.energy(states) + cost)
+
+
+def test_a_pass_of_one_s_own_cannot_lose_a_constraint():
+    class Rebuild:
+        def __init__(self, labels):
+            self.labels = labels
+
+        def apply(self, model, *, data=None, rng=None):
+            return Model.from_terms(dict.fromkeys(self.labels, 1.0))
+
+    model = Model.from_terms({}, constraints={"one": Constraint(["a", "b"], equals=1)})
+    assert run_passes(model, [Rebuild("cba")]).energy([[1, 1, 0], [0, 1, 1]]).tolist() == [
+        -2,
+        np.inf,
+    ]
+    with pytest.raises(PgmbmError, match="Rebuild cannot keep the constraint 'one'"):
+        run_passes(model, [Rebuild("a")])
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
