@@ -2,14 +2,16 @@ import codecs
 import contextlib
 import gzip
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgmbm
 from pgmbm import Model
+from pgmbm.io.models import cnf
 from pgmbm.io.models.formats import FORMATS, write
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError
 from pgmbm.tables.models import load
@@ -22,6 +24,7 @@ SAMPLES = {
     "qubo": "c note\np qubo 0 4 1 2\n0 0 -1.5\nc links\n0 1 2\n1 2 -3\n",
     "coo": "# vartype=SPIN\n2 2 1e-05\n2 7 2.\n7 2 -0.5\n",
     "cnf": "c note\np  cnf 3  2 \n 1 -2\n3 0 -1 0\n%\n0\n",
+    "wcnf": "c note\nh 1 -2 0\n3 2 3 0\n2 -1 0\n",
 }
 
 
@@ -87,6 +90,31 @@ def test_cnf_counts_unsatisfied_clauses(read, clauses):
     assert objective(model, states).tolist() == expected
 
 
+LITERALS = st.lists(st.sampled_from([1, -1, 2, -2, 3, -3, 4]), min_size=1, max_size=5)
+
+
+@pytest.mark.parametrize("header", ["", "p wcnf 4 {} 9\n"])
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.sampled_from([0, 1, 5, 9]), LITERALS), max_size=5), st.booleans())
+def test_wcnf_weighs_unsatisfied_clauses(read, header, clauses, as_sums):
+    clauses = [(2, [4]), *((w, [*c, 4] if w == 9 else c) for w, c in clauses)]
+    lines = [["h" if w == 9 and not header else w, *c, 0] for w, c in clauses]
+    text = header.format(len(lines)) + "\n".join(" ".join(map(str, line)) for line in lines)
+    with mock.patch.object(cnf, "LONGEST_TABLE", 1 if as_sums else 10):
+        model = read(text, "formula.wcnf")
+    states = list(itertools.product([0, 1], repeat=4))
+    expected = [
+        sum(np.inf if w == 9 else w for w, c in clauses if all(x[abs(v) - 1] != (v > 0) for v in c))
+        for x in states
+    ]
+    assert objective(model, states).tolist() == expected
+
+
+def test_a_long_clause_needs_no_table(read):
+    model = read(f"p cnf 400 1\n-1 {' '.join(map(str, range(400, 1, -1)))} 0")
+    assert model.energy(np.eye(400)[:2]).tolist() == [1, 0]
+
+
 SAVED_AS = {
     "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
     "utf-16": lambda text: text.encode("utf-16"),
@@ -128,7 +156,12 @@ def test_files_are_read_and_recognised_however_they_were_saved(read, name):
         ("cnf", "p cnf 2 1\n1 3 0\n", "line 2: expected a literal"),
         ("cnf", "p cnf 2 1\n1 2\n", "line 2: expected a 0"),
         ("cnf", "p cnf 2 1\n1 2 0\n0\n", "line 1: .*but 2 follow"),
-        ("cnf", f"p cnf 40 1\n{' '.join(map(str, range(40, -1, -1)))}", "line 2: .*40 variables"),
+        ("wcnf", "p wcnf 2 2 9\n9 1 2 0\n", "line 1: .*but 1 follow"),
+        ("wcnf", "h 1 2\n3 -1 0\n", "line 2: expected the rest of a clause"),
+        ("wcnf", "h 1 2 0\n-3 1 0\n", "line 2: expected a clause's weight"),
+        ("wcnf", "h 1 2 0\nx 1 0\n", "line 2: expected h or a weight"),
+        ("wcnf", "1 1 0\nh 0\n", "line 2: this hard clause is empty"),
+        ("qubo", "c label 0 = [1.5]\np qubo 0 1 1 0\n0 0 1\n", "line 1: a label is"),
         (None, "\nname,age\n", "line 2: no model format"),
     ],
 )
@@ -170,7 +203,7 @@ def test_writing_loses_nothing(tmp_path, name):
 def test_a_graph_is_written_as_a_qubo_with_the_same_energies(tmp_path, read):
     graph, bits = read(SAMPLES["gset"]), np.array(list(itertools.product([0, 1], repeat=4)))
     pgmbm.passes.ToBinary().apply(graph).save(tmp_path / "g.qubo")
-    assert (tmp_path / "g.qubo").read_text().startswith("c energy offset = 1.0\np qubo")
+    assert (tmp_path / "g.qubo").read_text().startswith("c energy offset = 1.0\nc label 0 = 1\n")
     assert load(tmp_path / "g.qubo").energy(bits).tolist() == graph.energy(2 * bits - 1).tolist()
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from pgmbm.io.files import FilePath, plain_suffix
-from pgmbm.io.models import model_file, problems, uai
+from pgmbm.io.models import cnf, model_file, problems, uai
 from pgmbm.io.models.tokens import read_tokens
 from pgmbm.ir.arguments import as_path
 from pgmbm.ir.errors import FileError, InvalidValueError, one_of
@@ -34,13 +34,15 @@ FORMATS = {
     "coo": Format((".coo",), problems.read_coo, problems.write_coo),
     "coo-spin": _coo_of("spin"),
     "coo-binary": _coo_of("binary"),
-    "cnf": Format((".cnf", ".dimacs"), problems.read_cnf),
+    "cnf": Format((".cnf", ".dimacs"), cnf.read_cnf),
+    "wcnf": Format((".wcnf",), cnf.read_wcnf),
 }
 
 #: What the first line that is no comment looks like, in each text format.
 _FIRST_LINES = {
     "uai": rb"(MARKOV|BAYES)\b.*",
     "cnf": rb"p\s+cnf\b.*",
+    "wcnf": rb"p\s+wcnf\b.*|h\s+-?\d.*",
     "qubo": rb"p\s+qubo\b.*",
     "gset": rb"\d+\s+\d+",
     "coo": rb"\d+\s+\d+\s+\S+",
@@ -68,7 +70,7 @@ def save(model: Model, path: FilePath, format: str | None = None) -> None:
         The file to write, under exactly this name.
     format : {"npz", "uai", "qubo", "coo", "coo-spin", "coo-binary"}, optional
         By default the one that the extension names, or npz if there is no extension. Only npz keeps
-        labels, roles and frozen flags; the others keep every energy, or refuse.
+        everything; the others keep every energy, or refuse.
 
     Examples
     --------
@@ -120,6 +122,8 @@ def _by_content(path: FilePath) -> str:
     if first is None:
         raise FileError(f"{path}, line 1: the file is empty, or holds only comments")
     line = first[1].strip()
+    if cnf.is_headless(text, line):
+        return "wcnf"
     for name, pattern in _FIRST_LINES.items():
         if re.fullmatch(pattern, line, re.IGNORECASE):
             return "biqmac" if name == "gset" and problems.DIAGONAL.search(text) else name

@@ -1,17 +1,19 @@
-"""Files of optimisation problems: Gset, Biq Mac, qbsolv's QUBO, dimod's COO and DIMACS CNF."""
+"""Files of optimisation problems: Gset, Biq Mac, qbsolv's QUBO and dimod's COO."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 
+from pgmbm.io.documents import from_json
 from pgmbm.io.files import FilePath, write_lines
 from pgmbm.io.models.tokens import Tokens, read_tokens
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import FileError, InvalidValueError
 from pgmbm.ir.factors import Factors, row_keys
-from pgmbm.ir.model import Model, Notes, require_numeric
-from pgmbm.ir.units import Group, Role, Unit, Units
+from pgmbm.ir.model import Model, Notes, refuse_constraints, require_numeric
+from pgmbm.ir.units import Group, Label, Role, Unit, Units, as_label
 
 # A line `n m`, then m lines `i j w` with i and j from 1: Gset's graphs, and Biq Mac's QUBOs.
 
@@ -82,17 +84,18 @@ def read_qubo(path: FilePath) -> Model:
         raise tokens.error(4, message)
     pairs = tokens.integers(terms[:, :2], "a node", high=n_units - 1)
     products = [*_products_of(pairs, tokens.reals(terms[:, 2], "a weight")), _read_offset(text)]
-    units = Units.uniform(Group("x", range(n_units)), Unit("binary"), n_units)
+    units = Units.uniform(_labelled(text, range(n_units)), Unit("binary"), n_units)
     return tokens.model(units, products, notes=Notes(objective=("qubo", 1.0, 0.0)))
 
 
 def write_qubo(model: Model, path: FilePath) -> None:
-    """Units are numbered from 0, in order."""
+    """Units are numbered from 0, in order, and comments keep their labels."""
     _require_quadratic(model, "QUBO", ("binary",))
     (nodes, biases), (couplers, weights) = model.factors(1), model.factors(2)
     header = f"p qubo 0 {model.n_units} {len(nodes)} {len(couplers)}"
     terms = [*_lines_of(nodes[:, [0, 0]], biases), *_lines_of(couplers, weights)]
-    write_lines(path, [*_offset_lines(model, "c"), header, *terms])
+    labels = _label_lines(model, range(model.n_units), "c")
+    write_lines(path, [*_offset_lines(model, "c"), *labels, header, *terms])
 
 
 # dimod's COO text: lines `i j bias`, and a comment `# vartype=SPIN` or `BINARY`.
@@ -110,7 +113,7 @@ def read_coo(path: FilePath, unit_type: str | None = None) -> Model:
     products.append(_read_offset(text))
     is_run = len(numbers) > 0 and numbers[-1] - numbers[0] == len(numbers) - 1
     labels = range(numbers[0], numbers[-1] + 1) if is_run else tuple(numbers.tolist())
-    units = Units.uniform(Group("x", labels), Unit(_unit_type(text, unit_type)), len(labels))
+    units = Units.uniform(_labelled(text, labels), Unit(_unit_type(text, unit_type)), len(labels))
     return tokens.model(units, products, notes=Notes(objective=("energy", 1.0, 0.0)))
 
 
@@ -134,7 +137,7 @@ def _unit_type(tokens: Tokens, settled: str | None) -> str:
 
 
 def write_coo(model: Model, path: FilePath, unit_type: str | None = None) -> None:
-    """Labels are kept if all are whole numbers from 0 up; else units are numbered in order."""
+    """Unless labels are whole numbers from 0 up, units are numbered, and comments keep them."""
     types = (unit_type,) if unit_type else ("spin", "binary")
     _require_quadratic(model, "COO", types)
     is_numbered = all(isinstance(label, int) and 0 <= label < 2**53 for label in model.labels)
@@ -146,6 +149,7 @@ def write_coo(model: Model, path: FilePath, unit_type: str | None = None) -> Non
     vartype = model.units.type_of(0).name if model.n_units else types[0]
     lines = _lines_of(numbers[linear], np.append(biases, np.zeros(len(lone))))
     comments = [f"# vartype={vartype.upper()}", *_offset_lines(model, "#")]
+    comments += _label_lines(model, numbers.tolist(), "#")
     write_lines(path, [*comments, *lines, *_lines_of(numbers[pairs], weights)])
 
 
@@ -166,6 +170,38 @@ def _offset_lines(model: Model, comment: str) -> list[str]:
     return [f"{comment} energy offset = {-float(model.offset)!r}"] if model.offset else []
 
 
+_LABEL = re.compile(rb"(?im)^[ \t]*[c#][ \t]+label[ \t]+(\d{1,18})[ \t]*=[ \t]*([\[\"\d-].*)")
+
+
+def _label_lines(model: Model, numbers: Sequence[int], comment: str) -> list[str]:
+    """As JSON in ASCII, with no character that would start a comment or name a vartype."""
+    escapes = {ord(char): f"\\u{ord(char):04x}" for char in "#=:"}
+    return [
+        f"{comment} label {number} = {json.dumps(label).translate(escapes)}"
+        for number, label in zip(numbers, model.labels, strict=True)
+        if label != number
+    ]
+
+
+def _labelled(text: Tokens, numbers: Sequence[int]) -> Group:
+    """The units with these numbers, under the labels that `_label_lines` wrote."""
+    labels: dict[int, Label] = {}
+    for found in _LABEL.finditer(text.text):
+        try:
+            labels[int(found[1])] = as_label(from_json(found[2].decode()))
+        except (ValueError, RecursionError):
+            line = text.text.count(b"\n", 0, found.start()) + 1
+            raise FileError(
+                f"{text.path}, line {line}: a label is a JSON string, whole number or list of those"
+            ) from None
+    if not labels:
+        return Group("x", numbers)
+    named = tuple(labels.get(number, number) for number in numbers)
+    if len(set(named)) < len(named):
+        raise FileError(f"{text.path}: two variables have the same label")
+    return Group("x", named)
+
+
 def _products_of(pairs: Array, biases: Array) -> list[Factors]:
     is_linear = pairs[:, 0] == pairs[:, 1]
     return [
@@ -183,6 +219,8 @@ def _lines_of(pairs: Array, weights: Array) -> list[str]:
 def _require_quadratic(model: Model, name: str, allowed: tuple[str, ...]) -> None:
     """Refuse a model that the format `name` would alter. It holds one of the `allowed` types."""
     require_numeric(model)
+    remedy = "write .npz, or lower it first with passes.ToQubo() or convert --lower"
+    refuse_constraints(f"the {name} format", model, remedy)
     units = model.units
     types = " or ".join(f"all {each}" for each in allowed)
     found = {each.name for each in units.types}
@@ -194,64 +232,5 @@ def _require_quadratic(model: Model, name: str, allowed: tuple[str, ...]) -> Non
     ):
         if is_faulty:
             raise InvalidValueError(
-                f"the model has {fault}, which the {name} format cannot hold; write .npz or .uai"
+                f"the model has {fault}, which the {name} format cannot hold; {remedy}"
             )
-
-
-# DIMACS CNF: `p cnf n m`, then m clauses of signed variables from 1, each closed by 0.
-
-#: Table entries in all, beyond the 16 for each clause that any file may take.
-_MAX_ENTRIES = 2**26
-
-
-def read_cnf(path: FilePath) -> Model:
-    """Bits 1 to n, where E counts the unsatisfied clauses: each is a table with one entry of -1."""
-    text = read_tokens(path).without(rb"^[ \t]*[cC#].*").text
-    # SATLIB's files end with "%" and a 0 that is no clause.
-    tokens = Tokens(path, re.split(rb"(?m)^[ \t]*%", text, maxsplit=1)[0])
-    start = tokens.header("p cnf variables clauses", fixed=2)
-    n_units = tokens.integer(2, "the number of variables")
-    n_clauses = tokens.integer(3, "the number of clauses")
-    tokens.check_size(2, n_units, "variables")
-    literals = tokens.integers(np.arange(start, len(tokens)), "a literal", -n_units, n_units)
-    if len(literals) and literals[-1] != 0:
-        raise tokens.unexpected(len(tokens), "a 0 to close the last clause")
-    ends = start + np.flatnonzero(literals == 0)
-    if len(ends) != n_clauses:
-        message = f"the header declares {n_clauses:,} clauses, but {len(ends):,} follow"
-        raise tokens.error(3, message)
-    units = Units.uniform(Group("x", range(1, n_units + 1)), Unit("binary"), n_units)
-    notes = Notes(objective=("unsatisfied_clauses", 1.0, 0.0))
-    return tokens.model(units, tables=list(_clause_tables(tokens, literals, ends)), notes=notes)
-
-
-def _clause_tables(tokens: Tokens, literals: Array, ends: Array) -> Iterator[Factors]:
-    clause, literals, can_fail = _simplified(literals)
-    widths = np.bincount(clause, minlength=len(ends))
-    entries = np.exp2(widths[can_fail].clip(max=900)).sum()
-    if entries > _MAX_ENTRIES + 16 * len(ends):
-        widest = (widths * can_fail).argmax()
-        raise tokens.error(
-            ends[widest],
-            f"this clause has {widths[widest]} variables, and as tables the clauses take "
-            f"{entries:.3g} entries, over the limit of {_MAX_ENTRIES:,}; split long clauses "
-            f"with extra variables",
-        )
-    starts = np.cumsum(widths) - widths
-    for width in np.unique(widths[can_fail]).tolist():
-        rows = literals[starts[can_fail & (widths == width), None] + np.arange(width)]
-        tables = np.zeros((len(rows), *[2] * width))
-        tables[np.arange(len(rows)), *(rows < 0).astype(np.int64).T] = -1
-        yield Factors.of(np.abs(rows) - 1, tables)
-
-
-def _simplified(stream: Array) -> tuple[Array, Array, Array]:
-    """Each distinct literal's clause, those literals, and which clauses are no tautology."""
-    is_end = stream == 0
-    clause, literals = np.cumsum(is_end)[~is_end], stream[~is_end]
-    order = np.lexsort((np.abs(literals), clause))
-    clause, literals = clause[order], literals[order]
-    repeats = (np.diff(clause, prepend=-1) == 0) & (np.diff(np.abs(literals), prepend=0) == 0)
-    can_fail = np.ones(is_end.sum(), bool)
-    can_fail[clause[repeats & (np.diff(literals, prepend=0) != 0)]] = False
-    return clause[~repeats], literals[~repeats], can_fail
