@@ -143,7 +143,9 @@ def own_solver(model: Model, rng: np.random.Generator) -> Solver:
     def solve(reads: int, sweeps: int) -> Batch:
         reads = 32 * CORES * -(-reads // (32 * CORES))
         started = time.perf_counter()
-        found = judge(problem, annealer, annealer.run(reads, sweeps, rng), rng)
+        found = judge(
+            problem, annealer, annealer.run(reads, sweeps, rng), lambda: problem.proof, rng
+        )
         seconds = time.perf_counter() - started
         np.testing.assert_allclose(model.energy(found.states[:64]), found.energies[:64], atol=1e-6)
         return Batch(found.energies, seconds, set_up)

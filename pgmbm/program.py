@@ -17,7 +17,7 @@ from pgmbm.infer.runtime import Runtime
 from pgmbm.infer.thermodynamics import Thermodynamics, thermodynamics
 from pgmbm.ir.arguments import Array, Seed, flag, generator
 from pgmbm.ir.errors import InvalidValueError, one_of
-from pgmbm.ir.model import Model, require_numeric
+from pgmbm.ir.model import Model, refuse_constraints, require_numeric, tabulated
 from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label
 from pgmbm.lower.elimination.cost import Budget, Cost
@@ -502,6 +502,7 @@ class Program:
         0.48
         """
         effort = Effort(chains, sweeps, burn_in, thin, target_error)
+        refuse_constraints("moments", self._model)
         query = self._ask(Question.AVERAGES, method, effort, temperature, rng, executor)
         return expectations.moments(query, self._rows(X)).announced()
 
@@ -539,6 +540,7 @@ class Program:
         >>> [(term.labels, term.coefficient) for term in program.interactions()]
         [(('a', 'b'), 1.0)]
         """
+        refuse_constraints("interactions", self._model)
         query = self._ask(Question.LOG_Z, "exact", Effort(), temperature, None, None)
         return queries.interactions(
             query,
@@ -586,8 +588,8 @@ class Program:
         """
         effort = Effort(chains, sweeps, burn_in, thin, target_error)
         runtime, given = self._on(executor), self._given(evidence)
-        require_numeric(self._model)
-        curves = thermodynamics(self._model, runtime, method, effort, rng, temperatures, given)
+        require_numeric(model := tabulated(self._model))
+        curves = thermodynamics(model, runtime, method, effort, rng, temperatures, given)
         curves.energy.announced()
         return curves
 
@@ -669,7 +671,11 @@ class Program:
 
     @_query
     def map(
-        self, evidence: Evidence = None, *, executor: "Executor | None" = None
+        self,
+        evidence: Evidence = None,
+        *,
+        maximize: bool = False,
+        executor: "Executor | None" = None,
     ) -> states.Minimum:
         """A most probable (units,) `state` given the evidence, exactly, and its `energy`.
 
@@ -677,6 +683,8 @@ class Program:
         ----------
         evidence
             {label: value} for the units to hold fixed, every input among them.
+        maximize
+            Seek the highest value of the problem's own objective, as `anneal` does.
 
         Examples
         --------
@@ -686,7 +694,7 @@ class Program:
         [1, 1]
         """
         query = self._ask(Question.LOG_Z, "exact", Effort(), 1.0, None, executor)
-        return states.most_probable(query, self._given(evidence))
+        return states.most_probable(query, self._given(evidence), flag("maximize", maximize))
 
     def cost(self, evidence: Evidence = None) -> Cost:
         """The `width`, `seconds` and `memory` of an exact log Z; past the budget, a `BudgetError`.
@@ -705,7 +713,7 @@ class Program:
         """
         require_numeric(self._model)
         clamped, _ = given(self._model, self._given(evidence))
-        return self._runtime.engine(self._model, clamped, 1).cost
+        return self._runtime.engine(tabulated(self._model), clamped, 1).cost
 
     @_query
     def anneal(
@@ -954,8 +962,8 @@ class Program:
         rng: Seed,
         executor: "Executor | None",
     ) -> Query:
-        require_numeric(self._model)
-        return ask(self._model, self._on(executor), question, method, effort, temperature, rng)
+        require_numeric(model := tabulated(self._model))
+        return ask(model, self._on(executor), question, method, effort, temperature, rng)
 
     def _on(self, executor: "Executor | None") -> Runtime:
         return self._runtime if executor is None else replace(self._runtime, executor=executor)

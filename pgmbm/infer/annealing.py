@@ -8,9 +8,9 @@ The calls run `Annealer.run`, `Cooling.run`, and then the kernels' `cooler`.
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -132,6 +132,17 @@ class Spent(NamedTuple):
     seconds: float
 
 
+def on_time(runs: Iterable[slice], asked: Round) -> Iterator[slice]:
+    """The runs of sweeps, less those that must be skipped for the last to end in time."""
+    started, last_burst = time.perf_counter(), 0.0
+    for steps in runs:
+        now = time.perf_counter()
+        due = asked.sweeps * (now + last_burst - started) / max(asked.seconds, 1e-9)
+        if steps.stop >= min(due, asked.sweeps):
+            yield steps
+            last_burst = time.perf_counter() - now
+
+
 class Cooling:
     """A model's kernels, bound to finite `parameters` and to a schedule."""
 
@@ -204,14 +215,10 @@ class Cooling:
 
         def runs() -> Iterator[Array]:
             nonlocal made
-            rate, last_burst = 1 if asked.seconds == math.inf else _CLOCK_RATE, 0.0
-            for steps in bursts(self._kernels, asked.chains, asked.sweeps, rate):
-                now = time.perf_counter()
-                due = asked.sweeps * (now + last_burst - started) / max(asked.seconds, 1e-9)
-                if steps.stop >= min(due, asked.sweeps):
-                    made += steps.stop - steps.start
-                    yield self._unit / self.schedule.at(steps, asked.sweeps)
-                    last_burst = time.perf_counter() - now
+            rate = 1 if asked.seconds == math.inf else _CLOCK_RATE
+            for steps in on_time(bursts(self._kernels, asked.chains, asked.sweeps, rate), asked):
+                made += steps.stop - steps.start
+                yield self._unit / self.schedule.at(steps, asked.sweeps)
 
         if not asked.keeps_best:
             for betas in runs():
@@ -256,8 +263,34 @@ _LARGEST_EXACT_SCORE = 2.0**45
 _STIFFENING = 3
 
 
+class Anneals(Protocol):
+    """What a search needs of `Annealer`, or of `swap_annealing.SwapAnnealer`."""
+
+    backend: str
+    executor: "Executor | None"
+    schedule: Schedule
+    sweeps_made: int
+    seconds_sweeping: float
+
+    def run(
+        self,
+        reads: int,
+        sweeps: int,
+        rng: np.random.Generator,
+        *,
+        initial: Array | None = None,
+        descend: bool = True,
+        deadline: float = math.inf,
+    ) -> Array: ...
+
+    def stiffen(self, rng: np.random.Generator) -> bool: ...
+
+
 class Annealer:
-    """For a model without inputs. `schedule` defaults to one measured on a few quenched chains."""
+    """For a model without inputs or linear constraints.
+
+    `schedule` defaults to one measured on a few quenched chains.
+    """
 
     def __init__(
         self,
@@ -270,6 +303,7 @@ class Annealer:
         """`job` is the chains and sweeps to come, which decide the backend."""
         self.model, self.executor = model, runtime.executor
         self.kernels = runtime.kernels(lower(model), *job)
+        self.backend = self.kernels.name
         self.sweeps_made, self.seconds_sweeping = 0, 0.0
         self._given = schedule
         weights = parameters(model)

@@ -1,29 +1,31 @@
 """Seeking states of low energy: the problem that is posed, and rounds of annealing on it.
 
-`anneal` reduces the model to a `Problem`, runs `annealing.Annealer` for a number of sweeps or of
-seconds, and judges the states on the model as the user gave it.
+`anneal` reduces the model to a `Problem`, runs an annealer for a number of sweeps or of seconds,
+and judges the states on the model as the user gave it.
 """
 
 import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmbm.infer.annealing import Annealer, Schedule
+from pgmbm.backends import COMPILED
+from pgmbm.infer.annealing import Annealer, Anneals, Schedule
+from pgmbm.infer.optimality import Proof, each_at_its_best, scale_of
 from pgmbm.infer.query import given
+from pgmbm.infer.rounds import Asked, search
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array, Seed, flag, generator, positive, whole
 from pgmbm.ir.condition import condition
 from pgmbm.ir.data import full_states, user_states
 from pgmbm.ir.errors import InvalidValueError, warn
-from pgmbm.ir.model import Model, require_numeric
-from pgmbm.ir.parameters import energies, parameters, products_at, with_parameters
-from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.units import Units
+from pgmbm.ir.model import Model, require_numeric, tabulated
+from pgmbm.ir.parameters import parameters, quick_energies, with_parameters
+from pgmbm.ir.units import Label, Units
 from pgmbm.passes.basis import with_cheapest_factors
 from pgmbm.passes.decimation import Rewrite, maximise_low_degree
 
@@ -35,8 +37,8 @@ class Problem:
     original: Model
     model: Model
     sign: int
-    #: No state of `model` has a lower energy.
-    bound: float
+    #: What is known, at no cost, of the least energy of `model`.
+    proof: Proof
     _fixed: Array
     _values: Array
     _rewrite: Rewrite | None
@@ -67,15 +69,30 @@ def pose(
     """Apply the evidence and the direction. With `reduce`, maximise out low-degree units."""
     fixed, (values,) = given(model, evidence)
     free = condition(model, fixed, values)
-    objective = model.notes.objective
-    sign = -1 if maximize and (objective is None or objective[1] > 0) else 1
+    sign = -1 if maximize and objective_of(model).scale > 0 else 1
     if sign < 0:
         free = _negated(free)
-    bound, rewrite = _lower_bound(free), None
+    bound, scale, rewrite = each_at_its_best(free), scale_of(free), None
     if reduce and (smaller := maximise_low_degree(free)).model.n_units < free.n_units:
         free, rewrite = smaller.model, smaller
-        bound = max(bound, _lower_bound(free))
-    return Problem(model, with_cheapest_factors(free), sign, bound, fixed, values, rewrite)
+        bound = max(bound, each_at_its_best(free))
+    free = with_cheapest_factors(free)
+    return Problem(model, free, sign, Proof(free, scale, bound), fixed, values, rewrite)
+
+
+class Objective(NamedTuple):
+    """A problem in its own terms, such as a cut: `scale` times the energy, plus `shift`."""
+
+    name: str = "energy"
+    scale: float = 1.0
+    shift: float = 0.0
+
+    def at(self, energy: float) -> float:
+        return float(self.scale * energy + self.shift)
+
+
+def objective_of(model: Model) -> Objective:
+    return Objective(*model.notes.objective or ())
 
 
 def _negated(model: Model) -> Model:
@@ -86,27 +103,14 @@ def _negated(model: Model) -> Model:
         )
     weights = parameters(model)
     flipped = with_parameters(model, np.where(weights == -np.inf, weights, -weights))
-    return replace(flipped, offset=-model.offset)
-
-
-def _lower_bound(model: Model) -> float:
-    """The energy if every factor could be at its best at once, as a satisfied formula's are."""
-    units = model.units
-    if len(units.gaussians):
-        return -math.inf
-    is_spin = units.is_spin[units.slot_unit]
-    score = model.offset
-    for group in model.products.values():
-        least = -1 * is_spin[group.index].any(axis=1)
-        score += np.maximum(group.weights, least * group.weights).sum()
-    for group in model.table_groups:
-        score += group.weights.reshape(len(group), -1).max(axis=1).sum()
-    return -float(score)
+    linear = model.linear
+    penalty = np.where(linear.is_hard, np.inf, -linear.penalty)
+    return replace(flipped, offset=-model.offset, linear=replace(linear, penalty=penalty))
 
 
 @dataclass(frozen=True, eq=False)
 class Solutions:
-    """What annealing found. Nothing here is proven to be optimal.
+    """What annealing found, and how far from optimal it may be.
 
     Attributes
     ----------
@@ -127,8 +131,8 @@ class Solutions:
     >>> import pgmbm
     >>> program = pgmbm.compile(pgmbm.Model.from_terms({("a", "b"): 1.0}))
     >>> found = program.anneal(reads=4, sweeps=10, rng=0)
-    >>> found.states.shape, found.best_state.tolist()
-    ((4, 2), [1, 1])
+    >>> found.states.shape, found.by_label, found.optimal
+    ((4, 2), {'a': 1, 'b': 1}, True)
     """
 
     states: Array
@@ -140,13 +144,46 @@ class Solutions:
     backend: str
     sweeps: int
     temperatures: tuple[float, float]
+    _problem: Problem
+    #: Called once, when a bound is first asked for.
+    _prove: Callable[[], Proof]
+
+    @cached_property
+    def by_label(self) -> dict[Label, Any]:
+        """The best state, as {label: the unit's value, or the name of its state}."""
+        return self._problem.original.named(self.best_state)
+
+    @cached_property
+    def bound(self) -> float:
+        """No allowed state has a lower energy; or a higher one, if the energy was maximised."""
+        sign, proof = self._problem.sign, self._prove()
+        return sign * proof.least(sign * self.best_energy if self.feasible.any() else math.inf)
+
+    @property
+    def objective_bound(self) -> float:
+        """`bound` in the terms of `objective`."""
+        return objective_of(self._problem.original).at(self.bound)
+
+    @property
+    def gap(self) -> float:
+        """The most by which any state's energy can be better than `best_energy`."""
+        return abs(self.best_energy - self.bound) if self.feasible.any() else math.inf
+
+    @property
+    def optimal(self) -> bool:
+        """Whether the best state is proven to be optimal, to within rounding."""
+        return self.gap == 0
 
     def __repr__(self) -> str:
         return f"<Solutions: {len(self.states):,} reads, best energy {self.best_energy:.10g}>"
 
 
 def judge(
-    problem: Problem, annealer: Annealer, states: Array, rng: np.random.Generator
+    problem: Problem,
+    annealer: Anneals,
+    states: Array,
+    prove: Callable[[], Proof],
+    rng: np.random.Generator,
 ) -> Solutions:
     """Lift states of `problem.model`, and find their energies in the original."""
     states = problem.lift(states, rng)
@@ -158,7 +195,6 @@ def judge(
             f"seconds, or check that the constraints and the evidence can hold together"
         )
     best = np.where(feasible, problem.sign * found, np.inf).argmin()
-    _, scale, shift = problem.original.notes.objective or ("energy", 1.0, 0.0)
     first, last = annealer.schedule.temperatures[[0, -1]].tolist()
     return Solutions(
         states=states,
@@ -166,34 +202,19 @@ def judge(
         best_state=states[best],
         best_energy=float(found[best]),
         feasible=feasible,
-        objective=float(scale * found[best] + shift),
-        backend=annealer.kernels.name,
+        objective=objective_of(problem.original).at(found[best]),
+        backend=annealer.backend,
         sweeps=annealer.sweeps_made,
         temperatures=(first, last),
+        _problem=problem,
+        _prove=prove,
     )
 
 
-def quick_energies(model: Model, states: Array) -> Array:
-    """`energies`, with products of bits and spins in bytes: else it can outlast the annealing."""
-    if model.table_groups or not model.units.is_two_state.all():
-        return energies(model, states)
-    values = np.ascontiguousarray(states.astype(np.int8).T)
-    score = np.full(len(states), float(model.offset))
-    for group in model.products.values():
-        for some in row_chunks(len(group), 16 * len(states)):
-            score += group.weights[some] @ products_at(values, group.index[some]).astype(float)
-    return 0.0 - score
-
-
 READS, SWEEPS = 64, 1000
-_FIRST_ROUND, _GROWTH = 4, 4
-# Time kept back for the last descent and energies, as a multiple of what they took last round.
-_RESERVE = 1.5
-# A piece that waited for a worker cannot tell that it is late, so such rounds aim to end early.
-_QUEUED_SHARE = 0.75
 _MAX_STIFFENINGS = 5
-# Shorter rounds can end in forbidden states whatever the penalty, so they do not raise it.
-_LONG_ROUND = 200
+#: The effort for the bound of a run that has no time limit.
+_PROVING_SECONDS = 0.5
 
 
 def anneal(
@@ -232,19 +253,37 @@ def anneal(
     problem = pose(model, evidence, maximize=maximize, reduce=descend)
     starts = None if starts is None else problem.restrict(starts)
     planned = math.inf if seconds is not None else sweeps or 0
-    annealer = Annealer(problem.model, runtime, (count, planned), schedule, source)
-
-    def run(length: int, deadline: float = math.inf) -> Array:
-        return annealer.run(
-            count, length, source, initial=starts, descend=descend, deadline=deadline
-        )
-
-    stiffen = partial(annealer.stiffen, source)
+    annealer = _annealer(problem.model, runtime, (count, planned), schedule, source)
+    here, proof, effort = replace(runtime, executor=None), problem.proof, _PROVING_SECONDS
     if seconds is None:
-        states = _until_feasible(problem, run, stiffen, sweeps or 0)
+        run = partial(annealer.run, count, sweeps or 0, source, initial=starts, descend=descend)
+        states = _until_feasible(problem, run, partial(annealer.stiffen, source))
     else:
-        states = _until_deadline(problem, annealer, run, stiffen, sweeps, started, seconds)
-    return judge(problem, annealer, states, source)
+        asked = Asked(count, sweeps, starts, descend, started, seconds)
+        (states, proof), effort = search(annealer, proof, here, asked, source), 0.0
+    return judge(problem, annealer, states, partial(proof.tightened, here, effort), source)
+
+
+def _annealer(
+    model: Model,
+    runtime: Runtime,
+    job: tuple[int, float],
+    schedule: Schedule | None,
+    rng: np.random.Generator,
+) -> Anneals:
+    """Only compiled kernels on discrete units keep running sums; others need tables."""
+    if (
+        len(model.linear)
+        and runtime.backend in ("auto", COMPILED)
+        and not model.units.is_real.any()
+    ):
+        from pgmbm.infer.swap_annealing import SwapAnnealer
+
+        return SwapAnnealer(model, runtime, schedule, rng)
+    remedy = (
+        f"without tables, anneal needs the backend 'auto' or {COMPILED!r}, and no Gaussian unit"
+    )
+    return Annealer(tabulated(model, remedy), runtime, job, schedule, rng)
 
 
 def _count_reads(reads: int | None, starts: Array | None) -> int:
@@ -261,68 +300,13 @@ def _count_reads(reads: int | None, starts: Array | None) -> int:
 
 
 def _until_feasible(
-    problem: Problem, run: Callable[[int], Array], stiffen: Callable[[], bool], sweeps: int
+    problem: Problem, run: Callable[[], Array], stiffen: Callable[[], bool]
 ) -> Array:
-    states = run(sweeps)
+    states = run()
     for _ in range(_MAX_STIFFENINGS):
         if not stiffen():
             break
-        again = run(sweeps)
+        again = run()
         is_better = quick_energies(problem.model, again) < quick_energies(problem.model, states)
         states = np.where(is_better[:, None], again, states)
     return states
-
-
-def _until_deadline(
-    problem: Problem,
-    annealer: Annealer,
-    run: Callable[[int, float], Array],
-    stiffen: Callable[[], bool],
-    sweeps: int | None,
-    started: float,
-    seconds: float,
-) -> Array:
-    """Short rounds solve easy problems at once, and the last takes most of the time."""
-    length = _FIRST_ROUND if sweeps is None else min(sweeps, _FIRST_ROUND)
-    kept, lowest = np.empty((0, problem.model.n_units), np.float32), np.empty(0)
-    deadline = cold_by = math.inf
-    while True:
-        before, is_first = time.perf_counter(), deadline == math.inf
-        sweeps_before, sweeping_before = annealer.sweeps_made, annealer.seconds_sweeping
-        states = run(length, cold_by)
-        if sweeps in (None, length):
-            kept, lowest = _best_reads(kept, lowest, states, quick_energies(problem.model, states))
-        now, sweeping = time.perf_counter(), annealer.seconds_sweeping - sweeping_before
-        overhead = now - before - sweeping
-        if is_first:
-            # This round compiled the kernels, which must not eat into the last half of the time.
-            deadline = max(started + seconds, now + seconds / 2)
-            overhead = min(overhead, (deadline - now) / 3)
-        cold_by = deadline - _RESERVE * overhead
-        pace = max(sweeping, 1e-9) / max(1, annealer.sweeps_made - sweeps_before)
-        is_late = not is_first and cold_by - now <= overhead + _FIRST_ROUND * pace
-        if is_late or (len(lowest) and _is_proven(lowest[0], problem.bound)):
-            return kept
-        if length >= _LONG_ROUND:
-            stiffen()
-        left = cold_by - now if annealer.executor is None else _QUEUED_SHARE * (cold_by - now)
-        length = _next_length(length, left, pace, overhead) if sweeps is None else sweeps
-
-
-def _best_reads(kept: Array, lowest: Array, states: Array, found: Array) -> tuple[Array, Array]:
-    both = np.append(lowest, found)
-    best = np.argsort(both, kind="stable")[: len(states)]
-    return np.concatenate([kept, states])[best], both[best]
-
-
-def _next_length(length: int, left: float, pace: float, overhead: float) -> int:
-    """A few times longer, or all that is left if two more rounds would not pay."""
-    affordable = left / pace
-    if affordable < 2 * _GROWTH * length or left < 2 * _GROWTH * overhead:
-        # Rather too long than too short, as a round that is late skips sweeps.
-        return max(1, math.ceil(1.2 * affordable))
-    return _GROWTH * length
-
-
-def _is_proven(energy: float, bound: float) -> bool:
-    return energy <= bound or math.isclose(energy, bound, rel_tol=1e-13, abs_tol=0)

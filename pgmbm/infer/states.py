@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pgmbm.infer import constrained, exact
 from pgmbm.infer.mcmc import Draws, draw, markov_chain, sampler_for
+from pgmbm.infer.minimisation import pose
 from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.data import full_states, user_states
@@ -110,7 +111,12 @@ def _announced(units: Units, draws: Draws, clamped: Array, row: Array) -> Array:
     return states
 
 
-def most_probable(query: Query, evidence: Mapping[Any, Any] | None) -> Minimum:
+def most_probable(query: Query, evidence: Mapping[Any, Any] | None, maximize: bool) -> Minimum:
+    if maximize:
+        problem = pose(query.model, evidence, maximize=True, reduce=False)
+        found, _ = most_probable(replace(query, model=problem.model), None, False)
+        (state,) = problem.lift(found[None], query.rng)
+        return Minimum(state, query.model.energy(state))
     clamped, row = given(query.model, evidence)
     states = exact.most_probable(
         query.runtime.engine(query.model, clamped, 1), query.parameters, row

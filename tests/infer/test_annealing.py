@@ -9,6 +9,7 @@ from pgmbm import Model, PgmbmError, PgmbmWarning, Unit
 from pgmbm.infer import annealing, minimisation
 from pgmbm.infer.annealing import Schedule, move_costs
 from pgmbm.infer.minimisation import anneal, pose
+from pgmbm.infer.optimality import Proof
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir import reference
 from pgmbm.ir.model import Notes
@@ -76,7 +77,7 @@ def test_posing_keeps_the_minimum_above_its_bound(model):
     problem = pose(model)
     lowest = all_energies(model).min()
     assert all_energies(problem.model).min() == pytest.approx(lowest)
-    assert problem.bound <= lowest + 1e-9
+    assert problem.proof.bound.energy <= lowest + 1e-9
 
 
 @given(models(DISCRETE))
@@ -248,6 +249,12 @@ def test_a_timed_search_stops_at_a_proven_bound(runtime):
     assert found.sweeps < 10_000
 
 
+@pytest.fixture
+def unproven(monkeypatch):
+    monkeypatch.setattr(Proof, "tightened", lambda self, *_: self)
+
+
+@pytest.mark.usefixtures("unproven")
 @pytest.mark.parametrize("slowdown", [1, 5])
 def test_a_timed_search_uses_its_time_and_no_more(monkeypatch, slowdown):
     """On a clock that only sweeps advance, and on which they may turn slow half way."""
@@ -269,6 +276,7 @@ def test_a_timed_search_uses_its_time_and_no_more(monkeypatch, slowdown):
     assert found.energies.tolist() == pytest.approx([all_energies(model).min()] * 5)
 
 
+@pytest.mark.usefixtures("unproven")
 def test_a_timed_search_mostly_sweeps_even_if_descents_are_slow(monkeypatch):
     now = [0.0]
     at, descend = Schedule.at, annealing.Annealer.descend

@@ -1,0 +1,1 @@
+"""Compiled moves that change several units of one chain at once, on a model laid out as `tables`."""
