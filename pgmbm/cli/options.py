@@ -173,7 +173,9 @@ class Given:
             name, written = _split_given(text, model.units)
             label = label_for(model.units, name)
             is_column = model.encoding is not None and label not in model.hidden_labels
-            label, value = (name, written) if is_column else (label, number("--given", written))
+            is_name = label in model.units and model.units[label].names
+            value = written if is_column or is_name else number("--given", written)
+            label = name if is_column else label
             if found.setdefault(label, value) != value:
                 raise InvalidValueError(f"{label!r} is given as {found[label]} and as {value}")
         return found

@@ -10,9 +10,11 @@ from pgmbm.cli.options import Given, Inference, Limits, Loaded, Sampling, Schedu
 from pgmbm.ir.errors import InvalidValueError
 
 if TYPE_CHECKING:
+    from pgmbm.infer.minimisation import Solutions
     from pgmbm.ir.model import Model
 
 UaiResult = Annotated[Path | None, Option("--out", help="Write the result in UAI's format.")]
+Maximize = Annotated[bool, Option("--maximize", help="Maximise the objective.")]
 
 
 @command("logz")
@@ -70,7 +72,12 @@ def _marginal_line(value: Any, states: list[Any] | None) -> str:
 
 @command("map")
 def most_probable(
-    loaded: Loaded, given: Given, limits: Limits, scheduler: Scheduler = None, out: UaiResult = None
+    loaded: Loaded,
+    given: Given,
+    limits: Limits,
+    maximize: Maximize = False,
+    scheduler: Scheduler = None,
+    out: UaiResult = None,
 ) -> Answer:
     """A most probable state, exactly."""
     from pgmbm.io.models.uai import format_state
@@ -78,23 +85,38 @@ def most_probable(
     loaded.check_out(out, given.evidence)
     with loaded.program_on(scheduler, limits) as program:
         model = program.model
-        state, energy = program.map(given.values(model))
+        state, energy = program.map(given.values(model), maximize=maximize)
     if out is not None:
         write_text(out, format_state(model, state))
-    content = {"labels": model.labels, "state": state, "energy": energy, "exact": True}
-    text = f"energy {energy:.10g} (exact)\nstate  {_in_line(state)}"
-    return _with_row(Answer(content, text), model, state)
+    return _solution(
+        model, state, energy, "exact", {"state": state, "energy": energy, "exact": True}
+    )
 
 
-def _with_row(answer: Answer, model: "Model", state: Any) -> Answer:
-    """For a model of columns, add the state in the table's own labels and scales."""
+def _solution(
+    model: "Model", state: Any, energy: float, verdict: str, content: dict[str, Any]
+) -> Answer:
+    """A state by label and in a table's own terms. Its objective is last, to stay on the screen."""
+    from pgmbm.infer.minimisation import objective_of
     from pgmbm.tables.queries import decoded
 
-    if model.encoding is None:
-        return answer
-    observed = model.units.observed
-    row = {k: v.item(0) for k, v in decoded(model, observed, state[None, observed]).items()}
-    return Answer(answer.content | {"row": row}, f"{answer.text}\n{table(row.items())}")
+    values, objective = model.named(state), objective_of(model)
+    content = {"labels": model.labels, **content}
+    if model.encoding is not None:
+        observed = model.units.observed
+        cells = decoded(model, observed, state[None, observed])
+        content["row"] = {label: column.item(0) for label, column in cells.items()}
+        values |= content["row"]
+    content |= {
+        "values": list(values.values()),
+        "objective": objective.at(energy),
+        "objective_name": objective.name,
+    }
+    totals = {
+        "energy": f"{energy:.10g}",
+        objective.name: f"{objective.at(energy):.10g} ({verdict})",
+    }
+    return Answer(content, f"{table(values.items())}\n\n{table(totals.items())}")
 
 
 @command("anneal")
@@ -107,10 +129,10 @@ def anneal(
     temperatures: Annotated[
         str | None, Option(help="HOT,COLD, or a whole schedule; by default from the weights.")
     ] = None,
-    maximize: Annotated[bool, Option("--maximize", help="Maximise the objective.")] = False,
+    maximize: Maximize = False,
     scheduler: Scheduler = None,
 ) -> Answer:
-    """The lowest energy that simulated annealing finds."""
+    """The lowest energy that annealing finds, and a bound on the least."""
     with loaded.program_on(scheduler) as program:
         model = program.model
         found = program.anneal(
@@ -122,21 +144,28 @@ def anneal(
             maximize=maximize,
             rng=loaded.seed,
         )
-    name = model.notes.objective[0] if model.notes.objective else "energy"
     content = {
-        "labels": model.labels,
         "best_state": found.best_state,
         "best_energy": found.best_energy,
-        "objective": found.objective,
-        "objective_name": name,
         "feasible": bool(found.feasible.any()),
+        "bound": found.bound,
+        "objective_bound": found.objective_bound,
+        "gap": found.gap,
+        "optimal": found.optimal,
         "reads": len(found.states),
         "sweeps": found.sweeps,
         "backend": found.backend,
     }
-    rows = {name: f"{found.objective:.10g}", "energy": f"{found.best_energy:.10g}"}
-    text = table([*rows.items(), ("state", _in_line(found.best_state))])
-    return _with_row(Answer(content, text), model, found.best_state)
+    return _solution(model, found.best_state, found.best_energy, _verdict(found), content)
+
+
+def _verdict(found: "Solutions") -> str:
+    if not found.feasible.any():
+        return "a hard constraint is broken"
+    if found.optimal:
+        return "proven optimal"
+    side = "above" if found.objective_bound > found.objective else "below"
+    return f"none is {side} {found.objective_bound:.10g}"
 
 
 @command("thermo")

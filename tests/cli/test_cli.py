@@ -118,6 +118,19 @@ def test_anneal_reports_the_problem_s_own_objective():
     assert (found["objective"], found["best_state"]) == (3, [1, 0])
 
 
+@pytest.mark.parametrize("command", ["map", "anneal --sweeps 5 --backend scipy"])
+def test_a_best_state_is_printed_by_label_with_its_objective(command):
+    units = {"light": pgmbm.Unit("categorical", names=["red", "green"])}
+    rule = {"rule": pgmbm.Constraint({"go": 1, pgmbm.State("light", "green"): -1}, at_most=0)}
+    pgmbm.Model.from_terms({"go": 2}, units=units, constraints=rule).save("light.npz")
+    assert re.match(r"light +green\ngo +1\n\nenergy +-2 ", call(f"{command} light.npz").stdout)
+    assert answer(f"{command} light.npz --given light=red")["values"] == ["red", 0]
+    assert re.search(r"cut +4 \((exact|proven optimal)\)", call(f"{command} square.gset").stdout)
+    assert answer(f"{command} small.qubo --maximize")["objective"] == 3
+    answer("convert light.npz light.qubo --lower")
+    assert answer(f"{command} light.qubo")["labels"][:2] == [["light", "red"], ["light", "green"]]
+
+
 def test_convert_and_schema():
     answer("convert table.uai table.npz")
     assert pgmbm.load("table.npz") == pgmbm.load("table.uai")
