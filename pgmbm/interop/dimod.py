@@ -10,13 +10,14 @@ import numpy as np
 
 from pgmbm.backends import COMPILED
 from pgmbm.infer.annealing import Schedule
-from pgmbm.infer.minimisation import SWEEPS, anneal
+from pgmbm.infer.minimisation import SWEEPS, Solutions, anneal
 from pgmbm.infer.runtime import Runtime
+from pgmbm.interop.dimod_discrete import from_cqm, from_dqm
 from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
 from pgmbm.ir.condition import at_temperature
 from pgmbm.ir.errors import InvalidValueError, one_of, warn
 from pgmbm.ir.factors import Factors
-from pgmbm.ir.model import Model, assemble, require_numeric
+from pgmbm.ir.model import Model, assemble, refuse_constraints, require_numeric
 from pgmbm.ir.parameters import products_at
 from pgmbm.ir.terms import product_scopes
 from pgmbm.ir.units import Group, Unit, Units, as_label
@@ -125,7 +126,7 @@ def to_bqm(model: Model) -> Any:
             scope = product_scopes(model.units, group.index[group.weights != 0][:1])[0]
             raise InvalidValueError(
                 f"the factor {scope} has order {order}, but a BinaryQuadraticModel stops at 2; "
-                f"use to_polynomial"
+                f"use to_polynomial, or apply passes.ToQubo() first"
             )
     (biased, biases), (pairs, weights) = model.factors(1), model.factors(2)
     linear = np.zeros(model.n_units)
@@ -168,12 +169,13 @@ def _require_two_states(model: Model) -> None:
     if len(others := np.flatnonzero(~model.units.is_two_state)):
         raise InvalidValueError(
             f"dimod has only bits and spins, but {model.units.label(others[0])!r} is "
-            f"{model.units.describe(others[0]).type}"
+            f"{model.units.describe(others[0]).type}; passes.ToQubo() lowers any discrete model"
         )
 
 
 def _as_products(model: Model) -> tuple[Model, str]:
     require_numeric(model)
+    refuse_constraints("a dimod model", model, "apply passes.ToQubo() first")
     _require_two_states(model)
     is_spin = model.units.is_spin
     if is_spin.any() and not is_spin.all():
@@ -188,14 +190,13 @@ def _as_products(model: Model) -> tuple[Model, str]:
 # The annealer behind dimod's sampler interfaces, with the keywords of dwave-samplers.
 
 _SCHEDULE_TYPES = ("geometric", "linear", "custom")
+_KEYWORDS_OF_ANY = ("num_reads", "num_sweeps", "seed")
 _KEYWORDS = (
-    "num_reads",
-    "num_sweeps",
+    *_KEYWORDS_OF_ANY,
     "num_sweeps_per_beta",
     "beta_range",
     "beta_schedule",
     "beta_schedule_type",
-    "seed",
     "initial_states",
     "initial_states_generator",
     "time_limit",
@@ -204,7 +205,7 @@ _KEYWORDS = (
 
 
 class AnnealingSampler(dimod.Sampler, dimod.PolySampler, dimod.Initialized):  # type: ignore[misc]
-    """Simulated annealing of quadratic models and polynomials, as a dimod sampler.
+    """Simulated annealing of dimod's quadratic, polynomial, constrained and discrete models.
 
     Parameters
     ----------
@@ -304,6 +305,75 @@ class AnnealingSampler(dimod.Sampler, dimod.PolySampler, dimod.Initialized):  # 
         """
         return self._sample(polynomial, **self.remove_unknown_kwargs(**parameters))
 
+    def sample_cqm(self, cqm: Any, time_limit: float | None = None, **parameters: Any) -> Any:
+        """Anneal a constrained quadratic model, with no slack bits and no penalties to choose.
+
+        Parameters
+        ----------
+        cqm : dimod.ConstrainedQuadraticModel
+            Of bits, spins and bounded integers, with linear constraints that are hard or soft.
+        time_limit : float, optional
+            In seconds.
+        **parameters
+            `num_reads`, by default 64, `num_sweeps` and `seed`.
+
+        Returns
+        -------
+        dimod.SampleSet
+            With `is_feasible` and `is_satisfied`. As from any solver of these, the sample of
+            lowest energy may be infeasible, so filter first.
+
+        Examples
+        --------
+        >>> import dimod
+        >>> from pgmbm.interop.dimod import AnnealingSampler
+        >>> cqm = dimod.generators.knapsack([3, 4, 5], [2, 3, 4], 5)
+        >>> samples = AnnealingSampler("scipy").sample_cqm(cqm, num_sweeps=20, seed=0)
+        >>> float(samples.filter(lambda sample: sample.is_feasible).first.energy)
+        -7.0
+        """
+        _require(cqm, dimod.ConstrainedQuadraticModel)
+        model, values_of = from_cqm(cqm)
+        states = self._anneal(model, time_limit, parameters).states
+        return dimod.SampleSet.from_samples_cqm((values_of(states), list(cqm.variables)), cqm)
+
+    def sample_dqm(self, dqm: Any, time_limit: float | None = None, **parameters: Any) -> Any:
+        """Anneal a discrete quadratic model, with a categorical unit for each variable.
+
+        Parameters
+        ----------
+        dqm : dimod.DiscreteQuadraticModel
+        time_limit, **parameters
+            As for `sample_cqm`.
+
+        Returns
+        -------
+        dimod.SampleSet
+            Of each variable's case, by number.
+
+        Examples
+        --------
+        >>> import dimod
+        >>> from pgmbm.interop.dimod import AnnealingSampler
+        >>> dqm = dimod.DiscreteQuadraticModel()
+        >>> dqm.set_linear(dqm.add_variable(3, "die"), [0, -1, 2])
+        >>> int(AnnealingSampler("scipy").sample_dqm(dqm, num_sweeps=5).first.sample["die"])
+        1
+        """
+        _require(dqm, dimod.DiscreteQuadraticModel)
+        # The subclass with labelled cases withholds its arrays.
+        vectors = dimod.DiscreteQuadraticModel.to_numpy_vectors(dqm, return_offset=True)
+        found = self._anneal(from_dqm(vectors), time_limit, parameters)
+        samples = (found.states, list(dqm.variables))
+        return dimod.SampleSet.from_samples(samples, "INTEGER", found.energies)
+
+    def _anneal(self, model: Model, seconds: float | None, given: dict[str, Any]) -> Solutions:
+        given = self.remove_unknown_kwargs(**given)
+        reads, sweeps, seed = (given.pop(name, None) for name in _KEYWORDS_OF_ANY)
+        for name in given:
+            raise InvalidValueError(f"{name} has no effect on sample_cqm or sample_dqm; remove it")
+        return anneal(model, self._runtime, reads=reads, sweeps=sweeps, seconds=seconds, rng=seed)
+
     def _sample(
         self,
         problem: Any,
@@ -355,6 +425,11 @@ class AnnealingSampler(dimod.Sampler, dimod.PolySampler, dimod.Initialized):  # 
             return _states_of(self.parse_initial_states(stand_in, *given).initial_states, variables)
         except ValueError as error:
             raise InvalidValueError(f"initial_states: {error}") from None
+
+
+def _require(problem: Any, kind: type) -> None:
+    if not isinstance(problem, kind):
+        raise InvalidValueError(f"expected a {kind.__name__}, not {type(problem).__name__}")
 
 
 def _states_of(samples: Any, variables: Sequence[Hashable]) -> Array:

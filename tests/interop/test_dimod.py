@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 import pgmbm
 from pgmbm import Model, PgmbmError, PgmbmWarning, Unit
 from pgmbm.interop.dimod import AnnealingSampler, SamplerSource, from_dimod, to_bqm, to_polynomial
+from pgmbm.interop.dimod_discrete import from_cqm
 from pgmbm.ir import reference
-from tests.strategies import models, random_states
+from tests.strategies import all_states, models, random_states
 
 ONE_TYPE = st.sampled_from([("binary",), ("spin",)])
 SAMPLER = AnnealingSampler("scipy")
@@ -243,3 +244,82 @@ def test_training_through_a_sampler_recovers_the_weights():
     program.fit(data, method=source, weight_bound=1, bias_bound=1, **options)
     assert program.model.terms() == pytest.approx(truth, abs=0.05)
     assert source.beta == pytest.approx(2.5, rel=0.05)
+
+
+def random_cqm(seed):
+    """Every kind of variable, sense and penalty. The hard constraints all hold somewhere."""
+    rng, cqm = np.random.default_rng(seed), dimod.ConstrainedQuadraticModel()
+    count = dimod.Integer(frozenset("n"), lower_bound=-2, upper_bound=3)
+    bits = list(dimod.Binaries("abc"))
+    variables = [*bits, dimod.Spin(("s", 0)), count]
+
+    def linear(members):
+        return dimod.quicksum(int(rng.integers(-3, 4)) * member for member in members) + 0.5
+
+    cqm.set_objective(linear(variables) * linear(variables) + linear(variables))
+    cqm.add_discrete(list("abc"), label="one")
+    planted = {"a": 1, "b": 0, "c": 0, ("s", 0): -1, frozenset("n"): 1}
+    for sense in ("<=", ">=", "=="):
+        total = linear(variables)
+        cqm.add_constraint_from_model(total, sense, total.energy(planted), label=sense)
+    cqm.add_constraint(linear(variables) <= -1, weight=2.5)
+    cqm.add_constraint(linear(variables[:4]) == 2, weight=1.5, penalty="quadratic")
+    return cqm
+
+
+@pytest.mark.parametrize("backend", ["scipy", pytest.param("numba", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_cqm_is_solved_as_dimod_solves_it(backend, seed):
+    cqm = random_cqm(seed)
+    model, values_of = from_cqm(cqm)
+    states = all_states(model)
+    judged = dimod.SampleSet.from_samples_cqm((values_of(states), cqm.variables), cqm).record
+    np.testing.assert_allclose(
+        model.energy(states), np.where(judged.is_feasible, judged.energy, np.inf)
+    )
+    found = AnnealingSampler(backend).sample_cqm(cqm, num_sweeps=30, seed=seed)
+    best, exact = (
+        samples.filter(lambda sample: sample.is_feasible).first.energy
+        for samples in (found, dimod.ExactCQMSolver().sample_cqm(cqm))
+    )
+    assert best == pytest.approx(exact)
+    assert found.info["constraint_labels"] == list(cqm.constraints)
+    assert found == AnnealingSampler(backend).sample_cqm(cqm, num_sweeps=30, seed=seed)
+
+
+@pytest.mark.parametrize("limit", [{"num_sweeps": 20}, {"time_limit": 60}])
+def test_a_dqm_is_solved_as_dimod_solves_it(limit):
+    rng, dqm = np.random.default_rng(0), dimod.DiscreteQuadraticModel()
+    sizes = {"b": 3, ("a", 1): 1, 0: 4, "c": 2}
+    for label, size in sizes.items():
+        dqm.set_linear(dqm.add_variable(size, label), rng.normal(size=size))
+    for one, other in itertools.combinations(sizes, 2):
+        dqm.set_quadratic(one, other, rng.normal(size=(sizes[one], sizes[other])))
+    dqm.offset = 3.0
+    found = SAMPLER.sample_dqm(dqm, seed=0, **limit)
+    np.testing.assert_allclose(found.record.energy, dqm.energies(found))
+    assert found.first.sample == dimod.ExactDQMSolver().sample_dqm(dqm).first.sample
+
+
+def test_empty_constrained_and_discrete_models():
+    assert len(SAMPLER.sample_cqm(dimod.ConstrainedQuadraticModel(), num_sweeps=1).variables) == 0
+    assert len(SAMPLER.sample_dqm(dimod.DiscreteQuadraticModel(), num_sweeps=1).variables) == 0
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "message"),
+    [
+        (dimod.Real("x") <= 1, {}, "'x' is real"),
+        (dimod.Integer("n") <= 1, {}, "'n' runs from 0"),
+        (dimod.Binary("a") * dimod.Binary("b") <= 0, {}, "'rule' is quadratic"),
+        (dimod.Binary("a") >= 2, {}, "'rule' cannot hold"),
+        (dimod.Binary("a") >= 1, {"beta_range": (1, 2)}, "beta_range has no effect"),
+    ],
+)
+def test_what_a_cqm_cannot_have_is_named(rule, options, message):
+    cqm = dimod.ConstrainedQuadraticModel()
+    cqm.add_constraint(rule, label="rule")
+    with pytest.raises(PgmbmError, match=message):
+        SAMPLER.sample_cqm(cqm, **options)
+    with pytest.raises(PgmbmError, match="expected a DiscreteQuadraticModel"):
+        SAMPLER.sample_dqm(cqm)
