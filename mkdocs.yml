@@ -25,7 +25,7 @@ plugins:
 nav:
   - index.md
   - Tutorials: [fit.md, tutorial-images.md, tutorial-decimation.md, tutorial-annealing.md, tutorial-sequences.md]
-  - Models: [models.md, passes.md, decimation.md, tractable.md]
+  - Models: [models.md, constraints.md, passes.md, decimation.md, tractable.md]
   - Learning: [training.md, exact-learning.md, pseudolikelihood.md, sequences.md, columns.md, sklearn.md, report.md]
   - Queries: [inference.md, exact.md, bounds.md, annealing.md]
   - Scale: [scale.md, gpu.md, cluster.md]

@@ -22,9 +22,6 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 #: Small files for the names that the manual's commands use.
 STAND_INS = {
-    "G22.txt": "4 4\n1 2 1\n2 3 1\n3 4 1\n1 4 1\n",
-    "bqp250_1.qubo": "p qubo 0 2 2 1\n0 0 3\n1 1 -2\n0 1 1\n",
-    "formula.cnf": "p cnf 2 2\n1 -2 0\n2 0\n",
     "network.uai": "MARKOV 2 2 3 1 2 0 1 6 1 2 3 4 5 6",
     "network.uai.evid": "1 0 1",
 }
@@ -58,6 +55,7 @@ def write_stand_ins():
 
 def carry_out(words):
     """A spec of the repository runs at a small size; an experiment's is only checked."""
+    words = [str(ROOT / word) if word.startswith("examples/") else word for word in words]
     if words[1:] and words[1].startswith("specs/"):
         path = ROOT / words[1]
         given = get_command(app).commands[words[0]].make_context(words[0], words[1:]).params

@@ -52,8 +52,8 @@ def _columns(model: Model, states: Array) -> dict[Any, Array]:
     """The values of each unit, and of each `State` of the categorical ones."""
     column: dict[Any, Array] = dict(zip(model.labels, states.T, strict=True))
     for label, unit in model.units.items():
-        states: Any = unit.names or range(unit.states or 0)
-        for number, state in enumerate(states):
+        called: Any = unit.names or range(unit.states or 0)
+        for number, state in enumerate(called):
             column[State(label, state)] = column[label] == number
     return column
 

@@ -118,12 +118,16 @@ def test_every_pass_keeps_its_promise(name, model, seed, data):
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize("unit_type", ["binary", "spin"])
 def test_every_pass_keeps_constraints_or_names_one(name, unit_type):
-    terms = dict.fromkeys("abcd" if name == "tractable" else itertools.combinations("abcd", 2), 1.0)
+    is_learnt = name in ("tractable", "regressions")
+    terms = dict.fromkeys("abcd" if is_learnt else itertools.combinations("abcd", 2), 1.0)
+    if name == "tie_ordered":
+        terms |= {(State("o", s), "a"): 1.0 for s in range(3)}
+    ordered = {"o": Unit("categorical", states=3)} if name == "tie_ordered" else {}
     last = Unit(unit_type, "hidden" if name in READ_DATA else "visible")
-    plain = Model.from_terms(terms, unit_type=unit_type, units={"d": last})
+    plain = Model.from_terms(terms, unit_type=unit_type, units={"d": last} | ordered)
     hard, soft = Constraint({"a": 2, "c": 1}, at_least=1), Constraint(["b"], equals=1, penalty=3)
     model = plain.with_constraints({"hard": hard, "soft": soft})
-    step = PASSES[name](**OPTIONS[name](["a", "b", "c"], ["d"]))
+    step = PASSES[name](**OPTIONS[name](list(ordered or "abc"), ["d"]))
     rows = random_states(model, np.random.default_rng(0))[:, model.units.observed]
     if name == "decimate":
         with pytest.raises(PgmbmError, match="constraint 'hard'"):

@@ -1,1 +1,1 @@
-"""Compiled moves that change several units of one chain at once, on a model laid out as `tables`."""
+"""Compiled moves that change several units of one chain at once, on a model's `tables`."""
