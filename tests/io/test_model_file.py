@@ -85,7 +85,7 @@ def test_format_1_keeps_an_encoding(path):
 @pytest.mark.parametrize(
     ("column", "change", "message"),
     [
-        (0, {"type": "date"}, "unknown column type"),
+        (0, {"type": "colour"}, "unknown column type"),
         (0, {"labels": ["no", "no"]}, "twice"),
         (0, {"labels": ["no", 1]}, "text or finite numbers"),
         (0, {"name": "other"}, "each of its columns once"),
