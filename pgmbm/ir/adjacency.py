@@ -13,6 +13,7 @@ from pgmbm.ir.indexing import ascends, count_in_rows, distinct
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
+    from pgmbm.ir.units import Units
 
 
 def unit_scopes(model: Model) -> Iterator[Array]:
@@ -60,3 +61,13 @@ def adjacency_matrix(edges: Array, n_nodes: int) -> Any:
     half = sparse.csr_array((np.ones(len(edges), bool), ends), shape=(n_nodes, n_nodes))
     del edges, ends
     return half + half.T
+
+
+def joined_pairs(units: Units, index: Array) -> tuple[Array, Array]:
+    """The distinct pairs of units that hold these (n, 2) slots, sorted, and the place of each."""
+    keys = units.slot_unit[index[:, 0]] * len(units) + units.slot_unit[index[:, 1]]
+    # The products of one pair mostly stand together, so only the first of each run is sorted.
+    firsts = np.flatnonzero(np.diff(keys, prepend=-1))
+    found, places = np.unique(keys[firsts], return_inverse=True)
+    pairs = np.column_stack(np.divmod(found, len(units)))
+    return pairs, places.repeat(np.diff(firsts, append=len(keys)))

@@ -8,15 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pgmbm.ir.adjacency import joined_pairs
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.factors import Factors, equal_rows
 from pgmbm.ir.rows import row_chunks
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
+
+#: Making tables of products takes as long as multiplying them out for this many rows.
+_WORTH_TABULATING = 8
+#: The most entries of such a table for each product.
+_MAX_EMPTINESS = 32
 
 
 def parameters(model: Model) -> Array:
@@ -59,7 +66,7 @@ def mean_statistics(model: Model, states: Array, weights: Array | None = None) -
         for group, part in zip(model.products.values(), parts, strict=False):
             part += products_at(slot_values, group.index) @ weights[rows]
         for at, part in zip(entries, parts[len(model.products) :], strict=True):
-            np.add.at(part, at, weights[rows])
+            np.add.at(part.reshape(-1), at.ravel(), np.tile(weights[rows], len(at)))
         squares += weights[rows] @ chunk[:, gaussians] ** 2
     return total
 
@@ -71,12 +78,8 @@ def row_statistics(model: Model, states: Array) -> Array:
     for rows, _, slot_values, entries in _in_chunks(model, states):
         for first, group in zip(firsts, model.products.values(), strict=False):
             found[first : first + len(group), rows] = products_at(slot_values, group.index)
-        for first, at, group in zip(
-            firsts[len(model.products) :], entries, model.table_groups, strict=False
-        ):
-            np.put_along_axis(
-                found[:, rows], first + np.ravel_multi_index(at, group.weights.shape), 1, 0
-            )
+        for first, at in zip(firsts[len(model.products) :], entries, strict=False):
+            np.put_along_axis(found[:, rows], first + at, 1, 0)
     return found.T
 
 
@@ -93,12 +96,14 @@ def products_at(slot_values: Array, index: Array) -> Array:
 def energies(model: Model, states: Array) -> Array:
     """E of each of the (rows, units) states, which are taken to be valid."""
     units, found = model.units, np.empty(len(states))
+    if len(states) >= _WORTH_TABULATING and 2 in model.products and units.is_one_hot.any():
+        model = _tabulated(model)
     for rows, chunk, slot_values, entries in _in_chunks(model, states):
         total = model.offset - ((chunk / units.sigma)[:, units.gaussians] ** 2).sum(axis=1) / 2
         for group in model.products.values():
             total += group.weights @ products_at(slot_values, group.index)
         for at, group in zip(entries, model.table_groups, strict=True):
-            total += group.weights[at].sum(axis=0)
+            total += group.weights.take(at).sum(axis=0)
         if len(model.linear):
             total -= model.linear.costs_at(slot_values).sum(axis=0)
         found[rows] = 0.0 - total
@@ -117,12 +122,38 @@ def quick_energies(model: Model, states: Array) -> Array:
     return 0.0 - score
 
 
-def _in_chunks(model: Model, states: Array) -> Iterator[tuple[slice, Array, Array, list[Any]]]:
-    """Some rows, their values, their (slots, rows) values, and the entries they pick in tables."""
+def _tabulated(model: Model) -> Model:
+    """With tables in place of many products of the same two units. It is not canonical."""
+    units, pairs, tables = model.units, model.products[2], list(model.table_groups)
+    ends, bond = joined_pairs(units, pairs.index)
+    counts, shapes = np.bincount(bond), units.n_states[ends].astype(np.int64)
+    pays = (units.is_one_hot | units.is_bit)[ends].all(axis=1)
+    pays &= counts >= np.maximum(2, shapes.prod(axis=1) / _MAX_EMPTINESS)
+    for shape, is_alike in equal_rows(shapes) if pays.any() else ():
+        if (is_chosen := is_alike & pays).any():
+            weights, own = np.zeros((is_chosen.sum(), *shape)), np.flatnonzero(is_chosen[bond])
+            table = (np.cumsum(is_chosen) - 1)[bond[own]]
+            weights[table, *units.slot_state[pairs.index[own].T]] = pairs.weights[own]
+            tables.append(Factors(ends[is_chosen], weights, np.zeros(len(weights), bool)))
+    products = {**model.products, 2: pairs.take(~pays[bond])}
+    return replace(model, products=products, table_groups=tuple(tables))
+
+
+def _in_chunks(model: Model, states: Array) -> Iterator[tuple[slice, Array, Array, list[Array]]]:
+    """Some rows, their values, their (slots, rows) values, and the entries they pick in tables.
+
+    Those are (tables, rows) positions in each group's flattened weights.
+    """
     units = model.units
     widest = max([units.n_slots, len(model.linear), *(g.index.size for g in model.factor_groups)])
     for rows in row_chunks(len(states), widest):
         chunk = np.asarray(states[rows], np.float64)
-        numbers = units.state_numbers(chunk).T
-        entries = [(np.arange(len(g))[:, None], *numbers[g.index.T]) for g in model.table_groups]
+        numbers, entries = np.ascontiguousarray(units.state_numbers(chunk).T), []
+        for group in model.table_groups:
+            at = np.arange(len(group))[:, None]
+            for members, size in zip(group.index.T, group.weights.shape[1:], strict=True):
+                before, at = at, numbers.take(members, axis=0)
+                before *= size
+                at += before
+            entries.append(at)
         yield rows, chunk, np.ascontiguousarray(units.slot_values(chunk).T), entries
