@@ -1,6 +1,7 @@
 """Chains in memory: packs, one to a lane, each pack with its own random streams.
 
-A *team* is the packs that a thread takes together: one, or two that share packed bits.
+A *team* is the packs that a thread takes together: one, two that share packed bits, or more that
+share the panels of bonds.
 """
 
 from collections import defaultdict
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmbm.backends.numba.bonds import ByState
 from pgmbm.backends.numba.fields import CAN_LOOK_UP
 from pgmbm.backends.numba.lanes import aligned_zeros, packed
 from pgmbm.backends.numba.threads import Stage
@@ -40,6 +42,7 @@ class Memory(NamedTuple):
     #: (teams, rows, 2): see fields.py.
     bits_by_team: Array | None
     team_size: int
+    by_state: ByState | None
 
 
 def pack_width(count: int) -> int:
@@ -60,10 +63,12 @@ class Chains:
     contiguous instead, so that BLAS sees all chains as the one (rows, chains) `matrix`.
     """
 
-    def __init__(self, layout: Layout, count: int, width: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, layout: Layout, count: int, width: int, rng: np.random.Generator, has_bonds: bool
+    ) -> None:
         self.count, self.width = count, width
         self.n_packs = -(-count // width)
-        self.team_size = team_size(layout) if width > 1 else 1
+        self.team_size = team_size(layout) if width > 1 and not has_bonds else 1
         self.n_teams = -(-self.n_packs // self.team_size)
         self.values, self.matrix = self._allocate(layout)
         self.cells = self.values["lanes"]
@@ -84,6 +89,10 @@ class Chains:
         self.feeding = defaultdict[int, LastResult[list[Stage]]](LastResult)
         bit_rows = layout.n_rows * (self.team_size == 2)
         self._bits_by_team = aligned_zeros((self.n_teams, bit_rows + _LINE_OF_ROWS, 2), np.uint32)
+        shape = self.n_packs, len(layout.units) * has_bonds
+        #: See `ByState`.
+        self.numbers = aligned_zeros(shape, packed(np.int32, width))
+        self.forms = np.zeros(shape, np.uint8)
 
     def memory(self, dtype: np.dtype[Any]) -> Memory:
         """For fields that are summed in this precision."""
@@ -91,7 +100,7 @@ class Chains:
             self._fields[dtype] = aligned_zeros(self._fields_shape, packed(dtype, self.width))
         bits_by_team = self._bits_by_team if CAN_LOOK_UP and self.width > 1 else None
         own = (self.values, self.streams, self.outside, self._holds, self._fields[dtype])
-        return Memory(*own, bits_by_team if dtype == np.float32 else None, self.team_size)
+        return Memory(*own, bits_by_team if dtype == np.float32 else None, self.team_size, None)
 
     def _allocate(self, layout: Layout) -> tuple[Array, Array]:
         vector = packed(np.float32, self.width)

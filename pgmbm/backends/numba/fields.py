@@ -1,4 +1,4 @@
-"""The fields of a run of rows: the only part of a sweep that knows the graph.
+"""The fields of a run of rows: with `bonds`, the only part of a sweep that knows the graph.
 
 Where rows hold only 0 and 1, fields are looked up for several weights at a time.
 Four weights have sixteen sums, which fill one AVX-512 register (three and eight, with AVX2).
@@ -16,28 +16,30 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from pgmbm.backends.numba.bonds import number_all
 from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.lanes import (
+    REGISTER,
     Lanes,
     absolute,
     cast,
     convert,
     filled,
+    joined,
     lanes_at,
     load,
+    permuted,
     prefetch,
     store,
     total,
 )
 from pgmbm.backends.numba.sites import ONE, THREE, TWO, product_at, unsigned
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 #: Other processors have no such permutation, and multiply.
-CAN_LOOK_UP = "+avx2" in _FEATURES
-_GROUP, _PERMUTE = (4, "avx512.permvar.sf.512") if "+avx512f" in _FEATURES else (3, "avx2.permps")
+CAN_LOOK_UP = REGISTER > 0
+_GROUP = 4 if REGISTER == 16 else 3
 _STRIDE, _ENTRIES = unsigned(2 * _GROUP), 2**_GROUP
 _SPACING = _ENTRIES // 2
 _LOWEST_BITS = sum(1 << bit for bit in range(0, 32, _SPACING))
@@ -148,16 +150,8 @@ def _permute(_: Any, table: Any, index: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         sums, words = values
-        kind = ir.FunctionType(sums.type, [sums.type, _INDEX])
-        permute = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{_PERMUTE}")
         picks = (builder.lshr(words, _INDEX(shift)) for shift in range(0, 32, _SPACING))
-        parts = [builder.call(permute, [sums, pick]) for pick in picks]
-        while len(parts) > 1:
-            size = 2 * parts[0].type.count
-            both = ir.VectorType(_WORD, size)(list(range(size)))
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [builder.shuffle_vector(*pair, both) for pair in pairs]
-        return parts[0]
+        return joined(builder, [permuted(builder, [sums], pick) for pick in picks])
 
     return Lanes(types.float32, 64)(table, index), emit
 
@@ -218,6 +212,7 @@ def begin(team: int, memory: Any, runs: Any) -> Any:
     has_bits = 2 ** (packs[1] - first) - 1 if memory.team_size == 2 else 0
     for pack in range(*packs):
         has_bits = repack_bits(runs.read_first, memory, pack, packs, has_bits)
+        number_all(memory.by_state, memory.values[pack], pack)
     return packs, has_bits
 
 

@@ -136,13 +136,14 @@ def walk(plan: Plan, wiring: Wiring, units: Array, *, only_rest: bool = False) -
 class Contrast:
     """The buffers in which two sets of chains are contrasted, and the stages that do it."""
 
-    def __init__(self, plan: Plan, first: Chains, second: Chains) -> None:
+    def __init__(self, plan: Plan, first: Chains, second: Chains, has_bonds: bool) -> None:
         self._first, self._second = first, second
         n_packs, size = max(first.n_packs, second.n_packs), plan.layout.n_parameters
         most = min(_MAX_PARTS, max(2, _MAX_PART_ENTRIES // max(1, size)))
         self._n_teams = -(-n_packs // first.team_size)
-        # Parts would be as long as the blocks, for the few products that lie outside them.
-        self._each = self._n_teams if plan.layout.blocks else -(-self._n_teams // most)
+        # Parts would be as long as the blocks and bonds, for the few products outside them.
+        is_dense = plan.layout.blocks or has_bonds
+        self._each = self._n_teams if is_dense else -(-self._n_teams // most)
         #: Whether each team of both sets has a part of its own.
         self.is_by_team = self._each == 1 and first.n_packs == second.n_packs
         self.parts = aligned_zeros((-(-self._n_teams // self._each), size + _SPARE), np.float32)

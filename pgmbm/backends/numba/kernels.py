@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial, reduce
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -24,19 +25,23 @@ from pgmbm.backends.numba.annealing import round_off
 from pgmbm.backends.numba.chains import Chains, pack_width, team_size
 from pgmbm.backends.numba.dense import feeding, is_staged, matmul
 from pgmbm.backends.numba.gradient import Contrast, Walk, should_tally, walk
-from pgmbm.backends.numba.stages import Stages
+from pgmbm.backends.numba.stages import PACKS_A_PANEL, Stages
 from pgmbm.backends.numba.stepping import Step
 from pgmbm.backends.numba.threads import Script, Stage
 from pgmbm.backends.numba.wiring import Wiring, wire
 from pgmbm.backends.remembering import LastResult
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.rows import is_small
+from pgmbm.lower.bonds import Bonds, split_bonds
+from pgmbm.lower.layout import Layout
 from pgmbm.lower.plan import Plan
 
 #: Takes stages, to run them at once or to keep them for later.
 _Run: TypeAlias = Callable[..., None]
 _PIECES_PER_SLOT = 4
 _NOTHING = nullcontext()
+#: About how many times quicker a product of a bond is than another.
+_BOND_GAIN = 8
 _USUAL_TYPES = frozenset(map(np.dtype, (np.uint8, np.float32)))
 _LARGE_TYPES = frozenset(map(np.dtype, (np.int8, np.int32, np.int64, np.float64)))
 
@@ -46,11 +51,18 @@ class NumbaKernels(Kernels[Chains]):
     burst_work = 4e9
 
     def __init__(
-        self, plan: Plan, threads: int | None = None, wiring: Wiring | None = None
+        self, plan: Plan, threads: int | None = None, wider: "NumbaKernels | None" = None
     ) -> None:
+        """`wider` kernels move these units and more, and lend their wiring."""
         super().__init__(plan, threads)
-        layout = self._layout = plan.layout
-        self._stages = Stages(plan, wiring or wire(plan))
+        parts = split_bonds(plan.layout) if wider is None else (wider._bonds, wider._layout)
+        self._bonds: Bonds | None = parts[0]
+        self._layout: Layout = parts[1]
+        layout = self._layout
+        #: The plan without its bonds.
+        self._rest = plan if self._bonds is None else replace(plan, layout=layout)
+        wiring: Wiring = wire(self._rest) if wider is None else wider._stages.wiring
+        self._stages: Stages = Stages(self._rest, wiring, self._bonds, threads)
 
         self._step = Step(threads, layout.n_parameters)
         self._contrast, self._after_writing = LastResult[Contrast](), LastResult[list[Stage]]()
@@ -64,7 +76,10 @@ class NumbaKernels(Kernels[Chains]):
         self._colour_feeds = [dense.feeds(layout, c) if self._feeds else [] for c in plan.colours]
 
     def for_fewer(self, plan: Plan) -> "NumbaKernels":
-        return NumbaKernels(plan, self.threads, self._stages.wiring)
+        return NumbaKernels(plan, self.threads, self)
+
+    def sweeps_per_burst(self, chains: int) -> float:
+        return super().sweeps_per_burst(chains) * (1 if self._bonds is None else _BOND_GAIN)
 
     def piece_size(self, count: int, slots: int | None) -> float:
         """Without dense blocks a pack is the same beside any others, so cuts suit the executor."""
@@ -73,11 +88,13 @@ class NumbaKernels(Kernels[Chains]):
         if slots is None:
             return count
         # A team's packs share work, so they are parted only to keep a worker busy.
-        least = min(team_size(self._layout) * PACK, count // slots)
+        packs = team_size(self._layout) if self._bonds is None else PACKS_A_PANEL
+        least = min(packs * PACK, count // slots)
         return max(count / (_PIECES_PER_SLOT * slots), least)
 
     def chains(self, count: int, rng: np.random.Generator, like: Chains | None = None) -> Chains:
-        return Chains(self._layout, count, pack_width(count) if like is None else like.width, rng)
+        width = pack_width(count) if like is None else like.width
+        return Chains(self._layout, count, width, rng, self._bonds is not None)
 
     def write(
         self, chains: Chains, units: Array, data: Array, pick: Array, *, draw: bool = False
@@ -122,9 +139,12 @@ class NumbaKernels(Kernels[Chains]):
         start: BaseDistribution | None = None,
     ) -> None:
         rule: dict[str, Any] = {"update": update, "ladder": ladder, "start": start}
+        if len(self.plan.free):
+            self._spread(weights)
         self._sweep(self._run, chains, weights, betas, keep_means, **rule)
 
     def draw_colour(self, chains: Chains, weights: Array, colour: int) -> Array:
+        self._spread(weights, self.plan.colours[colour])
         self._feed(self._run, self._colour_feeds[colour], chains, weights)
         sweeping = partial(self._stages.sweeping, chains, weights, UNIT_BETA, only=colour)
         self._run(sweeping(keep_means=True))
@@ -136,6 +156,7 @@ class NumbaKernels(Kernels[Chains]):
     def trace(self, chains: Chains, weights: Array, count: int, thin: int) -> Array:
         if self._feeds:
             return super().trace(chains, weights, count, thin)
+        self._spread(weights)
         records = np.empty((count, chains.n_packs, self._layout.ones), chains.values.dtype)
         self._run(self._stages.sweeping(chains, weights, np.ones(count * thin), records=records))
         return chains.unpack(records)
@@ -145,6 +166,7 @@ class NumbaKernels(Kernels[Chains]):
 
     def score(self, chains: Chains, weights: Array) -> Array:
         vectors = chains.per_chain(np.empty(0), np.float64)
+        self._spread(weights)
         self._run(self._stages.scoring(chains, weights, vectors))
         nothing = np.zeros(self._layout.n_rows, bool)
         in_blocks = self._dense.score(weights, chains.matrix, nothing)
@@ -153,9 +175,10 @@ class NumbaKernels(Kernels[Chains]):
     def contrast(
         self, first: Chains, first_sample_weights: Array, second: Chains, sample_weights: Array
     ) -> Array:
-        contrast = self._contrast.of(Contrast, self.plan, first, second)
+        contrast = self._contrast.of(Contrast, self._rest, first, second, self._bonds is not None)
         contrast.share(first_sample_weights, sample_weights)
-        self._run(contrast.summing(self._walk), *contrast.finishing)
+        in_bonds = self._stages.contrasting_bonds(first, second, contrast)
+        self._run(contrast.summing(self._walk), *contrast.finishing, *in_bonds)
         return contrast.result
 
     def divergence(
@@ -168,11 +191,12 @@ class NumbaKernels(Kernels[Chains]):
     ) -> Array:
         """Launched one by one, its parts would spend half of a small model's step in Python."""
         positive, negative = phases.positive, phases.negative
-        if self._feeds and not is_staged(weights.dtype, min(positive.count, negative.count)):
+        has_stages = is_staged(weights.dtype, min(positive.count, negative.count))
+        if self._bonds is not None or (self._feeds and not has_stages):
             return super().divergence(phases, weights, batch, k, sample_weights)
         data, pick = _readable(*batch)
         self.can_repeat = data is batch.data
-        contrast = self._contrast.of(Contrast, self.plan, positive, negative)
+        contrast = self._contrast.of(Contrast, self.plan, positive, negative, False)
         contrast.share(*sample_weights)
         with self._blas_held():
             self._step.diverge(self._diverging, pick, phases, data, weights, contrast, k)
@@ -183,6 +207,7 @@ class NumbaKernels(Kernels[Chains]):
     ) -> Array:
         vectors = chains.per_chain(np.empty(0), np.float64, idle=0)
         log_weights = vectors.view(np.float64)[: chains.count]
+        self._spread(weights)
         weighing = partial(self._stages.weighing, chains, weights, start=start, out=vectors)
 
         def add_block_scores(beta_change: float) -> None:
@@ -224,6 +249,10 @@ class NumbaKernels(Kernels[Chains]):
     def repeat(self, picks: Array) -> None:
         with self._blas_held():
             self._step.repeat(picks)
+
+    def _spread(self, weights: Array, units: Array | None = None) -> None:
+        if stages := self._stages.spreading(weights, units):
+            self._run(*stages)
 
     def _run(self, *stages: Stage) -> None:
         with self._blas_held():
@@ -291,7 +320,7 @@ class NumbaKernels(Kernels[Chains]):
     def _walk(self) -> Walk:
         """Along the largest colour, so that only the rows of smaller ones need stay in cache."""
         largest = max(self.plan.colours, key=len, default=self.plan.free)
-        return walk(self.plan, self._stages.wiring, largest)
+        return walk(self._rest, self._stages.wiring, largest)
 
     @cached_property
     def _untallied(self) -> Walk:

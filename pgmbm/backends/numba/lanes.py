@@ -12,11 +12,15 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from pgmbm.ir.arguments import Array
 
 _ALIGNMENT = 64
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+#: The float32 lanes of a register that `permuted` can work on, or 0 if the processor has none.
+REGISTER = 16 if "+avx512f" in _FEATURES else 8 if "+avx2" in _FEATURES else 0
 
 
 @cache
@@ -156,6 +160,34 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 def lanes_at(builder: Any, vector: Any, places: Any) -> Any:
     picks = ir.VectorType(ir.IntType(32), len(places))(list(places))
     return builder.shuffle_vector(vector, vector, picks)
+
+
+def joined(builder: Any, parts: list[Any]) -> Any:
+    """End to end. Their number is a power of two."""
+    while len(parts) > 1:
+        size = 2 * parts[0].type.count
+        both = ir.VectorType(ir.IntType(32), size)(list(range(size)))
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [builder.shuffle_vector(*pair, both) for pair in pairs]
+    return parts[0]
+
+
+def permuted(builder: Any, tables: list[Any], index: Any) -> Any:
+    """For each lane of `index`, that entry of these registers. Of one, only its low bits count."""
+
+    def call(name: str, *arguments: Any) -> Any:
+        kind = ir.FunctionType(tables[0].type, [each.type for each in arguments])
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}")
+        return builder.call(function, arguments)
+
+    if REGISTER == 16 and len(tables) == 2:
+        return call("avx512.vpermi2var.ps.512", tables[0], index, tables[1])
+    name = "avx512.permvar.sf.512" if REGISTER == 16 else "avx2.permps"
+    found, *others = (call(name, table, index) for table in tables)
+    for number, other in enumerate(others, 1):
+        is_past = builder.icmp_signed(">", index, index.type(number * REGISTER - 1))
+        found = builder.select(is_past, other, found)
+    return found
 
 
 @intrinsic

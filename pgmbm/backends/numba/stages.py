@@ -1,24 +1,38 @@
 """A plan's tables, each made when it is first needed, and the kernels bound to them."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from pgmbm.backends.interface import BaseDistribution, Phases, Update
-from pgmbm.backends.numba import gradient, setting, sweeps
-from pgmbm.backends.numba.chains import Chains
+from pgmbm.backends.numba import bonds, gradient, setting, sweeps
+from pgmbm.backends.numba.bonds import MOST_IN_REGISTERS, ByState
+from pgmbm.backends.numba.chains import Chains, Memory
 from pgmbm.backends.numba.gradient import Contrast
-from pgmbm.backends.numba.threads import Stage
+from pgmbm.backends.numba.threads import Stage, thread_count
 from pgmbm.backends.numba.wiring import Runs, TermList, Wiring, in_runs, list_terms, site_table
 from pgmbm.backends.remembering import LastResult
 from pgmbm.ir.arguments import Array
+from pgmbm.lower.bonds import Bonds
 from pgmbm.lower.plan import Plan
+
+#: So many packs repay the fetching of a panel into the L2 cache.
+PACKS_A_PANEL = 8
 
 
 class Stages:
-    """None of them sees dense blocks, whose fields must be in the chains' `outside` beforehand."""
+    """None of them sees dense blocks, whose fields must be in the chains' `outside` beforehand.
 
-    def __init__(self, plan: Plan, wiring: Wiring) -> None:
+    The weights of bonds must have been through `spreading`.
+    """
+
+    def __init__(
+        self, plan: Plan, wiring: Wiring, bonds: Bonds | None, threads: int | None
+    ) -> None:
+        self._bonds, self._threads = bonds, threads
+        self._panels: dict[np.dtype[Any], Array] = {}
+        self._spread = np.empty(0)
         self._plan, self._layout, self.wiring = plan, plan.layout, wiring
         self._runs: dict[tuple[int, ...], tuple[Runs, Array]] = {}
         self._no_start = BaseDistribution(*np.zeros((2, plan.layout.ones), np.float32))
@@ -42,6 +56,17 @@ class Stages:
         arguments = (source.values, target.values, target.streams, weights, self._summed, copied)
         return setting.draw_from_means.stage(target.n_packs, *arguments, together=target.team_size)
 
+    def spreading(self, weights: Array, units: Array | None = None) -> list[Stage]:
+        """What fills the panels of these units, or of all. It must be run at once."""
+        if self._bonds is None:
+            return []
+        if weights.dtype == self._spread.dtype and np.array_equal(weights, self._spread):
+            return []
+        self._spread = weights.copy() if units is None else np.empty(0)
+        units = np.arange(len(self._layout.units)) if units is None else np.array(units, np.int64)
+        panels = self._panels_for(weights.dtype)
+        return [bonds.spread.stage(len(units), units, self._bonds, weights, panels)]
+
     def sweeping(
         self,
         chains: Chains,
@@ -61,7 +86,7 @@ class Stages:
         n_at_means = int(counts[-1:].sum()) * keep_means
         rule = (factors, int(update), n_at_means, chains.no_records if records is None else records)
         common = self._common(chains, weights, runs, start, betas)
-        return sweeps.sweep.stage(chains.n_teams, *common, *rule)
+        return sweeps.sweep.stage(self._teams(chains)[0], *common, *rule)
 
     def weighing(
         self,
@@ -78,7 +103,7 @@ class Stages:
         runs, counts = self._runs_of(*(colours if moves else colours[:1]))
         common = self._common(chains, weights, runs, start, betas)
         rule = (int(counts[:1].sum()), *self._unsummed, out)
-        return sweeps.importance.stage(chains.n_teams, *common, *rule)
+        return sweeps.importance.stage(self._teams(chains)[0], *common, *rule)
 
     def tallying(self, phases: Phases, weights: Array, contrast: Contrast, k: int) -> list[Stage]:
         """Both phases of a divergence, all but the products without a hidden unit."""
@@ -112,7 +137,47 @@ class Stages:
         return [*stages, tally(negative, trusting(hidden), 1, lasts, False)]
 
     def scoring(self, chains: Chains, weights: Array, out: Array) -> Stage:
-        return sweeps.score.stage(chains.n_packs, chains.values, self._terms, weights, out)
+        arguments = chains.values, self._by_state(chains, weights.dtype), self._terms, weights, out
+        return sweeps.score.stage(chains.n_packs, *arguments)
+
+    def contrasting_bonds(self, first: Chains, second: Chains, contrast: Contrast) -> list[Stage]:
+        if self._bonds is None:
+            return []
+        n_units, out = len(self._layout.units), contrast.result
+        stages = [bonds.clear.stage(n_units, self._bonds, out)]
+        for chains, shares in zip((first, second), contrast.sample_weights, strict=True):
+            if shares["lanes"].any():
+                own = self._by_state(chains, out.dtype), chains.values
+                scalars = chains.numbers["lanes"], shares, shares["lanes"]
+                stages.append(bonds.number_packs.stage(chains.n_packs, *own))
+                stages.append(bonds.count.stage(n_units, *own, *scalars, out))
+        return stages
+
+    def _panels_for(self, dtype: np.dtype[Any]) -> Array:
+        assert self._bonds is not None
+        if dtype not in self._panels:
+            self._panels[dtype] = np.zeros(len(self._bonds.parameter) + MOST_IN_REGISTERS, dtype)
+        return self._panels[dtype]
+
+    def _by_state(self, chains: Chains, dtype: np.dtype[Any]) -> ByState | None:
+        if self._bonds is None:
+            return None
+        return ByState(self._bonds, self._panels_for(dtype), chains.numbers, chains.forms)
+
+    def _teams(self, chains: Chains) -> tuple[int, int]:
+        """Their number and size. With bonds, a pack fares the same in any team."""
+        if self._bonds is None:
+            return chains.n_teams, chains.team_size
+        threads = thread_count(self._threads)
+        size = -(-chains.n_packs // (threads * max(1, chains.n_packs // (threads * PACKS_A_PANEL))))
+        return -(-chains.n_packs // max(1, size)), size
+
+    def _memory(self, chains: Chains, dtype: np.dtype[Any]) -> Memory:
+        memory, by_state = chains.memory(dtype), self._by_state(chains, dtype)
+        if by_state is None:
+            return memory
+        size = self._teams(chains)[1]
+        return memory._replace(bits_by_team=None, team_size=size, by_state=by_state)
 
     def _common(
         self,
@@ -124,7 +189,7 @@ class Stages:
     ) -> tuple[object, ...]:
         """float32 betas are not copied, so that a stage sees what is later written into them."""
         start = self._no_start if start is None else BaseDistribution(*np.array(start, np.float32))
-        memory = chains.memory(weights.dtype)
+        memory = self._memory(chains, weights.dtype)
         return memory, self.wiring, weights, runs, start, np.ascontiguousarray(betas, np.float32)
 
     def _runs_of(self, *colours: int) -> tuple[Runs, Array]:

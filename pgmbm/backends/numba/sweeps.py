@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.backends.numba.bonds import add_fields, bond_score, ignore, number_all, renumber
 from pgmbm.backends.numba.fields import begin, fill_fields, repack_bits, run_at
 from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.lanes import cast, filled, load, store, where
@@ -43,8 +44,10 @@ def score_of(terms: Any, weights: Any, x: Any) -> Any:
 
 
 @threaded
-def score(pack: int, values: Any, terms: Any, weights: Any, scores: Any) -> None:
-    store(scores, pack, score_of(terms, weights, values[pack]))
+def score(pack: int, values: Any, by_state: Any, terms: Any, weights: Any, scores: Any) -> None:
+    x = values[pack]
+    number_all(by_state, x, pack)
+    store(scores, pack, score_of(terms, weights, x) + bond_score(by_state, x, pack))
 
 
 @threaded
@@ -69,12 +72,14 @@ def sweep(
     count, thin = len(runs.bounds) - 1, len(betas) // max(1, len(records))
     for step in range(len(betas)):
         for run in range(count):
-            _, rows = run_at(runs, run)
+            sites, rows = run_at(runs, run)
             is_soft = step == len(betas) - 1 and run >= count - n_at_means
             fill_fields(rows, wiring, weights, memory, packs, has_bits, True)
             for pack in range(*packs):
-                beta = load(ladder, pack) * betas[step]
+                x, beta = memory.values[pack], load(ladder, pack) * betas[step]
+                add_fields(memory.by_state, sites, x, memory.fields[pack], pack)
                 _move(runs, run, MEAN if is_soft else how, beta, start, weights, memory, pack)
+                renumber(memory.by_state, sites, x, pack)
                 if not is_soft:
                     has_bits = repack_bits(rows, memory, pack, packs, has_bits)
         if len(records) and (step + 1) % thin == 0:
@@ -105,6 +110,9 @@ def importance(
         for pack in range(*packs):
             x = memory.values[pack]
             score = score_of(unsummed_terms, weights, x) - _start_score(unsummed_slots, start, x)
+            for run in range(n_summed):
+                ignore(memory.by_state, run_at(runs, run)[0], pack)
+            score += bond_score(memory.by_state, x, pack)
             gain = score * (np.float64(beta) - np.float64(before))
             store(log_weights, pack, load(log_weights, pack) + gain)
         for run in range(len(runs.bounds) - 1):
@@ -112,6 +120,7 @@ def importance(
             fill_fields(rows, wiring, weights, memory, packs, has_bits, True)
             for pack in range(*packs):
                 x, fields, stream = memory.values[pack], memory.fields[pack], memory.streams[pack]
+                add_fields(memory.by_state, sites, x, fields, pack)
                 if run < n_summed:
                     change = sum_out(
                         sites, runs.others, fields, before, beta, start, weights, x, stream
@@ -119,6 +128,7 @@ def importance(
                     store(log_weights, pack, load(log_weights, pack) + change)
                 else:
                     _move(runs, run, np.int64(DRAW), filled(x, beta), start, weights, memory, pack)
+                renumber(memory.by_state, sites, x, pack)
                 has_bits = repack_bits(rows, memory, pack, packs, has_bits)
 
 
