@@ -516,7 +516,9 @@ class Program:
         every_state: bool = False,
         temperature: float = 1.0,
         data: Any = None,
-        fitted_by: Literal["likelihood", "pseudolikelihood"] | None = None,
+        fitted_by: Literal["likelihood", "pseudolikelihood"] | Mapping[str, Any] | None = None,
+        resamples: int | None = None,
+        rng: Seed = None,
     ) -> Interactions:
         """The strongest pairs and triplets of columns, with the hidden units summed out exactly.
 
@@ -531,7 +533,10 @@ class Program:
         every_state
             List all categories, not only the strongest for a set of columns.
         data, fitted_by
-            The training rows and the objective, for standard errors. See docs/pseudolikelihood.md.
+            For standard errors: the training rows, and the objective or the options of `fit`. See
+            docs/pseudolikelihood.md.
+        resamples
+            Find the errors by this many fits to resampled rows. By default 50, where needed.
 
         Examples
         --------
@@ -541,7 +546,7 @@ class Program:
         [(('a', 'b'), 1.0)]
         """
         refuse_constraints("interactions", self._model)
-        query = self._ask(Question.LOG_Z, "exact", Effort(), temperature, None, None)
+        query = self._ask(Question.LOG_Z, "exact", Effort(), temperature, rng, None)
         return queries.interactions(
             query,
             n,
@@ -550,6 +555,7 @@ class Program:
             flag("every_state", every_state),
             data,
             fitted_by,
+            resamples,
             temperature,
         )
 

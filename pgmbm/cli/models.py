@@ -73,13 +73,20 @@ def interactions(
     temperature: Temperature = 1.0,
     data: Annotated[Path | None, Option(help="The training rows, for standard errors.")] = None,
     fitted_by: Annotated[
-        str | None, Option(help="With --data: likelihood or pseudolikelihood.")
+        str | None, Option(help="With --data: likelihood, pseudolikelihood or {options of fit}.")
+    ] = None,
+    resamples: Annotated[
+        int | None, Option(help="Find the errors by this many fits to resampled rows.")
     ] = None,
 ) -> Answer:
     """The strongest interactions between columns, with those that hidden units induce."""
     program = loaded.program(limits)
     values = Given(given=reference).values(program.model)
-    errors: dict[str, Any] = {"fitted_by": fitted_by}
+    errors: dict[str, Any] = {"fitted_by": fitted_by, "resamples": resamples, "rng": loaded.seed}
+    if fitted_by is not None and fitted_by.lstrip().startswith("{"):
+        from pgmbm.spec.parse import parse_yaml
+
+        errors["fitted_by"] = parse_yaml(fitted_by)
     if data is not None:
         errors["data"] = Scored(str(data)).cells(program.model, ReadOptions(), None)
     found = program.interactions(
@@ -102,6 +109,7 @@ def interactions(
     ]
     content = {
         "interactions": terms,
+        **({"errors_from": found.errors_from} if found.errors_from else {}),
         "labels": list(found.reference),
         "reference": list(found.reference.values()),
         "complete": {str(size): is_complete for size, is_complete in found.complete.items()},

@@ -466,6 +466,8 @@ class Interactions(Sequence[Interaction]):
         {label: value} of the columns outside a term.
     complete
         {order: whether all sets were searched}. If not, a stronger term may exist.
+    errors_from
+        How the terms' standard errors were found, if they have any.
 
     Examples
     --------
@@ -479,6 +481,7 @@ class Interactions(Sequence[Interaction]):
     terms: tuple[Interaction, ...]
     reference: Mapping[Label, Any]
     complete: Mapping[int, bool]
+    errors_from: str | None = None
 
     def of_order(self, order: int) -> list[Interaction]:
         """The terms of this many columns, the strongest first."""
@@ -503,6 +506,7 @@ class Interactions(Sequence[Interaction]):
 
     def __str__(self) -> str:
         lines = [f"reference: {self.reference_line()}"]
+        lines += [f"standard errors from {self.errors_from}"] * bool(self.errors_from)
         for order in self.complete:
             terms = self.of_order(order)
             found = [f"{t.coefficient:+10.4g}{_error(t)}  {', '.join(t.describe())}" for t in terms]
@@ -538,6 +542,21 @@ def interactions(
             terms.append(Interaction(dict(map(named, members)), coefficient))
     values = {units.label(i): _value(model, i, changes.reference[i]) for i in units.observed}
     return Interactions(tuple(terms), values, complete)
+
+
+def as_differences(found: Interactions, units: Units) -> tuple[csr_array, Array]:
+    """(signs, rows): the coefficients are signs @ the log weights of these rows of data."""
+    columns, reference = units.take(units.observed), np.array([*found.reference.values()], float)
+    rows, signs = [np.empty((0, len(columns)))], [np.empty(0)]
+    for term in found:
+        made = np.array(list(itertools.product((False, True), repeat=len(term.changes))))
+        old, new = np.transpose(list(term.changes.values()))
+        rows.append(np.tile(reference, (len(made), 1)))
+        rows[-1][:, list(map(columns.index, term.labels))] = np.where(made, new, old)
+        signs.append((-1.0) ** (~made).sum(axis=1))
+    ends = np.cumsum([len(each) for each in signs])
+    entries = np.concatenate(signs), np.arange(ends[-1]), ends
+    return csr_array(entries, shape=(len(found), ends[-1])), np.vstack(rows)
 
 
 def _value(model: Model, unit: int, value: float) -> Any:

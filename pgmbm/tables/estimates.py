@@ -1,24 +1,17 @@
-"""The mean-field fit and the errors of interactions, for data in a table's own terms."""
+"""The mean-field fit, for data in a table's own terms."""
 
-import itertools
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from pgmbm.infer.interactions import Interactions
 from pgmbm.ir.arguments import share
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model, refuse_constraints, require_model
-from pgmbm.ir.parameters import mean_statistics
 from pgmbm.ir.rows import Rows
 from pgmbm.tables.encoding.rows import unit_rows
 from pgmbm.tables.matrices import values_of
 from pgmbm.train.conditionals import require_complete
 from pgmbm.train.mean_field import mean_field_fit
 from pgmbm.train.preparation import weighted_rows, with_base_rates
-from pgmbm.train.standard_errors import standard_errors
 
 
 def fit_mean_field(
@@ -57,26 +50,10 @@ def fit_mean_field(
     share("pseudocount", pseudocount, or_zero=True)
     if len(model.units.inputs) or model.frozen:
         raise InvalidValueError("the mean-field fit cannot keep inputs or frozen weights")
-    rows, weights = weighted_rows(_rows(model, X), sample_weight)
+    rows, weights = weighted_rows(checked_rows(model, X), sample_weight)
     require_complete(model.units, rows, "the mean-field fit")
     return mean_field_fit(with_base_rates(model, rows, weights), rows[:], weights, pseudocount)
 
 
-def with_errors(found: Interactions, model: Model, data: Any, fitted_by: str) -> Interactions:
-    """`found` holds the values of units. A coefficient is a signed sum of states' energies."""
-    rows = _rows(model, data)
-    require_complete(model.units, rows, "a standard error")
-    contrasts = np.zeros((len(found), model.n_parameters))
-    for contrast, term in zip(contrasts, found.terms, strict=True):
-        made = np.array(list(itertools.product((False, True), repeat=len(term.changes))))
-        states = np.tile(np.array(list(found.reference.values()), float), (len(made), 1))
-        old, new = np.transpose(list(term.changes.values()))
-        states[:, list(map(model.units.index, term.labels))] = np.where(made, new, old)
-        contrast[:] = mean_statistics(model, states, (-1.0) ** made.sum(axis=1))
-    errors = standard_errors(model, rows, contrasts, fitted_by)
-    terms = (replace(t, stderr=e) for t, e in zip(found.terms, errors.tolist(), strict=True))
-    return replace(found, terms=tuple(terms))
-
-
-def _rows(model: Model, data: Any) -> Rows:
+def checked_rows(model: Model, data: Any) -> Rows:
     return streamed_rows(model.units, values_of(unit_rows(model, data)), missing=True)

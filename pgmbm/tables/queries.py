@@ -24,12 +24,13 @@ from pgmbm.passes.registry import run_passes
 from pgmbm.tables.encoding.dates import Dates
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.rows import named_after, unit_rows
-from pgmbm.tables.estimates import with_errors
+from pgmbm.tables.estimates import checked_rows
 from pgmbm.tables.evidence import Given, encode_evidence
 from pgmbm.tables.matrices import Encoded, log_factor_of, values_of
 from pgmbm.train.fit import train
 from pgmbm.train.history import History
 from pgmbm.train.options import Training
+from pgmbm.train.standard_errors import with_errors
 
 
 def log_partition(query: Query, evidence: Any) -> Estimate[float]:
@@ -95,21 +96,22 @@ def interactions(
     reference: Any,
     every_state: bool,
     data: Any,
-    fitted_by: str | None,
+    fitted_by: Any,
+    resamples: int | None,
     temperature: float,
 ) -> strongest.Interactions:
     model = query.model
     given = encode_evidence(model, reference).values
     found = strongest.interactions(query, count, order, given, every_state)
-    if (data is None) != (fitted_by is None):
+    if (data is None) != (fitted_by is None) or (data is None and resamples is not None):
         raise InvalidValueError(
             "standard errors need both the training data and fitted_by (--data and --fitted-by), "
-            "which is 'likelihood' or 'pseudolikelihood'"
+            "which is 'likelihood', 'pseudolikelihood' or the options of the fit"
         )
     if fitted_by is not None:
         if temperature != 1:
             raise InvalidValueError("standard errors are those of the fit, at temperature 1")
-        found = with_errors(found, model, data, fitted_by)
+        found = with_errors(found, query, checked_rows(model, data), fitted_by, resamples)
     if model.encoding is None:
         return found
 
