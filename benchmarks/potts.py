@@ -12,8 +12,10 @@ import resource
 import time
 import warnings
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
+import numba
 import numpy as np
 from scipy.optimize import minimize
 from scipy.stats import spearmanr
@@ -22,7 +24,7 @@ from threadpoolctl import threadpool_limits
 import pgmbm
 from pgmbm import sequences
 from pgmbm.infer.runtime import Runtime
-from pgmbm.ir.parameters import with_parameters
+from pgmbm.ir.parameters import parameters, with_parameters
 from pgmbm.train.objective import Batch, Job
 from pgmbm.train.options import Training
 
@@ -31,6 +33,7 @@ FILES = {
     "PF00595": "PF00595_mgap6.fasta.gz",
     "RF00379": "RF00379.fasta",
 }
+TO_THE_END = {"optimizer": "lbfgs", "epochs": 100, "weight_decay": 0, "tolerance": 1e-4}
 
 
 def folder():
@@ -38,8 +41,39 @@ def folder():
 
 
 def read(name):
-    family = sequences.read_alignment(folder() / FILES[name])
+    family = sequences.read_alignment(folder() / FILES[name]) if name in FILES else planted(name)[0]
     return family, family.weights(threads=1)
+
+
+@cache
+def planted(name):
+    """A protein family with known contacts, named as sequences x sites x seed: 2000x60x0.
+
+    It has one and a half contacts a site. As in a real one, sites differ in how conserved they
+    are, sequences are related by a tree, and they have runs of gaps.
+    """
+    count, n_sites, seed = map(int, name.split("x"))
+    rng = np.random.default_rng(seed)
+    pairs = rng.permutation(np.column_stack(np.triu_indices(n_sites, 5)))[: 3 * n_sites // 2]
+    fields = rng.normal(size=(n_sites, 20)) * rng.uniform(0.5, 3, (n_sites, 1))
+    # Like amino acids, letters interact through a few properties.
+    properties = rng.normal(size=(20, 4))
+    tables = properties @ rng.normal(size=(len(pairs), 4, 4)) @ properties.T
+    tables *= rng.uniform(0.03, 0.2, (len(pairs), 1, 1))
+    ends, tables = np.vstack([pairs, pairs[:, ::-1]]), np.vstack([tables.mT, tables])
+    states = rng.integers(20, size=(count // 64 + 1, n_sites))
+    for sweeps, share in [(30, 1)] + [(1, 0.2)] * 6:
+        states = states if sweeps > 1 else states.repeat(2, axis=0)
+        for site in np.tile(np.arange(n_sites), sweeps):
+            moving, own = np.flatnonzero(rng.random(len(states)) < share), ends[:, 0] == site
+            pulls = tables[np.flatnonzero(own), states[moving[:, None], ends[own, 1]]].sum(axis=1)
+            states[moving, site] = (fields[site] + pulls + rng.gumbel(size=pulls.shape)).argmax(1)
+    states, sites = rng.permutation(states)[:count] + 1, np.arange(n_sites)
+    for first in rng.integers(n_sites, size=n_sites // 15):
+        lengths = rng.integers(1, 10, (count, 1)) * (rng.random((count, 1)) < 0.15)
+        states[(sites >= first) & (sites < first + lengths)] = 0
+    family = sequences.Alignment(("",) * count, states, "-ACDEFGHIKLMNPQRSTVWY")
+    return family, set(map(tuple, (pairs + 1).tolist()))
 
 
 def timed(function, *arguments, **keywords):
@@ -49,8 +83,11 @@ def timed(function, *arguments, **keywords):
 
 def precision(name, contacts):
     """Of the best L pairs at least 5 sites apart, the share within 8 angstroms."""
-    rows = np.loadtxt(folder() / f"{name}_struct.dat")
-    touching = {(int(i), int(j)) for i, j, _, distance in rows if distance < 8}
+    if name in FILES:
+        rows = np.loadtxt(folder() / f"{name}_struct.dat")
+        touching = {(int(i), int(j)) for i, j, _, distance in rows if distance < 8}
+    else:
+        touching = planted(name)[1]
     far = [(i, j) in touching for i, j, _ in contacts if j - i >= 5]
     best = far[: max(j for _, j, _ in contacts)]
     return f"{sum(best)} of {len(best)}"
@@ -160,14 +197,65 @@ def scan(name):
     print(f"{name}: Spearman {rho:.3f} on {len(pairs)} of {len(measured)}; {seconds:.0f} s")
 
 
-def synthetic(shape):
-    """Such as 7500x200. Half of the cells have their site's commonest letter."""
-    rng, size = np.random.default_rng(0), tuple(map(int, shape.split("x")))
-    states = np.where(rng.random(size) < 0.5, rng.integers(21, size=size), 1)
-    family = sequences.Alignment(("",) * size[0], states, "-ACDEFGHIKLMNPQRSTVWY")
-    seconds = timed(sequences.contacts, family, threads=1)[1]
+def synthetic(name):
+    """With the weighting, and without the making of the family."""
+    found, seconds = timed(sequences.contacts, planted(name)[0], threads=1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"{shape}: contacts in {seconds:.0f} s, with a peak of {peak:.1f} GB")
+    print(f"{name}: {precision(name, found)}, in {seconds:.0f} s, with a peak of {peak:.1f} GB")
+
+
+@numba.njit(fastmath=True)
+def plain_sweeps(biases, couplings, states, sweeps):
+    """Gibbs sampling that adds one row of couplings[i, j, state of j] for each other site."""
+    field = np.empty(biases.shape[1], np.float32)
+    for _ in range(sweeps):
+        for i in range(states.shape[1]):
+            for row in states:
+                field[:] = biases[i]
+                for j in range(len(row)):
+                    weights = couplings[i, j, row[j]]
+                    for a in range(len(field)):
+                        field[a] += weights[a]
+                top, mass = field.max(), np.float32(0)
+                for a in range(len(field)):
+                    mass += np.exp(field[a] - top)
+                    field[a] = mass
+                row[i] = min(np.searchsorted(field, np.random.random() * mass), len(field) - 1)  # noqa: NPY002
+
+
+def queries(name, chains=1024, sweeps=100):
+    """A program's own queries, with their set-up, against that loop and against numpy's gather."""
+    family, rng = read(name)[0], np.random.default_rng(0)
+    model = sequences.potts(family).without_encoding()
+    model = with_parameters(model, rng.normal(0, 0.05, model.n_parameters))
+    n_sites, q, program = model.n_units, len(family.letters), pgmbm.compile(model, threads=1)
+    (i, j), tables = np.triu_indices(n_sites, 1), model.table_groups[0].weights
+    biases, couplings = parameters(model)[: n_sites * q], np.zeros((n_sites, n_sites, q, q), "f4")
+    couplings[j, i], couplings[i, j] = tables, tables.mT
+    biases, rows = biases.reshape(n_sites, q), family.states[:chains]
+
+    def plain():
+        plain_sweeps(biases.astype("f4"), couplings, states := rows.copy(), sweeps)
+        return states
+
+    def gathered():
+        singles = biases[np.arange(n_sites), rows].sum(axis=1)
+        return -singles - tables[np.arange(len(i)), rows[:, i], rows[:, j]].sum(axis=1)
+
+    how = {"chains": chains, "burn_in": 0, "thin": sweeps, "initial": rows, "rng": 0}
+    races = {
+        "sweeps": (lambda: program.trace(1, method="gibbs", **how).states[0], plain),
+        "energies": (lambda: model.energy(rows), gathered),
+    }
+    for what, racers in races.items():
+        first, *runs = ([timed(each) for each in racers] for _ in range(4))
+        if what == "sweeps":
+            ours, theirs = (model.energy(states) for states, _ in first)
+            assert abs(ours.mean() - theirs.mean()) < 7 * ours.std() / chains**0.5
+        else:
+            assert np.allclose(first[0][0], first[1][0])
+        ours, theirs = np.median([[seconds for _, seconds in run] for run in runs], axis=0)
+        print(f"{name}: {what} {ours:.3f} s, plain {theirs:.3f} s, {theirs / ours:.1f}x")
 
 
 def covered(method, repeats):
@@ -183,26 +271,51 @@ def covered(method, repeats):
         program = pgmbm.compile(with_parameters(truth, np.zeros(truth.n_parameters)))
         rows = pgmbm.compile(truth).sample(1000, rng=rng)
         with warnings.catch_warnings(action="ignore", category=pgmbm.PgmbmWarning):
-            program.fit(
-                rows, method=method, optimizer="lbfgs", epochs=100, weight_decay=0, tolerance=1e-4
-            )
+            program.fit(rows, **TO_THE_END, method=method)
         for term in program.interactions(24, data=rows, fitted_by=fitted_by, **every):
             hits.append(abs(term.coefficient - right[str(term.changes)]) < 1.645 * term.stderr)
     return np.mean(hits)
 
 
+def fits_with_hidden(resamples):
+    """The fitted and true terms by pair, for five bits that one hidden bit joins.
+
+    Each entry of `resamples` has 1,000 rows of its own, and is None where no errors are wanted.
+    """
+    rng, columns = np.random.default_rng(0), list("abcde")
+    terms = {(each, "h"): 2.0 for each in columns} | dict.fromkeys(columns, -1.0) | {"h": -5.0}
+    truth = pgmbm.Model.from_terms(terms, units={"h": pgmbm.Unit(role="hidden")})
+    every = {"order": 2, "reference": dict.fromkeys(columns, 0)}
+    right = {t.labels: t for t in pgmbm.compile(truth).interactions(**every)}
+    for count in resamples:
+        program, rows = pgmbm.compile(truth), pgmbm.compile(truth).sample(1000, rng=rng)
+        program.fit(rows, **TO_THE_END, method="exact")
+        how = {"data": rows, "fitted_by": "likelihood", "resamples": count, "rng": rng}
+        yield {t.labels: t for t in program.interactions(**(how if count else {}), **every)}, right
+
+
+def covered_with_hidden(repeats):
+    """As `covered`, by the default 50 fits to resampled rows."""
+    hits = [
+        abs(term.coefficient - right[pair].coefficient) < 1.645 * term.stderr
+        for found, right in fits_with_hidden([50] * repeats)
+        for pair, term in found.items()
+    ]
+    return np.mean(hits)
+
+
 def coverage(method):
-    print(f"{method}: 90% intervals hold the truth {covered(method, 100):.1%} of the time")
+    share = covered_with_hidden(40) if method == "hidden" else covered(method, 100)
+    print(f"{method}: 90% intervals hold the truth {share:.1%} of the time")
 
 
 if __name__ == "__main__":
-    jobs = {f.__name__: f for f in (contacts, plain, iteration, generate, sparse, scan, synthetic)}
-    jobs["coverage"] = coverage
+    every = contacts, plain, iteration, generate, sparse, scan, synthetic, queries, coverage
+    jobs = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
-    parser.add_argument(
-        "names", nargs="+", help=f"{', '.join(FILES)}; a shape for synthetic; a method for coverage"
-    )
+    names = f"{', '.join(FILES)}, or sequences x sites x seed; for coverage, a method or hidden"
+    parser.add_argument("names", nargs="+", help=names)
     arguments = parser.parse_args()
     with threadpool_limits(1):
         for name in arguments.names:

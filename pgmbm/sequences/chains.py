@@ -1,16 +1,18 @@
-"""Drawing and scoring sequences, by chains that gather by state."""
+"""Drawing and scoring sequences."""
 
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
 
-from pgmbm.backends.by_state.panels import Panels, Weights
+from pgmbm.infer.ais import start_at
 from pgmbm.infer.estimate import Estimate
-from pgmbm.ir.arguments import Array, Seed, generator, positive, whole
+from pgmbm.infer.query import NO_UNITS, Query, tempered
+from pgmbm.infer.runtime import Runtime
+from pgmbm.infer.sampler import Sampler
+from pgmbm.ir.arguments import Array, Seed, generator, whole
 from pgmbm.ir.errors import InvalidValueError, warn
 from pgmbm.ir.model import Model
-from pgmbm.ir.parameters import parameters
+from pgmbm.program import compile
 from pgmbm.sequences.alignment import ALPHABETS, Alignment, read_alignment
 from pgmbm.sequences.family import require_family
 
@@ -58,18 +60,21 @@ def sample(
     >>> sequences.sample(sequences.potts(["ACGU"]), 3, rng=0)
     <Alignment: 3 sequences, 4 sites>
     """
-    from pgmbm.backends.by_state.kernels import sweep
-
-    letters, rng = ALPHABETS[require_family("sample", model)], generator(rng)
-    vector = parameters(model) / positive("temperature", temperature)
-    weights = Panels(model, "sample").spread(vector)
-    states = np.zeros((whole("n", n), model.n_units), np.uint8)
-    sweep(Weights(_independent(model, weights), weights.couplings), states, rng, threads, beta=0)
-    for number in range(whole("burn_in", burn_in)):
-        if number == burn_in // 2:
-            halfway = _scores(weights, states)
-        sweep(weights, states, rng, threads)
-    drift = _scores(weights, states) - halfway
+    letters = ALPHABETS[require_family("sample", model)]
+    n, burn_in = whole("n", n), whole("burn_in", burn_in)
+    if any(group.weights.min() == -np.inf for group in model.table_groups):
+        raise InvalidValueError("this model has hard constraints; draw from it by Program.sample")
+    query = Query(tempered(model, temperature), Runtime(threads=threads), generator(rng))
+    sampler = Sampler(query, NO_UNITS, n, burn_in)
+    start = start_at(model.units, model.notes.base_rates)
+    states, drift = np.empty((n, len(model.units.observed)), np.uint8), np.zeros(n)
+    for some in sampler.row_groups(n, 1):
+        count = len(states[some])
+        chains = sampler.chains_from(start, np.empty((1, 0)), count)
+        for sweeps in burn_in // 2, burn_in - burn_in // 2:
+            sampler.sweep(chains, count, sampler.weights, np.ones(sweeps))
+            drift[some] = sampler.kernels.score(chains, sampler.weights) - drift[some]
+        states[some] = sampler.states(chains)[:, model.units.observed]
     if n >= 30 and abs(drift.mean()) > _MOST_DRIFT * drift.std() / np.sqrt(n):
         warn(
             f"the chains have not settled: their mean energy moved by {-drift.mean():+.2g} in the "
@@ -82,22 +87,22 @@ def score(
     model: Model,
     alignment: Any,
     *,
-    chains: int = 256,
-    sweeps: int = 2000,
+    chains: int | None = None,
+    sweeps: int | None = None,
     rng: Seed = None,
     threads: int | None = None,
 ) -> Estimate[Array]:
     """The log-probability of each aligned sequence.
 
     Differences between sequences are exact. The error is that of log Z, which they all share. It is
-    found by annealed importance sampling from independent sites.
+    found as `Program.log_prob` finds it: exactly for a few sites, and otherwise by annealing.
 
     Parameters
     ----------
     model : Model
         Of an alignment.
     alignment : Alignment, or what `read_alignment` takes
-    chains, sweeps : int
+    chains, sweeps : int, optional
         The effort for log Z.
     rng : int or numpy.random.Generator, optional
     threads : int, optional
@@ -111,33 +116,12 @@ def score(
     Examples
     --------
     >>> from pgmbm import sequences
-    >>> sequences.score(sequences.potts(["AC"]), ["GU"], sweeps=10, rng=0).value.round(2)
+    >>> sequences.score(sequences.potts(["AC"]), ["GU"]).value.round(2)
     array([-3.22])
     """
-    from pgmbm.backends.by_state.kernels import sweep
-
-    alignment, rng = aligned_for(model, alignment, "score"), generator(rng)
-    weights = Panels(model, "score").spread(parameters(model))
-    start, states = (
-        _independent(model, weights),
-        np.zeros((whole("chains", chains, 2), model.n_units), np.uint8),
-    )
-    rest = Weights(weights.biases - start, weights.couplings)
-    log_weights = np.full(chains, logsumexp(start.astype(float), axis=1).sum() + model.offset)
-    for beta in (np.arange(whole("sweeps", sweeps)) / sweeps).tolist():
-        sweep(Weights(start + beta * rest.biases, weights.couplings), states, rng, threads, beta)
-        log_weights += _scores(rest, states) / sweeps
-    log_z = logsumexp(log_weights, b=1 / chains)
-    error = np.exp(log_weights - log_z).std(ddof=1) / np.sqrt(chains)
-    doubts = [
-        f"the annealing's log weights spread by {log_weights.std():.2g}, so log Z may be too low "
-        f"and the scores too high; raise sweeps"
-    ] * bool(log_weights.std() > 1)
-    values = _scores(weights, alignment.states) + model.offset - log_z
-    errors = np.full(len(values), error)
-    return Estimate(
-        values, errors, False, "ais", {"log_z_stderr": float(error)}, tuple(doubts), log_weights
-    ).announced()
+    states = aligned_for(model, alignment, "score").states
+    program = compile(model.without_encoding(), threads=threads)
+    return program.log_prob(states, chains=chains, sweeps=sweeps, rng=rng)
 
 
 def aligned_for(model: Model, source: Any, function: str) -> Alignment:
@@ -147,19 +131,3 @@ def aligned_for(model: Model, source: Any, function: str) -> Alignment:
             f"the sequences have {found} sites and the model {wanted}; align them to its family"
         )
     return alignment
-
-
-def _independent(model: Model, weights: Weights) -> Array:
-    """Biases for the frequencies in the training data; for an untrained model, its own."""
-    biases, rates = weights.biases.copy(), model.notes.base_rates
-    if rates is not None:
-        frequencies = rates[:, 0].reshape(model.n_units, -1)
-        biases[:, : frequencies.shape[1]] = np.log(frequencies + 1e-4)
-    return biases
-
-
-def _scores(weights: Weights, states: Array) -> Array:
-    from pgmbm.backends.by_state.kernels import coupling_scores
-
-    picked = weights.biases[np.arange(states.shape[1]), states]
-    return picked.sum(axis=1, dtype=float) + coupling_scores(weights.couplings, states)

@@ -1,12 +1,13 @@
-"""The Potts model of an alignment, and the recipes that train it."""
+"""The Potts model of an alignment, and the recipe that trains it."""
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pgmbm.ir.arguments import Array, Seed, generator, positive, share, whole
+from pgmbm.ir.arguments import Array, Seed, as_path, generator, positive, share, whole
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, Notes, refuse_constraints, require_model
@@ -16,11 +17,11 @@ from pgmbm.program import compile
 from pgmbm.sequences.alignment import ALPHABETS, Alignment, read_alignment
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.table import Encoding
+from pgmbm.train.checkpoints import Checkpoint, model_digest
 from pgmbm.train.preparation import weighted_rows
 
 #: plmc's penalties on squares, beside a sum over sequences; a coupling's is for each other site.
 _ON_FIELDS, _ON_COUPLINGS = 0.01, 0.2
-_REGRESSION_STEPS, _MOST_ROWS = 50, 8192
 _SWEEPS, _SHARE_AFTER_CUT = 4, 3 / 8
 _DRAWS_FOR_PRUNING = 4000
 
@@ -48,6 +49,13 @@ def require_family(function: str, model: Model) -> str:
     return alphabet
 
 
+def require_pairs(n_sites: int) -> int:
+    """Their number."""
+    if n_sites < 2:
+        raise InvalidValueError("the alignment has one site, and a Potts model needs two or more")
+    return n_sites * (n_sites - 1) // 2
+
+
 def potts(alignment: Any) -> Model:
     """An untrained model: a categorical unit for each site, and a table for each pair of them.
 
@@ -68,9 +76,7 @@ def potts(alignment: Any) -> Model:
     """
     alignment = read_alignment(alignment)
     n_sites, q = alignment.states.shape[1], len(alignment.letters)
-    if n_sites < 2:
-        raise InvalidValueError("the alignment has one site, and a Potts model needs two or more")
-    n_pairs = n_sites * (n_sites - 1) // 2
+    n_pairs = require_pairs(n_sites)
     check_budget(f"{n_sites:,} sites", n_pairs * q * q, 0, "cut the alignment into domains")
     names = site_names(n_sites)
     codecs = tuple(Labels(name, "categorical", tuple(alignment.letters)) for name in names)
@@ -96,6 +102,8 @@ def fit(
     density: float = 1.0,
     steps: int = 400,
     seconds: float | None = None,
+    checkpoint: Any = None,
+    resume: bool = False,
     rng: Seed = None,
     threads: int | None = None,
     progress: bool | None = None,
@@ -114,6 +122,10 @@ def fit(
         Of the first training. Each cut adds three eighths as many.
     seconds : float, optional
         Cut the training short, so that it takes about this long at most.
+    checkpoint : path, optional
+        Keep the run in this file, and the training after each cut in one beside it.
+    resume : bool
+        Go on from those files.
     rng : int or numpy.random.Generator, optional
     threads : int, optional
         By default, all cores.
@@ -132,57 +144,53 @@ def fit(
     """
     from pgmbm.sequences.chains import sample
 
-    alignment, rng = read_alignment(alignment), generator(rng)
+    alignment = read_alignment(alignment)
     n_cuts = int(np.ceil(-np.log2(share("density", density))))
     model, weights = potts(alignment), weights_for(alignment, weights, threads)
     sizes = model.n_weights * np.geomspace(1, density, n_cuts + 1)
     lengths = [whole("steps", steps)] + [math.ceil(_SHARE_AFTER_CUT * steps)] * n_cuts
+    rngs = generator(rng).spawn(len(sizes))
     for cut, (size, length) in enumerate(zip(sizes, lengths, strict=True)):
         if cut:
-            drawn = sample(model, _DRAWS_FOR_PRUNING, rng=rng, threads=threads).states
+            # Not the run's generator: the same model gives the same cut when the run is resumed.
+            drawn = sample(model, _DRAWS_FOR_PRUNING, rng=cut, threads=threads).states
             model = PruneByEffect(n_weights=round(size)).apply(model, data=drawn)
         how = {"method": "pairwise_pcd", "epochs": length, "k": _SWEEPS, "data_biases": not cut}
         if seconds is not None:
             how["seconds"] = positive("seconds", seconds) * length / sum(lengths)
-        how |= {"rng": rng, "progress": progress, "momentum": 0.5}
-        model = _trained(model, alignment, weights, threads, 1, 0.02, how)
+        how |= {"rng": rngs[cut], "progress": progress, "momentum": 0.5}
+        how |= {"checkpoint": checkpoint, "resume": resume}
+        if cut and checkpoint is not None:
+            path = _beside(checkpoint, cut, model)
+            how |= {"checkpoint": path, "resume": resume and path.exists()}
+        model = trained(model, alignment.states, weights, threads, 0.02, how)
     return model
 
 
-def regress(
-    alignment: Alignment, weights: Array, threads: int | None, progress: bool | None
-) -> Model:
-    """By pseudolikelihood. The seed only deals the rows of a deep alignment into batches."""
-    n_rows = np.count_nonzero(weights)
-    n_batches = -(-n_rows // _MOST_ROWS)
-    how = {"method": "pseudolikelihood", "batch_size": -(-n_rows // n_batches), "rng": 0}
-    how |= {"epochs": -(-_REGRESSION_STEPS // n_batches), "data_biases": True, "momentum": 0.7}
-    return _trained(
-        potts(alignment), alignment, weights, threads, 2, 0.05, how | {"progress": progress}
-    )
+def _beside(checkpoint: Any, cut: int, pruned: Model) -> Path:
+    """Named after the model that it starts from, so that another run's is never taken for it."""
+    first = checkpoint.path if isinstance(checkpoint, Checkpoint) else as_path(checkpoint)
+    return first.with_stem(f"{first.stem}.cut{cut}-{model_digest(pruned)[-8:]}")
 
 
-def _trained(
+def trained(
     model: Model,
-    alignment: Alignment,
+    states: Array,
     weights: Array,
     threads: int | None,
-    uses: int,
     rate: float,
     how: dict[str, Any],
 ) -> Model:
-    """A coupling has two `uses` in the pseudolikelihood and one in the likelihood.
-
-    The penalty grows with them, so that both have the same prior.
-    """
+    """By centred Adam. The model has a table for each of its visible units and each other site."""
+    n_sites = len(model.units.inputs) or model.n_units
     program = compile(model.without_encoding(), threads=threads)
     program.fit(
-        alignment.states,
+        states,
         sample_weight=weights,
         optimizer="adam",
         center=True,
         learning_rate={"start": rate, "end": 0},
-        weight_decay=uses * _ON_COUPLINGS * (model.n_units - 1) / weights.sum(),
+        weight_decay=_ON_COUPLINGS * (n_sites - 1) / weights.sum(),
         bias_decay=2 * _ON_FIELDS / weights.sum(),
         **how,
     )

@@ -1,14 +1,17 @@
-"""Boltzmann learning of a dense pairwise model, with persistent chains that gather by state."""
+"""Boltzmann learning of a model without hidden units, whose data need be counted only once."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from pgmbm.backends import COMPILED
-from pgmbm.backends.by_state.panels import Panels
+from pgmbm import backends
+from pgmbm.backends import snapshots
+from pgmbm.backends.arrays import HOST
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.lower.layout import lay_out
+from pgmbm.lower.plan import lower
 from pgmbm.train.conditionals import require_complete
 from pgmbm.train.objective import Batch, Gradient, Job, Objective, Schedule
 
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     from pgmbm.train.options import Training
 
 _NAME = "method 'pairwise_pcd'"
+_NONE = np.empty(0)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -25,7 +29,7 @@ class PairwisePCD(Objective):
     k: Schedule = 1
     chains: int = 1000
 
-    #: Checks run on the general kernels, where they would cost more than all the training.
+    #: A check would cost more than many steps.
     is_watched: ClassVar = False
     centres_tables: ClassVar = True
     default_batch_size: ClassVar = "all"
@@ -38,37 +42,36 @@ class PairwisePCD(Objective):
 
     def start(self, job: Job) -> None:
         super().start(job)
-        if job.runtime.backend not in ("auto", COMPILED):
-            raise InvalidValueError(f"{_NAME} runs only on the backend {COMPILED}; use 'pcd'")
-        self._panels, self.backend = Panels(job.model, _NAME), COMPILED
+        if backends.arrays_of(job.runtime.backend) is not HOST or len(job.model.units.inputs):
+            raise InvalidValueError(f"{_NAME} takes neither a card nor input units; use 'cd'")
         require_complete(job.model.units, job.rows, _NAME)
-        self._states: Array | None = None
+        plan = lower(job.model, layout=lay_out(job.model, trainable=True))
+        # Counting costs about as much as a sweep.
+        sweeps = (1 + job.options.curves().k(1, 0.5)) * job.n_steps
+        self._kernels = kernels = job.runtime.kernels(plan, self.chains, sweeps)
+        self.backend, self._free = kernels.name, kernels.chains(self.chains, job.rng)
+        self._counted = kernels.chains(self.chains, job.rng, like=self._free)
+        self._write(self._free, job.rng.integers(len(job.rows), size=self.chains))
         self._clamped: Array | None = None
 
-    def gradient(self, parameters: Array, batch: Batch, k: int) -> Gradient:
-        from pgmbm.backends.by_state.kernels import count, sweep
+    def _write(self, chains: object, indices: Array) -> None:
+        units, rows = np.arange(self.job.model.n_units), self.job.rows[indices]
+        self._kernels.write(chains, units, rows, np.arange(len(rows)))
 
-        job, panels = self.job, self._panels
-        if self._clamped is None or job.batch_size < len(job.rows):
-            rows = job.model.units.state_numbers(job.rows[batch.indices]).astype(
-                np.uint8, order="C"
-            )
-            self._clamped = panels.collect(count(panels.zeros(), rows, batch.weights))
-        if self._states is None:  # not from rows of the data, which a checkpoint would then hold
-            self._states = np.zeros((self.chains, job.model.n_units), np.uint8)
-        weights = panels.spread(parameters)
-        for _ in range(k):
-            sweep(weights, self._states, job.rng, job.runtime.threads)
+    def gradient(self, parameters: Array, batch: Batch, k: int) -> Gradient:
+        kernels, counted, free = self._kernels, self._counted, self._free
+        if self._clamped is None or self.job.batch_size < len(self.job.rows):
+            self._clamped = np.zeros(len(parameters), np.float32)
+            for first in range(0, len(batch.indices), self.chains):
+                some = slice(first, first + self.chains)
+                self._write(counted, batch.indices[some])
+                self._clamped += kernels.contrast(counted, batch.weights[some], free, _NONE)
+        kernels.sweep(free, kernels.narrowed(parameters), np.ones(k))
         shares = np.full(self.chains, batch.weights.sum() / self.chains)
-        return Gradient(self._clamped - panels.collect(count(panels.zeros(), self._states, shares)))
+        return Gradient(self._clamped + kernels.contrast(counted, _NONE, free, shares))
 
     def state(self) -> dict[str, Array]:
-        return {} if self._states is None else {"states": self._states.copy()}
+        return snapshots.snapshot(self._kernels, self._free, with_values=True)
 
     def restore(self, state: dict[str, Array]) -> None:
-        if "states" in state:
-            states, units = np.array(state["states"], np.uint8, order="C"), self.job.model.units
-            # The kernels index by these without looking.
-            if states.shape != (self.chains, len(units)) or (states >= units.n_states).any():
-                raise InvalidValueError("the stored chains do not suit the model")
-            self._states = states
+        snapshots.restore(self._kernels, self._free, state)

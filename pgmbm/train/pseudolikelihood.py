@@ -69,9 +69,10 @@ class Pseudolikelihood(Objective):
         else:
             from pgmbm.backends.by_state.kernels import pseudolikelihood
 
-            states = model.units.state_numbers(rows).astype(np.uint8)
+            panels, states = self._panels, np.maximum(rows, 0).astype(np.uint8)
+            sides = states[:, panels.targets], states[:, panels.sources]
             value, slopes = pseudolikelihood(
-                self._panels.spread(parameters), states, batch.weights, self.job.runtime.threads
+                panels.spread(parameters), *sides, batch.weights, self.job.runtime.threads
             )
             vector = self._panels.collect(slopes)
         if self._sparsity is not None:
@@ -88,5 +89,5 @@ def _suits_panels(job: Job) -> bool:
     if backend == REFERENCE or obstacle(model):
         return False
     work = sum(map(len, model.factor_groups)) * job.batch_size * job.n_steps
-    is_dense = np.prod(shape_of(model.units), dtype=float) <= _MOST_WASTE * model.n_parameters
+    is_dense = np.prod(shape_of(model), dtype=float) <= _MOST_WASTE * model.n_parameters
     return bool(is_dense) and (backend != "auto" or work > _WORTH_COMPILING)

@@ -84,7 +84,14 @@ MIXED = Model.from_terms(
 WIDE = pytest.param(potts([21, 5, 21], 0), marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("model", [MIXED, potts([3, 5, 2, 4, 3], 0), WIDE])
+GIVEN = Model.from_terms(
+    {("x", "s"): 0.5, "x": 1.0, ("x", State("y", 1)): 2.0, ("s", State("y", 2)): -0.4},
+    units={"x": Unit("spin", "input"), "s": Unit("spin"), "y": Unit("categorical", "input", 3)},
+    tables={("x", "b"): np.eye(2), ("y", "b"): [[0, 1], [2, 0], [-1, 0]], "y": [0, 1, 2]},
+)
+
+
+@pytest.mark.parametrize("model", [MIXED, GIVEN, potts([3, 5, 2, 4, 3], 0), WIDE])
 def test_gathering_by_state_agrees_with_the_plain_path(model, monkeypatch):
     monkeypatch.setattr("pgmbm.backends.by_state.kernels._WORTH_A_THREAD", 1)
     rows = random_states(model, rng := np.random.default_rng(0), 2500)
@@ -96,8 +103,8 @@ def test_gathering_by_state_agrees_with_the_plain_path(model, monkeypatch):
 
 
 @pytest.mark.parametrize("model", [MIXED, potts([3, 5, 2, 4, 3], 0), WIDE])
-def test_chains_that_gather_by_state_give_the_exact_gradient(model, monkeypatch):
-    monkeypatch.setattr("pgmbm.backends.by_state.kernels._WORTH_A_THREAD", 1)
+def test_pairwise_pcd_gives_the_exact_gradient(model, monkeypatch):
+    monkeypatch.setattr("pgmbm.lower.bonds._MIN_WEIGHTS", 1)
     rows, weights = random_states(model, np.random.default_rng(0)), np.full(8, 1 / 8)
     expected = mean_statistics(model, rows) - reference.enumerate_states(model).moments()
     method = {"pairwise_pcd": {"chains": 20_000}}
@@ -181,6 +188,43 @@ def test_the_error_of_a_log_odds_ratio_is_woolf_s(fitted_by, tmp_path):
     assert "+/- 0.46" in CliRunner().invoke(app, words).stdout
 
 
+TABLE = np.repeat([[0, 0], [0, 1], [1, 0], [1, 1]], [30, 10, 20, 40], axis=0)
+FITTED = Model.from_terms({}, tables={("a", "b"): np.log([[30, 10], [20, 40]])})
+
+
+def test_too_many_weights_for_a_matrix_are_resampled_to_the_same_error(monkeypatch):
+    monkeypatch.setattr("pgmbm.train.standard_errors._MOST_PARAMETERS", 3)
+    found = pgmbm.compile(FITTED).interactions(data=TABLE, fitted_by="pseudolikelihood", rng=0)
+    assert found[0].stderr == pytest.approx(0.456, rel=0.3)
+    assert "errors from 50 fits to resampled rows" in str(found)
+
+
+def test_resampling_repeats_the_fit_that_it_is_told_of(tmp_path):
+    FITTED.save(tmp_path / "model.npz")
+    np.savetxt(tmp_path / "rows.csv", TABLE, "%d", ",", header="a,b", comments="")
+    words = f"interactions {tmp_path}/model.npz --data {tmp_path}/rows.csv --resamples 6 --json"
+    penalised = "'{method: pseudolikelihood, optimizer: lbfgs, epochs: 20, weight_decay: 5}'"
+    found = json.loads(CliRunner().invoke(app, f"{words} --seed 0 --fitted-by {penalised}").stdout)
+    assert found["errors_from"] == "6 fits to resampled rows"
+    assert 0 < found["interactions"][0]["stderr"] < 0.1
+    assert "'epoch'" in CliRunner().invoke(app, f"{words} --fitted-by '{{epoch: 1}}'").stderr
+
+
+def test_refits_that_stop_short_are_told_of():
+    short = {"method": "pseudolikelihood", "epochs": 1, "tolerance": 1e-9}
+    with pytest.warns(pgmbm.PgmbmWarning, match="2 of 2 fits .* did not converge"):
+        pgmbm.compile(FITTED).interactions(data=TABLE, fitted_by=short, resamples=2, rng=0)
+
+
+@pytest.mark.slow
+def test_resampled_errors_are_the_spread_of_fits_to_fresh_rows_behind_a_hidden_unit():
+    from benchmarks.potts import fits_with_hidden
+
+    *fits, last = (found for found, _ in fits_with_hidden([None] * 60 + [60]))
+    spread = np.std([[each[pair].coefficient for pair in last] for each in fits], axis=0, ddof=1)
+    assert np.mean([term.stderr for term in last.values()]) == pytest.approx(spread.mean(), rel=0.3)
+
+
 def test_what_the_rows_do_not_determine_has_an_infinite_error():
     program = pgmbm.compile(Model.from_terms({"a": 0, "b": 0, ("a", "b"): 1.0}))
     (term,) = program.interactions(data=[[0, 0], [0, 1], [1, 1]], fitted_by="likelihood")
@@ -202,7 +246,7 @@ def test_ninety_percent_intervals_cover_the_truth(method):
         (MIXED, [[1, 0, 1, np.nan]], {}, "'b' has a missing value"),
         (MIXED, [[1, 0, 1, 0.5]], {}, "'b' has 0.5"),
         (MIXED, [[1, 0, 1, 0]], {"method": {"pseudolikelihood": {"l1": 1}}}, "need optimizer="),
-        (Model.from_terms({(0, 1, 2): 1}), [[0, 1, 1]], {"method": "pairwise_pcd"}, "than two"),
+        (GIVEN, [[1, 1, 0, 0]], {"method": "pairwise_pcd"}, "nor input units"),
     ],
 )
 def test_what_cannot_be_trained_is_refused(model, rows, how, message):

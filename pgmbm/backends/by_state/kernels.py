@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from pgmbm.backends.by_state.panels import ABSENT, Weights
+from pgmbm.backends.by_state.panels import Weights
 from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.lanes import (
     aligned_zeros,
@@ -23,13 +23,14 @@ from pgmbm.backends.numba.lanes import (
     packed,
     store,
     total,
-    where,
 )
 from pgmbm.backends.numba.maths import exp
 from pgmbm.ir.arguments import Array
 
 #: The residuals of this many rows fit the L2 cache beside a panel.
 _ROWS = 2048
+#: So many rows tell a unit's commonest state well enough.
+_SAMPLE = 256
 #: Starting a thread takes as long as about this many additions of rows.
 _WORTH_A_THREAD = 2e5
 
@@ -81,19 +82,22 @@ def _largest(_: Any, value: Any) -> Any:
 
 
 def pseudolikelihood(
-    weights: Weights, states: Array, sample_weights: Array, threads: int | None
+    weights: Weights, targets: Array, states: Array, sample_weights: Array, threads: int | None
 ) -> tuple[float, Weights]:
-    """The sum over rows and units of share * log p(unit | the rest), and its gradient.
+    """The sum over rows and `targets` of share * log p(target | the rest), and its gradient.
+
+    `states` are those of the sources.
 
     The gradient takes the place of `weights`. Only the cells that differ from their unit's
     commonest state cost anything: fields and counts are found as differences from that row.
     """
-    n_units, _, q, width = weights.couplings.shape
-    columns = np.ascontiguousarray(states.T)
-    usual = np.array([np.bincount(column[:_ROWS]).argmax() for column in columns])
+    n_targets, n_units, q, width = weights.couplings.shape
+    columns, states = np.ascontiguousarray(targets.T), np.ascontiguousarray(states)
+    counts = np.bincount((states[:_SAMPLE] + q * np.arange(n_units)).ravel(), minlength=n_units * q)
+    usual = counts.reshape(n_units, q).argmax(axis=1)
     lists = _unusual_cells(states, usual, q)
     data = columns, usual + q * np.arange(n_units), sample_weights.astype(np.float32)
-    sums, vectors = np.zeros(n_units), _as_vectors(weights)
+    sums, vectors = np.zeros(n_targets), _as_vectors(weights)
 
     def work(first: int, stop: int) -> None:
         panel, cells = (aligned_zeros((n, width), np.float32) for n in (n_units * q, _ROWS))
@@ -102,9 +106,8 @@ def pseudolikelihood(
         for i in range(first, stop):
             _regress(i, *vectors, *data, *lists, *scratch)
             sums[i] = (sample_weights * (seen - np.log(norms))).sum()
-            weights.couplings[i, i] = 0
 
-    _in_threads(work, n_units, states.size * n_units, threads)
+    _in_threads(work, n_targets, states.size * n_targets, threads)
     return float(sums.sum()), weights
 
 
@@ -193,89 +196,6 @@ def _regress(
         for at in range(j * q, j * q + q):
             rest -= load(panel, at)
         store(panel, usual[j], rest)
-
-
-def sweep(
-    weights: Weights, states: Array, rng: np.random.Generator, threads: int | None, beta: float = 1
-) -> None:
-    """In place, one Gibbs sweep of each row, with the couplings multiplied by `beta`."""
-    n_units, _, q, width = weights.couplings.shape
-    # Above 0, so that a state without probability is never drawn.
-    chances = 1 - rng.random((n_units, len(states)), np.float32)
-    sizes = (weights.biases > ABSENT / 2).sum(axis=1)
-
-    def work(first: int, stop: int) -> None:
-        cells = aligned_zeros((stop - first, width), np.float32)
-        rows = states[first:stop], np.ascontiguousarray(chances[:, first:stop])
-        _sweep(*_as_vectors(weights), *rows, np.float32(beta), q, sizes, _vectors(cells))
-
-    _in_threads(work, len(states), states.size * n_units, threads)
-
-
-@kernel(allocates=False)
-def _sweep(
-    biases: Any, panels: Any, states: Any, chances: Any, beta: Any, q: int, sizes: Any, odds: Any
-) -> None:
-    n_rows, n_units = states.shape
-    for i in range(n_units):
-        panel = panels[i]
-        for n in range(n_rows):
-            even = odd = filled(biases, 0)
-            row = states[n]
-            for pair in range(n_units // 2):
-                j = np.uint64(2 * pair)
-                even += load(panel, 2 * pair * q + row[j])
-                odd += load(panel, 2 * pair * q + q + row[j + np.uint64(1)])
-            if n_units % 2:
-                even += load(panel, (n_units - 1) * q + row[n_units - 1])
-            field = load(biases, i) + (even + odd) * beta
-            store(odds, n, field - _largest(field))
-        for n in range(n_rows):
-            sums = _running_sums(exp(load(odds, n)))
-            passed = total(where(sums < chances[i, n] * _largest(sums), 1, 0))
-            states[n, i] = min(int(passed), sizes[i] - 1)
-
-
-@intrinsic
-def _running_sums(_: Any, value: Any) -> Any:
-    """Each lane with all those before it."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector, width = values[0], value.width
-        for shift in (2**power for power in range(width.bit_length() - 1)):
-            picks = ir.VectorType(ir.IntType(32), width)([width] * shift + [*range(width - shift)])
-            vector = builder.fadd(vector, builder.shuffle_vector(vector, vector.type(None), picks))
-        return vector
-
-    return value(value), emit
-
-
-def count(counts: Weights, states: Array, sample_weights: Array) -> Weights:
-    """Add each row's share to the entries that it picks, and for each pair in one order only."""
-    _count(*counts, states, sample_weights.astype(np.float32))
-    return counts
-
-
-@kernel(allocates=False)
-def _count(singles: Any, pairs: Any, states: Any, sample_weights: Any) -> None:
-    for i in range(states.shape[1]):
-        for n in range(len(states)):
-            singles[i, states[n, i]] += sample_weights[n]
-            for j in range(i):
-                pairs[i, j, states[n, j], states[n, i]] += sample_weights[n]
-
-
-@kernel()
-def coupling_scores(couplings: Any, states: Any) -> Any:
-    """What the couplings add to each row's -E."""
-    found = np.zeros(len(states))
-    for i in range(states.shape[1]):
-        for n in range(len(states)):
-            some = 0.0
-            for j in range(i):
-                some += couplings[i, j, states[n, j], states[n, i]]
-            found[n] += some
-    return found
 
 
 def neighbours(states: Array, least: int, threads: int | None) -> Array:
