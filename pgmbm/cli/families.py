@@ -1,6 +1,5 @@
 """Commands on alignments: contacts and mutations, and what fit, sample and score do with one."""
 
-import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,13 +9,11 @@ from typer import Argument, Option
 
 from pgmbm.cli.command import Answer, command, described, table, tell, with_error
 from pgmbm.cli.options import Given, Inference, Loaded, Machine
-from pgmbm.ir.errors import FileError, InvalidValueError, warn
+from pgmbm.ir.errors import InvalidValueError, warn
 
 if TYPE_CHECKING:
     from pgmbm.ir.model import Model
 
-_FILES = ("model.npz", "report.html", "metrics.json")
-_DRAWS = 5000
 #: Of `--seconds`, the share that is left for sampling and the report.
 _CHECKING_SHARE = 0.3
 
@@ -112,64 +109,30 @@ def fit_family(
     machine: Machine,
     seconds: float | None,
     density: float | None,
+    resume: bool,
     overwrite: bool,
     unused: Mapping[str, Any],
 ) -> Answer:
-    from pgmbm import sequences
-    from pgmbm.io.files import check_folder, write_lines
-    from pgmbm.ir.arguments import generator
-    from pgmbm.report.page import write_family_report
+    from pgmbm.ir.arguments import share
+    from pgmbm.spec.families import DRAWS, read_family, run_family
+    from pgmbm.spec.outputs import RunFolder
+    from pgmbm.spec.planning import family_spec
 
     _refuse({**unused, "backend": _other_backend(machine)}, "on an alignment")
-    check_folder(folder, _FILES, [path])
-    if (folder / "spec.yaml").exists():
-        raise FileError(
-            f"{folder} holds a spec, which would not describe this model; name another --out"
-        )
-    if not overwrite and any((folder / name).exists() for name in _FILES):
-        raise FileError(f"{folder} holds earlier results; name another --out, or add --overwrite")
-    family = sequences.read_alignment(path)
-    weights = family.weights(threads=machine.threads)
-    n_sites = family.states.shape[1]
-    tell(
-        f"{len(family):,} sequences, which count as {weights.sum():,.0f}; "
-        f"{n_sites:,} sites of {family.letters}"
-    )
-    how: dict[str, Any] = {"rng": generator(machine.seed), "threads": machine.threads}
-    limit = seconds and (1 - _CHECKING_SHARE) * seconds
-    density = 1.0 if density is None else density
-    model = sequences.fit(family, weights=weights, density=density, seconds=limit, **how)
-    folder.mkdir(parents=True, exist_ok=True)
-    model.save(folder / "model.npz")
-    drawn = sequences.sample(model, _DRAWS, **how)
-    r = sequences.pair_correlation(family, drawn, weights=weights)
-    metrics = {
-        "n_sequences": len(family),
-        "n_effective": float(weights.sum()),
-        "n_sites": n_sites,
-        "n_weights": model.n_weights,
-        "pair_correlation": None if math.isnan(r) else r,
-    }
-    write_lines(folder / "metrics.json", [json.dumps(metrics, indent=2)])
-    write_family_report(folder / "report.html", model, family, drawn, weights, metrics, folder.name)
-    tell(f"wrote {folder}: model.npz, report.html and metrics.json")
+    recipe = {"seconds": seconds and round((1 - _CHECKING_SHARE) * seconds, 6)}
+    recipe["density"] = 1.0 if density is None else share("--density", density)
+    parsed = family_spec(path, {"seed": machine.seed or 0, "threads": machine.threads}, recipe)
+    place = RunFolder(folder, parsed, resume=resume, overwrite=overwrite)
+    family = read_family(parsed)
+    tell(f"{len(family):,} sequences; {family.states.shape[1]:,} sites of {family.letters}")
+    metrics = run_family(parsed, family, place, resume=resume, progress=True)[1]
+    tell(f"wrote {folder}: model.npz, report.html, metrics.json and spec.yaml")
     text = (
-        f"{model.n_weights:,} weights; the pair correlations of {_DRAWS:,} samples have r = {r:.3f}"
+        f"{metrics['n_weights']:,} weights, from sequences that count as "
+        f"{metrics['n_effective']:,.0f}; the pair correlations of {DRAWS:,} samples have "
+        f"r = {metrics.get('pair_correlation', math.nan):.3f}"
     )
     return Answer(metrics | {"out": str(folder)}, text)
-
-
-def _is_plain(loaded: Loaded, model: "Model", how: Inference, *own: str) -> bool:
-    """Whether the chains that gather by state can do all that was asked."""
-    from pgmbm.backends.by_state.panels import obstacle
-
-    asked = {name for name, value in vars(how).items() if value != getattr(Inference, name)}
-    return asked <= set(own) and not _other_backend(loaded) and not obstacle(model)
-
-
-def _own_keywords(loaded: Loaded, how: Inference, *own: str) -> dict[str, Any]:
-    given = {name: getattr(how, name) for name in own if getattr(how, name) is not None}
-    return given | {"rng": loaded.seed, "threads": loaded.threads}
 
 
 def sample_family(
@@ -178,9 +141,12 @@ def sample_family(
     from pgmbm import sequences
     from pgmbm.sequences.family import require_family
 
-    alphabet, own = require_family("sampling to FASTA", model), ("burn_in", "temperature")
-    if not (values := given.values(model)) and _is_plain(loaded, model, how, *own):
-        drawn = sequences.sample(model, count, **_own_keywords(loaded, how, *own))
+    alphabet, values = require_family("sampling to FASTA", model), given.values(model)
+    asked = {name: value for name, value in vars(how).items() if value != getattr(Inference, name)}
+    is_hard = any(group.weights.min() == -math.inf for group in model.table_groups)
+    has_more = values or asked.keys() - {"burn_in", "temperature"} or _other_backend(loaded)
+    if not (is_hard or has_more):
+        drawn = sequences.sample(model, count, **asked, rng=loaded.seed, threads=loaded.threads)
     else:
         rows = loaded.program(how).sample(count, values, **how.keywords(loaded)).to_numpy()
         texts = {f"sample{number}": "".join(row) for number, row in enumerate(rows, 1)}
@@ -197,19 +163,15 @@ def score_family(
 ) -> Answer:
     import numpy as np
 
-    from pgmbm import sequences
     from pgmbm.infer.likelihood import mean_of
     from pgmbm.sequences.chains import aligned_for
 
     _refuse(unused, "on an alignment")
-    model, own = loaded.load(), ("chains", "sweeps")
-    family = aligned_for(model, path, "scoring an alignment")
-    if _is_plain(loaded, model, how, *own):
-        each = sequences.score(model, family, **_own_keywords(loaded, how, *own))
-    else:
-        letters = np.array(list(family.letters), object)[family.states]
-        columns = dict(zip(model.observed_labels, letters.T, strict=True))
-        each = loaded.program(how).log_prob(columns, **how.keywords(loaded))
+    program = loaded.program(how)
+    family = aligned_for(program.model, path, "scoring an alignment")
+    letters = np.array(list(family.letters), object)[family.states]
+    columns = dict(zip(program.model.observed_labels, letters.T, strict=True))
+    each = program.log_prob(columns, **how.keywords(loaded))
     if out is not None:
         names = np.array(family.names, object)
         _write(out, {"name": names, "log_prob": each.value, "stderr": each.stderr})

@@ -98,10 +98,8 @@ def fit(
     if is_alignment(tables.data):
         from pgmbm.cli.families import fit_family
 
-        unused = (
-            vars(tables) | reading.given() | {"data": None, "binarize": binarize, "resume": resume}
-        )
-        return fit_family(tables.data, folder, machine, seconds, density, overwrite, unused)
+        unused = vars(tables) | reading.given() | {"data": None, "binarize": binarize}
+        return fit_family(tables.data, folder, machine, seconds, density, resume, overwrite, unused)
     if density is not None:
         raise InvalidValueError(f"--density goes with an alignment, and {tables.data} is a table")
     check_folder(folder, (), ())

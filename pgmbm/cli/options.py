@@ -123,7 +123,8 @@ class Loaded(Machine):
 def _trains(spec: Path) -> bool:
     from pgmbm.spec.parse import parse
 
-    return parse(spec, None).spec.train is not None
+    found = parse(spec, None).spec
+    return found.train is not None or found.model.potts is not None
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,11 @@ def plan(
     return FitPlan(spec, rows)
 
 
+def family_spec(path: str, machine: Mapping[str, Any], potts: Mapping[str, Any]) -> Parsed:
+    """The spec that fits an alignment."""
+    return _parse({**machine, "data": {"train": {"path": path}}, "model": {"potts": dict(potts)}})
+
+
 def _shape(rows: Mapping[str, Rows]) -> Shape:
     values = {split: part.table.values for split, part in rows.items()}
     return Shape.of(values, rows["train"].encoding)

@@ -16,9 +16,11 @@ from pgmbm.ir.errors import CollapseError, InvalidValueError, warn
 from pgmbm.ir.model import Model
 from pgmbm.program import Program, compile
 from pgmbm.report import write_report
+from pgmbm.sequences import potts
 from pgmbm.spec.build import build_model
 from pgmbm.spec.data import Rows, load_data
 from pgmbm.spec.evaluations import check_evaluations, evaluate
+from pgmbm.spec.families import read_family, run_family
 from pgmbm.spec.measures import Metrics
 from pgmbm.spec.outputs import CHECKPOINT, RunFolder, resolved
 from pgmbm.spec.parse import Parsed, SpecSource, parse
@@ -39,7 +41,7 @@ class Result:
     metrics
         {name: value}, as in metrics.json.
     history
-        Of the training; None if the spec does not train.
+        Of the training; None if the spec does not train, or its model is `potts`.
 
     Examples
     --------
@@ -100,6 +102,9 @@ def run(
         raise InvalidValueError("resume needs out, the folder of the run to go on with")
     if parsed.spec.sweep is not None:
         warn("this runs the spec without its sweep section; pgmbm sweep runs the grid")
+    if parsed.spec.model.potts is not None:
+        found = run_family(parsed, read_family(parsed), folder, resume=resume, progress=progress)
+        return Result(*found, None)
     data = load_data(parsed)
     return run_loaded(parsed, data, folder, resume=resume, progress=progress, executor=executor)
 
@@ -160,6 +165,8 @@ def run_loaded(
 def untrained_model(spec: SpecSource, overrides: Mapping[str, Any]) -> Model:
     """The model that `run` would start to train."""
     parsed = parse(spec, overrides)
+    if parsed.spec.model.potts is not None:
+        return potts(read_family(parsed))
     return build_model(parsed, load_data(parsed), _streams(parsed)[0])
 
 

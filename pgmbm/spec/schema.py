@@ -300,7 +300,17 @@ class Table(Section):
     frozen: bool = False
 
 
+class Potts(Section):
+    """The model of the alignment in data.train, with the options of `sequences.fit`."""
+
+    alphabet: Literal["protein", "rna", "dna"] | None = None
+    density: Annotated[float, Field(gt=0, le=1)] = 1.0
+    steps: Count = 400
+    seconds: Positive | None = None
+
+
 class ModelSection(Section):
+    potts: Potts | None = None
     path: str | None = Field(default=None, description="A model file to start from.")
     units: dict[str | int, UnitGroup] = {}
     unit_type: Literal[*_SIZED_TYPES] | None = Field(  # type: ignore[valid-type]
@@ -311,8 +321,9 @@ class ModelSection(Section):
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> "ModelSection":
-        if (self.path is not None) == bool(self.units or self.terms or self.tables):
-            raise ValueError("give either path, or units, terms and tables")
+        is_declared = bool(self.units or self.terms or self.tables)
+        if (self.path is not None) + is_declared + (self.potts is not None) != 1:
+            raise ValueError("give either path, or units, terms and tables, or potts")
         return self
 
 
@@ -463,6 +474,18 @@ class Spec(Section):
     evaluate: list[Any] = []
     # Left out of dumps, which describe one run.
     sweep: Sweep | None = Field(default=None, exclude=True)
+
+    @model_validator(mode="after")
+    def _leaves_a_family_to_its_recipe(self) -> "Spec":
+        if self.model.potts is None:
+            return self
+        path = self.data.train and self.data.train.path
+        if not path or self.data != Data(train=Source(path=path)):
+            raise ValueError("with model.potts, data holds only train: {path: an alignment}")
+        for key in ("backend", "budget", "parameters", "passes", "train", "evaluate", "sweep"):
+            if (value := getattr(self, key)) and value != "auto":
+                raise ValueError(f"{key} has no effect with model.potts, which has its own recipe")
+        return self
 
     @model_validator(mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 import gzip
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from pgmbm import PgmbmError, PgmbmWarning, passes, report, sequences
 from pgmbm.cli import app
 from pgmbm.ir.parameters import parameters, with_parameters
 from pgmbm.sequences.comparison import components
+from pgmbm.train.checkpoints import Checkpoint
+from pgmbm.train.pairwise_pcd import PairwisePCD
 from pgmbm.train.preparation import with_base_rates
 
 STOCKHOLM = "# STOCKHOLM 1.0\n#=GF ID x\na MKv\nb MR.\n\na L-W\nb LFW\n//\n"
@@ -90,10 +93,8 @@ def test_draws_and_scores_agree_with_enumeration():
         np.indices((5,) * 3).reshape(3, -1).T,
     )
     logs = log_softmax(-model.energy(states))
-    found = sequences.score(
-        model, sequences.Alignment(("",) * 125, states, "-ACGU"), sweeps=100, rng=0
-    )
-    assert np.abs(found.value - logs).max() < 5 * found.stderr[0] < 0.1
+    found = sequences.score(model, sequences.Alignment(("",) * 125, states, "-ACGU"))
+    np.testing.assert_allclose(found.value, logs)
     drawn = sequences.sample(model, 20_000, burn_in=20, temperature=2, rng=0).states
     counts = np.bincount(drawn @ [25, 5, 1], minlength=125)
     assert chisquare(counts, 20_000 * np.exp(log_softmax(logs / 2))).pvalue > 1e-6
@@ -159,7 +160,7 @@ def test_the_commands_take_and_give_sequences(tmp_path, monkeypatch):
     run("sample model.npz -n 3 --given site2=G --out new.fa")
     assert {text[1] for text in sequences.read_alignment("new.fa").sequences} == {"G"}
     exact, quick = (
-        run(f"score model.npz new.fa {how}") for how in ("--method exact", "--sweeps 200 --seed 0")
+        run(f"score model.npz new.fa {how}") for how in ("", "--method ais --sweeps 200 --seed 0")
     )
     assert (exact["exact"], quick["exact"]) == (True, False)
     assert quick["log_likelihood"] == pytest.approx(
@@ -170,7 +171,72 @@ def test_the_commands_take_and_give_sequences(tmp_path, monkeypatch):
         "mutations model.npz --wild-type wild.fa --mutants list.csv --out list.csv", 1
     )
     assert "--weight has no effect on an alignment" in run("fit family.fasta --weight w", 1)
-    assert "add --overwrite" in run("fit family.fasta --out .", 1)
+    Path("metrics.json").write_text("{}")
+    assert "with --overwrite" in run("fit family.fasta --out .", 1)
+
+
+@pytest.mark.parametrize("joined", [[], [(0, 2)], [(1, 3), (2, 3)]])
+def test_a_site_without_couplings_has_no_contacts(joined):
+    model, rng = sequences.potts(["ACGU"]), np.random.default_rng(0)
+    (tables,) = model.table_groups
+    is_kept = np.array([tuple(pair) in joined for pair in tables.index.tolist()])
+    tables = replace(tables, weights=rng.normal(size=(6, 5, 5)) * is_kept[:, None, None])
+    model = replace(model, table_groups=(tables,))
+    pruned = replace(model, table_groups=(tables.take(is_kept),) if joined else ())
+    np.testing.assert_allclose(sequences.contacts(pruned), sequences.contacts(model), atol=1e-6)
+
+
+def test_regressing_a_few_sites_at_a_time_changes_nothing(monkeypatch):
+    whole = sequences.contacts(hairpin(100))
+    monkeypatch.setattr("pgmbm.sequences.contact_map._WEIGHTS_AT_ONCE", 700)
+    np.testing.assert_allclose(sorted(sequences.contacts(hairpin(100))), sorted(whole), atol=1e-4)
+
+
+@pytest.mark.parametrize("interrupted_at", [3, 8])
+@pytest.mark.filterwarnings("ignore:the chains have not settled")
+def test_a_resumed_fit_ends_as_a_whole_one_does(interrupted_at, tmp_path, monkeypatch):
+    monkeypatch.setattr("pgmbm.sequences.family._DRAWS_FOR_PRUNING", 20)
+    monkeypatch.setattr(Checkpoint, "is_due", lambda _: True)
+    family, how = ["GAC", "CAG", "GUC"], {"density": 0.5, "steps": 6, "rng": 0}
+    whole, steps, gradient = sequences.fit(family, **how), [], PairwisePCD.gradient
+
+    def counted(*arguments):
+        steps.append(None)
+        if len(steps) == interrupted_at:
+            raise KeyboardInterrupt
+        return gradient(*arguments)
+
+    sequences.fit(family, checkpoint=tmp_path / "run.npz", **how | {"rng": 1})  # leaves its files
+    monkeypatch.setattr(PairwisePCD, "gradient", counted)
+    with pytest.raises(KeyboardInterrupt):
+        sequences.fit(family, checkpoint=tmp_path / "run.npz", **how)
+    assert sequences.fit(family, checkpoint=tmp_path / "run.npz", resume=True, **how) == whole
+    assert len(steps) == 6 + 3 + 1
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"train": {"epochs": 1}}, "train has no effect with model.potts"),
+        ({"data": {"train": {"path": "a.fasta", "rows": [0, 1]}}}, "data holds only"),
+        ({"model": {"potts": {}, "path": "m.npz"}}, "give either"),
+    ],
+)
+def test_a_family_s_spec_refuses_what_it_would_ignore(more, message):
+    with pytest.raises(PgmbmError, match=message):
+        pgmbm.run({"data": {"train": {"path": "a.fasta"}}, "model": {"potts": {}}} | more)
+
+
+@pytest.mark.slow
+def test_fit_writes_a_spec_that_gives_the_same_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hairpin().save("family.fasta")
+    for words in ("fit family.fasta --out a", "run a/spec.yaml --out b"):
+        assert CliRunner().invoke(app, words, catch_exceptions=False).exit_code == 0
+    monkeypatch.setattr(PairwisePCD, "gradient", None)
+    assert CliRunner().invoke(app, "fit family.fasta --out a --resume").exit_code == 0
+    assert pgmbm.load("a/model.npz") == pgmbm.load("b/model.npz")
+    assert "seed" in CliRunner().invoke(app, "fit family.fasta --out a --seed 1").stderr
 
 
 @pytest.mark.slow
