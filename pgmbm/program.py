@@ -21,6 +21,7 @@ from pgmbm.ir.model import Model, refuse_constraints, require_numeric, tabulated
 from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label
 from pgmbm.lower.elimination.cost import Budget, Cost
+from pgmbm.lower.elimination.plan import Problems
 from pgmbm.tables import filling, queries
 from pgmbm.tables.encoding.rows import unit_rows
 from pgmbm.tables.evidence import encode_evidence
@@ -719,7 +720,7 @@ class Program:
         """
         require_numeric(self._model)
         clamped, _ = given(self._model, self._given(evidence))
-        return self._runtime.engine(tabulated(self._model), clamped, 1).cost
+        return self._on(None).engine(tabulated(self._model), clamped, 1).cost
 
     @_query
     def anneal(
@@ -972,6 +973,8 @@ class Program:
         return ask(model, self._on(executor), question, method, effort, temperature, rng)
 
     def _on(self, executor: "Executor | None") -> Runtime:
+        if not (self._runtime.asked and self._runtime.asked.model is self._model):
+            self._runtime = replace(self._runtime, asked=Problems(self._model))
         return self._runtime if executor is None else replace(self._runtime, executor=executor)
 
     def __repr__(self) -> str:

@@ -32,6 +32,7 @@ from pgmbm.lower.elimination.plan import (
     CLOSED_FORM,
     ExactPlan,
     Problem,
+    Problems,
     count_pieces,
     plan,
     sliced_to_share,
@@ -172,16 +173,19 @@ def prepare(
     threads: int | None = None,
     executor: "Executor | None" = None,
     n_rows: int = 1,
+    asked: Problems | None = None,
 ) -> Engine:
     """Plan exact inference, or raise `BudgetError` before anything large is allocated.
 
     `clamped` lists ascending unit indices, every input among them. `n_rows` rows of their values
     are at stake: that sets the search effort and the backend, and must fit the budget. The plan
-    serves any parameters that keep the model's hard zeros and add none.
+    serves any parameters that keep the model's hard zeros and add none. If `asked` is of this
+    model, it keeps the plan for next time.
     """
     one_of("backend", backend, choices())
     refuse_constraints("a plan of elimination", model)
-    problem = Problem(model, _checked(model, clamped), max(1, whole("n_rows", n_rows, minimum=0)))
+    asked = asked if asked and asked.model is model else Problems(model)
+    problem = asked.get(_checked(model, clamped), max(1, whole("n_rows", n_rows, minimum=0)))
     if backend == "auto" or BACKENDS[backend].exact is None:
         backend, chosen = _cheaper_backend(problem, budget)
     else:

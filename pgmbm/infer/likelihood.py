@@ -22,7 +22,12 @@ from pgmbm.ir.units import Role
 _HINTS = 16
 
 
-def log_partition(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[float]:
+def log_partition(
+    query: Query,
+    evidence: Mapping[Any, Any] | None,
+    hinted: Callable[[Query], Query] = lambda query: query,
+) -> Estimate[float]:
+    """`hinted` changes the query only if it must be sampled, since plans are kept by model."""
     clamped, row = given(query.model, evidence)
     found = query.exactly(exact.log_partition, clamped, row)
     if found is not None:
@@ -30,7 +35,7 @@ def log_partition(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[
             raise _impossible(clamped)
         value = float(found[0])
         return estimate(value, 0.0, "exact").within(value, value)
-    query = replace(query, model=condition(query.model, clamped, row[0]))
+    query = replace(query, model=condition(hinted(query).model, clamped, row[0]))
     sums = constrained.log_z(query)
     if sums.value[0] == -np.inf:
         raise _impossible(clamped)
@@ -90,7 +95,7 @@ def log_prob(query: Query, data: Any) -> Estimate[Array]:
         total = _row_sums(query, _inputs(query, rows), "the rows' log Z", lambda _: query.method)
         diagnostics = {}
     else:
-        total = log_partition(_with_hints(query, rows, own.value), None)
+        total = log_partition(query, None, lambda query: _with_hints(query, rows, own.value))
         diagnostics = {"log_z": total.value, "log_z_stderr": total.stderr, **total.diagnostics}
         if total.lower is not None and total.upper is not None:
             diagnostics |= {"log_z_lower": total.lower, "log_z_upper": total.upper}

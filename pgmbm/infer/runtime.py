@@ -13,6 +13,7 @@ from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.lower.elimination.cost import Budget
+from pgmbm.lower.elimination.plan import Problems
 from pgmbm.lower.plan import Plan
 
 
@@ -22,6 +23,7 @@ class Runtime:
     threads: int | None = None
     budget: Budget = field(default_factory=Budget)
     executor: "Executor | None" = None
+    asked: Problems | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         backends.arrays_of(one_of("backend", self.backend, backends.choices()))
@@ -52,6 +54,7 @@ class Runtime:
                 threads=self.threads,
                 executor=self.executor,
                 n_rows=n_rows,
+                asked=self.asked,
             )
 
         engine = prepare(self.budget, n_rows)

@@ -6,9 +6,9 @@ Every plan fixes some units: those that the caller clamps, those that hard zeros
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -72,6 +72,20 @@ class Problem:
     model: Model
     clamped: Array
     n_rows: int
+    plans: dict[tuple[Budget, Machine, Task], ExactPlan] = field(default_factory=dict, init=False)
+    #: The last one made, by its sliced units.
+    _folds: dict[bytes, Fold] = field(default_factory=dict, init=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Problem, (self.model, self.clamped, self.n_rows)
+
+    def for_rows(self, n_rows: int) -> "Problem":
+        """It keeps all that was worked out, except plans, which depend on the rows at stake."""
+        if n_rows == self.n_rows:
+            return self
+        other = replace(self)
+        vars(other).update(vars(self), n_rows=n_rows, plans={})
+        return other
 
     @cached_property
     def forced(self) -> tuple[Array, Array]:
@@ -101,7 +115,11 @@ class Problem:
         return edges[self.is_free[edges[:, 0]] & self.is_free[edges[:, 1]]]
 
     def fold(self, sliced: Array) -> Fold:
-        return fold(self.model, np.concatenate([self.clamped, self.forced[0], sliced]))
+        if (found := self._folds.get(key := sliced.tobytes())) is None:
+            self._folds.clear()
+            fixed = np.concatenate([self.clamped, self.forced[0], sliced])
+            found = self._folds[key] = fold(self.model, fixed)
+        return found
 
     def count(self, units: Array) -> int:
         """The joint states of these discrete units."""
@@ -110,8 +128,35 @@ class Problem:
         return math.prod(self.model.units.n_states[units].tolist())
 
 
+class Problems:
+    """Those that were last asked of one model, so that a query is planned once."""
+
+    #: A likelihood takes two, and each is about as large as the model.
+    _KEPT = 3
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._kept: dict[bytes, Problem] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Problems, (self.model,)
+
+    def get(self, clamped: Array, n_rows: int) -> Problem:
+        old = self._kept.pop(key := clamped.tobytes(), None)
+        found = self._kept[key] = (old or Problem(self.model, clamped, n_rows)).for_rows(n_rows)
+        for key in list(self._kept)[: -self._KEPT]:
+            self._kept.pop(key, None)
+        return found
+
+
 def plan(problem: Problem, budget: Budget, machine: Machine, task: Task = LOG_Z) -> ExactPlan:
     """The fastest plan with room for the task, or else the fastest found: check `cost.fits`."""
+    if (key := (budget, machine, task)) not in problem.plans:
+        problem.plans[key] = _fastest(problem, budget, machine, task)
+    return problem.plans[key]
+
+
+def _fastest(problem: Problem, budget: Budget, machine: Machine, task: Task) -> ExactPlan:
     gaussian_ends = problem.is_gaussian[problem.edges]
     if (gaussian_ends[:, 0] & gaussian_ends[:, 1]).any():
         return _normal(problem, task)
