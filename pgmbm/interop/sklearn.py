@@ -1,4 +1,4 @@
-"""scikit-learn estimators: a stand-in for `BernoulliRBM`, and a classifier."""
+"""scikit-learn estimators: a stand-in for `BernoulliRBM`, a classifier and an imputer."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from sklearn.base import (
 )
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 
+from pgmbm.interop.sklearn_tables import BoltzmannImputer, Indicators, as_table, text_columns
 from pgmbm.ir.arguments import Array, mapping, positive, whole
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.factors import Factors
@@ -31,7 +32,7 @@ from pgmbm.program import Program, compile
 from pgmbm.train.options import with_ignored_reset
 from pgmbm.train.preparation import weighted_rows
 
-__all__ = ["BoltzmannClassifier", "BoltzmannMachine"]
+__all__ = ["BoltzmannClassifier", "BoltzmannImputer", "BoltzmannMachine"]
 
 _TOPOLOGIES = {"dense": Dense, "xbm": XBM, "fixprob": FixProb}
 #: Whole-number weights are repeats while that makes an epoch at most this many times longer.
@@ -445,7 +446,7 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
 
     The features are input units, and the class is a categorical unit joined to them and to the
     hidden units. p(class | features) and its gradient are exact, so nothing is sampled. Features
-    outside [0, 1] are standardised.
+    outside [0, 1] are standardised, and each label of a column of text gets an input of its own.
 
     Parameters
     ----------
@@ -525,7 +526,13 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
         ['down', 'up']
         """
         self._check_parameters()
-        X, y = self._validated(X, y, reset=True)
+        self._indicators = None
+        if places := text_columns(table := as_table(X)):
+            validate_data(self, table, y, skip_check_array=True)
+            self._indicators = Indicators(table, places)
+            X, y = check_X_y(self._indicators(table), y, estimator=self)
+        else:
+            X, y = self._validated(X, y, reset=True)
         check_classification_targets(y)
         by_class = np.argsort(y, kind="stable")
         numbers, weights = _training_order(X, sample_weight, by_class)
@@ -540,7 +547,9 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
         rows = sparse.hstack(parts, "csr") if sparse.issparse(parts[0]) else np.hstack(parts)
 
         label = Units.uniform(Group("y"), Unit("categorical", states=len(self._modelled)), 1)
-        observed = [self._features(Unit("gaussian", "input")), label]
+        unit = Unit("gaussian", "input")
+        features = Units.uniform(Group("v"), unit, X.shape[1]) if places else self._features(unit)
+        observed = [features, label]
         # Small weights would leave the hidden units on a plateau, where the classifier is linear.
         model = self._untrained(observed, rows, rng, scale=2 / X.shape[1] ** 0.5)
         model = Dense(("y", ["v", "h"]), scale=0.1).apply(model, rng=rng)
@@ -580,7 +589,12 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
         array([1., 1.])
         """
         check_is_fitted(self, "model_")
-        modelled = self._program(self.model_).predict_proba(self._validated(X), method="exact")
+        if self._indicators is not None and (table := as_table(X)) is not None:
+            validate_data(self, table, reset=False, skip_check_array=True)
+            X = check_array(self._indicators(table), estimator=self)
+        else:
+            X = self._validated(X)
+        modelled = self._program(self.model_).predict_proba(X, method="exact")
         probabilities = np.zeros((len(modelled), len(self.classes_)))
         probabilities[:, self._modelled] = modelled
         return probabilities

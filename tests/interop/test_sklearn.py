@@ -17,7 +17,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pgmbm
 from pgmbm import passes
-from pgmbm.interop.sklearn import BoltzmannClassifier, BoltzmannMachine
+from pgmbm.interop.sklearn import BoltzmannClassifier, BoltzmannImputer, BoltzmannMachine
+from tests.surveys import survey
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,12 @@ def small(**options):
     ]
 )
 def test_scikit_learn_s_checks_pass_with_no_exemption(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.slow
+@parametrize_with_checks([BoltzmannImputer()])
+def test_the_imputer_passes_them_too(estimator, check):
     check(estimator)
 
 
@@ -154,3 +161,30 @@ def test_both_work_in_a_grid_search_with_two_jobs():
     search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2, error_score="raise").fit(X, y)
     assert search.best_score_ > 0.85
     assert np.array_equal(pickle.loads(pickle.dumps(search)).predict(X), search.predict(X))
+
+
+def test_the_imputer_fills_numbers_and_text_and_keeps_what_was_given():
+    table = survey(150)[["town", "smoker", "height", "income"]].set_axis(range(5, 155))
+    blanked = table.mask(np.random.default_rng(0).random(table.shape) < 0.15)
+    filled = BoltzmannImputer(random_state=0).fit_transform(blanked)
+    assert filled.notna().all(axis=None)
+    assert filled.where(blanked.notna()).equals(blanked)
+    assert (filled.smoker == table.smoker)[blanked.smoker.isna()].mean() > 0.8
+    assert (filled.height - table.height)[blanked.height.isna()].std() < 0.9 * table.height.std()
+
+
+def test_the_imputer_fills_a_column_that_looks_like_an_identifier():
+    X = np.column_stack([np.arange(60.0), np.arange(60) // 10])
+    imputer = BoltzmannImputer(random_state=0).fit(X)
+    assert imputer.transform([[np.nan, 4]])[0, 0] == pytest.approx(44.5, abs=3)
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, np.array])
+def test_the_classifier_takes_text_with_gaps_and_new_labels(kind):
+    table = survey(200)
+    X, y = table[["town", "smoker"]].assign(noise=np.arange(200) % 7), table.owner
+    X.loc[0, "town"] = None
+    classifier = BoltzmannClassifier(4, n_iter=10, random_state=0, backend="scipy").fit(kind(X), y)
+    assert classifier.n_features_in_ == 3
+    assert classifier.score(kind(X), y) > 0.85
+    assert classifier.score(kind(X.assign(town="Elsewhere")), y) > 0.7
