@@ -35,7 +35,8 @@ def inspect(loaded: Loaded) -> Answer:
     }
     plans = {} if model.symbols else _plans(model, loaded)
     shown = metric_lines({name: value for name, value in figures.items() if value is not None})
-    return Answer(content | plans, "\n".join([str(model), shown, *plans.values()]))
+    columns = [str(model.encoding)] if model.encoding else []
+    return Answer(content | plans, "\n".join([str(model), *columns, shown, *plans.values()]))
 
 
 def _plans(model: "Model", loaded: Loaded) -> dict[str, str]:

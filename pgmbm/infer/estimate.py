@@ -8,12 +8,13 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import warn
+from pgmbm.ir.views import Tabular
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Estimate(Generic[T]):
+class Estimate(Tabular, Generic[T]):
     """A value, with its Monte Carlo error. `float` and `numpy.asarray` give the value.
 
     Attributes
@@ -65,6 +66,24 @@ class Estimate(Generic[T]):
         for message in self.warnings:
             warn(message)
         return self
+
+    def _records(self) -> Any:
+        """A row for each number; for marginals, for each state of each unit."""
+        parts = {name: getattr(self, name) for name in ("value", "stderr", "lower", "upper")}
+        if not isinstance(self.value, Mapping):
+            shape = np.shape(self.value) or 1
+            return {k: np.broadcast_to(v, shape) for k, v in parts.items() if v is not None}
+        rows = []
+        for key, value in self.value.items():
+            if np.ndim(error := parts["stderr"][key]) == 0:
+                rows.append({"units": key, "value": value, "stderr": error})
+                continue
+            own = zip(getattr(value, "index", range(len(value))), value, error, strict=True)
+            rows += [{"unit": key, "state": s, "value": v, "stderr": e} for s, v, e in own]
+        return rows
+
+    def _caption(self) -> str:
+        return "; ".join(["exact" if self.exact else f"estimated by {self.method}", *self.warnings])
 
     def __float__(self) -> float:
         return float(self.value)  # type: ignore[arg-type]

@@ -28,6 +28,7 @@ from pgmbm.ir.factors import row_keys
 from pgmbm.ir.model import Model
 from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.units import Label, Role, Units
+from pgmbm.ir.views import Tabular
 from pgmbm.passes import ToProducts
 
 #: In place of a change, or of a hidden slot.
@@ -455,7 +456,7 @@ class Interaction:
 
 
 @dataclass(frozen=True)
-class Interactions(Sequence[Interaction]):
+class Interactions(Tabular, Sequence[Interaction]):
     """The strongest pairs, then triplets, and so on, as a sequence. Each coefficient is exact.
 
     Attributes
@@ -497,6 +498,17 @@ class Interactions(Sequence[Interaction]):
             return f"every column at {next(iter(shown.values()))}"
         first = [f"{label} = {value}" for label, value in list(shown.items())[:most]]
         return ", ".join(first) + f" and {len(shown) - most:,} more" * (len(shown) > most)
+
+    def _records(self) -> Any:
+        return {
+            "labels": [term.labels for term in self.terms],
+            "changes": [", ".join(term.describe()) for term in self.terms],
+            "coefficient": [term.coefficient for term in self.terms],
+            "stderr": np.array([term.stderr for term in self.terms], float),
+        }
+
+    def _caption(self) -> str:
+        return "; ".join([*map(self.heading, self.complete), f"about {self.reference_line()}"])
 
     def __len__(self) -> int:
         return len(self.terms)

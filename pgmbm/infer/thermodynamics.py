@@ -25,13 +25,14 @@ from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import energies
+from pgmbm.ir.views import Tabular
 
 #: Pairs of exact draws at each temperature, and the most values that half of them may hold.
 _EXACT_PAIRS, _MOST_DRAWN = 1024, 2**21
 
 
 @dataclass(frozen=True)
-class Thermodynamics:
+class Thermodynamics(Tabular):
     """Curves for the whole model. Each is an `Estimate` of shape (temperatures,).
 
     Attributes
@@ -59,6 +60,16 @@ class Thermodynamics:
     heat_capacity: Estimate[Array]
     magnetisation: Estimate[Array] | None = None
     overlap: Estimate[Array] | None = None
+
+    def _records(self) -> Any:
+        columns = {"temperature": self.temperatures}
+        for name, curve in vars(self).items():
+            if isinstance(curve, Estimate):
+                columns |= {name: curve.value, f"{name}_stderr": curve.stderr}
+        return columns
+
+    def _caption(self) -> str:
+        return self.energy._caption()
 
 
 def thermodynamics(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from pgmbm.ir.terms import Scope
+from pgmbm.ir.views import Tabular
 
 Ending: TypeAlias = Literal["epochs", "converged", "patience", "seconds"]
 
@@ -112,7 +113,7 @@ class MomentCheck:
 
 
 @dataclass(frozen=True)
-class History(Sequence[Epoch]):
+class History(Tabular, Sequence[Epoch]):
     """A sequence of epochs, and how the run ended. `Program.fit` returns it, and has an example.
 
     Attributes
@@ -147,6 +148,12 @@ class History(Sequence[Epoch]):
     def seconds(self) -> float:
         """The sum over the epochs, which leaves out setting up and validation."""
         return sum(epoch.seconds for epoch in self.epochs)
+
+    def _records(self) -> Any:
+        return list(map(vars, self.epochs))
+
+    def _caption(self) -> str:
+        return f"kept epoch {self.best_epoch:,} of {len(self):,}; stopped by: {self.stopped_by}"
 
     def __len__(self) -> int:
         return len(self.epochs)

@@ -14,6 +14,7 @@ from pgmbm.infer.cluster import Executor, ExecutorError, as_they_end, check_exec
 from pgmbm.io.files import check_folder, check_outputs, replacing
 from pgmbm.ir.arguments import as_path, flag, mapping
 from pgmbm.ir.errors import InvalidValueError, PgmbmError, unknown, warn
+from pgmbm.ir.views import Tabular
 from pgmbm.spec import outputs
 from pgmbm.spec.outputs import input_files
 from pgmbm.spec.parse import SpecSource
@@ -35,7 +36,7 @@ _TABLES = ("table.csv", "cells.csv", "table.md")
 
 
 @dataclass(frozen=True)
-class SweepResult:
+class SweepResult(Tabular):
     """What a sweep gave.
 
     Attributes
@@ -63,6 +64,9 @@ class SweepResult:
     markdown: str = field(repr=False)
     n_failed: int
     figures: list[Path]
+
+    def _records(self) -> Any:
+        return self.rows
 
 
 def sweep(

@@ -10,6 +10,7 @@ from pgmbm.ir.data import finder
 from pgmbm.ir.errors import InvalidValueError, one_of, unknown, warn
 from pgmbm.ir.model import Opaque
 from pgmbm.ir.units import Group, Label, Units
+from pgmbm.ir.views import Tabular
 from pgmbm.tables.cells import Cells
 from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.codec import Codec
@@ -22,7 +23,7 @@ IGNORED, GROUPS, WEIGHTS = "ignored on request", "it groups the rows", "it weigh
 
 
 @dataclass(frozen=True)
-class Encoding(Opaque):
+class Encoding(Tabular, Opaque):
     """How the columns of a table become visible units. `print` it to see what was decided.
 
     Attributes
@@ -135,6 +136,9 @@ class Encoding(Opaque):
             else:
                 details = filter(None, [self[name].summary(), self.remarks.get(name)])
                 yield name, self[name].type, "; ".join(details)
+
+    def _records(self) -> Any:
+        return [dict(zip(("column", "type", "details"), r, strict=True)) for r in self.described()]
 
     def __str__(self) -> str:
         rows = list(self.described())
