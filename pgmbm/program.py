@@ -22,7 +22,7 @@ from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label
 from pgmbm.lower.elimination.cost import Budget, Cost
 from pgmbm.lower.elimination.plan import Problems
-from pgmbm.tables import filling, queries
+from pgmbm.tables import filling, predictions, queries
 from pgmbm.tables.encoding.rows import unit_rows
 from pgmbm.tables.evidence import encode_evidence
 from pgmbm.tables.matrices import values_of
@@ -113,7 +113,8 @@ class Program:
     """A model, and the means to train and query it. `compile` makes one.
 
     If the model has an `encoding`, data and evidence hold a table's own labels and scales, in a
-    DataFrame or an array alike. See docs/columns.md.
+    DataFrame or an array alike. For `sample`, `marginals` and `log_partition`, evidence on a column
+    may also be a range or a set, such as ">5000" or ["a", "b"]. See docs/columns.md.
 
     Notes
     -----
@@ -890,6 +891,7 @@ class Program:
     def predict(
         self,
         inputs: Any,
+        column: Any = None,
         *,
         method: MethodLike = "auto",
         temperature: float = 1.0,
@@ -900,13 +902,15 @@ class Program:
         burn_in: int | None = None,
         thin: int | None = None,
         target_error: float | None = None,
-    ) -> Array:
+    ) -> Any:
         """(rows, visible units): each one's likeliest value, or a Gaussian's mean.
 
         Parameters
         ----------
         inputs
-            (rows, input units).
+            (rows, input units); or with `column`, rows of the model's table, which may have gaps.
+        column
+            The column to predict from the others, as a Series of likeliest labels or of means.
 
         Examples
         --------
@@ -918,12 +922,15 @@ class Program:
         """
         effort = Effort(chains, sweeps, burn_in, thin, target_error)
         query = self._ask(Question.MEANS, method, effort, temperature, rng, executor)
+        if column is not None:
+            return predictions.predict(query, inputs, column)
         return prediction.predict(query, inputs)
 
     @_query
     def predict_proba(
         self,
         inputs: Any,
+        column: Any = None,
         *,
         method: MethodLike = "auto",
         temperature: float = 1.0,
@@ -934,13 +941,16 @@ class Program:
         burn_in: int | None = None,
         thin: int | None = None,
         target_error: float | None = None,
-    ) -> Array:
+    ) -> Any:
         """(rows, visible units): P(1) of each; a categorical unit has a column for each state.
 
         Parameters
         ----------
         inputs
-            (rows, input units).
+            (rows, input units); or with `column`, rows of the model's table, which may have gaps.
+        column
+            The column to predict from the others, as a DataFrame with a column for each of its
+            labels or ranges.
 
         Examples
         --------
@@ -952,13 +962,15 @@ class Program:
         """
         effort = Effort(chains, sweeps, burn_in, thin, target_error)
         query = self._ask(Question.MEANS, method, effort, temperature, rng, executor)
+        if column is not None:
+            return predictions.predict_proba(query, inputs, column)
         return prediction.predict_proba(query, inputs)
 
     def _rows(self, data: Any) -> Any:
         return values_of(unit_rows(self._model, data))
 
     def _given(self, evidence: Evidence) -> Evidence:
-        return encode_evidence(self._model, evidence).values
+        return encode_evidence(self._model, evidence).single_values
 
     def _ask(
         self,

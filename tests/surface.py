@@ -73,6 +73,7 @@ _CALLS = {
     **dict.fromkeys(["score", "impute"], "model.npz rows.csv"),
     **dict.fromkeys(["sample", "logz", "marginals", "map", "anneal", "thermo"], "model.npz"),
     **dict.fromkeys(["inspect", "interactions"], "model.npz"),
+    "predict": "model.npz rows.csv --column a",
     "decimate": "model.npz --units a",
     "convert": "model.npz model.uai",
     "contacts": "family.npz",
@@ -134,9 +135,12 @@ def _keywords():
         "the data set letters": noisy_letters.__kwdefaults__,
     }.items():
         yield from (f"{name}: {key}={value!r}" for key, value in defaults.items())
-    for estimator in (sklearn.BoltzmannMachine, sklearn.BoltzmannClassifier):
-        fitted = vars(estimator(2, n_iter=0).fit([[0], [1]], [0, 1]))
-        yield from (f"a fitted {estimator.__name__}: {k}" for k in sorted(fitted) if k[-1] == "_")
+    machines = (
+        kind(2, n_iter=0) for kind in (sklearn.BoltzmannMachine, sklearn.BoltzmannClassifier)
+    )
+    for estimator in (*machines, sklearn.BoltzmannImputer()):
+        fitted, name = vars(estimator.fit([[0], [1]], [0, 1])), type(estimator).__name__
+        yield from (f"a fitted {name}: {k}" for k in sorted(fitted) if k[-1] == "_")
     source = vars(dimod.SamplerSource(dimod.AnnealingSampler()))
     yield from (f"a SamplerSource: {name}" for name in source if name[0] != "_")
     yield from (f"a number in a sweep's variant: {key}" for key in WeightsOf.model_fields)

@@ -1,5 +1,6 @@
 """The groups of options that mean the same in every command."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -163,7 +164,7 @@ class Given:
     ] = None
     given: Annotated[
         list[str] | None,
-        Option(metavar="LABEL=VALUE", help="One unit's or column's value. Repeatable."),
+        Option(metavar="LABEL=VALUE", help='A value, or "mass>5000" or "town=a|b". Repeatable.'),
     ] = None
 
     def values(self, model: "Model") -> dict["Label", Any]:
@@ -177,17 +178,27 @@ class Given:
             is_name = label in model.units and model.units[label].names
             value = written if is_column or is_name else number("--given", written)
             label = name if is_column else label
-            if found.setdefault(label, value) != value:
+            if is_column and all(_is_bound(each) for each in (found.get(label), value)):
+                found[label] = f"{found[label]} & {value}"
+            elif found.setdefault(label, value) != value:
                 raise InvalidValueError(f"{label!r} is given as {found[label]} and as {value}")
         return found
 
 
+def _is_bound(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(("<", ">", "!="))
+
+
 def _split_given(text: str, units: "Units") -> tuple[str, str]:
-    """At the first = that ends a label: both a name and a value, such as <=50K, may hold one."""
-    for at in (i for i, letter in enumerate(text) if letter == "=" and text.count("=") > 1):
-        if text[:at].strip() in units:
-            return text[:at].strip(), text[at + 1 :].strip()
-    return next(iter(assignments("--given", [text]).items()))
+    """At the first sign that ends a label: both a name and a value, such as <=50K, may hold one.
+
+    Any sign but = stays with the value.
+    """
+    places = [sign.start() for sign in re.finditer("!=|[<>]=?|=", text)]
+    if not places:
+        raise InvalidValueError(f"--given takes NAME=VALUE, or a bound as in NAME>5, not {text!r}")
+    at = next((at for at in places if text[:at].strip() in units), places[0])
+    return text[:at].strip(), text[at:].removeprefix("=").strip()
 
 
 def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:

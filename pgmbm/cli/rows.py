@@ -1,4 +1,4 @@
-"""Commands that take or give rows of data: score, sample and impute."""
+"""Commands that take or give rows of data: score, sample, impute and predict."""
 
 import io
 from collections.abc import Iterator
@@ -24,7 +24,6 @@ from pgmbm.ir.errors import InvalidValueError, one_of, warn
 from pgmbm.tables.read_options import ReadOptions
 
 if TYPE_CHECKING:
-    from pgmbm.infer.estimate import Estimate
     from pgmbm.ir.model import Model
     from pgmbm.tables.cells import Cells
 
@@ -85,6 +84,7 @@ def score(
     from pgmbm.tables.encoding.rows import unit_rows
     from pgmbm.tables.files.table_writer import write_cells
     from pgmbm.tables.matrices import Encoded, values_of
+    from pgmbm.tables.predictions import beside_unused
 
     check_table_name(out)
     loaded.check_out(out, scored.data, *dataset_files(scored.data))
@@ -105,7 +105,11 @@ def score(
     n_missing = n_unknown - n_unseen
     if out is not None:
         counts = {"n_missing": n_missing, "n_unseen": n_unseen}
-        write_cells(out, _score_table(program.model, cells, each, counts))
+        scores = {"log_prob": each.value, "stderr": each.stderr}
+        if not (each.exact or each.lower is None):
+            scores |= {"lower": each.lower, "upper": each.upper}
+        scores |= {name: count for name, count in counts.items() if count.any()}
+        write_cells(out, beside_unused(program.model, cells, scores))
     totals = {"n_rows": len(cells), "n_missing": n_missing.sum(), "n_unseen": n_unseen.sum()}
     text = f"log-likelihood {with_error(found)}, over {len(cells):,} rows"
     if n_missing.any():
@@ -130,28 +134,6 @@ def _count_missing(values: Any) -> Any:
     import numpy as np
 
     return np.asarray((values != values).sum(axis=1)).ravel()
-
-
-def _score_table(
-    model: "Model", cells: "Cells", each: "Estimate[Any]", counts: dict[str, Any]
-) -> "Cells":
-    """The columns that the model does not use, then the scores."""
-    from pgmbm.tables.cells import Cells
-    from pgmbm.tables.encoding.rows import positions
-    from pgmbm.tables.encoding.table import names_of
-
-    used = set(positions(model.units, model.encoding, cells))
-    columns = {
-        name: cells.column(i).cells for i, name in enumerate(names_of(cells)) if i not in used
-    }
-    scores = {"log_prob": each.value, "stderr": each.stderr}
-    if not (each.exact or each.lower is None):
-        scores |= {"lower": each.lower, "upper": each.upper}
-    for name, values in (scores | {name: n for name, n in counts.items() if n.any()}).items():
-        while name in columns:
-            name += "_"
-        columns[name] = values
-    return replace(Cells.of(columns, like=cells), row_names=cells.row_names)
 
 
 TableFile = Annotated[
@@ -242,7 +224,6 @@ def impute(
     from pgmbm.tables.encoding.rows import matched, read_for
     from pgmbm.tables.encoding.table import names_of
     from pgmbm.tables.files.table_writer import keeps_file, write_cells
-    from pgmbm.tables.frames import typed
 
     check_table_name(out)
     loaded.check_out(out)
@@ -272,12 +253,52 @@ def impute(
     summary = f"filled {content['n_filled']:,} cells in {len(cells):,} rows"
     if out is None:
         tell(summary)
-        rows = zip(*(typed(filled, i).tolist() for i in range(filled.shape[1])), strict=True)
-        content |= {"columns": names_of(filled), "rows": [list(map(_plain, row)) for row in rows]}
-        return Answer(content, partial(_as_text, filled))
+        return Answer(content | _listed(filled), partial(_as_text, filled))
     write_cells(out, filled)
     tell(f"{summary}, and wrote {out}")
     return Answer(content | {"out": str(out)}, "")
+
+
+@command("predict")
+def predict(
+    loaded: Loaded,
+    data: Annotated[Path, Argument(help="A data file. It may have gaps, and lack the column.")],
+    column: Annotated[str, Option(help="The column to predict from the others.")],
+    effort: Inference,
+    reading: ReadOptions,
+    out: TableFile = None,
+) -> Answer:
+    """Predict a column: with every label's probability, or a number's 90% interval."""
+    from pgmbm.tables.encoding.rows import read_for
+    from pgmbm.tables.files.table_writer import write_cells
+    from pgmbm.tables.predictions import beside_unused, blanked, in_columns
+
+    check_table_name(out)
+    loaded.check_out(out, data)
+    program = loaded.program(effort)
+    model = program.model
+    cells = read_for(model.encoding, data, ReadOptions(**options_for(model, reading)))
+    if model.encoding and model.encoding[column].unit().n_states:
+        codec = model.encoding[column]
+        shares = program.predict_proba(cells, column, **effort.keywords(loaded)).to_numpy()
+        results = in_columns(codec, shares)
+    else:
+        means = program.predict(cells, column, **effort.keywords(loaded))
+        results = {means.name: means.to_numpy()}
+    found = beside_unused(model, blanked(model, cells, column), results)
+    if out is None:
+        return Answer({"n_rows": len(found), **_listed(found)}, partial(_as_text, found))
+    write_cells(out, found)
+    tell(f"wrote {len(found):,} rows to {out}")
+    return Answer({"n_rows": len(found), "out": str(out)}, "")
+
+
+def _listed(cells: "Cells") -> dict[str, Any]:
+    from pgmbm.tables.encoding.table import names_of
+    from pgmbm.tables.frames import typed
+
+    rows = zip(*(typed(cells, i).tolist() for i in range(cells.shape[1])), strict=True)
+    return {"columns": names_of(cells), "rows": [list(map(_plain, row)) for row in rows]}
 
 
 def _warn_of_empty_rows(cells: "Cells") -> None:

@@ -68,7 +68,10 @@ def predict(query: Query, inputs: Any) -> Array:
 def _output_means(query: Query, inputs: Any) -> tuple[Units, Array]:
     units = query.model.units
     if not len(units.inputs):
-        raise InvalidValueError("prediction needs a model with units whose role is 'input'")
+        raise InvalidValueError(
+            "prediction needs a model with units whose role is 'input', or a table's column to "
+            "predict, as in predict(rows, 'price')"
+        )
     rows = as_streamed(units.take(units.inputs), inputs, "input")
     check_values(units.take(units.inputs), rows, fractions=True)
     refuse_fractions_in_tables(query.model, units.inputs, rows)

@@ -102,7 +102,7 @@ def fit(
     --------
     >>> import pgmbm
     >>> fitted = pgmbm.fit({"mass": [40, 80, 90] * 10, "size": ["small", "large", "large"] * 10})
-    >>> fitted.marginals({"mass": 80}).value["size"].idxmax()
+    >>> fitted.marginals({"mass": ">50"}).value["size"].idxmax()
     'large'
     """
     began = time.perf_counter()

@@ -2,25 +2,31 @@
 
 import math
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from json import JSONDecodeError
 from typing import Any
 
 import numpy as np
 
+from pgmbm.infer.query import Query
 from pgmbm.io.documents import from_json
 from pgmbm.io.files import FilePath, plain_suffix, read_text
 from pgmbm.io.models.uai import read_evidence
 from pgmbm.io.spelling import as_text, composed
-from pgmbm.ir.arguments import mapping
+from pgmbm.ir.arguments import Array, mapping
 from pgmbm.ir.data import evidence_arrays
 from pgmbm.ir.errors import FileError, InvalidValueError, PgmbmError, unknown
+from pgmbm.ir.factors import Factors, canonical
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Label, Units, as_label
 from pgmbm.tables.cells import as_cells
 from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.codec import Codec
+from pgmbm.tables.encoding.conditions import clauses, is_condition, narrowed
 from pgmbm.tables.encoding.labels import Labels
+from pgmbm.tables.encoding.ordered import Ordered
 from pgmbm.tables.read_options import ReadOptions
 
 
@@ -34,6 +40,26 @@ class Given:
     cells: dict[str, Column]
     #: As for a row.
     log_factor: float
+    #: {label: each state's share, and the codec to draw with}, for ranges and sets
+    conditions: dict[str, tuple[Array, Codec]] = field(default_factory=dict)
+
+    def narrowing(self, query: Query) -> Query:
+        """The query on a model that weighs each state by its share in the conditions."""
+        model, tables = query.model, list(query.model.table_groups)
+        for name, (shares, _) in self.conditions.items():
+            with np.errstate(divide="ignore"):
+                tables.append(Factors.of([[model.units.index(name)]], np.log(shares)[None]))
+        if self.conditions:
+            model = replace(model, table_groups=canonical(model.units, (), tables)[2])
+        return replace(query, model=model)
+
+    @property
+    def single_values(self) -> Any:
+        for name in self.conditions:
+            raise InvalidValueError(
+                f"{name!r} needs one value here; sample, marginals and log Z take a range or a set"
+            )
+        return self.values
 
 
 def encode_evidence(model: Model, evidence: Any) -> Given:
@@ -43,26 +69,60 @@ def encode_evidence(model: Model, evidence: Any) -> Given:
         return Given(evidence, {}, 0.0)
     evidence = dict(evidence.items()) if hasattr(evidence, "iloc") else evidence
     values: dict[Label, Any] = {}
-    cells, log_factor = {}, 0.0
+    cells, conditions, log_factor = {}, {}, 0.0
     for label, value in mapping("evidence", evidence).items():
         if label not in encoding and label in units:
             values[label] = value
             continue
         codec = encoding[label]
+        if codec.name in values or codec.name in conditions:
+            raise InvalidValueError(f"the evidence names {codec.name!r} twice")
+        if is_condition(value) and not _is_label(codec, value):
+            conditions[codec.name] = _encode_condition(codec, value)
+            continue
         column, state, log_share = _encode_one(codec, value)
         if units.is_spin[units.index(codec.name)]:
             state = 2 * state - 1
-        if codec.name in values:
-            raise InvalidValueError(f"the evidence names {codec.name!r} twice")
         values[codec.name], cells[codec.name] = state, column
         log_factor += log_share
-    return Given(values, cells, log_factor)
+    return Given(values, cells, log_factor, conditions)
+
+
+def _as_column(value: Any) -> Column:
+    return as_cells([[as_text(value)]], ReadOptions(na=[""], decimal=".")).column(0)
+
+
+def _is_label(codec: Codec, value: Any) -> bool:
+    """A label such as >50K is no condition."""
+    is_text = isinstance(value, str) and isinstance(codec, Labels) and codec.is_text
+    return is_text and not np.isnan(codec.encode(_as_column(value))[0][0])
+
+
+def _encode_condition(codec: Codec, condition: Any) -> tuple[Array, Codec]:
+    found = list(clauses(codec.name, condition))
+    if isinstance(condition, str) and all(_is_label(codec, part) for part in condition.split("|")):
+        found = list(clauses(codec.name, condition.split("|")))
+    shares, codec = narrowed(codec, found, partial(_number_of, codec))
+    if not shares.any():
+        raise InvalidValueError(f"{codec.name!r} is never {condition!r}; it is {codec.summary()}")
+    return shares, codec
+
+
+def _number_of(codec: Codec, value: Any) -> float:
+    if isinstance(codec, Labels) and codec.is_text:
+        return _encode_one(codec, value)[1]
+    column = _as_column(value)
+    with suppress(PgmbmError):
+        (number,) = codec.numbers(column) if isinstance(codec, Ordered) else column.numbers()
+        if np.isfinite(number):
+            return float(number)
+    raise InvalidValueError(f"{codec.name!r} cannot be {value!r}; it is {codec.summary()}")
 
 
 def _encode_one(codec: Codec, value: Any) -> tuple[Column, float, float]:
     state = log_share = math.nan
     if np.ndim(value) == 0:
-        column = as_cells([[as_text(value)]], ReadOptions(na=[""], decimal=".")).column(0)
+        column = _as_column(value)
         try:
             with np.errstate(invalid="ignore", over="ignore"):
                 state, log_share = (float(np.ravel(part)[0]) for part in codec.encode(column))

@@ -21,7 +21,7 @@ from pgmbm.tables.encoding.table import names_of
 from pgmbm.tables.frames import to_arrow
 from pgmbm.tables.matrices import Encoded, values_of
 
-_INTERVAL = {"low": 0.05, "high": 0.95}
+INTERVAL = {"low": 0.05, "high": 0.95}
 
 
 def impute(query: Query, data: Any, how: str, probabilities: bool) -> Any:
@@ -103,7 +103,7 @@ def _ready_for_text(cells: Cells, place: int) -> Cells:
 def _certainty(codec: Codec, posterior: Array, states: Array, how: str) -> dict[str, Array]:
     """The probability of the label that was filled in, or a 90% interval for a number."""
     if not isinstance(codec, Labels) or (how == "mean" and not codec.is_text):
-        return {end: codec.quantile(posterior, share) for end, share in _INTERVAL.items()}
+        return {end: codec.quantile(posterior, share) for end, share in INTERVAL.items()}
     chosen = states.astype(np.int64) if how == "draw" else posterior.argmax(axis=1)
     return {"probability": posterior[np.arange(len(chosen)), chosen].round(6)}
 

@@ -21,6 +21,7 @@ from pgmbm.ir.errors import CollapseError, InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.units import Label
 from pgmbm.passes.registry import run_passes
+from pgmbm.tables.encoding.codec import Codec
 from pgmbm.tables.encoding.dates import Dates
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.rows import named_after, unit_rows
@@ -35,7 +36,7 @@ from pgmbm.train.standard_errors import with_errors
 
 def log_partition(query: Query, evidence: Any) -> Estimate[float]:
     given = encode_evidence(query.model, evidence)
-    found = likelihood.log_partition(query, given.values)
+    found = likelihood.log_partition(given.narrowing(query), given.values)
     return found.shifted(given.log_factor)
 
 
@@ -54,7 +55,8 @@ def free_energy(query: Query, data: Any) -> Estimate[Array]:
 
 def marginals(query: Query, evidence: Any) -> Estimate[dict[Label, Any]]:
     """A column's marginal is a Series that is indexed by its labels."""
-    found = expectations.marginals(query, encode_evidence(query.model, evidence).values)
+    given = encode_evidence(query.model, evidence)
+    found = expectations.marginals(given.narrowing(query), given.values)
     if (encoding := query.model.encoding) is None:
         return found
     import pandas as pd
@@ -69,7 +71,7 @@ def marginals(query: Query, evidence: Any) -> Estimate[dict[Label, Any]]:
 
 def sample(query: Query, count: int, evidence: Any, hidden: bool) -> Any:
     model, given = query.model, encode_evidence(query.model, evidence)
-    drawn = states.sample(query, count, given.values)
+    drawn = states.sample(given.narrowing(query), count, given.values)
     shown = np.arange(model.n_units) if hidden else model.units.observed
     if model.encoding is None:
         return drawn if hidden else drawn[:, shown]
@@ -101,7 +103,7 @@ def interactions(
     temperature: float,
 ) -> strongest.Interactions:
     model = query.model
-    given = encode_evidence(model, reference).values
+    given = encode_evidence(model, reference).single_values
     found = strongest.interactions(query, count, order, given, every_state)
     if (data is None) != (fitted_by is None) or (data is None and resamples is not None):
         raise InvalidValueError(
@@ -144,6 +146,8 @@ def decoded(
             found[label] = values if is_real else values.astype(np.int64)
             continue
         codec = model.encoding[label]
+        if given is not None and codec.name in given.conditions:
+            codec = given.conditions[codec.name][1]
         values = values if is_real else np.maximum(values, 0).astype(np.int64)
         if isinstance(codec, Labels):
             found[label] = codec.draw(values)
@@ -165,13 +169,16 @@ def _table(model: Model, columns: dict[Label, Array]) -> Any:
     import pandas as pd
 
     assert model.encoding is not None
-    frame = pd.DataFrame(columns)
-    for codec in model.encoding.codecs_of(model.units):
-        if [str(label).lower() for label in codec.headings()] == ["false", "true"]:
-            frame[codec.name] = frame[codec.name] == codec.headings()[1]
-        elif isinstance(codec, Dates) and codec.is_typed:
-            frame[codec.name] = codec.as_dates(columns[codec.name])
+    codecs = model.encoding.codecs_of(model.units)
+    frame = pd.DataFrame(columns | {c.name: as_typed(c, columns[c.name]) for c in codecs})
     return frame if model.encoding.has_header else frame.to_numpy()
+
+
+def as_typed(codec: Codec, cells: Array) -> Any:
+    """Truth values and dates as such, where a table held them so."""
+    if [str(label).lower() for label in codec.headings()] == ["false", "true"]:
+        return cells == codec.headings()[1]
+    return codec.as_dates(cells) if isinstance(codec, Dates) and codec.is_typed else cells
 
 
 def after_passes(model: Model, passes: Iterable[Any], data: Any, rng: Seed) -> Model:

@@ -147,9 +147,15 @@ class Ordered(Codec):
         chosen = np.searchsorted(ends, states + rng.uniform(1e-9, 1 - 1e-9, len(states)))
         return self.cells(law.take(chosen).at(rng.random(len(states))))
 
+    @property
+    def margin(self) -> float:
+        """How far a number must be from another to count as a different one."""
+        return 1e-3 * self._step or 1e-7 * max(np.abs(self.means).max() * 1e-6, np.ptp(self.means))
+
     def restricted(self, intervals: Sequence[tuple[float, float]]) -> tuple[Array, Self]:
         """Each state's share in these closed intervals, and a codec that draws only from them."""
-        inside = combs.joined([self._law.between(low, high) for low, high in intervals])
+        parts = [self._law.between(low, high) for low, high in intervals]
+        inside = combs.joined([self._law.take(np.arange(0)), *parts])
         shares = np.bincount(inside.state, inside.share, len(self.means))
         law = combs.joined([inside, self._law.take(shares[self._law.state] == 0)])
         return shares, replace(self, combs=np.column_stack(law).tolist())
