@@ -19,6 +19,7 @@ from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.units import Role, Units
+from pgmbm.report import layout
 from pgmbm.report.rows import some_rows
 from pgmbm.train.history import History
 
@@ -492,7 +493,9 @@ def plot_adjacency(model: Model, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_hypergraph(model: Model, *, ax: Axes | None = None) -> Axes:
-    """Units on a circle, hidden ones orange. A factor of three or more is a small square.
+    """Units on their lattice, in their layers, or else on a circle.
+
+    Hidden units are orange, and a factor of three or more is a small square.
 
     Parameters
     ----------
@@ -519,8 +522,11 @@ def plot_hypergraph(model: Model, *, ax: Axes | None = None) -> Axes:
             f"over {_MOST_DRAWN:,} units or weights are too many to draw; use plot_adjacency"
         )
     units, ax = model.units, axes(ax, height=4.2)
-    angles = np.pi / 2 - np.linspace(0, 2 * np.pi, len(units), endpoint=False)
-    places = np.column_stack([np.cos(angles), np.sin(angles)])
+    lattice = layout.on_lattice(model)
+    layers = layout.in_layers(model) if lattice is None else None
+    places = next(p for p in (lattice, layers, layout.on_circle(len(units))) if p is not None)
+    # A straight line along a row would hide behind the units that it passes.
+    is_bent = lattice is not None or layers is not None
     couplings = list(_couplings(model))
     largest = max((sizes.max() for _, sizes in couplings), default=0) or 1
     for all_scopes, all_sizes in couplings:
@@ -533,17 +539,37 @@ def plot_hypergraph(model: Model, *, ax: Axes | None = None) -> Axes:
             ax.plot(*centres.T, "s", color=GREY, markersize=5)
             ends = np.stack([ends.reshape(-1, 2), centres.repeat(order, axis=0)], axis=1)
             sizes = sizes.repeat(order)
-        lines = LineCollection(list(ends), linewidths=0.3 + 2.5 * sizes, colors=GREY, alpha=0.7)
+        paths = _bent(ends, 1.0 if layers is None else 0.0) if is_bent and order == 2 else ends
+        lines = LineCollection(list(paths), linewidths=0.3 + 2.5 * sizes, colors=GREY, alpha=0.7)
         ax.add_collection(lines)
     colours = np.where(units.role == Role.HIDDEN, ORANGE, BLUE)
     ax.scatter(places[:, 0], places[:, 1], s=50, c=colours, zorder=3)
-    for index, (x, y) in enumerate(places if len(units) <= 2 * _MOST_NAMES else []):
+    is_few = len(units) <= 2 * _MOST_NAMES
+    for index, (x, y) in enumerate(places if is_few else []):
         side = "center" if abs(x) < 0.05 else "left" if x > 0 else "right"
-        name, lift = printable(units.label(index), 16), 1.08 + 0.07 * y**20
-        ax.text(1.08 * x, lift * y, name, ha=side, va="center", fontsize=8, parse_math=False)
-    ax.set(xlim=(-1.6, 1.6), ylim=(-1.25, 1.25), aspect="equal")
+        style: dict[str, Any] = {"ha": side, "va": "center"}
+        shift = 9 * x, 9 * y + 5 * y**21
+        if lattice is not None:
+            shift, style = (3, 3), {"ha": "left", "va": "bottom", "size": 6}
+        elif layers is not None:
+            shift, style = (0, 7 if y else -7), {"ha": "center", "va": "bottom" if y else "top"}
+            style["rotation"] = 90 * (np.count_nonzero(layers[:, 1] == y) > 5)
+        name, style = printable(units.label(index), 16), {"size": 8, "parse_math": False} | style
+        ax.annotate(name, (x, y), shift, textcoords="offset points", **style)
+    ax.set(aspect="equal" if layers is None else "auto", adjustable="datalim")
+    ax.margins(0.12)
     ax.set_axis_off()
     return ax
+
+
+def _bent(ends: Array, reach: float) -> Array:
+    """(edges, points, 2): arcs for the edges along a row or a lattice's column past this length."""
+    along, share = ends[:, 1] - ends[:, 0], np.linspace(0, 1, 13)[:, None]
+    is_level = (along[:, 1] == 0) | ((along[:, 0] == 0) & (reach > 0))
+    length = np.linalg.norm(along, axis=1)
+    bulge = (is_level & (length > reach)) * np.minimum(length, 2) / length.clip(1e-9) / 2
+    aside = (np.abs(along[:, ::-1]) * -bulge[:, None])[:, None]
+    return ends[:, :1] + share * along[:, None] + share * (1 - share) * aside
 
 
 def _couplings(model: Model) -> Iterator[tuple[Array, Array]]:

@@ -26,6 +26,7 @@ from pgmbm.ir.units import ROLES, Role
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.program import compile
 from pgmbm.report import figures
+from pgmbm.report.columns import Compared, compared, distance, plot_column, worst_pairs
 from pgmbm.report.families import comparisons, plot_contacts
 from pgmbm.report.figures import (
     plot_adjacency,
@@ -37,7 +38,7 @@ from pgmbm.report.figures import (
     printable,
     require,
 )
-from pgmbm.report.rows import Drawn, quick_draws, some_rows
+from pgmbm.report.rows import Drawn, quick_draws, some_rows, surprises
 from pgmbm.sequences.alignment import Alignment
 from pgmbm.sequences.chains import aligned_for, sample
 from pgmbm.sequences.family import weights_for
@@ -55,6 +56,7 @@ _INTERACTIONS_BUDGET = Budget(seconds=1.0, memory=3e8)
 _DRAWN_UNITS, _DRAWN_WEIGHTS = 32, 150
 _IMAGES = 40
 _SEQUENCES = 5000
+_MOST_CHARTS, _MOST_PAIRED, _LISTED = 15, 80, 8
 
 
 def write_report(
@@ -65,6 +67,7 @@ def write_report(
     history: History | None = None,
     data: Any = None,
     sample_weight: Any = None,
+    row_numbers: Any = None,
     log_z: Estimate[Any] | None = None,
     shape: tuple[int, int] | None = None,
     title: str = "pgmbm report",
@@ -85,6 +88,8 @@ def write_report(
     data : array_like of shape (rows, observed units), optional
         Rows to compare with the model's samples. An `Alignment` gets the report of a family.
     sample_weight : array_like of shape (rows,), optional
+    row_numbers : array_like of shape (rows,), optional
+        What to call the most surprising rows of a table. By default they count from 1.
     log_z : Estimate, optional
         Any estimate that rests on log Z, for its AIS weights.
     shape : (int, int), optional
@@ -118,7 +123,10 @@ def write_report(
         shape = figures.guess_shape(model, rows)
     else:
         shape = figures.checked_shape(shape, len(figures.pixel_units(model)))
-    report = _Report(model, mapping("metrics", metrics), history, rows, log_z, shape)
+    numbers = None if row_numbers is None else np.asarray(row_numbers)
+    if numbers is not None and (data is None or numbers.shape != (len(data),)):
+        raise InvalidValueError("row_numbers needs one entry for each row of data")
+    report = _Report(model, mapping("metrics", metrics), history, rows, log_z, shape, data, numbers)
     with warnings.catch_warnings():
         # The browser draws the text, so a glyph that matplotlib's font lacks is no loss.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
@@ -161,6 +169,9 @@ class _Report:
     rows: Array | None
     log_z: Estimate[Any] | None
     shape: tuple[int, int] | None
+    #: As they were given, of which `rows` are a sample.
+    data: Any = None
+    row_numbers: Array | None = None
 
     def sections(self) -> Iterator[tuple[str, list[Markup]]]:
         """A section that cannot be made says why, and one that does not apply is left out."""
@@ -170,6 +181,8 @@ class _Report:
             ("Training and log Z", self._progress),
             ("Strongest interactions", self._interactions),
             ("Data against model", self._moments),
+            ("Each column", self._each_column),
+            ("Worst fits", self._worst_fits),
             ("Filters and samples", self._images),
             ("Structure", self._structure),
         ):
@@ -184,6 +197,7 @@ class _Report:
 
     def _summary(self) -> Iterator[Markup]:
         results = list(_metric_table(self.metrics))
+        yield from _gains(self.metrics)
         yield from (*results[:1], _makeup_table(self.model), *results[1:])
 
     def _columns(self) -> Iterator[Markup]:
@@ -239,6 +253,47 @@ class _Report:
         ):
             yield figure(plot_moments(plain, self.rows, drawn.rows, order=order), caption)
 
+    @cached_property
+    def _compared(self) -> list[Compared]:
+        """Of many columns, the worst come first. `_moments` says why, if there are no draws."""
+        if self.rows is None or self.model.encoding is None or self.shape is not None:
+            return []
+        try:
+            found = compared(self.model, self.rows, self._drawn.rows)
+        except PgmbmError:
+            return []
+        return found if len(found) <= _MOST_CHARTS else sorted(found, key=distance, reverse=True)
+
+    def _each_column(self) -> Iterator[Markup]:
+        if columns := self._compared:
+            which = f" These {_MOST_CHARTS} differ most." * (len(columns) > _MOST_CHARTS)
+            yield html("note", f"Shares in the data (blue) and in the draws (orange).{which}")
+            yield html("small", [figure(plot_column(each), "") for each in columns[:_MOST_CHARTS]])
+
+    def _worst_fits(self) -> Iterator[Markup]:
+        if pairs := worst_pairs(self._compared[:_MOST_PAIRED])[:_LISTED]:
+            among = f", among the {_MOST_PAIRED} columns that differ most"
+            yield html(
+                "listing",
+                "Worst-fitted pairs" + among * (len(self._compared) > _MOST_PAIRED),
+                ("columns", "rows misplaced", "by chance alone"),
+                [(f"{a} and {b}", f"{far:.1%}", f"{near:.1%}") for a, b, far, near in pairs],
+                "The share of rows that would have to move, on a grid of up to 4 x 4 groups, for "
+                "data and draws to agree. A share far above chance is a relation that was missed.",
+            )
+        if self.rows is not None and self.model.encoding is not None:
+            numbers, n_gaps, nats = surprises(self.model, self.data, self.row_numbers)
+            first = "the first " * (len(nats) < len(self.data))
+            lines = zip(numbers[:_LISTED], map("{:.1f}".format, nats), n_gaps, strict=False)
+            yield html(
+                "listing",
+                f"Most surprising of {first}{len(nats):,} rows",
+                ("row", "nats below the median row", "missing cells"),
+                list(lines),
+                "Rows count from 1, below any header. Missing cells are summed out, so compare "
+                "rows with as many. pgmbm score gives every row's score.",
+            )
+
     def _images(self) -> Iterator[Markup]:
         if self.shape is None:
             return
@@ -284,6 +339,16 @@ _MOST_COLUMNS = 100
 _QUALIFIERS = ("stderr", "exact", "lower", "upper")
 
 
+def _gains(metrics: Mapping[str, Any]) -> Iterator[Markup]:
+    for split in ("test", "valid"):
+        if (gain := metrics.get(name := f"{split}_log_likelihood_gain")) is not None:
+            error = metrics.get(f"{name}_stderr")
+            nats = f"{gain:.3g}{f' ± {error:.2g}' if error else ''} nats a row"
+            yield html(
+                "lead", f"On the {split} rows, the model gains {nats} over independent columns."
+            )
+
+
 def _metric_table(metrics: Mapping[str, Any]) -> Iterator[Markup]:
     """Each metric beside its errors, and then every warning about them."""
     rows, doubts = [], dict[str, None]()
@@ -300,6 +365,8 @@ def _metric_table(metrics: Mapping[str, Any]) -> Iterator[Markup]:
 
 def _trust(metrics: Mapping[str, Any], name: str) -> str:
     error, is_exact = metrics.get(f"{name}_stderr"), metrics.get(f"{name}_exact")
+    if error and name.endswith("_gain"):
+        return f"± {error:.2g}, with the choice of rows"
     if error or is_exact is False:
         verdict = f"± {error:.2g}, estimated" if error and error > 0 else "estimated"
     else:

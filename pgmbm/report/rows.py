@@ -17,13 +17,15 @@ from pgmbm.ir.errors import BudgetError, InvalidValueError
 from pgmbm.ir.model import Model, tabulated
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.lower.plan import lower
+from pgmbm.tables import queries
 from pgmbm.tables.encoding.rows import unit_rows
-from pgmbm.tables.matrices import values_of
+from pgmbm.tables.matrices import Encoded, take_rows, values_of
 from pgmbm.train.preparation import weighted_rows
 
 _MOST_ROWS, _MOST_CELLS = 10_000, 2**22
 #: scipy needs no compiling, and these bounds keep it to about a second.
 _RUNTIME = Runtime(REFERENCE, budget=Budget(seconds=0.5, memory=3e8))
+_SCORING_SECONDS = 3.0
 _SWEEP_WORK, _COLOUR_WORK, _BLAS_GAIN = 5e8, 5e4, 0.97
 _EXACT_DRAWS, _CHAINS, _DRAWS, _FEWEST_SWEEPS, _MOST_SWEEPS = 4000, 64, 20, 60, 1200
 
@@ -47,6 +49,28 @@ def some_rows(model: Model, data: Any, sample_weight: Any = None) -> Array:
     elif count > most:
         numbers = np.sort(rng.choice(count, most, replace=False))
     return np.asarray(rows[numbers[:]], float)
+
+
+def surprises(model: Model, data: Any, numbers: Array | None) -> tuple[Array, Array, Array]:
+    """Of the first 10,000 rows: the number, the gaps, and the nats below the median row.
+
+    Differences need no log Z. The most surprising come first.
+    """
+    rows = take_rows(unit_rows(model, data), slice(_row_limit(model, _MOST_ROWS)))
+    runtime = replace(_RUNTIME, budget=replace(_RUNTIME.budget, seconds=_SCORING_SECONDS))
+    try:
+        found = queries.free_energy(Query(model, runtime, np.random.default_rng(0)), rows).value
+    except BudgetError:
+        raise BudgetError("scoring the rows takes longer than a report may; use score") from None
+    order = np.argsort(-found, kind="stable")
+    n_gaps = np.asarray((rows.values != rows.values).sum(axis=1)).ravel()
+    if isinstance(rows, Encoded):
+        n_gaps = n_gaps - rows.n_unseen
+    return (
+        order + 1 if numbers is None else numbers[order],
+        n_gaps[order],
+        found[order] - np.median(found),
+    )
 
 
 def _row_limit(model: Model, most: int) -> int:

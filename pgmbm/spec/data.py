@@ -38,6 +38,8 @@ class Rows:
     source: Source
     weights: Array | None = None
     encoding: Encoding | None = None
+    #: Each row's place in its source, from 1; None if no row was taken out.
+    numbers: Array | None = None
 
     def fixed(self, rng: np.random.Generator) -> Table:
         """With `binarize: sample` carried out once, for uses that cannot draw afresh."""
@@ -167,12 +169,14 @@ class _Part:
     source: Source
     weights: Array | None = None
     groups: Array | None = None
+    numbers: Array | None = None
 
     def take(self, rows: Array) -> "_Part":
         content = self.content
+        numbers = (np.arange(1, len(content) + 1) if self.numbers is None else self.numbers)[rows]
         content = content.take(rows) if isinstance(content, Cells) else take_rows(content, rows)
         weights, groups = (None if x is None else x[rows] for x in (self.weights, self.groups))
-        return _Part(content, self.source, weights, groups)
+        return _Part(content, self.source, weights, groups, numbers)
 
     def split(self, is_held: Array) -> tuple["_Part", "_Part"]:
         return self.take(np.flatnonzero(~is_held)), self.take(np.flatnonzero(is_held))
@@ -228,7 +232,7 @@ def load_data(parsed: Parsed, tables: dict[str, Cells] | None = None) -> dict[st
             is_held = in_share(plan, len(train.content), train.groups)
             parts["train"], parts["valid"] = train.split(is_held)
     return {
-        split: Rows(done.content, done.source, done.weights, encoding)
+        split: Rows(done.content, done.source, done.weights, encoding, done.numbers)
         for split in SPLITS
         if (done := parts.get(split)) and isinstance(done.content, Table)
     }

@@ -14,6 +14,7 @@ from pgmbm.ir.arguments import as_path, flag
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import CollapseError, InvalidValueError, warn
 from pgmbm.ir.model import Model
+from pgmbm.ir.views import Tabular
 from pgmbm.program import Program, compile
 from pgmbm.report import write_report
 from pgmbm.sequences import potts
@@ -25,13 +26,13 @@ from pgmbm.spec.measures import Metrics
 from pgmbm.spec.outputs import CHECKPOINT, RunFolder, resolved
 from pgmbm.spec.parse import Parsed, SpecSource, parse
 from pgmbm.spec.schema import chosen
-from pgmbm.tables.matrices import Table
+from pgmbm.tables.matrices import Table, stacked_rows, take_rows
 from pgmbm.train.checkpoints import Checkpoint
 from pgmbm.train.history import History
 
 
 @dataclasses.dataclass(frozen=True)
-class Result:
+class Result(Tabular):
     """What a spec gave.
 
     Attributes
@@ -55,6 +56,9 @@ class Result:
     model: Model
     metrics: Metrics
     history: History | None
+
+    def _records(self) -> Any:
+        return [{"metric": name, "value": value} for name, value in self.metrics.items()]
 
 
 def run(
@@ -174,6 +178,8 @@ def _report(
     path: Path, result: Result, data: Mapping[str, Rows], log_z: Estimate[Any] | None
 ) -> None:
     rows = next(iter(data.values()), None)
+    if rows and rows.encoding and (held := data.get("valid")) and held.source is rows.source:
+        rows = _rejoined(rows, held)
     write_report(
         path,
         result.model,
@@ -181,8 +187,19 @@ def _report(
         history=result.history,
         data=rows and rows.table,
         sample_weight=rows and rows.weights,
+        row_numbers=rows and rows.numbers,
         log_z=log_z,
     )
+
+
+def _rejoined(rows: Rows, held: Rows) -> Rows:
+    """In the order of their file, since a surprising row may be among those held out."""
+    if rows.numbers is None or held.numbers is None or hasattr(rows.table.values, "tocsr"):
+        return rows
+    order = np.argsort(numbers := np.append(rows.numbers, held.numbers))
+    weights = None if rows.weights is None else np.append(rows.weights, held.weights)[order]
+    table = take_rows(stacked_rows([rows.table, held.table]), order)
+    return dataclasses.replace(rows, table=table, weights=weights, numbers=numbers[order])
 
 
 def _streams(parsed: Parsed) -> list[np.random.Generator]:

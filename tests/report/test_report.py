@@ -70,7 +70,7 @@ def test_a_table_s_names_and_labels_stay_text(page_of):
     assert not {"script", "i", "img"} & set(page.tags)
     assert f"{NAMES[0]}: <i>no → yes" in page.text
     assert "<b>noteleft out" in page.text
-    assert page.texts.count(NAMES[1]) == page.texts.count("地域 ") == 2  # a cell, and in a figure
+    assert page.texts.count(NAMES[1]) == page.texts.count("地域 ") == 3  # a cell, and two figures
     shown = Page(model._repr_html_())
     assert "script" not in shown.tags
     assert NAMES[1] in shown.text
@@ -150,3 +150,50 @@ def test_a_square_number_of_columns_is_not_enough_for_an_image():
     model, digits = pgmbm.rbm(64, 1), pgmbm.load_dataset("digits").astype(float)
     assert guess_shape(model, digits) == (8, 8)
     assert guess_shape(model, np.random.default_rng(0).permutation(digits, axis=1)) is None
+
+
+def test_a_table_s_report_names_a_missed_pair_and_an_odd_row_but_not_its_content(tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.choice(["a", "b"], (200, 2)), columns=["<i>", "other"])
+    table = table.assign(twin=table["<i>"], x=rng.normal(size=200).round(2))
+    table.loc[41, "x"] = 7.77
+    report.write_report(tmp_path / "page.html", pgmbm.from_columns(table), data=table)
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    pair, row = re.findall(r"(?s)<caption>(?:Worst|Most surp).*?<td>(.*?)</td>", page)
+    assert (pair, row) == ("&lt;i&gt; and twin", "42")
+    assert page.partition("Each column<")[2].partition("Worst fits")[0].count("<svg") == 4
+    assert ">7.77" not in page
+    assert "<i>" not in page
+
+
+def test_a_run_numbers_rows_as_its_file_does_and_states_the_gain(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("pgmbm.spec.run.write_report", lambda *a, **k: calls.append(k))
+    table = pd.DataFrame({"x": np.sin(np.arange(40)), "w": np.arange(40) % 4})
+    fitted = pgmbm.fit(table, weight="w", out=tmp_path)
+    assert calls[0]["row_numbers"].tolist() == (table.index[table.w > 0] + 1).tolist()
+    scores = (fitted.log_prob(rows).value for rows in (calls[0]["data"], table[table.w > 0]))
+    np.testing.assert_allclose(*scores)
+    report.write_report(tmp_path / "page.html", fitted.model, metrics=fitted.metrics)
+    assert "On the valid rows, the model gains" in (tmp_path / "page.html").read_text("utf-8")
+
+
+def places_of(model):
+    return np.array([text.xy for text in report.plot_hypergraph(model).texts])
+
+
+def test_layers_are_drawn_as_rows():
+    units = {label: pgmbm.Unit(role="hidden") for label in ("h", "i", "top")}
+    pairs = [("a", "h"), ("b", "h"), ("b", "i"), ("a", "b"), ("h", "top")]
+    model = pgmbm.Model.from_terms(dict.fromkeys(pairs, 1.0), units=units)
+    heights = dict(zip(model.labels, places_of(model)[:, 1], strict=True))
+    assert heights == {"a": 0, "b": 0, "h": 1, "i": 1, "top": 2}
+
+
+@pytest.mark.parametrize("name", [lambda r, c: (r, c), lambda r, c: 4 * r + c])
+def test_a_lattice_is_drawn_as_one(name):
+    sites = [(r, c) for r in range(3) for c in range(4)]
+    terms = {(name(*site),): 0.0 for site in sites}
+    terms |= {(name(r, c), name(r, (c + 1) % 4)): 1.0 for r, c in sites}
+    terms |= {(name(r, c), name(r + 1, c)): 1.0 for r, c in sites[:8]}
+    assert places_of(pgmbm.Model.from_terms(terms)).tolist() == [[c, -r] for r, c in sites]
