@@ -3,10 +3,10 @@
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 from string import Template
 
-import numpy as np
 import pandas as pd
 import pytest
 from typer.main import get_command
@@ -20,11 +20,6 @@ from tests.spec.test_spec import shrunk
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-#: Small files for the names that the manual's commands use.
-STAND_INS = {
-    "network.uai": "MARKOV 2 2 3 1 2 0 1 6 1 2 3 4 5 6",
-    "network.uai.evid": "1 0 1",
-}
 
 
 def blocks(page, language):
@@ -44,18 +39,13 @@ def commands(text, variables):
 
 
 def write_stand_ins():
-    for name, text in STAND_INS.items():
-        Path(name).write_text(text)
-    rng = np.random.default_rng(0)
-    answers = {"smoker": ["yes", "no", None], "zip": ["00123", "04560"], "age": range(20, 80)}
-    survey = pd.DataFrame({name: rng.choice(values, 60) for name, values in answers.items()})
-    survey.to_csv("survey.csv", index=False)
+    shutil.copytree(ROOT / "examples", "examples")
+    survey = pd.read_csv("examples/survey.csv", dtype={"zip": str})
     pgmbm.from_columns(survey).save("model.npz")
 
 
 def carry_out(words):
     """A spec of the repository runs at a small size; an experiment's is only checked."""
-    words = [str(ROOT / word) if word.startswith("examples/") else word for word in words]
     if words[1:] and words[1].startswith("specs/"):
         path = ROOT / words[1]
         given = get_command(app).commands[words[0]].make_context(words[0], words[1:]).params
