@@ -105,7 +105,7 @@ def score(
     n_missing = n_unknown - n_unseen
     if out is not None:
         counts = {"n_missing": n_missing, "n_unseen": n_unseen}
-        scores = {"log_prob": each.value, "stderr": each.stderr}
+        scores: dict[str, Any] = {"log_prob": each.value, "stderr": each.stderr}
         if not (each.exact or each.lower is None):
             scores |= {"lower": each.lower, "upper": each.upper}
         scores |= {name: count for name, count in counts.items() if count.any()}

@@ -71,7 +71,7 @@ class Estimate(Tabular, Generic[T]):
         """A row for each number; for marginals, for each state of each unit."""
         parts = {name: getattr(self, name) for name in ("value", "stderr", "lower", "upper")}
         if not isinstance(self.value, Mapping):
-            shape = np.shape(self.value) or 1
+            shape = np.shape(parts["value"]) or 1
             return {k: np.broadcast_to(v, shape) for k, v in parts.items() if v is not None}
         rows = []
         for key, value in self.value.items():

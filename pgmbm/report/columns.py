@@ -74,7 +74,8 @@ def compared(model: Model, data: Array, drawn: Array) -> list[Compared]:
 def _grouped(codec: Codec, data: Array, drawn: Array) -> Compared:
     names, is_gap = codec.headings(), np.isnan(data)
     if not codec.unit().n_states:
-        edges = np.linspace(*np.quantile(drawn, [0.005, 0.995]), _GAUSSIAN_BARS + 1)
+        low, high = np.quantile(drawn, [0.005, 0.995])
+        edges = np.linspace(low, high, _GAUSSIAN_BARS + 1)
         middles = codec.draw((edges[1:] + edges[:-1]) / 2, np.random.default_rng(0))
         names = [f"{middle:.3g}" for middle in middles]
         data, drawn = (np.searchsorted(edges[1:-1], side) for side in (data, drawn))

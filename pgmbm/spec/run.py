@@ -197,7 +197,9 @@ def _rejoined(rows: Rows, held: Rows) -> Rows:
     if rows.numbers is None or held.numbers is None or hasattr(rows.table.values, "tocsr"):
         return rows
     order = np.argsort(numbers := np.append(rows.numbers, held.numbers))
-    weights = None if rows.weights is None else np.append(rows.weights, held.weights)[order]
+    weights = None
+    if rows.weights is not None and held.weights is not None:
+        weights = np.append(rows.weights, held.weights)[order]
     table = take_rows(stacked_rows([rows.table, held.table]), order)
     return dataclasses.replace(rows, table=table, weights=weights, numbers=numbers[order])
 
