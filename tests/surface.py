@@ -54,7 +54,7 @@ PRIVATE = {
     Interactions: "heading reference_line",
     Interaction: "describe",
     Encoding: "codecs codecs_of described from_data has_header n_rows na names remarks to_data "
-    "levels state_names units verify",
+    "levels related relations state_names units verify",
     pgmbm.Unit: "n_states",
 }
 

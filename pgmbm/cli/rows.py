@@ -281,7 +281,7 @@ def predict(
     if model.encoding and model.encoding[column].unit().n_states:
         codec = model.encoding[column]
         shares = program.predict_proba(cells, column, **effort.keywords(loaded)).to_numpy()
-        results = in_columns(codec, shares)
+        results = in_columns(model, cells, codec, shares)
     else:
         means = program.predict(cells, column, **effort.keywords(loaded))
         results = {means.name: means.to_numpy()}

@@ -13,6 +13,7 @@ from pgmbm.ir.data import as_frame, is_foreign_frame
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.model import Model
 from pgmbm.tables.cells import Cells
+from pgmbm.tables.encoding import relations
 from pgmbm.tables.encoding.codec import Codec, Scaled
 from pgmbm.tables.encoding.dates import Dates, holds_dates
 from pgmbm.tables.encoding.labels import Labels
@@ -61,6 +62,7 @@ def _filled(query: Query, cells: Cells, how: str, probabilities: bool) -> Cells:
         values = found.rows
         warn_if_sampled(query, found.means)
     fills, labels, extra, names = {}, {}, {}, names_of(cells)
+    related = by_relations(model, cells, values if how == "draw" else None, query.rng)
     for j, (codec, place, gap) in enumerate(zip(codecs, places, gaps, strict=True)):
         if not gap.any():
             continue
@@ -75,12 +77,16 @@ def _filled(query: Query, cells: Cells, how: str, probabilities: bool) -> Cells:
             chosen = codec.draw(states, query.rng)
         else:
             chosen = (codec.mean if how == "mean" else codec.typical)(posterior)
+        certainty = _certainty(codec, posterior, states, how) if probabilities else {}
+        if codec.name in related:
+            is_set, chosen = overruled(codec, chosen, related[codec.name][gap])
+            if how != "draw" or isinstance(codec, Labels):  # the unit's posterior no longer applies
+                certainty = {k: np.where(is_set, np.array(None), v) for k, v in certainty.items()}
         if isinstance(codec, Dates) and holds_dates(cells.column(place)):
             chosen = codec.as_dates(chosen)
         fills[place] = _spread(chosen, gap)
-        if probabilities:
-            for suffix, figures in _certainty(codec, posterior, states, how).items():
-                extra[f"{names[place]}_{suffix}"] = _spread(figures, gap)
+        for suffix, figures in certainty.items():
+            extra[f"{names[place]}_{suffix}"] = _spread(figures, gap)
     for name in extra:
         if cells.find(name) is not None:
             raise InvalidValueError(f"the data has a column {name!r} already; rename or remove it")
@@ -88,6 +94,27 @@ def _filled(query: Query, cells: Cells, how: str, probabilities: bool) -> Cells:
     measured = (p for p, c in zip(places, codecs, strict=True) if not getattr(c, "is_text", False))
     filled = replace(filled, measured=frozenset(measured))
     return replace(filled, names=names).extended(extra) if extra else filled
+
+
+def by_relations(
+    model: Model, cells: Cells, drawn: Array | None = None, rng: np.random.Generator | None = None
+) -> relations.Numbers:
+    """As `relations.for_gaps`. `drawn` has the units' values for every cell."""
+    if model.encoding is None or not model.encoding.relations:
+        return {}
+    (kept, codecs), labels = model.encoding.related(model.units), model.observed_labels
+    cells, places = matched(model.units, model.encoding, cells)
+    columns, states = {name: cells.column(places[labels.index(name)]) for name in codecs}, None
+    if drawn is not None:
+        states = {n: np.maximum(drawn[:, labels.index(n)], 0).astype(np.int64) for n in codecs}
+    return relations.for_gaps(kept, codecs, columns, states, rng)
+
+
+def overruled(codec: Codec, chosen: Array, numbers: Array) -> tuple[Array, Array]:
+    """Which of these numbers are no NaN, and the cells `chosen` with those in their place."""
+    is_set, chosen = ~np.isnan(numbers), chosen.copy()
+    chosen[is_set] = relations.as_cells(codec, numbers[is_set])
+    return is_set, chosen
 
 
 def _ready_for_text(cells: Cells, place: int) -> Cells:

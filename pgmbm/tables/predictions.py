@@ -16,7 +16,7 @@ from pgmbm.tables.encoding.codec import Codec
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.rows import cells_of, positions, unit_rows
 from pgmbm.tables.encoding.table import names_of
-from pgmbm.tables.filling import INTERVAL
+from pgmbm.tables.filling import INTERVAL, by_relations, overruled
 from pgmbm.tables.matrices import values_of
 from pgmbm.tables.queries import as_typed
 
@@ -25,7 +25,8 @@ def predict(query: Query, data: Any, column: Any) -> Any:
     import pandas as pd
 
     codec, posterior = _posterior(query, data, column)
-    return pd.Series(as_typed(codec, _best(codec, posterior)), _index(data), name=codec.name)
+    best = _best(query.model, cells_of(query.model, data), codec, posterior)
+    return pd.Series(as_typed(codec, best), _index(data), name=codec.name)
 
 
 def predict_proba(query: Query, data: Any, column: Any) -> Any:
@@ -71,13 +72,15 @@ def blanked(model: Model, cells: Cells, column: Any) -> Cells:
     return replace(cells, arrays=arrays, matrix=None)
 
 
-def _best(codec: Codec, posterior: Array) -> Array:
-    return (codec.typical if isinstance(codec, Labels) else codec.mean)(posterior)
+def _best(model: Model, cells: Cells, codec: Codec, posterior: Array) -> Array:
+    best = (codec.typical if isinstance(codec, Labels) else codec.mean)(posterior)
+    settled = by_relations(model, blanked(model, cells, codec.name)).get(codec.name)
+    return best if settled is None else overruled(codec, best, settled)[1]
 
 
-def in_columns(codec: Codec, posterior: Array) -> dict[str, Array]:
+def in_columns(model: Model, cells: Cells, codec: Codec, posterior: Array) -> dict[str, Array]:
     """The prediction, and then each label's probability or the ends of a number's interval."""
-    found = {codec.name: _best(codec, posterior)}
+    found = {codec.name: _best(model, cells, codec, posterior)}
     if isinstance(codec, Labels):
         shares = zip(codec.labels, posterior.T, strict=True)
         return found | {f"p({codec.name}={label})": own for label, own in shares}

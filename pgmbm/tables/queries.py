@@ -19,12 +19,14 @@ from pgmbm.ir.arguments import Array, Seed
 from pgmbm.ir.data import as_frame
 from pgmbm.ir.errors import CollapseError, InvalidValueError
 from pgmbm.ir.model import Model
-from pgmbm.ir.units import Label
+from pgmbm.ir.units import Label, Units
 from pgmbm.passes.registry import run_passes
+from pgmbm.tables.encoding import relations
 from pgmbm.tables.encoding.codec import Codec
 from pgmbm.tables.encoding.dates import Dates
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.rows import named_after, unit_rows
+from pgmbm.tables.encoding.table import Encoding
 from pgmbm.tables.estimates import checked_rows
 from pgmbm.tables.evidence import Given, encode_evidence
 from pgmbm.tables.matrices import Encoded, log_factor_of, values_of
@@ -161,7 +163,23 @@ def decoded(
             found[label] = codec.draw(values, rng or np.random.default_rng(0))
         else:
             found[label] = codec.typical(np.eye(codec.unit().n_states)[values])
+    if rng is not None and given is not None and model.encoding.relations:
+        found |= _related(model.encoding, units, rows, rng, given)
     return found
+
+
+def _related(
+    encoding: Encoding, units: Units, rows: Array, rng: np.random.Generator, given: Given
+) -> dict[Label, Array]:
+    """The free columns that are in relations, drawn so as to keep them."""
+    kept, codecs = encoding.related(units)
+    codecs |= {name: codec for name, (_, codec) in given.conditions.items() if name in codecs}
+    states = {name: np.maximum(rows[:, units.index(name)], 0).astype(np.int64) for name in codecs}
+    numbers = {name: np.full(len(rows), np.nan) for name in codecs}
+    for name in codecs.keys() & given.cells.keys():
+        numbers[name][:] = relations.numbers_in(codecs[name], given.cells[name])
+    found = relations.drawn(kept, codecs, numbers, states, rng, list(given.conditions))
+    return {n: relations.as_cells(codecs[n], x) for n, x in found.items() if n not in given.cells}
 
 
 def _table(model: Model, columns: dict[Label, Array]) -> Any:

@@ -66,8 +66,8 @@ class Ordered(Codec):
         is_first = _range_starts(values, counts, n_ranges, np.isin(values, breaks))
         states = np.cumsum(is_first) - 1
         cuts = values[np.flatnonzero(is_first)[1:] - 1] / 2 + values[is_first][1:] / 2
-        if self._step:
-            cuts = (np.floor(cuts / self._step + 0.25) + 0.5) * self._step
+        if self.step:
+            cuts = (np.floor(cuts / self.step + 0.25) + 0.5) * self.step
         else:  # two neighbouring doubles have none between them
             cuts = np.where(
                 cuts > values[np.flatnonzero(is_first)[1:] - 1], cuts, values[is_first][1:]
@@ -84,18 +84,18 @@ class Ordered(Codec):
         )
 
     @property
-    def _step(self) -> float:
+    def step(self) -> float:
         return 0.0 if self.decimals is None else 10.0**-self.decimals
 
     def _grids(self, values: Array) -> tuple[list[Grid], list[Grid]]:
         """Those that hold every value, and the coarser ones that people round to."""
         top = math.ceil(math.log10(np.ptp(values) or 1))
         steps = [digit * 10.0**power for power in range(top - 6, top) for digit in (1, 2, 2.5, 5)]
-        finest = self._step or 1e-11 * np.abs(values).max()
+        finest = self.step or 1e-11 * np.abs(values).max()
         steps = [
-            s for s in steps if s > finest and (not self._step or round(s / finest, 6) % 1 == 0)
+            s for s in steps if s > finest and (not self.step or round(s / finest, 6) % 1 == 0)
         ]
-        return [(self._step, 0)], [(step, 0) for step in steps]
+        return [(self.step, 0)], [(step, 0) for step in steps]
 
     @cached_property
     def _law(self) -> Combs:
@@ -126,31 +126,42 @@ class Ordered(Codec):
             np.bincount(at, own.share * x, len(states)) for x in own.weigh(numbers[at])
         )
         spare = np.log(self.spare) + self._log_spare_density(numbers, states)
-        spare[(mass > 0) & (not self._step)] = -np.inf
+        spare[(mass > 0) & (not self.step)] = -np.inf
         with np.errstate(divide="ignore"):
-            usual = np.log((1 - self.spare) * np.where(mass > 0, mass / (self._step or 1), density))
+            usual = np.log((1 - self.spare) * np.where(mass > 0, mass / (self.step or 1), density))
         return np.where(is_missing, np.nan, states)[which], np.logaddexp(usual, spare)[which]
 
     def _log_spare_density(self, numbers: Array, states: Array) -> Array:
         """Even between two cuts. Past the outer ones it falls as the square of the distance."""
-        cuts = np.array(self.cuts or [self.means[0] + self._step / 2])
-        scale = max(np.ptp(self.means) / len(self.means), self._step) or 1.0
+        cuts = np.array(self.cuts or [self.means[0] + self.step / 2])
+        scale = max(np.ptp(self.means) / len(self.means), self.step) or 1.0
         distance = np.maximum(cuts[0] - numbers, numbers - cuts[-1]).clip(min=0) + scale
-        tail = np.log(scale / (distance - self._step / 2)) - np.log(distance + self._step / 2)
+        tail = np.log(scale / (distance - self.step / 2)) - np.log(distance + self.step / 2)
         widths = np.concatenate([[1], np.diff(cuts), [1]])
         is_outer = (states == 0) | (states == len(self.cuts))
         return np.where(is_outer, tail - np.log(1 if self.cuts else 2), -np.log(widths[states]))
 
+    def states_holding(self, numbers: Array) -> Array:
+        """The state whose law can draw each number, or -1."""
+        is_number, numbers = np.isfinite(numbers), np.nan_to_num(numbers, posinf=0, neginf=0)
+        states = np.searchsorted(self.cuts, numbers, side="right")
+        at, own = combs.pairs(self._law, states)
+        is_held = np.bincount(at, np.add(*own.weigh(numbers[at])), len(states)) > 0
+        return np.where(is_number & is_held, states, -1)
+
     def draw(self, values: Array, rng: np.random.Generator) -> Array:
+        return self.cells(self.draw_numbers(values, rng))
+
+    def draw_numbers(self, values: Array, rng: np.random.Generator) -> Array:
         law, states = self._law, values.astype(np.int64)
         ends = np.cumsum(law.share / np.bincount(law.state, law.share)[law.state])
         chosen = np.searchsorted(ends, states + rng.uniform(1e-9, 1 - 1e-9, len(states)))
-        return self.cells(law.take(chosen).at(rng.random(len(states))))
+        return rounded(law.take(chosen).at(rng.random(len(states))), self.decimals)
 
     @property
     def margin(self) -> float:
         """How far a number must be from another to count as a different one."""
-        return 1e-3 * self._step or 1e-7 * max(np.abs(self.means).max() * 1e-6, np.ptp(self.means))
+        return 1e-3 * self.step or 1e-7 * max(np.abs(self.means).max() * 1e-6, np.ptp(self.means))
 
     def restricted(self, intervals: Sequence[tuple[float, float]]) -> tuple[Array, Self]:
         """Each state's share in these closed intervals, and a codec that draws only from them."""

@@ -16,6 +16,8 @@ from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.codec import Codec
 from pgmbm.tables.encoding.guessing import CODECS, forced, guess, remarks, require_clear_gaps
 from pgmbm.tables.encoding.labels import Labels
+from pgmbm.tables.encoding.ordered import Ordered
+from pgmbm.tables.encoding.relations import Relation, found_in, has_numbers, numbers_in
 from pgmbm.tables.encoding.resolution import refined
 
 #: The reasons for leaving a column out that are no guesses.
@@ -57,6 +59,7 @@ class Encoding(Tabular, Opaque):
     na: tuple[str, ...] | None = None
     #: {name: what was assumed about it}
     remarks: Mapping[str, str] = field(default_factory=dict)
+    relations: tuple[Relation, ...] = ()
 
     def __post_init__(self) -> None:
         texts = [*self.names, *self.left_out.values(), *self.remarks.values(), *(self.na or ())]
@@ -65,6 +68,9 @@ class Encoding(Tabular, Opaque):
         listed = [codec.name for codec in self.codecs] + list(self.left_out)
         if len(set(listed)) < len(listed) or sorted(listed) != sorted(self.names):
             raise InvalidValueError("the encoding does not describe each of its columns once")
+        for name in (name for relation in self.relations for name in relation.names):
+            if name not in self or not has_numbers(self[name]):
+                raise InvalidValueError(f"a relation of the encoding needs numbers in {name!r}")
         if type(self.n_rows) is not int or self.n_rows < 1:
             raise InvalidValueError(f"the encoding was made from {self.n_rows!r} rows")
 
@@ -103,6 +109,11 @@ class Encoding(Tabular, Opaque):
             found.append(codec)
         return found
 
+    def related(self, units: Units) -> tuple[list[Relation], dict[str, Codec]]:
+        """The relations whose columns are all among these units, and those columns' codecs."""
+        kept = [each for each in self.relations if all(name in units for name in each.names)]
+        return kept, {name: self[name] for each in kept for name in each.names}
+
     def verify(self, units: Units) -> None:
         self.codecs_of(units)
 
@@ -113,7 +124,8 @@ class Encoding(Tabular, Opaque):
         return self[label].levels() if label in self else None
 
     def to_data(self) -> dict[str, Any]:
-        return asdict(self)
+        """A checkpoint knows its model by this, so a later field is left out while it is empty."""
+        return {key: part for key, part in asdict(self).items() if part or key != "relations"}
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Encoding":
@@ -126,6 +138,7 @@ class Encoding(Tabular, Opaque):
             data["n_rows"],
             None if data["na"] is None else tuple(data["na"]),
             dict(data["remarks"]),
+            tuple(Relation(**each) for each in data.get("relations", ())),
         )
 
     def described(self) -> Iterator[tuple[str, str, str]]:
@@ -134,7 +147,8 @@ class Encoding(Tabular, Opaque):
             if name in self.left_out:
                 yield name, "left out", self.left_out[name]
             else:
-                details = filter(None, [self[name].summary(), self.remarks.get(name)])
+                kept = (str(each) for each in self.relations if each.name == name)
+                details = filter(None, [self[name].summary(), *kept, self.remarks.get(name)])
                 yield name, self[name].type, "; ".join(details)
 
     def _records(self) -> Any:
@@ -217,7 +231,14 @@ def infer_encoding(
     codecs = refined(codecs, lambda codec: cells.column(places[codec.name]))
     spellings = None if na is None else tuple(map(str, na))
     has_header = cells.names is not None
-    return Encoding(tuple(codecs), tuple(names), has_header, left_out, len(cells), spellings, noted)
+    related = {c.name: c for c in codecs if has_numbers(c)}
+    relations: tuple[Relation, ...] = ()
+    if any(isinstance(codec, Ordered) for codec in codecs):
+        numbers = {n: numbers_in(c, cells.column(places[n])) for n, c in related.items()}
+        relations = found_in(related, numbers)
+    return Encoding(
+        tuple(codecs), tuple(names), has_header, left_out, len(cells), spellings, noted, relations
+    )
 
 
 def warn_of_guesses(encoding: Encoding) -> None:
