@@ -133,19 +133,18 @@ def run_peer(pool: Any, rng: Any, source: str, setting: Setting, reads: int, swe
 
 def own_solver(model: Model, rng: np.random.Generator) -> Solver:
     """The steps of `Program.anneal` at its defaults, with the set-up done once."""
+    runtime = Runtime("numba")
     for _ in range(2):  # the first may compile
         started = time.perf_counter()
         problem = pose(model)
-        annealer = Annealer(problem.model, Runtime("numba"), (64, 1000), None, rng)
+        annealer = Annealer(problem.model, runtime, (64, 1000), None, rng)
         set_up = time.perf_counter() - started
         annealer.run(64, 1, rng)
 
     def solve(reads: int, sweeps: int) -> Batch:
         reads = 32 * CORES * -(-reads // (32 * CORES))
         started = time.perf_counter()
-        found = judge(
-            problem, annealer, annealer.run(reads, sweeps, rng), lambda: problem.proof, rng
-        )
+        found = judge(problem, annealer, annealer.run(reads, sweeps, rng), runtime, rng)
         seconds = time.perf_counter() - started
         np.testing.assert_allclose(model.energy(found.states[:64]), found.energies[:64], atol=1e-6)
         return Batch(found.energies, seconds, set_up)

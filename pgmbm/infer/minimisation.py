@@ -37,7 +37,7 @@ class Problem:
     original: Model
     model: Model
     sign: int
-    #: What is known, at no cost, of the least energy of `model`.
+    #: What is known of the least energy of `model`.
     proof: Proof
     _fixed: Array
     _values: Array
@@ -145,8 +145,8 @@ class Solutions:
     sweeps: int
     temperatures: tuple[float, float]
     _problem: Problem
-    #: Called once, when a bound is first asked for.
-    _prove: Callable[[], Proof]
+    #: For the bound, which is worked out when it is first read.
+    _runtime: Runtime
 
     @cached_property
     def by_label(self) -> dict[Label, Any]:
@@ -156,8 +156,11 @@ class Solutions:
     @cached_property
     def bound(self) -> float:
         """No allowed state has a lower energy; or a higher one, if the energy was maximised."""
-        sign, proof = self._problem.sign, self._prove()
-        return sign * proof.least(sign * self.best_energy if self.feasible.any() else math.inf)
+        sign, proof = self._problem.sign, self._problem.proof
+        energy = sign * self.best_energy if self.feasible.any() else math.inf
+        if proof.least(energy) < energy:
+            proof = proof.worked_out(self._runtime)
+        return sign * proof.least(energy)
 
     @property
     def objective_bound(self) -> float:
@@ -182,7 +185,7 @@ def judge(
     problem: Problem,
     annealer: Anneals,
     states: Array,
-    prove: Callable[[], Proof],
+    runtime: Runtime,
     rng: np.random.Generator,
 ) -> Solutions:
     """Lift states of `problem.model`, and find their energies in the original."""
@@ -207,14 +210,12 @@ def judge(
         sweeps=annealer.sweeps_made,
         temperatures=(first, last),
         _problem=problem,
-        _prove=prove,
+        _runtime=runtime,
     )
 
 
 READS, SWEEPS = 64, 1000
 _MAX_STIFFENINGS = 5
-#: The effort for the bound of a run that has no time limit.
-_PROVING_SECONDS = 0.5
 
 
 def anneal(
@@ -254,14 +255,15 @@ def anneal(
     starts = None if starts is None else problem.restrict(starts)
     planned = math.inf if seconds is not None else sweeps or 0
     annealer = _annealer(problem.model, runtime, (count, planned), schedule, source)
-    here, proof, effort = replace(runtime, executor=None), problem.proof, _PROVING_SECONDS
+    here = replace(runtime, executor=None)
     if seconds is None:
         run = partial(annealer.run, count, sweeps or 0, source, initial=starts, descend=descend)
         states = _until_feasible(problem, run, partial(annealer.stiffen, source))
     else:
         asked = Asked(count, sweeps, starts, descend, started, seconds)
-        (states, proof), effort = search(annealer, proof, here, asked, source), 0.0
-    return judge(problem, annealer, states, partial(proof.tightened, here, effort), source)
+        states, proof = search(annealer, problem.proof, here, asked, source)
+        problem = replace(problem, proof=proof)
+    return judge(problem, annealer, states, here, source)
 
 
 def _annealer(

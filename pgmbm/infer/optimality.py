@@ -18,10 +18,11 @@ from pgmbm.infer.intervals import slack
 from pgmbm.infer.minibucket import Meter, MiniBuckets, network_of, splits
 from pgmbm.infer.query import NO_UNITS, NO_VALUES, Query
 from pgmbm.infer.runtime import Runtime
+from pgmbm.ir.adjacency import unit_scopes
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError
 from pgmbm.ir.errors import BudgetError, InvalidValueError
-from pgmbm.ir.factors import Factors
+from pgmbm.ir.factors import Factors, distinct_rows
 from pgmbm.ir.model import Model, assemble, tabulated
 from pgmbm.ir.parameters import parameters
 
@@ -29,6 +30,10 @@ from pgmbm.ir.parameters import parameters
 _EXACT_SHARE = 3
 #: Seconds to make a constraint's table, and for each of its entries.
 _TABLE, _ENTRY = 2e-4, 1e-7
+#: Seconds for each unit and scope in a first pass of mini-buckets.
+_FACTOR = 1.3e-4
+#: Seconds for a bound that no search has paid for: usually, and at most.
+_MOMENT, _LONGEST_WAIT = 0.5, 5.0
 
 
 class Bound(NamedTuple):
@@ -58,6 +63,8 @@ class Proof:
     bound: Bound
     #: A good state that was met on the way, which may break a wide constraint.
     state: Array | None = None
+    #: Whether elimination or mini-buckets have had a go.
+    is_worked_out: bool = False
 
     def least(self, energy: float) -> float:
         """The lowest that the least energy can be, given that some state has this one."""
@@ -70,12 +77,27 @@ class Proof:
         gap = energy - bound.energy + rounding
         return energy - (step * (gap // step) if step else gap)
 
-    def tightened(self, runtime: Runtime, seconds: float) -> "Proof":
-        """With about this much more effort, which is counted and not timed."""
-        if not seconds:
+    def tightened(self, runtime: Runtime, seconds: float, wait: float = 0.0) -> "Proof":
+        """With about this much more effort, or up to `wait` for a first bound.
+
+        Effort is counted, and not timed.
+        """
+        bound, state = _lower_bound(self.model, runtime, min(seconds, runtime.budget.seconds), wait)
+        if bound.energy == -math.inf:
             return self
-        bound, state = _lower_bound(self.model, runtime, min(seconds, runtime.budget.seconds))
-        return replace(self, bound=max(self.bound, bound), state=state)
+        return replace(self, bound=max(self.bound, bound), state=state, is_worked_out=True)
+
+    def worked_out(self, runtime: Runtime) -> "Proof":
+        """If it has had no effort yet: with a moment's, or else one pass of mini-buckets."""
+        if self.is_worked_out:
+            return self
+        wait = min(_LONGEST_WAIT, runtime.budget.seconds)
+        return self.tightened(runtime, _MOMENT, wait)
+
+
+def _one_pass(model: Model) -> float:
+    """The fewest seconds, roughly, in which mini-buckets can give a bound."""
+    return _FACTOR * (model.n_units + sum(len(distinct_rows(s)[0]) for s in unit_scopes(model)))
 
 
 def scale_of(model: Model) -> Scale:
@@ -109,7 +131,9 @@ def each_at_its_best(model: Model) -> Bound:
     return Bound(-float(score))
 
 
-def _lower_bound(model: Model, runtime: Runtime, seconds: float) -> tuple[Bound, Array | None]:
+def _lower_bound(
+    model: Model, runtime: Runtime, seconds: float, wait: float
+) -> tuple[Bound, Array | None]:
     best, state, offset = Bound(-math.inf), None, model.offset
     try:
         relaxed = _relaxed(replace(model, offset=0.0), seconds)
@@ -126,9 +150,12 @@ def _lower_bound(model: Model, runtime: Runtime, seconds: float) -> tuple[Bound,
         except ImpossibleEvidenceError:
             return Bound(math.inf), None
         return Bound(relaxed.energy(state) - offset, margin), state
-    if len(model.units.gaussians):
+    if len(model.units.gaussians) or _one_pass(model) > max(seconds, wait):
         return best, None
-    meter, query = Meter(seconds, budget.memory), Query(relaxed, runtime, np.random.default_rng(0))
+    meter, query = (
+        Meter(seconds + wait, budget.memory),
+        Query(relaxed, runtime, np.random.default_rng(0)),
+    )
     for split in splits(network_of(query, NO_UNITS, NO_VALUES, meter), meter):
         buckets = MiniBuckets(split, split.even_weights, is_max=True)
         for (score,) in buckets.tightened(meter):
@@ -137,6 +164,8 @@ def _lower_bound(model: Model, runtime: Runtime, seconds: float) -> tuple[Bound,
                 numbers[split.network.units] = buckets.best_states()[:, 0]
                 state = model.units.values_from_numbers(numbers)
                 best = Bound(-offset - float(score), margin + float(buckets.margin))
+            if meter.seconds < wait:
+                return best, state
     return best, state
 
 
