@@ -50,6 +50,8 @@ def marginals(
     if out is not None:
         write_text(out, format_marginals([np.asarray(value) for value in values]))
     states = [value.index.tolist() if hasattr(value, "index") else None for value in values]
+    for unit, names in program.model.units.named.items():
+        states[unit] = list(names)
     content = {
         "labels": list(found.value),
         **({"states": states} if any(states) else {}),

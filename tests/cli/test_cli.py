@@ -127,6 +127,7 @@ def test_a_best_state_is_printed_by_label_with_its_objective(command):
     assert answer(f"{command} light.npz --given light=red")["values"] == ["red", 0]
     assert re.search(r"cut +4 \((exact|proven optimal)\)", call(f"{command} square.gset").stdout)
     assert answer(f"{command} small.qubo --maximize")["objective"] == 3
+    assert answer("marginals light.npz")["states"] == [["red", "green"], None]
     answer("convert light.npz light.qubo --lower")
     assert answer(f"{command} light.qubo")["labels"][:2] == [["light", "red"], ["light", "green"]]
 
