@@ -66,6 +66,11 @@ class Schedule:
     def is_range(self) -> bool:
         return len(self.temperatures) == 2
 
+    def lower(self, share: float) -> "Schedule":
+        """Of a range, the part that is this share of the way up from its cold end."""
+        hot, cold = self.temperatures[[0, -1]]
+        return self if share == 1 else Schedule(np.array([cold * (hot / cold) ** share, cold]))
+
     def at(self, steps: slice, sweeps: int) -> Array:
         """The temperatures of these steps, in a run of `sweeps` that ends on the last one."""
         done = np.arange(steps.start, steps.stop) + 1
@@ -125,6 +130,8 @@ class Round(NamedTuple):
     keeps_best: bool
     #: Sweeps are skipped if need be, to end cold within this time.
     seconds: float
+    #: Below 1, chains are only reheated, to this share of the schedule.
+    heat: float = 1.0
 
 
 class Spent(NamedTuple):
@@ -211,14 +218,18 @@ class Cooling:
         return self._kernels.dump(chains), spent
 
     def _sweep(self, chains: Any, asked: Round, rng: np.random.Generator) -> Spent:
-        started, made = time.perf_counter(), 0
+        started, made, schedule = time.perf_counter(), 0, self.schedule.lower(asked.heat)
+        if asked.heat < 1:
+            # Else the best state that a chain saw would mostly be the one that it was given.
+            betas = self._unit / schedule.temperatures[[0, 0]]
+            self._kernels.sweep(chains, self.weights, betas, update=Update.METROPOLIS)
 
         def runs() -> Iterator[Array]:
             nonlocal made
             rate = 1 if asked.seconds == math.inf else _CLOCK_RATE
             for steps in on_time(bursts(self._kernels, asked.chains, asked.sweeps, rate), asked):
                 made += steps.stop - steps.start
-                yield self._unit / self.schedule.at(steps, asked.sweeps)
+                yield self._unit / schedule.at(steps, asked.sweeps)
 
         if not asked.keeps_best:
             for betas in runs():
@@ -305,7 +316,7 @@ class Annealer:
         self.kernels = runtime.kernels(lower(model), *job)
         self.backend = self.kernels.name
         self.sweeps_made, self.seconds_sweeping = 0, 0.0
-        self._given = schedule
+        self._given, self.is_schedule_given = schedule, schedule is not None
         weights = parameters(model)
         sizes = np.abs(weights[weights > -np.inf])
         # A descent must feel the smallest weight beside the largest.
@@ -330,10 +341,11 @@ class Annealer:
         initial: Array | None = None,
         descend: bool = True,
         deadline: float = math.inf,
+        heat: float = 1.0,
     ) -> Array:
         """(reads, units) states. Sweeps are skipped if need be, to end cold by the `deadline`."""
         kernels, count = self.kernels, max(reads, MIN_CHAINS)
-        asked = Round(count, sweeps, descend, deadline - time.perf_counter())
+        asked = Round(count, sweeps, descend, deadline - time.perf_counter(), heat)
         starts = None if initial is None else initial[np.arange(count) % len(initial)]
         chains, spent = self._cooling.run(asked, starts, rng, self.executor)
         self.sweeps_made += spent.sweeps

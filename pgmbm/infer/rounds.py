@@ -1,4 +1,8 @@
-"""A search under a time limit: rounds of annealing, and a bound that may end them early."""
+"""A search under a time limit.
+
+Rounds of annealing grow longer, and a bound may end them early. Where exact moves on blocks pay,
+`evolution` has the rest of the time, and otherwise one long round does.
+"""
 
 import math
 import time
@@ -6,7 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgmbm.infer.annealing import Anneals
+from pgmbm.backends import COMPILED
+from pgmbm.backends.search.tables import count_entries
+from pgmbm.infer.annealing import Annealer, Anneals
 from pgmbm.infer.optimality import Proof
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.arguments import Array
@@ -21,6 +27,8 @@ _QUEUED_SHARE = 0.75
 _LONG_ROUND = 200
 #: Shares of the time: once the search has taken the first, the bound gets the second as its effort.
 _PROVING = ((0.0, 0.005), (0.02, 0.08))
+#: In all tables, for moves on blocks to be tried.
+_MOST_ENTRIES = 2**22
 
 
 class Asked(NamedTuple):
@@ -61,6 +69,7 @@ def search(
     length = _FIRST_ROUND if sweeps is None else min(sweeps, _FIRST_ROUND)
     pool, proving = Pool(proof, reads), list(_PROVING)
     deadline = cold_by = math.inf
+    may_evolve = descend and sweeps is None and initial is None
     while True:
         before, is_first = time.perf_counter(), deadline == math.inf
         sweeps_before, sweeping_before = annealer.sweeps_made, annealer.seconds_sweeping
@@ -86,10 +95,32 @@ def search(
         is_late = not is_first and cold_by - now <= overhead + _FIRST_ROUND * pace
         if is_late or pool.is_proven:
             return pool.states, pool.proof
+        if may_evolve and not proving and (may_evolve := _suits_blocks(annealer)):
+            from pgmbm.infer.evolution import Evolution
+
+            assert isinstance(annealer, Annealer)
+            evolution, may_evolve = Evolution(annealer, rng), False
+            # That may have compiled kernels too.
+            deadline = max(deadline, time.perf_counter() + seconds / 2)
+            for states in evolution.generations(reads, pace, deadline):
+                pool.add(states)
+                if pool.is_proven:
+                    break
+            now, cold_by = time.perf_counter(), deadline - _RESERVE * overhead
+            if pool.is_proven or cold_by - now < seconds / 10:
+                return pool.states, pool.proof
         if length >= _LONG_ROUND:
             annealer.stiffen(rng)
         left = cold_by - now if annealer.executor is None else _QUEUED_SHARE * (cold_by - now)
         length = _next_length(length, left, pace, overhead) if sweeps is None else sweeps
+
+
+def _suits_blocks(annealer: Anneals) -> bool:
+    """The moves are compiled, run in this process, and read discrete factors as tables."""
+    if not isinstance(annealer, Annealer) or annealer.backend != COMPILED:
+        return False
+    model, is_own = annealer.model, annealer.executor is None and not annealer.is_schedule_given
+    return is_own and not model.units.is_real.any() and count_entries(model) <= _MOST_ENTRIES
 
 
 def _next_length(length: int, left: float, pace: float, overhead: float) -> int:

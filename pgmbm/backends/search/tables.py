@@ -28,6 +28,13 @@ class Flat(NamedTuple):
         finite = np.where(self.energies < np.inf, self.energies, np.nan)
         return np.fmin.reduceat(finite, self.places), np.fmax.reduceat(finite, self.places)
 
+    def finite(self) -> "Flat":
+        """With each forbidden entry costing more than all allowed ones can gain."""
+        least, most = self.extremes()
+        costs = most + (2 * (most - least).sum() or 1.0)
+        costs = costs.repeat(np.diff(self.places, append=len(self.energies)))
+        return self._replace(energies=np.where(self.energies < np.inf, self.energies, costs))
+
 
 def count_entries(model: Model) -> float:
     """No fewer than `flatten` would make."""
