@@ -27,8 +27,8 @@ _QUEUED_SHARE = 0.75
 _LONG_ROUND = 200
 #: Shares of the time: once the search has taken the first, the bound gets the second as its effort.
 _PROVING = ((0.0, 0.005), (0.02, 0.08))
-#: In all tables, for moves on blocks to be tried.
-_MOST_ENTRIES = 2**22
+#: To try moves on blocks: the entries of all tables, and the rounds that there must be time for.
+_MOST_ENTRIES, _FEWEST_ROUNDS = 2**22, 8
 
 
 class Asked(NamedTuple):
@@ -52,6 +52,10 @@ class Pool:
         both = np.append(self.energies, quick_energies(self.proof.model, states))
         best = np.argsort(both, kind="stable")[: self.size]
         self.states, self.energies = np.concatenate([self.states, states])[best], both[best]
+
+    @property
+    def has_allowed(self) -> bool:
+        return bool((self.energies < np.inf).any())
 
     @property
     def is_proven(self) -> bool:
@@ -95,13 +99,15 @@ def search(
         is_late = not is_first and cold_by - now <= overhead + _FIRST_ROUND * pace
         if is_late or pool.is_proven:
             return pool.states, pool.proof
-        if may_evolve and not proving and (may_evolve := _suits_blocks(annealer)):
+        is_ripe = not proving and pool.has_allowed and cold_by - now > _FEWEST_ROUNDS * overhead
+        if may_evolve and is_ripe and (may_evolve := _suits_blocks(annealer)):
             from pgmbm.infer.evolution import Evolution
 
             assert isinstance(annealer, Annealer)
             evolution, may_evolve = Evolution(annealer, rng), False
             # That may have compiled kernels too.
-            deadline = max(deadline, time.perf_counter() + seconds / 2)
+            ready = time.perf_counter()
+            deadline = max(deadline, ready + min(seconds / 2, deadline - now))
             for states in evolution.generations(reads, pace, deadline):
                 pool.add(states)
                 if pool.is_proven:
