@@ -59,9 +59,18 @@ class SwapAnnealer:
         land, count = self._land, _PILOT_CHAINS
         chains = swaps.new_chains(land, *self._starts(count, None, rng))
         cooling = land.swing * np.geomspace(0.5, 1e-3, _PILOT_SWEEPS)
-        for chain in map(chains.one, range(count)):
-            swaps.sweep(land, chain, cooling, False)
-        return default_schedule(chains.costs.ravel())
+
+        def ends(temperatures: Array) -> Array:
+            chains.costs.fill(np.inf)
+            for chain in map(chains.one, range(count)):
+                swaps.sweep(land, chain, temperatures, False)
+            return default_schedule(chains.costs[chains.costs < np.inf]).temperatures
+
+        ends(cooling)
+        # A move picks its later steps at random. Any must be possible at the hot end, and even
+        # the cheapest of many tries must be rare at the cold end.
+        (hot, _), (_, cold) = ends(cooling[-1:]), ends(cooling[-1:].repeat(_PILOT_SWEEPS))
+        return Schedule(np.array([max(hot, 4 * cold), cold]))
 
     def _starts(self, count: int, initial: Array | None, rng: np.random.Generator) -> Any:
         units = self._merged.model.units

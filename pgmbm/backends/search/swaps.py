@@ -129,7 +129,7 @@ class Chains(NamedTuple):
     records: Array  # (1,): its energy
     prices: Array
     seeds: Array  # (1,)
-    costs: Array  # [literal] -> what the last move that began with it would have cost
+    costs: Array  # [literal] -> the least that a refused move which began with it would have cost
 
     def one(self, number: int) -> "Chains":
         return Chains(*(column[number] for column in self))
@@ -139,7 +139,7 @@ def new_chains(land: Landscape, numbers: Array, seeds: Array) -> Chains:
     """From (chains, units) numbers of states."""
     states, count = numbers + land.first[:-1], len(numbers)
     records, prices = np.full((count, 1), np.inf), np.tile(land.first_prices, (count, 1))
-    costs = np.zeros((count, len(land.owner)))
+    costs = np.full((count, len(land.owner)), np.inf)
     return Chains(states, states.copy(), records, prices, seeds.reshape(-1, 1).copy(), costs)
 
 
@@ -370,8 +370,8 @@ def sweep(land: Landscape, chain: Chains, temperatures: Array, descend: bool) ->
                 else:
                     is_taken = price < -tiny if broken else breaks == 0 and rise < -tiny
                 new = -1 if is_taken or depth == _DEPTH else _repair(land, now, seed, depth)
-            if depth:
-                chain.costs[literal] = least
+            if depth and not is_taken:
+                chain.costs[literal] = min(chain.costs[literal], least)
             for at in range(depth - 1, -1, -1):
                 if not is_taken:
                     _take_back(land, now, now.left[at], now.taken[at])
