@@ -16,6 +16,7 @@ from pgmbm.ir.units import Group, Unit, Units
 from pgmbm.passes.regressions import MAX_STATES, Regressions
 from pgmbm.tables.encoding.guessing import DATES
 from pgmbm.tables.encoding.labels import Labels
+from pgmbm.tables.encoding.ordered import Ordered
 from pgmbm.tables.encoding.table import Encoding
 
 #: Estimated seconds of one core: the work that is planned with no limit, and what a limit must
@@ -115,7 +116,7 @@ def ordered_types(
 ) -> dict[str, str]:
     """The types that give an order to numbers, dates and the `scales`, but for those `chosen`."""
     names, find = encoding.names, finder(encoding.names)
-    found = {codec.name: "ordered" for codec in encoding.codecs if not isinstance(codec, Labels)}
+    found = {c.name: "ordered" for c in encoding.codecs if not isinstance(c, Labels | Ordered)}
     found |= {name: "date" for name, why in encoding.left_out.items() if why == DATES}
     found |= {names[place]: "scale" for place in scales if names[place] in encoding}
     kept = {names[place] for name in chosen if (place := find(str(name))) is not None}

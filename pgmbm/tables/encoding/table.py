@@ -14,7 +14,7 @@ from pgmbm.ir.views import Tabular
 from pgmbm.tables.cells import Cells
 from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.codec import Codec
-from pgmbm.tables.encoding.guessing import CODECS, forced, guess, remarks, require_clear_gaps
+from pgmbm.tables.encoding.guessing import CODECS, DATES, forced, guess, remarks, require_clear_gaps
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.ordered import Ordered
 from pgmbm.tables.encoding.relations import Relation, found_in, has_numbers, numbers_in
@@ -221,6 +221,8 @@ def infer_encoding(
     if cells.matrix is None:
         columns = list(cells.columns())
         require_clear_gaps(columns, [c for c in columns if names[c.position] not in left_out])
+    if not codecs and (dates := {name: "date" for name, why in left_out.items() if why == DATES}):
+        return infer_encoding(cells, {**(types or {}), **dates}, na, set_aside)
     if not codecs:
         reasons = "; ".join(f"{name!r}: {why}" for name, why in list(left_out.items())[:5])
         raise InvalidValueError(f"no column is left to model ({reasons}); give `types` (--type)")
