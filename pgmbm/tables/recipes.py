@@ -25,7 +25,7 @@ _USUAL_WORK, _FIXED_SECONDS, _COMPILING_SECONDS = 20.0, 4.0, 18.0
 
 _MOST_REGRESSIONS = 150
 #: The cells that regressions learn from in the usual time, if none is missing.
-_REGRESSION_CELLS, _FEWEST_ROWS = 600_000, 1000
+_REGRESSION_CELLS, _FEWEST_ROWS = 1_500_000, 1000
 
 _MOST_STATES_OF_A_COLUMN, _MOST_STATES = 32, 1000
 #: The most rows with a missing cell for the exact recipe, whose graph takes such cells for noise.

@@ -34,6 +34,7 @@ REFUSED = [
     "score m.npz rows.csv --out rows.csv",
     "score m.npz nltcs --out nltcs.npz",
     "impute m.npz rows.csv --out rows.csv",
+    "predict m.npz rows.csv --column a --out rows.csv",
     "impute m.npz rows.csv --out m.npz --overwrite",
     "run onward.yaml --out old",
     "run onward.yaml --out old --overwrite",

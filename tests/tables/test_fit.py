@@ -106,7 +106,8 @@ def test_only_fit_gives_columns_an_order_so_that_older_specs_keep_their_meaning(
     assert list(plain.values()) == ["ignore", "gaussian", "positive", "categorical"]
     found = pgmbm.fit(table, types={"Income": "binned"}).model.encoding.types
     assert list(found.values()) == ["date", "ordered", "binned", "scale"]
-    assert pgmbm.fit(table[["visited"]]).model.encoding.types == {"visited": "date"}
+    dates = {"came": table.visited, "left": table.visited.str.replace("-03-", "-04-")}
+    assert pgmbm.fit(dates).model.encoding.types == dict.fromkeys(dates, "date")
 
 
 def test_a_frame_does_not_replace_the_run_of_another():

@@ -178,6 +178,9 @@ def _regressions(aims: Array, table: Array, is_term: Array) -> Iterator[list[tup
 
 def _simplest(rough: Relation, codecs: Mapping[str, Codec], numbers: Numbers) -> Relation | None:
     """With the constant that fits and the fewest digits that do best; None if it does not hold."""
+    ticks = {getattr(codecs[name], "tick", None) for name in rough.names} - {None}
+    if len(ticks) > (rough.kind == "sum"):  # dates add up only in one tick, and never multiply
+        return None
     is_whole = ~np.isnan([numbers[name] for name in rough.names]).any(axis=0)
     numbers = {name: numbers[name][is_whole] for name in rough.names}
     own, is_product = numbers[rough.name], rough.kind == "product"
