@@ -18,6 +18,7 @@ from pgmbm.train.objective import Batch, Gradient, Job, Objective
 from pgmbm.train.optimisers import OPTIMISERS
 from pgmbm.train.parameter_map import Centring, ParameterMap
 from pgmbm.train.table_centring import TableCentring
+from pgmbm.train.tied_centring import TiedCentring
 
 #: section -> name -> array, on the host. Checkpoints store these names.
 State: TypeAlias = dict[str, dict[str, Array]]
@@ -54,8 +55,12 @@ class Learner:
         self.means = self._rates[:, 0].copy()
         variances = np.nan_to_num(self._rates[model.units.first_slot[model.units.gaussians], 1])
         self.map = ParameterMap(model, options, np.sqrt(variances), self._arrays)
-        centring = TableCentring if self.objective.centres_tables else Centring
-        self._centring = centring(model, self.map) if options.center else None
+        self._centring: Centring | None = None
+        if options.center and self.map.has_linear_ties:
+            self._centring = TiedCentring(model, self.map)
+        elif options.center:
+            centring = TableCentring if self.objective.centres_tables else Centring
+            self._centring = centring(model, self.map)
         kind = OPTIMISERS[options.optimizer or "momentum"]
         self.optimiser = kind(
             self.map, self._centring, self.objective.momentum_step, job.batch_size
@@ -165,14 +170,15 @@ class Learner:
     def direction(self, gradient: Array) -> tuple[Array, Array]:
         """The move of the values along a gradient, and on the host that of the parameters.
 
-        Sigmas and symbols stay as they are, so the one is linear in the other.
+        Sigmas and nonlinear symbols stay as they are, so the one is linear in the other.
         """
         values, put = self.map.values, self._arrays.put
         move = self.map.gradient(values, put(gradient.astype(np.float32))).astype(np.float32)
         if self._centring is not None:
             self._centring.gradient(move)
             self._centring.step(move)
-        move[self.job.model.n_parameters :] = 0
+        first = self.job.model.n_parameters
+        move[first : first + self.map.n_gaussians if self.map.has_linear_ties else None] = 0
         change = self.map.parameters(values + move) - self.map.parameters(values)
         return move, np.nan_to_num(self._arrays.get(change)).astype(np.float32)
 

@@ -22,7 +22,7 @@ from pgmbm.train.options import Training
 #: A learnt sigma stays above this share of its column's standard deviation. Without a floor,
 #: a column of few distinct values has a density without bound.
 SIGMA_FLOOR = 0.1
-_ALL = slice(None)
+_ALL, _NONE = slice(None), np.empty(0, int)
 
 
 class ParameterMap:
@@ -93,6 +93,10 @@ class ParameterMap:
     def is_identity(self) -> bool:
         """Whether the values are the parameters themselves, all of them free to go anywhere."""
         return not (self.n_gaussians or len(self.fixed) or self._bounds)
+
+    @property
+    def has_linear_ties(self) -> bool:
+        return self.tying is not None and self.tying.slopes is not None
 
     def log_sigmas(self) -> Array:
         return self.values[self._sigmas]
@@ -186,6 +190,8 @@ class Tying:
         is_plain = options.optimizer in ("momentum", "lbfgs")
         self._unit = np.sqrt(np.where(is_plain & (counts > 0), counts, 1))
         self.first_values = ties.values * self._unit
+        #: On the host: the (parameters, values of symbols) derivatives, if they are constant.
+        self.slopes = csr_array(matrix / self._unit) if ties.terms is None else None
         self.decay = ((options.weight_decay or 0) * counts / self._unit**2).astype(np.float32)
 
     def symbols(self, values: Array) -> Array:
@@ -248,9 +254,10 @@ class Centring:
     difference. That is a change of coordinates, so the optimum stays where it is.
     """
 
-    def __init__(self, model: Model, parameter_map: ParameterMap) -> None:
+    def __init__(self, model: Model, parameter_map: ParameterMap, tied: Array = _NONE) -> None:
+        """`tied` lists the fixed parameters that a subclass moves through their symbols."""
         self._map, self._arrays = parameter_map, parameter_map.arrays
-        put, fixed = self._arrays.put, self._arrays.get(parameter_map.fixed)
+        put, fixed = self._arrays.put, np.setdiff1d(self._arrays.get(parameter_map.fixed), tied)
         biases = model.factors(1)[0][:, 0]
         position = np.full(model.units.n_slots, -1)
         position[biases] = np.arange(len(biases))

@@ -99,3 +99,18 @@ def test_a_torus_has_one_coupling_for_each_axis(wrap, count):
     model = Model.from_terms({}, units=dict.fromkeys(range(16), Unit("spin")))
     tied = passes.TieTranslations(shape=[4, 4], wrap=wrap).apply(model.with_factors(edges, 1.0))
     assert len(tied.tied) == count
+
+
+def test_centring_brings_tied_weights_to_the_same_optimum_sooner():
+    """Bits that are mostly 1 make a coupling's gradient nearly that of their bias."""
+    ring = Model.from_terms({(i, (i + 1) % 8): J for i in range(8)} | dict.fromkeys(range(8), K))
+    rows = pgmbm.compile(ring.substitute({"J": -1, "K": 3})).sample(500, rng=0)
+
+    def learnt(**options):
+        program = pgmbm.compile(ring, backend="scipy")
+        program.fit(rows, method="exact", weight_decay=0, **options)
+        return np.array([program.model.tied[name] for name in "JK"])
+
+    best, steps = learnt(optimizer="lbfgs", epochs=50), {"learning_rate": 2, "epochs": 100}
+    assert learnt(center=True, **steps) == pytest.approx(best, abs=0.02)
+    assert learnt(center=False, **steps) != pytest.approx(best, abs=0.1)
