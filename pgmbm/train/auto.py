@@ -46,6 +46,9 @@ def settled(options: Training, model: Model, n_rows: int) -> Training:
         **_length(options, model, n_rows),
         **_for_gaussians(model),
     }
+    if options.epochs == 0:  # these would change the weights before the first step
+        chosen |= dict.fromkeys(("data_biases", "standardize"), False)
+        chosen |= {"sigma": "fixed", "coupling_bound": None}
     return replace(options, **{n: v for n, v in chosen.items() if getattr(options, n) is None})
 
 

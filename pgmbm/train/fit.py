@@ -108,6 +108,9 @@ def train(
         match = loop.checks.match(loop.learner) if loop.best is None else None
     trained = objective.without_zeros(trained)
     trained, epochs = with_clusters(finish(trained), rows), list(loop.epochs)
+    if options.method == "auto" and not epochs and back is None:
+        # Base rates mark a model as trained, and the next call would then not scale its weights.
+        trained = replace(trained, notes=replace(trained.notes, base_rates=model.notes.base_rates))
     if checkpoint is not None and epochs:
         last = loop.saved()
         checkpoint.write(last._replace(header=last.header | {"result": model_digest(trained)}))
