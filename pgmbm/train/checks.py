@@ -12,8 +12,10 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
+from pgmbm.ir.parameters import parameters
 from pgmbm.ir.units import Role, Units
 from pgmbm.train.calibration import calibration
+from pgmbm.train.clusters import principal_axes
 from pgmbm.train.history import DataMatch, Epoch
 from pgmbm.train.learner import Learner
 from pgmbm.train.merging import Merging
@@ -235,11 +237,7 @@ def _compared(rows: Array, drawn: Array, n_samples: float) -> DataMatch:
     varied = np.argsort(-deviation, kind="stable")[:_MATCHED_SLOTS]
     above = np.triu_indices(len(varied), 1)
     pairs = (np.atleast_2d(np.cov(each[:, varied].T))[above] for each in (rows, drawn))
-    centred = rows - mean
-    axes = np.random.default_rng(0).normal(size=(len(mean), 2 * _COMPONENTS)).astype(np.float32)
-    for _ in range(4):
-        axes = np.linalg.qr(centred.T @ (centred @ axes))[0]
-    axes = axes @ np.linalg.svd(centred @ axes, full_matrices=False)[2][:_COMPONENTS].T
+    axes = principal_axes(rows - mean, _COMPONENTS)
     ours, theirs = (np.sort((each - mean) @ axes, axis=0) for each in (rows, drawn))
     distances = np.abs(ours - theirs).mean(axis=0) / np.maximum(ours.std(axis=0), 1e-6)
     means = _correlation(mean, drawn.mean(axis=0))

@@ -22,11 +22,14 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError
 from pgmbm.ir.rows import count_missing
 from pgmbm.ir.units import Role
+from pgmbm.train.clusters import k_means, nearest
 from pgmbm.train.monte_carlo import MonteCarlo
 from pgmbm.train.objective import Job, Objective
 
 _NO_ROW = np.empty((1, 0))
-_FOLLOWERS, _EXACT_SAMPLES = 64, 2048
+_FOLLOWERS = 64
+#: The fewest and the most exact samples. Each costs about this many sweeps, with its use.
+_EXACT_SAMPLES, _SWEEPS_PER_SAMPLE, _MOST_CELLS = (2048, 8192), 50, 2**24
 _FEWEST_STEPS, _MOST_STEPS, _STEPS_FOR_ROWS = 8, 4000, 30
 #: An exact sum is not even planned with more units than this outside the largest colour.
 _MOST_ENUMERATED = 24
@@ -135,8 +138,8 @@ class Tracker:
         """The cluster of each of (states, slots), by k-means on the first that a check gives."""
         points = slots[:, self.units.role[self.units.slot_unit] == Role.VISIBLE]
         if self._centres is None:
-            self._centres = _k_means(points, self._n_clusters)
-        return _nearest(points, self._centres)
+            self._centres = k_means(points, self._n_clusters)
+        return nearest(points, self._centres)
 
     def exactly(self, parameters: Array, work: float, *, sampled: bool) -> Population | None:
         """None if that is more work. Unless it is to be `sampled`, it has log Z and no chains."""
@@ -247,30 +250,3 @@ def _finite(parameters: Array) -> Array:
     """With hard constraints as penalties, which annealed chains can cross while they are warm."""
     largest = np.abs(parameters).max(initial=0, where=parameters > -np.inf)
     return kernel_weights(parameters, 20 + 4 * largest).astype(np.float32, copy=False)
-
-
-def _nearest(points: Array, centres: Array) -> Array:
-    return (points @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1)
-
-
-def _k_means(points: Array, count: int) -> Array:
-    """Centres, by splitting the widest cluster along its leading axis until there are `count`."""
-    labels = np.zeros(len(points), int)
-    centres = points.mean(axis=0, keepdims=True)
-    for _ in range(count - 1):
-        offsets = points - centres[labels]
-        squares = (offsets**2).sum(axis=1)
-        members = np.flatnonzero(labels == np.bincount(labels, squares).argmax())
-        if squares[members].max() < 1e-6:
-            break
-        offsets = offsets[members]
-        axis = offsets[squares[members].argmax()]
-        for _ in range(4):
-            axis = (offsets @ axis) @ offsets
-            axis /= np.linalg.norm(axis)
-        labels[members[offsets @ axis > 0]] = len(centres)
-        for _ in range(3):
-            is_in = (labels == np.unique(labels)[:, None]).astype(points.dtype)
-            centres = is_in @ points / is_in.sum(axis=1, keepdims=True)
-            labels = _nearest(points, centres)
-    return centres
