@@ -86,11 +86,7 @@ class Checks:
     def score(self, learner: Learner, epochs: Sequence[Epoch], *, is_last: bool = False) -> Score:
         """After these epochs. Their number seeds it, so that a resumed run draws alike."""
         job, effort, number = learner.job, self._effort, len(epochs)
-        if self._tracked is None or self._tracked[0] is not learner:
-            rows = self._rows, self._weights, effort.clusters
-            self._tracked = learner, Tracker(job, learner.objective, *rows)
-        tracker = self._tracked[1]
-        tracker.begin(np.random.default_rng([number, is_last]))
+        tracker = self._begun(learner, np.random.default_rng([number, is_last]))
         if len(job.model.units.inputs):
             return Score(*tracker.mean_log_weight(learner.parameters()))
         sweeps = max(job.batch_size, job.options.chains or 0) * (2 + job.options.curves().k(1, 0.5))
@@ -111,6 +107,24 @@ class Checks:
         log_z = population.log_z
         return Score(value - log_z, math.hypot(stderr, population.stderr), log_z)
 
+    def note_first(self, learner: Learner) -> None:
+        """Score the weights that the run began with, if that was put off. They may be its best."""
+        tracker, model = self._begun(learner, np.random.default_rng(0)), learner.job.model
+        value, stderr = tracker.mean_log_weight(first := parameters(model))
+        score = Score(value, stderr)
+        if not len(model.units.inputs):
+            found = tracker.exactly(first, 0, sampled=False) or tracker.annealed(first, 0)
+            score = Score(value - found.log_z, math.hypot(stderr, found.stderr), found.log_z)
+        if self.best is None or score.value > self.best.score.value:
+            self.best = Best(model, 0, score)
+
+    def _begun(self, learner: Learner, rng: np.random.Generator) -> Tracker:
+        if self._tracked is None or self._tracked[0] is not learner:
+            rows = self._rows, self._weights, self._effort.clusters
+            self._tracked = learner, Tracker(learner.job, learner.objective, *rows)
+        self._tracked[1].begin(rng)
+        return self._tracked[1]
+
     def _watched(
         self, tracker: Tracker, parameters: Array, work: float, at_end: float | None
     ) -> Population:
@@ -121,7 +135,7 @@ class Checks:
             new = tracker.followed(tracker.restored(old), old["parameters"], parameters, work / 2)
             # Either errs low if it misses a mode, and hardly ever high by more than a nat or two.
             found = max(found, new, key=lambda each: each.log_z)
-        self._followers = tracker.state(found) | {"parameters": parameters}
+        self._followers = {} if at_end else tracker.state(found) | {"parameters": parameters}
         return found
 
     def _calibrated(self, learner: Learner, tracker: Tracker, work: float) -> Population:

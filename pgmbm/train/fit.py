@@ -144,10 +144,12 @@ def _collapse(loop: Loop, gain: float) -> CollapseError | None:
     last = loop.epochs[-1].log_likelihood if loop.epochs else None
     if not is_judged or last is None or checks.best is None:
         return None
+    if last > (independent := checks.independent(loop.learner.job.model)) - checks.margin:
+        return None
+    if loop.puts_off_first_score:
+        checks.note_first(loop.learner)
     error = loop.epochs[-1].log_likelihood_stderr or 0.0
     if checks.fall(Score(last, error)) <= checks.margin:
-        return None
-    if last > (independent := checks.independent(loop.learner.job.model)) - checks.margin:
         return None
     cause = "Its chains have probably lost a mode, whose weight then drifted unseen. "
     return CollapseError(

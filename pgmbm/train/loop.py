@@ -119,6 +119,12 @@ class Loop:
         return self._ending or late or ("epochs" if is_through else None)
 
     @property
+    def puts_off_first_score(self) -> bool:
+        """Only a collapse needs it, unless the run can back up, or loses its first weights."""
+        is_restructured = self._options.prune or self._options.rewire
+        return not (self._recovers or self.learner.objective.is_exact or is_restructured)
+
+    @property
     def n_rows(self) -> int:
         """The rows that the run will go through, unless it stops early."""
         return len(self._sizes) * self._options.n_epochs * len(self._row_weights)
@@ -126,7 +132,7 @@ class Loop:
     def epoch(self, report: Callable[[int, str], None]) -> None:
         """Run one, and now and then call report(rows done, status)."""
         self._restructure()
-        if self.checks.count and self.checks.best is None:
+        if self.checks.count and self.checks.best is None and not self.puts_off_first_score:
             self.checks.note(self.learner, len(self.epochs), self._first_score())
         before = self._progress()
         per_epoch = self.learner.job.steps_per_epoch
