@@ -22,6 +22,8 @@ from pgmbm.tables.encoding.table import Encoding
 #: Estimated seconds of one core: the work that is planned with no limit, and what a limit must
 #: allow besides for starting and for the report, and for compiling kernels.
 _USUAL_WORK, _FIXED_SECONDS, _COMPILING_SECONDS = 20.0, 4.0, 18.0
+#: Steps get 0.6 of the sampled recipe's work, and the default method's checks add 0.45 of that.
+_WITH_CHECKS = 1 + 0.6 * 0.45
 
 _MOST_REGRESSIONS = 150
 #: The cells that regressions learn from in the usual time, if none is missing.
@@ -164,7 +166,7 @@ def recipe_for(shape: Shape, backend: str, seconds: float | None) -> dict[str, A
         backend = REFERENCE if is_hurried else COMPILED
     if seconds is not None and BACKENDS[backend].is_compiled:
         work = max(work - _COMPILING_SECONDS, work / 4)
-    return sampled_recipe(shape, work, backend)
+    return sampled_recipe(shape, work if seconds is None else work / _WITH_CHECKS, backend)
 
 
 def exact_recipe(shape: Shape, seconds: float) -> dict[str, Any] | None:
