@@ -19,9 +19,11 @@ _BATCH_SIZE, _LARGEST_BATCH, _CHAINS = 128, 1024, 128
 _EPOCHS, _FEWEST_EPOCHS = 40, 10
 _FEWEST_STEPS, _ENOUGH_STEPS, _MOST_STEPS = 400, 4000, 20_000
 #: Multiplications in all of a run's sweeps: a minute or two on two cores.
-_WORK = 1e12
+_WORK = 1.2e12
 #: The mean sweeps in a step, where chains must cross between modes alone and where they also jump.
 _MOST_SWEEPS, _SWEEPS_WITH_JUMPS = 5, 2
+#: A large model gives up steps to keep this many, or its chains fall behind its finer modes.
+_ENOUGH_SWEEPS = 4
 
 
 def settled(options: Training, model: Model, n_rows: int) -> Training:
@@ -34,7 +36,7 @@ def settled(options: Training, model: Model, n_rows: int) -> Training:
         # Persistent chains lag behind the weights, and more momentum makes the two swing.
         rate, momentum = _rate(model), 0.3
     # A Gaussian prior on the weights, which is narrower where there are few rows for each.
-    precision = max(0.1, math.sqrt(model.n_weights / n_rows) / 2)
+    precision = max(0.1, 1.5 * math.sqrt(model.n_weights / n_rows))
     chosen: dict[str, Any] = {
         "optimizer": optimizer,
         "learning_rate": {"start": rate, "end": 0},
@@ -56,7 +58,7 @@ def _length(options: Training, model: Model, n_rows: int) -> dict[str, Any]:
     sweep = 8 * model.units.n_slots + 2 * model.n_weights
     steps = np.clip(_EPOCHS * n_rows / _BATCH_SIZE, _ENOUGH_STEPS, _MOST_STEPS)
     # A step costs about two sweeps besides those of its chains.
-    affordable = max(2 * _FEWEST_STEPS, _WORK / (3 * _BATCH_SIZE * sweep))
+    affordable = max(2 * _FEWEST_STEPS, _WORK / ((2 + _ENOUGH_SWEEPS) * _BATCH_SIZE * sweep))
     steps = min(steps, affordable, _FEWEST_STEPS + 3 * model.n_parameters)
     size = options.batch_size
     if size is None:
@@ -77,8 +79,9 @@ def _rate(model: Model) -> float:
     """Adam moves every weight by about its rate, and a field adds up those of many."""
     units = model.units
     is_visible = units.role == Role.VISIBLE
-    degree = model.n_weights / units.width[is_visible].sum()
-    rate = min(0.06, 0.2 / math.sqrt(max(1, degree)))
+    degree = max(1, model.n_weights / units.width[is_visible].sum())
+    # In a wide layer many units move alike, so their moves add up in full and not as noise does.
+    rate = min(0.06, 0.2 / math.sqrt(degree), 1.5 / degree)
     # A spin or a standard Gaussian varies twice as much as a bit.
     return rate / 2 if (units.is_spin | units.is_real).any() else rate
 

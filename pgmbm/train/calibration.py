@@ -55,11 +55,9 @@ def calibration(
     penalty += _covariance(of_chains, np.full(len(of_chains), 1 / len(of_chains))) / 100
     penalty *= _STIFFNESS
     penalty[: mixing.shape[1], : mixing.shape[1]] += _RIDGE * mixing.T @ mixing
-    gaps, within = (
-        of_chains - tracker.weights @ of_rows,
-        _within(of_chains, tracker.clusters(slots[1])),
-    )
-    while (within @ (sizes := _newton(population.log_weights, gaps, penalty))).std() > _MOST_SPREAD:
+    gaps, cells = of_chains - tracker.weights @ of_rows, tracker.clusters(slots[1])
+    within, capped = _within(of_chains, cells), _capped(population.log_weights, cells)
+    while (within @ (sizes := _newton(capped, gaps, penalty))).std() > _MOST_SPREAD:
         penalty *= 3
     total = np.zeros(len(learner.map.values))
     total[positions] = mixing @ sizes[: mixing.shape[1]]
@@ -77,6 +75,13 @@ def _hidden_biases(learner: Learner) -> tuple[Array, Array]:
     is_chosen = ((units.role == Role.HIDDEN) & ~units.is_real)[units.owners(slots)]
     is_chosen &= ~np.isin(np.arange(len(slots)), learner.objective.arrays.get(learner.map.fixed))
     return np.flatnonzero(is_chosen), slots[is_chosen]
+
+
+def _capped(log_weights: Array, clusters: Array) -> Array:
+    """At sqrt(n) times the mean of their cluster's n, so that one lucky chain cannot sink it."""
+    log_sums = np.full(clusters.max() + 1, -np.inf)
+    np.logaddexp.at(log_sums, clusters, log_weights)
+    return np.minimum(log_weights, log_sums[clusters] - np.log(np.bincount(clusters)[clusters]) / 2)
 
 
 def _within(values: Array, clusters: Array) -> Array:

@@ -25,6 +25,9 @@ from pgmbm.train.tracking import Population, Tracker, evenly_drawn
 _MOST_CELLS, _MATCHED_SLOTS, _MATCHED_SAMPLES, _COMPONENTS = 2**22, 128, 256, 4
 _FEW_CHECKS, _STEPS_PER_CHECK, _ROWS_FOR_MERGING = 4, 200, 512
 
+#: If a smaller share of the last check's chains count, it is made again with longer runs.
+_LEAST_EFFECTIVE = 1 / 3
+
 
 class _Effort(NamedTuple):
     checks: int
@@ -102,6 +105,9 @@ class Checks:
             # A large step is measured only roughly, so a second one follows at the end.
             for each in (along, work * effort.at_end) if is_last else (along,):
                 population = self._calibrated(learner, tracker, each)
+            is_rough = population.ess < _LEAST_EFFECTIVE * len(population.log_weights)
+            if is_last and is_rough and job.options.seconds is None:
+                population = self._calibrated(learner, tracker, work)
         self._final = population if is_last else None
         value, stderr = tracker.mean_log_weight(learner.parameters())
         log_z = population.log_z

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse.csgraph import connected_components
 from scipy.special import logsumexp, softmax
 
 from pgmbm import backends
@@ -36,6 +37,8 @@ _MOST_ENUMERATED = 24
 #: The seconds of an exact sum that count as a unit of `Plan.cost`, and those that count as none.
 _PACE, _INSTANT = 1e-10, 0.01
 _MOST_SECONDS = 5.0
+#: A run leads into another basin if this share of its chains end there.
+_CROSSING = 0.1
 
 
 class Population(NamedTuple):
@@ -84,14 +87,16 @@ class Tracker:
         self._start, self._n_clusters = neutral_start(units), n_clusters
         self._has_missing = bool(len(objective.incomplete) or count_missing(rows).any())
         self._centres: Array | None = None
+        #: Each cluster's basin. Clusters share one once annealed chains are seen to mix them.
+        self._basins = np.arange(n_clusters)
         self._engines: dict[str, exact.Engine | None] = {}
 
     def begin(self, rng: np.random.Generator) -> None:
-        """BaseDistribution a check that owes nothing to earlier ones."""
-        self.rng, self._centres = rng, None
+        """Begin a check that owes nothing to earlier ones."""
+        self.rng, self._centres, self._basins = rng, None, np.arange(self._n_clusters)
 
     def clamped(self, parameters: Array, count: int | None = None) -> Any:
-        """A at_means chain for each of the first rows."""
+        """A chain for each of the first rows, with its hidden units at their means."""
         chains = self._chains_at(self._clamped, self.rows[:count])
         betas = self._clamped_betas.repeat(1 if self._clamped.plan.is_closed_form else 2)
         self._clamped.sweep(chains, _finite(parameters), betas, keep_means=True)
@@ -153,7 +158,9 @@ class Tracker:
         log_z = exact.log_partition(engine, parameters, _NO_ROW)
         if not sampled:
             return Population(None, log_z, is_exact=True)
-        states = exact.sample(engine, parameters, _NO_ROW, _EXACT_SAMPLES, self.rng)[0]
+        affordable = work / (_SWEEPS_PER_SAMPLE * self.kernels.plan.cost)
+        count = int(np.clip(min(affordable, _MOST_CELLS / self.units.n_slots), *_EXACT_SAMPLES))
+        states = exact.sample(engine, parameters, _NO_ROW, count, self.rng)[0]
         return Population(self._chains_in(states), log_z.repeat(len(states)), is_exact=True)
 
     def _engine(self, backend: str) -> exact.Engine | None:
@@ -168,15 +175,21 @@ class Tracker:
             return None
 
     def annealed(self, parameters: Array, work: float) -> Population:
-        """By AIS from each cluster's own independent units, and from those of all the rows."""
+        """By AIS from each basin's own independent units, and from those of all the rows.
+
+        Runs from parts of one basin each cover it in part, and together they err low. So basins
+        that lead into each other are joined, for the rest of the check.
+        """
         kernels, units, weights = self.kernels, self.units, _finite(parameters)
         slots = kernels.read(self.clamped(parameters, 16 * PACK))
-        own = self.clusters(slots)
-        groups = [slots, *(slots[own == cluster] for cluster in np.unique(own))]
+        own = self._basins[self.clusters(slots)]
+        groups = [slots, *(slots[own == basin] for basin in np.unique(own))]
         sweeps = work / (kernels.plan.cost * len(groups))
-        each = PACK * int(np.clip(sweeps / (PACK * 1000), 1, 8))
+        # Two packs of chains take hardly longer than one, but a run that short needs its steps.
+        each = PACK * int(np.clip(sweeps / (PACK * 2500), 1 + (sweeps > 2 * PACK * 200), 8))
         steps = int(np.clip(sweeps / each, _FEWEST_STEPS, _MOST_STEPS))
-        betas = np.linspace(0, 1, 2 if kernels.plan.is_closed_form else steps + 1)
+        # A cluster breaks up into its finer modes near beta = 1, so the steps shorten there.
+        betas = 1 - np.linspace(1, 0, 2 if kernels.plan.is_closed_form else steps + 1) ** 2
         logs, ends = [], []
         for group in groups:
             rates = np.column_stack([group.mean(axis=0), group.var(axis=0)]).astype(float)
@@ -186,12 +199,15 @@ class Tracker:
             logs.append(base + kernels.importance(chains, weights, betas, start))
             ends.append(kernels.read(chains))
         slots, run = np.concatenate(ends), np.arange(len(groups)).repeat(each)
-        # Every run estimates the weight of every cluster, and counts as far as its chains end
+        # Every run estimates the weight of every basin, and counts as far as its chains end
         # there. A chain is left out of its own count, so that the sum has no bias.
-        cell = self.clusters(slots)
-        counts = np.zeros((len(groups), cell.max() + 1))
+        cell = self._basins[self.clusters(slots)]
+        counts = np.zeros((len(groups), self._n_clusters))
         np.add.at(counts, (run, cell), 1)
         credit = (len(groups) * (counts[run, cell] - 1) + 1) / counts.sum(axis=0)[cell]
+        leads = np.zeros((self._n_clusters,) * 2, bool)
+        leads[np.unique(own)] = counts[1:] >= _CROSSING * each
+        self._basins = connected_components(leads, connection="strong")[1][self._basins]
         chains = self._chains_in(units.values_from_slots(slots))
         return Population(chains, np.concatenate(logs) + np.log(credit))
 

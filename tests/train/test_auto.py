@@ -5,10 +5,14 @@ import pytest
 
 import pgmbm
 from pgmbm import CollapseError, Model, Unit
+from pgmbm.backends.interface import PACK
 from pgmbm.backends.scipy.kernels import ScipyKernels
+from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.parameters import parameters
 from pgmbm.lower.plan import lower
 from pgmbm.train import auto, jumps, tracking
+from pgmbm.train.clusters import k_means
+from pgmbm.train.objective import Job
 from pgmbm.train.options import Training
 
 SHARES = np.array([0.6, 0.3, 0.1])
@@ -202,3 +206,48 @@ def test_free_energy_is_minus_the_log_probability_less_log_z():
         -program.log_prob(rows).value - program.log_partition().value
     )
     assert pgmbm.compile(pgmbm.rbm(200, 200, rng=0)).free_energy(np.eye(200)).exact
+
+
+def test_no_epochs_change_no_weight_and_leave_the_next_run_as_it_would_be():
+    units = {"x": Unit("gaussian"), "h": Unit(role="hidden")}
+    model = Model.from_terms({("x", "h"): 0.5, ("b", "h"): -1, "x": 0, "b": 0}, units=units)
+    rng = np.random.default_rng(0)
+    rows = np.column_stack([rng.normal(50, 10, 60), rng.random(60) < 0.2])
+    rows = rows if model.units.is_real[model.units.observed][0] else rows[:, ::-1]
+    waited, direct = (pgmbm.compile(model, backend="scipy") for _ in range(2))
+    waited.fit(rows, epochs=0, rng=0)
+    assert np.array_equal(parameters(waited.model), parameters(model))
+    for program in (waited, direct):
+        program.fit(rows, epochs=2, rng=0)
+    assert waited.model == direct.model
+
+
+def test_a_first_epoch_that_collapses_is_judged_against_the_first_weights():
+    program = machine()
+    with pytest.raises(CollapseError, match="after epoch 0") as caught:
+        program.fit(clustered(300), method="pcd", learning_rate=30, epochs=1, rng=0)
+    assert np.array_equal(parameters(caught.value.best), parameters(program.model))
+
+
+def test_clusters_that_chains_mix_are_joined_and_distinct_ones_keep_their_weights():
+    """Two modes, of which k-means makes six clusters."""
+    terms = {(f"v{i}", "h"): 3.0 for i in range(24)} | {f"v{i}": -1.5 for i in range(24)}
+    model = Model.from_terms(terms | {"h": -35.0}, units={"h": Unit(role="hidden")})
+    program, rng = pgmbm.compile(model, backend="scipy"), np.random.default_rng(0)
+    rows = program.sample(512, method="exact", rng=rng).astype(np.float32)
+    job = Job(model, rows, Training(method="cd"), Runtime("scipy"), rng)
+    (objective := job.options.objective()).start(job)
+    tracker = tracking.Tracker(job, objective, rows, np.full(512, 1 / 512), 6)
+    work = 20_000 * tracker.kernels.plan.cost
+    first, second = (tracker.annealed(parameters(model), work) for _ in range(2))
+    assert len(first.log_weights) == 7 * PACK
+    assert len(second.log_weights) == 3 * PACK, "a run for each mode, and one for all the rows"
+    assert second.log_z == pytest.approx(program.log_partition().value, abs=0.15)
+    drawn = tracker.draws(second, 500)[:, model.units.hidden]
+    assert drawn.mean() == pytest.approx(1 / (1 + np.exp(-1)), abs=0.08)
+
+
+def test_k_means_finds_small_clusters_and_stops_at_the_distinct_points():
+    centres = k_means(clustered(600).astype(np.float32), 3)
+    assert sorted((centres > 0.5).tolist()) == sorted(CENTRES.tolist())
+    assert len(k_means(CENTRES.repeat(5, axis=0).astype(np.float32), 8)) == 3
