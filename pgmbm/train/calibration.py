@@ -19,7 +19,8 @@ from pgmbm.train.tracking import Population, Tracker
 _STIFFNESS = 0.1
 #: The penalty on the squared change of the biases. Where two units always agree, one could rise
 #: and the other fall at no cost on the population, and open a mode that it does not hold.
-_RIDGE = 0.05
+#: A bold step has the lesser one, and must be checked by an exact sum.
+_RIDGE, _BOLD_RIDGE = 0.05, 0.002
 #: A population says little of a step that spreads the scores within a cluster by more nats.
 _MOST_SPREAD = 1.5
 _FEW_ROWS, _ITERATIONS = 512, 50
@@ -28,7 +29,7 @@ _MOST_BIASES = 32
 
 
 def calibration(
-    learner: Learner, tracker: Tracker, population: Population
+    learner: Learner, tracker: Tracker, population: Population, *, is_bold: bool
 ) -> tuple[Array, Population]:
     """A move of the learner's values, and the population with its weights after that move."""
     kernels, arrays, parameters = tracker.kernels, learner.objective.arrays, learner.parameters()
@@ -54,7 +55,8 @@ def calibration(
     penalty = _covariance(_within(of_rows, clusters), tracker.weights)
     penalty += _covariance(of_chains, np.full(len(of_chains), 1 / len(of_chains))) / 100
     penalty *= _STIFFNESS
-    penalty[: mixing.shape[1], : mixing.shape[1]] += _RIDGE * mixing.T @ mixing
+    ridge = _BOLD_RIDGE if is_bold else _RIDGE
+    penalty[: mixing.shape[1], : mixing.shape[1]] += ridge * mixing.T @ mixing
     gaps, cells = of_chains - tracker.weights @ of_rows, tracker.clusters(slots[1])
     within, capped = _within(of_chains, cells), _capped(population.log_weights, cells)
     while (within @ (sizes := _newton(capped, gaps, penalty))).std() > _MOST_SPREAD:

@@ -147,16 +147,19 @@ class Checks:
     def _calibrated(self, learner: Learner, tracker: Tracker, work: float) -> Population:
         before = learner.parameters()
         drawn = tracker.exactly(before, work, sampled=True) or tracker.annealed(before, work)
-        move, population = calibration(learner, tracker, drawn)
-        learner.shift(move)
-        after = learner.parameters()
-        if drawn.is_exact and (known := tracker.exactly(after, work, sampled=False)):
+        for is_bold in (True, False) if drawn.is_exact else (False,):
+            move, population = calibration(learner, tracker, drawn, is_bold=is_bold)
+            learner.shift(move)
+            after = learner.parameters()
+            if not drawn.is_exact or not (known := tracker.exactly(after, work, sampled=False)):
+                break
             gain = tracker.mean_log_weight(after)[0] - tracker.mean_log_weight(before)[0]
-            log_weights = population.log_weights + known.log_z - population.log_z
-            population = Population(population.chains, log_weights, is_exact=True)
-            if gain < known.log_z - drawn.log_z:  # the samples misjudged it
-                learner.shift(-move)
-                population = drawn
+            if gain >= known.log_z - drawn.log_z:
+                log_weights = population.log_weights + known.log_z - population.log_z
+                population = Population(population.chains, log_weights, is_exact=True)
+                break
+            learner.shift(-move)  # the samples misjudged it
+            population = drawn
         count = min(int(population.ess), learner.job.options.chains or 0)
         learner.objective.refresh(tracker.draws(population, max(1, count)))
         return population
