@@ -85,3 +85,9 @@ def test_close_ties_and_rare_values_are_no_arithmetic():
     table = {"x": (10 * x).round(), "near": (10 * x + rng.normal(size=500)).round()}
     table |= {"rare": is_rare[0] * x, "rarer": is_rare[1] * x, "far": 1000 + x[::-1]}
     assert relations_of(table) == []
+
+
+def test_bounds_hold_even_where_they_contradict_an_order(program):
+    rows = program.sample(200, {"start": ">2023-10-01", "end": "<2023-04-01"}, rng=0)
+    assert rows.start.min() > pd.Timestamp("2023-10-01")
+    assert rows.end.max() < pd.Timestamp("2023-04-01")

@@ -233,13 +233,20 @@ def _solution(
 
 
 def _swapped(
-    order: Relation, codecs: Mapping[str, Codec], numbers: Numbers, is_gap: Mapping[str, Array]
+    order: Relation,
+    codecs: Mapping[str, Codec],
+    numbers: Numbers,
+    is_gap: Mapping[str, Array],
+    bounded: Sequence[str],
 ) -> Numbers:
     """Two drawn cells change places if they are out of order, and each column holds the other's."""
     high, low = order.names
     is_swapped = ~order.holds(codecs, numbers)
     for name, other in ((high, low), (low, high)):
-        is_swapped &= is_gap[name] & (_states(codecs[name], numbers[other]) >= 0)
+        state = _states(codecs[name], numbers[other])
+        is_swapped &= is_gap[name] & (state >= 0)
+        if name in bounded:  # its codec keeps to the bounds only in the states that they allow
+            is_swapped &= state == _states(codecs[name], numbers[name])
     return {a: np.where(is_swapped, numbers[b], numbers[a]) for a, b in ((high, low), (low, high))}
 
 
@@ -298,7 +305,7 @@ def drawn(
         is_done = np.ones(len(rows), bool)
         for relation in relations:
             if not relation.is_equation and attempt >= _TRIES // 2:
-                trial |= _swapped(relation, codecs, trial, is_gap)
+                trial |= _swapped(relation, codecs, trial, is_gap, bounded)
             is_open = np.full(len(rows), relation.is_equation)
             for name in (name for name in relation.names if name not in bounded and is_open.any()):
                 solution = _solution(relation, name, codecs, trial)
