@@ -6,6 +6,7 @@ sometimes halves, or dates that avoid weekends. A spacing of 0 is a density.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -128,10 +129,14 @@ def fitted(
     spread = np.ptp(np.quantile(values, [0.1, 0.9]))
     coarser = [grid for grid in coarser if finest[0][0] < grid[0] < spread / 2]
     grids, weights = _grids(values[~is_alone], counts[~is_alone], finest, coarser)
-    edges = np.concatenate([values[:1], cuts, values[-1:]])
+    fences = _fences(values, counts, states, cuts, finest[0][0])
+    edges = np.concatenate([values[:1], np.sort([*cuts, *fences]), values[-1:]])
+    pieces = np.searchsorted(edges[1:-1], values, side="right")
+    owners = np.searchsorted(cuts, [-np.inf, *edges[1:-1]], side="right")
 
     def smooth() -> Combs:
-        return _smooth(values, counts - excess, states, edges, totals, grids, weights)
+        found = _smooth(values, counts - excess, pieces, edges, totals[owners], grids, weights)
+        return found._replace(state=owners[found.state])
 
     for _ in range(3):
         at, own = pairs(smooth(), states)
@@ -141,6 +146,25 @@ def fitted(
         is_piled = (counts >= FEWEST) & (counts > expected + 3 * np.sqrt(expected) + 1)
         excess = np.where(is_alone, counts, is_piled * (counts - expected))
     return joined([smooth(), _piles(values, excess / totals[states], states)])
+
+
+def _fences(values: Array, counts: Array, states: Array, cuts: Array, step: float) -> list[float]:
+    """Where the bulk of a state's cells ends, if its range goes on far beyond.
+
+    One slope could not keep draws out of the empty stretch before an outlier, or between two
+    clusters. The fences are round numbers, which give no cell away.
+    """
+    found, edges = [], [values[0], *cuts, values[-1]]
+    for state, (low, high) in enumerate(pairwise(edges)):
+        own = states == state
+        first, third = np.quantile(values[own].repeat(counts[own]), [0.25, 0.75])
+        if third > first:
+            unit = 2 ** np.floor(np.log2(third - first))
+            below, above = unit * np.floor(first / unit - 2), unit * np.ceil(third / unit + 2)
+            room = above - below
+            found += [below] * bool(below - low > room) + [above] * bool(high - above > room)
+    # As a cut does, a fence stands between two teeth.
+    return [(np.floor(each / step) + 0.5) * step if step else each for each in found]
 
 
 def _piles(values: Array, shares: Array, states: Array) -> Combs:
@@ -185,25 +209,27 @@ def _spacing(grids: Array, values: Array) -> Array:
 def _smooth(
     values: Array,
     counts: Array,
-    states: Array,
+    pieces: Array,
     edges: Array,
     totals: Array,
     grids: Array,
     weights: Array,
 ) -> Combs:
-    """For each state, a comb on each grid. They share the cells that are in no pile."""
-    n_states, (step, phase) = len(totals), grids.T
+    """For each piece of a state, a comb on each grid. They share the cells that are in no pile."""
+    n_pieces, (step, phase) = len(totals), grids.T
     claims = _is_on(values[:, None], step, phase) * _spacing(grids, values) * weights
     claims *= (counts / claims.sum(axis=1).clip(1e-300))[:, None]
-    shares = np.stack([np.bincount(states, each, n_states) for each in claims.T], axis=1)
-    low, high, sizes = edges[:-1, None], edges[1:, None], np.bincount(states, counts)[:, None]
+    shares = np.stack([np.bincount(pieces, each, n_pieces) for each in claims.T], axis=1)
+    low, high = edges[:-1, None], edges[1:, None]
+    sizes = np.bincount(pieces, counts, n_pieces)[:, None]
     first, last = _ends(low, high, step, phase)
     shares = (shares + len(grids) * weights) * (last >= first)
     shares *= sizes / totals[:, None] / shares.sum(axis=1, keepdims=True).clip(1e-300)
     # The tilt that gives the cells' mean, by Cohen's inverse Langevin function.
     width = np.where(high > low, high - low, 1)
-    places = (2 * values - (low + high)[states, 0]) / width[states, 0]
-    lean = np.bincount(states, counts * places)[:, None] / (sizes + 2)
+    places = (2 * values - (low + high)[pieces, 0]) / width[pieces, 0]
+    lean = np.bincount(pieces, counts * places, n_pieces)[:, None] / (sizes + 2)
+    lean = np.where(sizes < FEWEST, lean.round(1), lean)  # the exact mean of a few would tell them
     tilt = _away_from_zero(2 * lean * (3 - lean**2) / (1 - lean**2))
-    fields = np.broadcast_arrays(np.arange(n_states)[:, None], first, last, step, tilt, shares)
+    fields = np.broadcast_arrays(np.arange(n_pieces)[:, None], first, last, step, tilt, shares)
     return Combs(*(field[shares > 0] for field in fields))

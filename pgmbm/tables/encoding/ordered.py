@@ -221,6 +221,8 @@ def _range_starts(values: Array, counts: Array, n_ranges: int, is_break: Array) 
     total = counts.sum()
     if len(values) <= max(_FEW, n_ranges) and (total >= 2 * len(values) or len(values) <= 2):
         return np.ones(len(values), bool)
+    # No range should straddle the gap between two clusters.
+    is_break = is_break | (np.diff(values, prepend=values[0]) > np.ptp(values) / 2)
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(counts, 3, "reflect"), 7)
     stands_out = (counts >= _PILE_SHARE * total) & (counts > 4 * np.median(windows, axis=1))
     is_pile = (counts >= 2 * FEWEST) & (stands_out | (counts >= total / n_ranges))
