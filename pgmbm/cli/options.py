@@ -190,14 +190,16 @@ def _is_bound(value: Any) -> bool:
 
 
 def _split_given(text: str, units: "Units") -> tuple[str, str]:
-    """At the first sign that ends a label: both a name and a value, such as <=50K, may hold one.
+    """At a sign that ends a label: both a name and a value, such as <=50K, may hold one.
 
     Any sign but = stays with the value.
     """
-    places = [sign.start() for sign in re.finditer("!=|[<>]=?|=", text)]
+    places = [sign.start() for sign in re.finditer("!(?==)|[<>=]", text)]
     if not places:
         raise InvalidValueError(f"--given takes NAME=VALUE, or a bound as in NAME>5, not {text!r}")
-    at = next((at for at in places if text[:at].strip() in units), places[0])
+    # Beside a column age there may be one called age>60, so = comes first, and then long names.
+    ranked = sorted(places, key=lambda at: (text[at] != "=", at if text[at] == "=" else -at))
+    at = next((at for at in ranked if text[:at].strip() in units), places[0])
     return text[:at].strip(), text[at:].removeprefix("=").strip()
 
 

@@ -177,6 +177,15 @@ class Solutions:
         """Whether the best state is proven to be optimal, to within rounding."""
         return self.gap == 0
 
+    def to_frame(self) -> Any:
+        """A pandas DataFrame of the reads, as in `by_label`, indexed by number and energy."""
+        import pandas as pd
+
+        reads = pd.DataFrame(map(self._problem.original.named, self.states))
+        return reads.rename_axis("read").set_index(
+            pd.Index(self.energies, name="energy"), append=True
+        )
+
     def __repr__(self) -> str:
         return f"<Solutions: {len(self.states):,} reads, best energy {self.best_energy:.10g}>"
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,16 @@ class Trace:
     method: str
     diagnostics: Mapping[str, float]
     warnings: tuple[str, ...]
+    _units: Units = field(repr=False)
+
+    def to_frame(self) -> Any:
+        """The `states` as a pandas DataFrame, indexed by draw and chain, with a column a unit."""
+        import pandas as pd
+
+        *shape, n_units = self.states.shape
+        index = pd.MultiIndex.from_product(list(map(range, shape)), names=["draw", "chain"])
+        columns = pd.Index(list(self._units.labels), tupleize_cols=False)
+        return pd.DataFrame(self.states.reshape(len(index), n_units), index, columns)
 
     @property
     def r_hat(self) -> float:
@@ -83,7 +93,7 @@ def trace(query: Query, count: int, evidence: Mapping[Any, Any] | None, initial:
     sampler = sampler_for(query, clamped, chains, whole("draws", count) * thin)
     draws = draw(sampler, row, chains, count, thin, initial=initial)
     states = _announced(units, draws, clamped, row).reshape(count, chains, len(units))
-    return Trace(states, draws.method, draws.diagnostics, draws.warnings)
+    return Trace(states, draws.method, draws.diagnostics, draws.warnings, units)
 
 
 def sample(query: Query, count: int, evidence: Mapping[Any, Any] | None) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from datetime import date, time, timedelta
 from typing import Any, Self
 
 import numpy as np
@@ -35,13 +36,16 @@ def as_table(X: Any) -> Any:
 
 
 def text_columns(table: Any) -> list[int]:
-    """Where the columns are that hold words or dates."""
+    """Where the columns are that hold words, codes such as 007, dates or times."""
 
     def is_text(column: Any) -> bool:
         if column.dtype.kind != "O":
-            return column.dtype.kind == "M"
+            return column.dtype.kind in "Mm"
+        if any(isinstance(cell, date | time | timedelta) for cell in column):
+            return True
         words = pd.Series(list({cell for cell in column if isinstance(cell, str)}), dtype=object)
-        return bool(pd.to_numeric(words, errors="coerce").isna().any())
+        is_code = words.str.fullmatch(r"0\d+")
+        return bool(pd.to_numeric(words, errors="coerce").isna().any() or is_code.any())
 
     return [] if table is None else [i for i, (_, c) in enumerate(table.items()) if is_text(c)]
 
@@ -118,7 +122,8 @@ class BoltzmannImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
         cells = as_cells(table)
         names, types = names_of(cells), {}
         for key, type in mapping("types", self.types).items():
-            types[names[key if isinstance(key, int) else position_of(key, cells)]] = type
+            is_position = isinstance(key, int) and -len(names) <= key < len(names)
+            types[names[key if is_position else position_of(key, cells)]] = type
         # Every number is a feature here, even one that looks like an identifier.
         for name, column in zip(names, cells.columns(), strict=True):
             if (
@@ -127,7 +132,7 @@ class BoltzmannImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
                 and len(column.levels) > 2
             ):
                 types.setdefault(name, "ordered")
-        types |= ordered_types(infer_encoding(cells, types), cells.ordered, types)
+        types |= ordered_types(infer_encoding(cells, types), cells, types)
         warn_of_guesses(encoding := infer_encoding(cells, types))
         model = assemble(encoding.units(), notes=Notes(encoding=encoding))
         step = self.regressions or Regressions()

@@ -160,7 +160,7 @@ def outcome(planned: FitPlan, result: Result) -> str:
     *how, remark = _training(planned, result, has_test="test" in scored)
     scores = table([heading, *(_scores(result.metrics, split) for split in scored)])
     errors = "Each +/- is one standard error, with that from having only these rows."
-    return "\n".join(filter(None, [*how, scores, errors, remark]))
+    return "\n".join(filter(None, [*how, scores, errors * ("+/-" in scores), remark]))
 
 
 def _training(planned: FitPlan, result: Result, *, has_test: bool) -> Iterator[str]:

@@ -78,7 +78,7 @@ def plan(
     backend, shape, recipe = machine.get("backend", "auto"), _shape(rows), None
     types, encoding = dict(data.get("types", {})), rows["train"].encoding
     if encoding and not has_checkpoint and suits_regressions(shape, encoding, seconds):
-        more = ordered_types(encoding, tables["train"].ordered, types)
+        more = ordered_types(encoding, tables["train"], types)
         other = spec | {"data": spec["data"] | {"types": types | more}}
         ordered = _load(other, tables) if more else (rows, doubts)
         if recipe := regressions_recipe(_shape(ordered[0]), seconds):

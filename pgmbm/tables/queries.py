@@ -23,7 +23,7 @@ from pgmbm.ir.units import Label, Units
 from pgmbm.passes.registry import run_passes
 from pgmbm.tables.encoding import relations
 from pgmbm.tables.encoding.codec import Codec
-from pgmbm.tables.encoding.dates import Dates
+from pgmbm.tables.encoding.dates import COMPACT, Dates
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.rows import named_after, unit_rows
 from pgmbm.tables.encoding.table import Encoding
@@ -193,9 +193,11 @@ def _table(model: Model, columns: dict[Label, Array]) -> Any:
 
 
 def as_typed(codec: Codec, cells: Array) -> Any:
-    """Truth values and dates as such, where a table held them so."""
+    """Truth values, dates and dates such as 20241231 as such, where a table held them so."""
     if [str(label).lower() for label in codec.headings()] == ["false", "true"]:
         return cells == codec.headings()[1]
+    if isinstance(codec, Dates) and codec.format == COMPACT:
+        return cells.astype(np.int64)
     return codec.as_dates(cells) if isinstance(codec, Dates) and codec.is_typed else cells
 
 

@@ -10,14 +10,15 @@ import numpy as np
 
 from pgmbm.backends import BACKENDS, COMPILED, REFERENCE
 from pgmbm.ir.arguments import Array
-from pgmbm.ir.data import finder
 from pgmbm.ir.rows import chunks
 from pgmbm.ir.units import Group, Unit, Units
 from pgmbm.passes.regressions import MAX_STATES, Regressions
+from pgmbm.tables.cells import Cells
+from pgmbm.tables.encoding.dates import are_compact_dates
 from pgmbm.tables.encoding.guessing import DATES
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.ordered import Ordered
-from pgmbm.tables.encoding.table import Encoding
+from pgmbm.tables.encoding.table import Encoding, position_of
 
 #: Estimated seconds of one core: the work that is planned with no limit, and what a limit must
 #: allow besides for starting and for the report, and for compiling kernels.
@@ -113,15 +114,17 @@ def _planned(seconds: float | None) -> float:
     return _USUAL_WORK if seconds is None else max(0.2 * seconds, 0.8 * seconds - _FIXED_SECONDS)
 
 
-def ordered_types(
-    encoding: Encoding, scales: Iterable[int], chosen: Iterable[Any]
-) -> dict[str, str]:
-    """The types that give an order to numbers, dates and the `scales`, but for those `chosen`."""
-    names, find = encoding.names, finder(encoding.names)
-    found = {c.name: "ordered" for c in encoding.codecs if not isinstance(c, Labels | Ordered)}
+def ordered_types(encoding: Encoding, cells: Cells, chosen: Iterable[Any]) -> dict[str, str]:
+    """The types that give an order to numbers, dates and scales, but for the columns `chosen`."""
+    names = encoding.names
+    found = {
+        c.name: "date" if are_compact_dates(cells.column(names.index(c.name))) else "ordered"
+        for c in encoding.codecs
+        if not isinstance(c, Labels | Ordered)
+    }
     found |= {name: "date" for name, why in encoding.left_out.items() if why == DATES}
-    found |= {names[place]: "scale" for place in scales if names[place] in encoding}
-    kept = {names[place] for name in chosen if (place := find(str(name))) is not None}
+    found |= {names[place]: "scale" for place in cells.ordered if names[place] in encoding}
+    kept = {names[position_of(name, cells)] for name in chosen}
     return {name: type for name, type in found.items() if name not in kept}
 
 

@@ -1,5 +1,6 @@
 """The scikit-learn estimators: its own checks, and BernoulliRBM as the yardstick."""
 
+import datetime
 import pickle
 
 import numpy as np
@@ -188,3 +189,20 @@ def test_the_classifier_takes_text_with_gaps_and_new_labels(kind):
     assert classifier.n_features_in_ == 3
     assert classifier.score(kind(X), y) > 0.85
     assert classifier.score(kind(X.assign(town="Elsewhere")), y) > 0.7
+
+
+@pytest.mark.parametrize(
+    "cells", [["01", "05", "09"], [datetime.date(2024, 1, day) for day in (1, 5, 9)]]
+)
+def test_the_imputer_fills_codes_and_dates_as_such(cells):
+    table = pd.DataFrame({"x": [*cells * 20, None], "y": [1, 2, 3] * 20 + [3]})
+    filled = BoltzmannImputer("mode", random_state=0).fit_transform(table)
+    assert str(filled.x[60]).startswith(str(cells[2]))
+
+
+def test_the_imputer_names_durations_and_a_position_that_it_lacks():
+    table = pd.DataFrame({"took": pd.to_timedelta(range(30), "min"), "y": [1, 2, 3] * 10})
+    with pytest.warns(pgmbm.PgmbmWarning, match="durations"):
+        assert BoltzmannImputer().fit_transform(table).equals(table)
+    with pytest.raises(pgmbm.PgmbmError, match="unknown column '9'"):
+        BoltzmannImputer(types={9: "ordered"}).fit(table)

@@ -99,9 +99,52 @@ def test_dates_are_drawn_and_filled_as_they_were_written_and_on_working_days(for
     assert abs(guess - days.to_series().median()).days < 30
 
 
-def test_an_unclear_order_of_day_and_month_is_pointed_out():
-    model = alone(["01/02/2024", "03/04/2024", "05/11/2024"], "date").model
-    assert "read as %m/%d/%Y" in str(model.encoding)
+def test_an_unclear_order_of_day_and_month_is_warned_of():
+    with pytest.warns(pgmbm.PgmbmWarning, match="read as %m/%d/%Y, though %d/%m/%Y fits too"):
+        alone(["01/02/2024", "03/04/2024", "05/11/2024"], "date")
+
+
+@pytest.mark.parametrize(
+    "format", ["%Y%m%d", "%Y%m%d.0", "%Y-%m", "%b %Y", "%Y-%m-%d %H:%M UTC", "%d/%m/%Y, %I:%M %p"]
+)
+def test_fit_takes_these_for_dates(format):
+    days = np.random.default_rng(0).integers(20_000, size=100)
+    times = pd.to_datetime(days, unit="D")
+    fitted = pgmbm.fit({"x": times.strftime(format), "y": days % 997 / 997 + days / 900})
+    assert fitted.model.encoding.types["x"] == "date"
+    drawn = fitted.sample(200, rng=0)["x"]
+    assert (drawn.dtype.kind == "i") == format.startswith("%Y%m")
+    assert pd.to_datetime(drawn.astype(str), format=format.removesuffix(".0")).max() <= times.max()
+
+
+def test_local_midnights_are_drawn_as_such():
+    days = pd.date_range("2020-01-01", periods=200, freq="5D", tz="Europe/Zurich")
+    drawn = alone(days, "date").sample(500, rng=0)["x"]
+    assert drawn.dt.strftime("%H:%M").isin(["22:00", "23:00"]).all()
+
+
+def test_the_year_one_is_written_so_that_it_reads_back():
+    program = alone(["0001-01-01", "2020-05-05", "2021-05-06"] * 5, "date")
+    assert program.sample(50, rng=0)["x"].min() == "0001-01-01"
+
+
+@pytest.mark.parametrize(("bound", "month"), [(">=2024-02-15", "03"), ("<2024-01-15", "01")])
+def test_a_bound_may_fall_between_a_column_s_dates(bound, month):
+    program = alone(["2024-01-01", "2024-02-01", "2024-03-01"] * 5, "date")
+    assert set(program.sample(50, {"x": bound}, rng=0)["x"]) == {f"2024-{month}-01"}
+
+
+@pytest.mark.parametrize("far", [[9999], [-999] * 20, range(5000, 5030)])
+def test_draws_keep_out_of_the_empty_stretch_before_far_values(far):
+    cells = np.append(np.random.default_rng(0).uniform(18, 80, 100).round(1), far)
+    drawn = alone(cells).sample(5000, rng=0)["x"].to_numpy()
+    assert (np.abs(drawn[:, None] - cells).min(axis=1) > 50).mean() < 0.015
+
+
+def test_a_negative_zero_makes_no_codes_of_numbers():
+    cells = [f"{x:.1f}" for x in np.random.default_rng(0).normal(size=200)]
+    assert min(cells.count("0.0"), cells.count("-0.0")) > 1
+    assert pgmbm.from_columns({"x": cells}).encoding.types == {"x": "gaussian"}
 
 
 @pytest.mark.parametrize(

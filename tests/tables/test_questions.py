@@ -47,6 +47,7 @@ def call(program, table, tmp_path, monkeypatch):
         ({"height": ">=160 & <170 & !=165"}, "160 <= height < 170 and height != 165"),
         ({"height": "<170", "owner": False}, "height < 170 and not owner"),
         ({"height": [170, 171.5, 164]}, "height in [170, 171.5, 164]"),
+        ({"height": np.array([170, 164])}, "height in [170, 164]"),
         ({"real": "<-0.3"}, "real < -0.3"),
         ({"agree": ">2.5", "town": "!=Zürich"}, "agree > 2.5 and town != 'Zürich'"),
         ({"agree": range(2, 4), "town": "Bern|Zürich"}, "agree in [2, 3] and town != '=Basel'"),
@@ -103,6 +104,34 @@ def test_the_command_line_joins_bounds_and_tells_labels_from_them(call):
     rows = pd.DataFrame(found["samples"], columns=found["labels"])
     assert rows.height.between(171.1, 175).all()
     assert set(rows.pay) == {">50K"}
+
+
+@pytest.mark.parametrize(
+    ("given", "name", "values"),
+    [("age>2=no", "age>2", {"no"}), ("age>2", "age", {3}), ("<b>=x", "<b>", {"x"})],
+)
+def test_a_column_s_name_may_hold_a_sign(call, given, name, values):
+    table = {"age": [1, 2, 3] * 4, "age>2": ["no", "no", "yes"] * 4, "<b>": ["x", "y"] * 6}
+    pgmbm.from_columns(table).save("signs.npz")
+    found = json.loads(call(f"sample signs.npz -n 30 --json --given {given}").stdout)
+    assert set(pd.DataFrame(found["samples"], columns=found["labels"])[name]) == values
+
+
+def test_a_column_without_a_name_is_known_by_its_position():
+    rows = np.array([[1, 10], [2, 20], [3, 30]] * 20)
+    fitted = pgmbm.fit(rows, types={1: "ordered"})
+    assert fitted.predict(rows[:3], 0).tolist() == [1, 2, 3]
+    assert fitted.marginals({0: 3}).value["v[1]"].idxmax() == "30"
+
+
+def test_traces_and_reads_are_frames_with_a_column_for_each_unit():
+    model = pgmbm.Model.from_terms({("a", "energy"): 0.5, "a": -0.2})
+    program = pgmbm.compile(model, backend="scipy")
+    trace, found = program.trace(50, chains=8, rng=0), program.anneal(reads=3, sweeps=5, rng=0)
+    assert trace.to_frame().loc[7, "energy"].tolist() == trace.states[7, :, 1].tolist()
+    reads = found.to_frame()
+    assert list(reads) == ["a", "energy"]
+    assert model.energy(reads.to_numpy()).tolist() == list(reads.index.get_level_values("energy"))
 
 
 def test_probabilities_are_the_marginals_given_the_rest_of_each_row(program, table):

@@ -38,7 +38,7 @@ class Clause(NamedTuple):
 def is_condition(value: Any) -> bool:
     if isinstance(value, str):
         return bool(re.search(r"^\s*([<>]|!=)|\.\.|\|", value))
-    return isinstance(value, list | set | frozenset | range | tuple)
+    return isinstance(value, list | set | frozenset | range | tuple) or np.ndim(value) == 1
 
 
 def clauses(name: str, condition: Any) -> Iterator[Clause]:

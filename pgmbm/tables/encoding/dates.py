@@ -1,8 +1,10 @@
 """Dates and times, as ordered units over the months, days or seconds since 1970."""
 
 import datetime
+import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 from typing import Any, ClassVar
 
@@ -10,13 +12,15 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.tables.column import Column
-from pgmbm.tables.encoding.combs import Grid
+from pgmbm.tables.encoding.combs import FEWEST, Grid
 from pgmbm.tables.encoding.ordered import RANGES, Ordered
 
 _ISO = "%Y-%m-%d"
+#: Tables hold such dates as whole numbers.
+COMPACT = "%Y%m%d"
 _DAYS = [
     _ISO,
-    *("%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%Y%m%d"),
+    *("%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%b %Y", "%B %Y", COMPACT),
     *(
         f"{order}{year}"
         for year in ("%Y", "%y")
@@ -30,11 +34,12 @@ _TIMES = ["%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p", "%I:%M%
 _FORMATS = [
     *_DAYS,
     *_TIMES,
-    *map(" ".join, product(_DAYS, _TIMES)),
-    *map("".join, product([_ISO], " T", _TIMES[:3], ["", "Z", "%z"])),
+    *map("".join, product(_DAYS, [" ", ", "], _TIMES)),
+    *map("".join, product([_ISO], " T", _TIMES[:3], ["", "Z", "%z", " UTC"])),
 ]
 #: numpy's months, days and seconds.
 _TICKS = ("M", "D", "s")
+_DAY = 86_400
 
 
 @dataclass(frozen=True)
@@ -65,22 +70,32 @@ class Dates(Ordered):
         if self.tick == "D" and np.ptp(values) > 14:
             return [(7, weekday) for weekday in range(7)], []
         if self.tick == "s":
-            return [(1, 0)], [(60 * minutes, 0) for minutes in (1, 5, 10, 15, 30, 60, 1440)]
+            # Local midnight is one time of day in UTC, and another in summer.
+            times, counts = np.unique(values % _DAY, return_counts=True)
+            grids: list[Grid] = [(60 * minutes, 0) for minutes in (1, 5, 10, 15, 30, 60)]
+            grids += [(_DAY, times[i]) for i in np.argsort(-counts)[:2] if counts[i] >= FEWEST]
+            return [(1, 0)], grids
         return [(1, 0)], [(step, values[0]) for step in (3, 12)]
 
     def numbers(self, column: Column) -> Array:
-        """NaN for a cell that is no date. ISO 8601 is always understood."""
+        """NaN for a cell that is no date. ISO 8601 is always understood.
+
+        A moment between two ticks is a quarter past the first: it rounds to that, yet is later.
+        """
         moments = _parsed(column.levels, self.format)
         if (is_unread := np.isnat(moments)).any():
             moments = np.where(is_unread, _parsed(column.levels, _ISO), moments)
-        ticks = moments.astype(f"M8[{self.tick}]").astype(np.int64)
+        floored = moments.astype(f"M8[{self.tick}]")
+        ticks = floored.astype(np.int64) + (floored != moments) / 4
         return np.append(np.where(np.isnat(moments), np.nan, ticks), np.nan)[column.codes]
 
     def cells(self, numbers: Array) -> Array:
         ticks, which = np.unique(np.rint(numbers).astype(np.int64), return_inverse=True)
         moments = ticks.astype(f"M8[{self.tick}]").astype("M8[s]").tolist()
         format = self.format.replace("%z", "+00:00")
-        return np.array([moment.strftime(format) for moment in moments], object)[which]
+        # strftime does not pad the year of 0001-01-01, which databases write for "none".
+        texts = [each.strftime(format.replace("%Y", f"{each.year:04}")) for each in moments]
+        return np.array(texts, object)[which]
 
     def as_dates(self, texts: Array) -> Any:
         """Cells of `cells` as a pandas index of timestamps."""
@@ -105,23 +120,44 @@ def readings(column: Column) -> list[tuple[str, str]]:
     return sorted(found, key=lambda each: _TICKS.index(each[1]))
 
 
+def other_reading(codec: Dates, column: Column) -> str | None:
+    """A format that fits as well as the codec's, and makes other dates of the cells."""
+    own = _parsed(column.levels, codec.format)
+    rivals = (format for format, tick in readings(column) if tick == codec.tick)
+    return next((each for each in rivals if (_parsed(column.levels, each) != own).any()), None)
+
+
+def are_compact_dates(column: Column) -> bool:
+    """Whether a column of numbers holds only ones such as 20241231."""
+    numbers = column.numbers()[~column.missing]
+    return bool(((numbers > 1800_00_00) & (numbers < 2200_00_00)).all() and readings(column))
+
+
 def holds_dates(column: Column) -> bool:
     return any(isinstance(cell, datetime.date) for cell in column.spellings().values())
 
 
+@lru_cache(256)  # strptime compiles a pattern for every format that it is given
 def _formats_of(text: str) -> list[str]:
     found = []
-    for format in _FORMATS:
+    for format in (each for each in _FORMATS if (":" in each) == (":" in text)):
         with suppress(ValueError):
-            datetime.datetime.strptime(text, format)
+            datetime.datetime.strptime(_bare(text, format), format)
             found.append(format)
     return found
+
+
+def _bare(text: str, format: str) -> str:
+    """Whole numbers with gaps among them are often written with a decimal."""
+    return text.removesuffix(".0") if format == COMPACT else text
 
 
 def _parsed(texts: list[str], format: str) -> Array:
     """To the second, with NaT where a text does not fit."""
     import pandas as pd
 
-    format = "ISO8601" if format.startswith(_ISO) and "%p" not in format else format
+    texts = [_bare(text, format) for text in texts]
+    if format.startswith(_ISO) and not re.search("%p|,|UTC", format):
+        format = "ISO8601"
     found = pd.to_datetime(np.array(texts, object), format=format, errors="coerce", utc=True)
     return found.tz_localize(None).to_numpy().astype("M8[s]")

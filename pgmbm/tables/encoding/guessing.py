@@ -1,5 +1,6 @@
 """Choosing each column's type from its cells and its name."""
 
+import datetime
 import re
 from typing import Any
 
@@ -11,7 +12,7 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.bins import Bins, piled_values
 from pgmbm.tables.encoding.codec import Codec, Scaled, finite_numbers
-from pgmbm.tables.encoding.dates import Dates, readings
+from pgmbm.tables.encoding.dates import Dates, other_reading, readings
 from pgmbm.tables.encoding.labels import MOST_ANSWERS, Labels, spellings, with_opposite
 from pgmbm.tables.encoding.ordered import Ordered
 
@@ -32,6 +33,8 @@ CODECS: dict[str, type[Codec]] = {
 
 #: Why a column is left out that the type date can read.
 DATES = "dates or times, which the type date models"
+#: How the remark on a column of dates ends, if day and month might be the other way round.
+UNCLEAR = "fits too; write ISO dates, such as 2024-12-31, to settle it"
 
 _FEW = MOST_ANSWERS
 _MOST_GUESSED_LABELS, _MOST_LABELS = 200, 10_000
@@ -48,6 +51,7 @@ _DATE = re.compile(
     rf"(?i)(\d{{4}}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){{1,2}}"
     rf"|(\d\d?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -](\d\d){{1,2}})(,?[ t]{_TIME})?|{_TIME}"
 )
+_MONTH_OF_YEAR = re.compile(rf"(?i)\d{{4}}-\d\d|{_MONTH} \d{{4}}")
 _STAND_IN = re.compile(r"-[1-9]|-?9+[789]|-(77+|88+)")
 #: "None" is more often an answer.
 _LIKE_GAPS = MISSING_NUMBER - {"none"}
@@ -169,6 +173,7 @@ def _are_codes(column: Column) -> bool:
     _, first, counts = np.unique(column.codes, return_index=True, return_counts=True)
     # 1 and 1.0 are one number from two programs, and so are 1.5 and 1.50 if most have such a twin.
     is_used = (counts > 1) & [bool(re.search(r"\d[.,eE]\d", str(c))) for c in column.cells[first]]
+    is_used &= column.parsed[first] != 0  # rounding leaves -0.0 beside 0.0
     _, twins = np.unique(column.parsed[first[is_used]], return_counts=True)
     return 0 < (twins > 1).sum() <= max(3, len(twins) / 3)
 
@@ -223,7 +228,12 @@ def _guess_text(name: str, column: Column) -> Codec | str:
     if len(levels) > _FEW and all(map(_AMOUNT.fullmatch, sample)):
         return "amounts with units; remove the units to use them"
     labels = [written[0] for written in spellings(column)]
-    return _too_many(name, labels, count) or _labelled(name, None, labels)
+    if not (reason := _too_many(name, labels, count)):
+        return _labelled(name, None, labels)
+    if any(isinstance(cell, datetime.timedelta) for cell in column.spellings().values()):
+        return "durations; give them as numbers to use them"
+    # A few months such as 2024-12 are labels, since they may be seasons or codes.
+    return DATES if _MONTH_OF_YEAR.fullmatch(levels[0]) and readings(column) else reason
 
 
 def _too_many(name: str, labels: list[str], n_cells: int) -> str | None:
@@ -282,7 +292,9 @@ def remarks(codec: Codec, column: Column) -> list[str]:
         if merged := [other for other in merged if other not in codec.labels]:
             found.append(f"took {', '.join(map(repr, merged[:5]))} for other spellings")
     elif isinstance(codec, Dates):
-        if not codec.format.startswith(("%Y", "%H", "%I")):
+        if other := other_reading(codec, column):
+            found.append(f"read as {codec.format}, though {other} {UNCLEAR}")
+        elif not codec.format.startswith(("%Y", "%H", "%I")):
             found.append(f"read as {codec.format}")
     elif column.is_numeric:
         suspects = _stand_ins(np.unique(column.numbers()[~column.missing]))

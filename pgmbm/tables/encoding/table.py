@@ -14,7 +14,15 @@ from pgmbm.ir.views import Tabular
 from pgmbm.tables.cells import Cells
 from pgmbm.tables.column import Column
 from pgmbm.tables.encoding.codec import Codec
-from pgmbm.tables.encoding.guessing import CODECS, DATES, forced, guess, remarks, require_clear_gaps
+from pgmbm.tables.encoding.guessing import (
+    CODECS,
+    DATES,
+    UNCLEAR,
+    forced,
+    guess,
+    remarks,
+    require_clear_gaps,
+)
 from pgmbm.tables.encoding.labels import Labels
 from pgmbm.tables.encoding.ordered import Ordered
 from pgmbm.tables.encoding.relations import Relation, found_in, has_numbers, numbers_in
@@ -174,7 +182,9 @@ def position_of(name: object, cells: Cells) -> int:
 
 
 def _matching(name: str, names: Any) -> str:
-    if (place := finder(names)(name)) is None:
+    """Without a header, a column is also known by its position."""
+    find = finder(names)
+    if (place := find(name)) is None and (place := find(f"v[{name}]")) is None:
         raise InvalidValueError(unknown("column", name, names[:10_000]))
     return names[place]
 
@@ -244,7 +254,10 @@ def infer_encoding(
 
 
 def warn_of_guesses(encoding: Encoding) -> None:
-    """Name the columns that were left out unasked."""
+    """Name the columns that were left out unasked, and dates that can be read in two ways."""
+    for name, remark in encoding.remarks.items():
+        if remark.endswith(UNCLEAR):
+            warn(f"column {name!r}: {remark}")
     asked = (IGNORED, GROUPS, WEIGHTS)
     if guessed := [f"{n!r} ({why})" for n, why in encoding.left_out.items() if why not in asked]:
         warn(
