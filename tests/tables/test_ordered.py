@@ -141,6 +141,14 @@ def test_draws_keep_out_of_the_empty_stretch_before_far_values(far):
     assert (np.abs(drawn[:, None] - cells).min(axis=1) > 50).mean() < 0.015
 
 
+def test_a_draw_stays_in_its_range_where_values_differ_a_billionfold():
+    rng = np.random.default_rng(0)
+    cells = np.append(rng.integers(0, 9, 200), 10**9 * rng.integers(1, 90, 100))
+    (codec,) = alone(cells).model.encoding.codecs
+    states = rng.integers(len(codec.means), size=2000)
+    assert (np.searchsorted(codec.cuts, codec.draw_numbers(states, rng)) == states).all()
+
+
 def test_a_negative_zero_makes_no_codes_of_numbers():
     cells = [f"{x:.1f}" for x in np.random.default_rng(0).normal(size=200)]
     assert min(cells.count("0.0"), cells.count("-0.0")) > 1

@@ -89,7 +89,7 @@ def pairs(combs: Combs, states: Array) -> tuple[Array, Combs]:
 
 def _slack(numbers: Array, step: Array) -> Array:
     """In steps: how far rounding may have carried a number from its tooth."""
-    return 1e-8 + 2e-15 * np.abs(numbers) / step
+    return 1e-13 + 2e-15 * np.abs(numbers) / step
 
 
 def _is_on(numbers: Array, step: Array, phase: Array) -> Array:
