@@ -23,6 +23,8 @@ _STIFFNESS = 0.1
 _RIDGE, _BOLD_RIDGE = 0.05, 0.002
 #: A population says little of a step that spreads the scores within a cluster by more nats.
 _MOST_SPREAD = 1.5
+#: The multiples of a step that are tried against the clusters' shares.
+_LENGTHS = 2 ** (np.arange(-4, 17) / 8)
 _FEW_ROWS, _ITERATIONS = 512, 50
 #: Up to this many hidden biases move one by one; more move together, cluster by cluster.
 _MOST_BIASES = 32
@@ -61,6 +63,12 @@ def calibration(
     within, capped = _within(of_chains, cells), _capped(population.log_weights, cells)
     while (within @ (sizes := _newton(capped, gaps, penalty))).std() > _MOST_SPREAD:
         penalty *= 3
+    if not population.is_exact:
+        # The penalties hold the step short of the rows' shares, and no exact step will follow.
+        lengths = _LENGTHS[(_LENGTHS <= 1) | (_LENGTHS * (within @ sizes).std() <= _MOST_SPREAD)]
+        shares = np.bincount(clusters, tracker.weights, cells.max() + 1)
+        tried = (capped + length * (of_chains @ sizes) for length in lengths)
+        sizes = sizes * lengths[np.argmax([_agreement(each, cells, shares) for each in tried])]
     total = np.zeros(len(learner.map.values))
     total[positions] = mixing @ sizes[: mixing.shape[1]]
     total = arrays.put(total)
@@ -81,9 +89,21 @@ def _hidden_biases(learner: Learner) -> tuple[Array, Array]:
 
 def _capped(log_weights: Array, clusters: Array) -> Array:
     """At sqrt(n) times the mean of their cluster's n, so that one lucky chain cannot sink it."""
+    log_sums, counts = _log_sums(log_weights, clusters), np.bincount(clusters)
+    return np.minimum(log_weights, log_sums[clusters] - np.log(counts[clusters]) / 2)
+
+
+def _log_sums(log_weights: Array, clusters: Array) -> Array:
     log_sums = np.full(clusters.max() + 1, -np.inf)
     np.logaddexp.at(log_sums, clusters, log_weights)
-    return np.minimum(log_weights, log_sums[clusters] - np.log(np.bincount(clusters)[clusters]) / 2)
+    return log_sums
+
+
+def _agreement(log_weights: Array, clusters: Array, shares: Array) -> float:
+    """The log-likelihood of the rows' `shares`, over the clusters that chains have reached."""
+    logs = _log_sums(log_weights, clusters) - logsumexp(log_weights)
+    reached = np.flatnonzero(logs > -np.inf)
+    return float(shares[reached] @ logs[reached])
 
 
 def _within(values: Array, clusters: Array) -> Array:

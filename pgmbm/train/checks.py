@@ -106,7 +106,9 @@ class Checks:
             for each in (along, work * effort.at_end) if is_last else (along,):
                 population = self._calibrated(learner, tracker, each)
             is_rough = population.ess < _LEAST_EFFECTIVE * len(population.log_weights)
-            if is_last and is_rough and job.options.seconds is None:
+            # Between basins the odds rest on annealing alone, which errs low if it is short.
+            is_split = tracker.n_basins > 1 and not population.is_exact
+            if is_last and (is_rough or is_split) and job.options.seconds is None:
                 population = self._calibrated(learner, tracker, work)
         self._final = population if is_last else None
         value, stderr = tracker.mean_log_weight(learner.parameters())

@@ -89,11 +89,14 @@ class Tracker:
         self._centres: Array | None = None
         #: Each cluster's basin. Clusters share one once annealed chains are seen to mix them.
         self._basins = np.arange(n_clusters)
+        #: How many basins this check's annealing has left the rows in; 0 if there was none.
+        self.n_basins = 0
         self._engines: dict[str, exact.Engine | None] = {}
 
     def begin(self, rng: np.random.Generator) -> None:
         """Begin a check that owes nothing to earlier ones."""
-        self.rng, self._centres, self._basins = rng, None, np.arange(self._n_clusters)
+        self.rng, self._centres = rng, None
+        self._basins, self.n_basins = np.arange(self._n_clusters), 0
 
     def clamped(self, parameters: Array, count: int | None = None) -> Any:
         """A chain for each of the first rows, with its hidden units at their means."""
@@ -207,7 +210,8 @@ class Tracker:
         credit = (len(groups) * (counts[run, cell] - 1) + 1) / counts.sum(axis=0)[cell]
         leads = np.zeros((self._n_clusters,) * 2, bool)
         leads[np.unique(own)] = counts[1:] >= _CROSSING * each
-        self._basins = connected_components(leads, connection="strong")[1][self._basins]
+        joined = connected_components(leads, connection="strong")[1]
+        self._basins, self.n_basins = joined[self._basins], len(np.unique(joined[own]))
         chains = self._chains_in(units.values_from_slots(slots))
         return Population(chains, np.concatenate(logs) + np.log(credit))
 
