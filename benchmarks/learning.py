@@ -16,13 +16,20 @@ from pathlib import Path
 import numpy as np
 import sympy
 from filelock import FileLock
+from scipy.special import expit, logsumexp
 
 import pgmbm
 from benchmarks import page, tables
 from benchmarks.section import ROOT, table
+from pgmbm import backends
+from pgmbm.infer import ais
+from pgmbm.ir.parameters import parameters
+from pgmbm.lower.layout import lay_out
+from pgmbm.lower.plan import lower
 
 RESULTS = ROOT / "runs" / "benchmarks" / "learning.json"
 COUPLING = 0.4
+CHAINS, MOST_STEPS, WORK = 128, 12_000, 4e11
 
 
 def archive(name):
@@ -70,14 +77,45 @@ def machine(load, n_hidden, seed, threads, is_sparse=False):
     make = partial(pgmbm.xbm, data=train) if is_sparse else pgmbm.rbm
     program = pgmbm.compile(make(train.shape[1], n_hidden, rng=seed), threads=threads)
     history, found = timed(program, train, rng=seed)
-    if means is not None:
-        drawn = program.sample(4000, rng=seed, **{"method": "exact"} if n_hidden <= 20 else {})
-        ours, theirs = (
-            ((rows - means.mean(axis=0)) @ (means[1] - means[0]) > 0).mean()
-            for rows in (drawn, train)
-        )
-        found["share off by"] = abs(ours - theirs)
-    return found | scored(program, history, test, seed)
+    if means is None:
+        return found | scored(program, history, test, seed)
+
+    def side(rows):
+        return (rows - means.mean(axis=0)) @ (means[1] - means[0]) > 0
+
+    if n_hidden <= 20:
+        drawn = program.sample(4000, method="exact", rng=seed)
+        found["share off by"] = abs(side(drawn).mean() - side(train).mean())
+        return found | scored(program, history, test, seed)
+    logs, errors = np.array([weighed(program.model, train, side, s, threads) for s in (0, 1)]).T
+    log_z = logsumexp(logs)
+    shares = np.exp(logs - log_z)
+    return found | {
+        "share off by": abs(shares[1] - side(train).mean()),
+        "error of that": shares.prod() * np.linalg.norm(errors),
+        "test score": -program.free_energy(test).value.mean() - log_z,
+        "its error": np.linalg.norm(shares * errors),
+        "tracked log Z off by": abs(history[history.best_epoch - 1].log_z - log_z),
+    }
+
+
+def weighed(model, rows, side, which, threads):
+    """The log weight of one side and its error, by a long AIS run from that side's rows."""
+    units, rng, width = model.units, np.random.default_rng(which), rows.shape[1]
+    rows = rows[side(rows) == which].astype(np.float32)
+    (pairs, weights), matrix = model.factors(2), np.zeros((width, len(units)), np.float32)
+    matrix[tuple(pairs.T)] = weights
+    hidden = expit(rows @ matrix + model.factors(1)[1])[:, width:]
+    means = np.append(rows.mean(axis=0), hidden.mean(axis=0))
+    start = ais.start_at(units, np.column_stack([means, 0 * means]))
+    kernels = backends.build("numba", lower(model, layout=lay_out(model, trainable=True)), threads)
+    chains, vector = kernels.chains(CHAINS, rng), parameters(model).astype(np.float32)
+    kernels.sweep(chains, vector, np.zeros(1), start=start)
+    steps = min(MOST_STEPS, int(WORK / (CHAINS * kernels.plan.cost)))
+    logs = kernels.importance(chains, vector, 1 - np.linspace(1, 0, steps) ** 2, start)
+    ratios = np.exp(logs - logs.max()) * (side(kernels.read(chains)[:, :width]) == which)
+    base = model.offset + ais.log_normaliser(units, start, kernels.plan.free) + logs.max()
+    return base + np.log(ratios.mean()), ratios.std() / ratios.mean() / CHAINS**0.5
 
 
 def sparse_mnist(seed, threads):
@@ -133,6 +171,7 @@ COLUMNS = {
     "test score": 2,
     "its error": 2,
     "share off by": 3,
+    "error of that": 3,
     "tracked log Z off by": 2,
     "J off by, %": 2,
     "CPU s": 0,
