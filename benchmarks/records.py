@@ -1,11 +1,11 @@
 """Time to the record cut with 99% confidence, beside three solvers and the published times.
 
-    PGMBM_INSTANCES=... python -m benchmarks.records [GRAPH ...] [--seconds 2]
+    PGMBM_INSTANCES=... python -m benchmarks.records [GRAPH ...] [--seconds 1]
 
 Every solver has one thread, and times are its CPU time. It runs at each of a ladder of lengths, for
 about `--seconds` each. If a read takes t and reaches the record with probability p, the time is
-t max(1, ln 0.01 / ln(1 - p)), and the best length counts. The time of a call that does next to
-nothing is taken off, as set-up. A peer runs in the better of two settings, by a trial.
+t max(1, ln 0.01 / ln(1 - p)), and the best length is measured again. The time of a call that
+does next to nothing is taken off, as set-up. A peer runs in the better of two settings, by a trial.
 
 pgmbm also runs with `seconds` alone, where a whole call counts as one read, set-up included.
 """
@@ -30,9 +30,11 @@ PUBLISHED = {
     **{"G1": 33.3, "G6": 6.3, "G11": 3.49, "G14": 71_633, "G18": 375, "G22": 429},
     **{"G32": 3622, "G35": 8_319_000, "G39": 56_013, "G43": 5.86},
 }
-LENGTHS, LIMITS = (100, 400, 1600, 6400, 25_600, 102_400), (0.25, 1.0)
+LENGTHS, LIMITS = (400, 1600, 6400, 25_600, 102_400), (0.25, 1.0)
 #: pgmbm's reads run in packs of so many.
 PACK = 32
+#: The best length is run again, for so many times as long.
+AGAIN = 4
 #: (reads, sweeps or steps, seed) -> states, with units in the model's order.
 Solver = Callable[[int, int, int], np.ndarray]
 
@@ -59,7 +61,9 @@ def peers(model: Model, temperatures: tuple[float, float]) -> dict[str, list[Sol
     from dwave.samplers import SimulatedAnnealingSampler
 
     torch.set_num_threads(1)
-    bqm, betas = to_bqm(model).relabel_variables_as_integers()[0], np.reciprocal(temperatures)
+    bqm = to_bqm(model).relabel_variables_as_integers()[0]
+    # They return their last state and not their best, so they must end colder.
+    betas = np.array([1, 2]) / temperatures
     pairs, weights = model.factors(2)
     matrix = torch.zeros(model.n_units, model.n_units)
     matrix[*torch.tensor(pairs.T)] = torch.tensor(-weights, dtype=torch.float32)
@@ -84,21 +88,35 @@ def peers(model: Model, temperatures: tuple[float, float]) -> dict[str, list[Sol
 
 
 def by_ladder(run: Solver, model: Model, target: float, seconds: float, pack: int) -> Timed:
-    def measure(reads: int, length: int, set_up: float = 0.0) -> tuple[float, np.ndarray]:
-        started = time.process_time()
-        states = run(reads, length, length)
-        return time.process_time() - started - set_up, states
+    seeds = itertools.count()
 
-    set_up, best = min(measure(1, 1)[0] for _ in range(2)), Timed()
-    read = measure(4 * PACK, LENGTHS[0], set_up)[0] / (4 * PACK)
+    def call(reads: int, length: int) -> tuple[float, np.ndarray]:
+        started = time.process_time()
+        states = run(reads, length, next(seeds))
+        return time.process_time() - started, states
+
+    set_up = min(call(1, 1)[0] for _ in range(2))
+
+    def measure(length: int, read: float, seconds: float) -> tuple[Timed, float]:
+        """From calls that far outlast their set-up. `read` guesses a read's time, and is mended."""
+        while True:
+            reads = pack * math.ceil(max(seconds, 4 * set_up) / read / pack)
+            spent, states = call(reads, length)
+            if spent > max(seconds / 2, 3 * set_up):
+                hits = int((model.energy(states) <= target).sum())
+                return timed(spent - set_up, hits, reads), (spent - set_up) / reads
+            read /= 3
+
+    best, chosen, read = Timed(), None, call(max(pack, 4), LENGTHS[0])[0] / max(pack, 4) / 2
     for length in LENGTHS:
         if read > best.seconds or read * pack > 2 * seconds:
             break
-        reads = pack * math.ceil(seconds / read / pack)
-        spent, states = measure(reads, length, set_up)
-        hits = int((model.energy(states) <= target).sum())
-        best, read = min(best, timed(spent, hits, reads)), 4 * spent / reads
-    return best
+        found, read = measure(length, read, seconds)
+        if found < best and found.hits:
+            best, chosen = found, (length, read)
+        read *= 4
+    # The best of several noisy figures flatters, so that length is measured afresh.
+    return measure(*chosen, AGAIN * seconds)[0] if chosen else best
 
 
 def by_limit(solve: Solve, model: Model, target: float, seconds: float, limit: float) -> Timed:
@@ -123,7 +141,7 @@ def race(solve: Solve, name: str, seconds: float) -> tuple[str, ...]:
             ours = min(ours, by_limit(solve, model, target, seconds, limit))
     theirs = []
     for settings in peers(model, temperatures).values():
-        run = min(settings, key=lambda run: model.energy(run(8, 400, 0)).mean())
+        run = min(settings, key=lambda run: np.quantile(model.energy(run(16, 400, 0)), 0.25))
         theirs.append(by_ladder(run, model, target, seconds, 1))
     lead = f"{figure(min(theirs).seconds / ours.seconds)}x" if min(theirs).hits else ""
     return name, *map(str, (ours, *theirs)), lead, f"{PUBLISHED[name]:,}"
@@ -132,7 +150,7 @@ def race(solve: Solve, name: str, seconds: float) -> tuple[str, ...]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("graphs", nargs="*", default=list(PUBLISHED))
-    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--seconds", type=float, default=1)
     options, solve = parser.parse_args(), on_one_thread()
     header = "graph", "pgmbm", "dwave-samplers", "OpenJij", "simulated-bifurcation", "lead"
     races = (race(solve, name, options.seconds) for name in options.graphs)
