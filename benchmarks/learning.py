@@ -133,7 +133,7 @@ def command(name, seed, threads):
             np.savetxt(file, pgmbm.load_dataset(name, file.stem), "%d", ",")
         words = "fit", files[0], "--test", files[1], "--out", Path(folder, "run"), "--seed", seed
         began = sum(os.times()[2:4])
-        found, _ = tables.command(*words, "--threads", threads)
+        found = tables.command(*words, "--threads", threads)[0]
     return {
         "CPU s": sum(os.times()[2:4]) - began,
         "test score": found["test_log_likelihood"],
