@@ -148,7 +148,8 @@ class Checks:
 
     def _calibrated(self, learner: Learner, tracker: Tracker, work: float) -> Population:
         before = learner.parameters()
-        drawn = tracker.exactly(before, work, sampled=True) or tracker.annealed(before, work)
+        drawn = tracker.exactly(before, work, sampled=True)
+        drawn = drawn or tracker.with_stray_mode(tracker.annealed(before, work), before)
         for is_bold in (True, False) if drawn.is_exact else (False,):
             move, population = calibration(learner, tracker, drawn, is_bold=is_bold)
             learner.shift(move)

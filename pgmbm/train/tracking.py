@@ -18,9 +18,12 @@ from scipy.special import logsumexp, softmax
 from pgmbm import backends
 from pgmbm.backends.interface import PACK, Kernels, kernel_weights
 from pgmbm.infer import ais, exact
-from pgmbm.infer.sampler import hold_given, neutral_start
+from pgmbm.infer.modes import search
+from pgmbm.infer.query import NO_UNITS, Query
+from pgmbm.infer.sampler import Sampler, hold_given, neutral_start
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError
+from pgmbm.ir.parameters import with_parameters
 from pgmbm.ir.rows import count_missing
 from pgmbm.ir.units import Role
 from pgmbm.train.clusters import k_means, nearest
@@ -39,6 +42,8 @@ _PACE, _INSTANT = 1e-10, 0.01
 _MOST_SECONDS = 5.0
 #: A run leads into another basin if this share of its chains end there.
 _CROSSING = 0.1
+#: The sweeps of a search for modes, and the steps of AIS from one that it finds.
+_SEARCH_SWEEPS, _STRAY_STEPS = 32, 200
 
 
 class Population(NamedTuple):
@@ -196,11 +201,9 @@ class Tracker:
         logs, ends = [], []
         for group in groups:
             rates = np.column_stack([group.mean(axis=0), group.var(axis=0)]).astype(float)
-            start, chains = ais.start_at(units, rates), kernels.chains(each, self.rng)
-            kernels.sweep(chains, weights, np.zeros(1), start=start)
-            base = self.model.offset + ais.log_normaliser(units, start, kernels.plan.free)
-            logs.append(base + kernels.importance(chains, weights, betas, start))
-            ends.append(kernels.read(chains))
+            own_logs, own_ends = self._run(rates, weights, betas, each)
+            logs.append(own_logs)
+            ends.append(own_ends)
         slots, run = np.concatenate(ends), np.arange(len(groups)).repeat(each)
         # Every run estimates the weight of every basin, and counts as far as its chains end
         # there. A chain is left out of its own count, so that the sum has no bias.
@@ -214,6 +217,34 @@ class Tracker:
         self._basins, self.n_basins = joined[self._basins], len(np.unique(joined[own]))
         chains = self._chains_in(units.values_from_slots(slots))
         return Population(chains, np.concatenate(logs) + np.log(credit))
+
+    def _run(self, rates: Array, weights: Array, betas: Array, count: int) -> tuple[Array, Array]:
+        """AIS from independent units with these means and variances: log weights, and slots."""
+        kernels, start = self.kernels, ais.start_at(self.units, rates)
+        chains = kernels.chains(count, self.rng)
+        kernels.sweep(chains, weights, np.zeros(1), start=start)
+        base = self.model.offset + ais.log_normaliser(self.units, start, kernels.plan.free)
+        return base + kernels.importance(chains, weights, betas, start), kernels.read(chains)
+
+    def with_stray_mode(self, population: Population, parameters: Array) -> Population:
+        """With chains in a mode whose mean-field bound proves that the population has missed it.
+
+        A mode can rise far from every row, where no cluster's chains go and so none push it down.
+        """
+        if self.units.is_real.any() or self.kernels.plan.is_closed_form:
+            return population
+        runtime = replace(self._runtime, backend=self.kernels.name, executor=None)
+        query = Query(with_parameters(self.model, parameters), runtime, np.random.default_rng(0))
+        modes = search(Sampler(query, NO_UNITS, PACK, _SEARCH_SWEEPS), _NO_ROW, _SEARCH_SWEEPS)
+        if not len(modes) or modes.bounds[0] < population.log_z + 1:
+            return population
+        rates = np.column_stack([modes.means[0], np.zeros(self.units.n_slots)])
+        betas = np.linspace(0, 1, _STRAY_STEPS)
+        logs, slots = self._run(rates, _finite(parameters), betas, 2 * PACK)
+        slots = np.vstack([self.kernels.read(population.chains), slots])
+        parts = [each + np.log(len(slots) / len(each)) for each in (population.log_weights, logs)]
+        chains = self._chains_in(self.units.values_from_slots(slots))
+        return Population(chains, np.concatenate(parts))
 
     def followed(self, population: Population, old: Array, new: Array, work: float) -> Population:
         """From parameters `old` to `new`."""

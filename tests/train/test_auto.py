@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pgmbm
+from benchmarks import multimodal
 from pgmbm import CollapseError, Model, Unit
 from pgmbm.backends.interface import PACK
 from pgmbm.backends.scipy.kernels import ScipyKernels
@@ -245,6 +246,20 @@ def test_clusters_that_chains_mix_are_joined_and_distinct_ones_keep_their_weight
     assert second.log_z == pytest.approx(program.log_partition().value, abs=0.15)
     drawn = tracker.draws(second, 500)[:, model.units.hidden]
     assert drawn.mean() == pytest.approx(1 / (1 + np.exp(-1)), abs=0.08)
+
+
+def test_a_check_finds_a_mode_that_is_far_from_every_row():
+    case, rng = multimodal.uniform_rbm(100, 40, 0.5, 0, -47), np.random.default_rng(0)
+    rows, vector = rng.integers(2, size=(64, 100)).astype(np.float32), parameters(case.model)
+    job = Job(case.model, rows, Training(method="cd"), Runtime("scipy"), rng)
+    (objective := job.options.objective()).start(job)
+    tracker = tracking.Tracker(job, objective, rows, np.full(64, 1 / 64), 2)
+    blind = tracker.annealed(vector, 0)
+    assert blind.log_z < case.log_z - 50
+    found = tracker.with_stray_mode(blind, vector)
+    assert found.log_z == pytest.approx(case.log_z, abs=0.2)
+    assert tracker.draws(found, 100).mean() > 0.95
+    assert tracker.with_stray_mode(found, vector) is found
 
 
 def test_k_means_finds_small_clusters_and_stops_at_the_distinct_points():
