@@ -122,8 +122,12 @@ def run_loaded(
     progress: bool | None,
     executor: "Executor | None" = None,
     scores_collapse: bool = False,
+    checkpoint: Checkpoint | None = None,
 ) -> Result:
-    """As `run`, for a spec whose data has been read. A sweep compares collapsed runs too."""
+    """As `run`, for a spec whose data has been read.
+
+    A sweep compares collapsed runs too, and has a checkpoint for each but no `RunFolder`.
+    """
     building, training, binarizing, evaluating = _streams(parsed)
     model = build_model(parsed, data, building)
     _check_model(parsed, model)
@@ -136,7 +140,7 @@ def run_loaded(
     if parsed.spec.train is not None or parsed.spec.evaluate:
         machine = {key: getattr(parsed.spec, key) for key in ("backend", "threads", "budget")}
         program = compile(model, executor=executor, **machine)
-        keeping = {"checkpoint": _checkpoint(parsed, folder), "resume": resume}
+        keeping = {"checkpoint": checkpoint or _checkpoint(parsed, folder), "resume": resume}
         try:
             history = _train(parsed, program, data, training, progress=progress, **keeping)
         except CollapseError as error:

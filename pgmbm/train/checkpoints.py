@@ -44,6 +44,8 @@ class Saved(NamedTuple):
 
 
 class Checkpoint:
+    how_to_resume = "go on with --resume, or resume=True"
+
     def __init__(self, path: Any, context: Mapping[str, Any] | None = None) -> None:
         """`context` is what else, such as a spec, must be as it was for a run to go on."""
         self.path, self._identity = as_path(path), dict(context or {})
@@ -76,7 +78,7 @@ class Checkpoint:
         if found:
             raise InvalidValueError(
                 f"cannot resume from {self.path}: {'; '.join(found[:8])}. "
-                f"Put that back, or start afresh without resume"
+                f"Put that back, or move the file away to start afresh"
             )
         if (nonce := saved.header["nonce"]) is None:
             return saved
@@ -177,8 +179,7 @@ class Checkpoint:
         except (KeyboardInterrupt, FileError, ExecutorError) as error:
             if self.n_epochs:
                 error.add_note(
-                    f"{self.path} holds the run up to epoch {self.n_epochs}; "
-                    f"go on with --resume, or resume=True."
+                    f"{self.path} holds the run up to epoch {self.n_epochs}; {self.how_to_resume}."
                 )
             raise
 

@@ -16,6 +16,8 @@ from pgmbm.spec.data import load_data
 from pgmbm.spec.parse import parse
 from pgmbm.spec.sweeps import cells
 from pgmbm.spec.sweeps import run as sweeping
+from pgmbm.train.checkpoints import Checkpoint
+from pgmbm.train.loop import Loop
 from tests.machines import prototypes
 
 SPEC = """\
@@ -54,9 +56,9 @@ class Recorder(Executor):
         self.labels = []
 
     def submit(self, function, message):
-        def recorded(cell, overrides, progress, run=cells._run):
+        def recorded(cell, overrides, *rest, run=cells._run):
             self.labels.append(overrides)
-            return run(cell, overrides, progress)
+            return run(cell, overrides, *rest)
 
         future = Future()
         with mock.patch.object(cells, "_run", recorded):
@@ -93,10 +95,10 @@ def test_other_processes_give_the_same_table(spec):
 
 
 def test_an_interrupted_sweep_goes_on_and_so_does_a_larger_one(spec, out, monkeypatch):
-    def interrupted(cell, progress, run_cell=sweeping.run_cell):
+    def interrupted(cell, *rest, run_cell=sweeping.run_cell):
         if cell.point["model.units.h.size"] == 3:
             raise KeyboardInterrupt
-        return run_cell(cell, progress)
+        return run_cell(cell, *rest)
 
     monkeypatch.setattr(sweeping, "run_cell", interrupted)
     with pytest.raises(KeyboardInterrupt):
@@ -111,6 +113,72 @@ def test_an_interrupted_sweep_goes_on_and_so_does_a_larger_one(spec, out, monkey
     grown = {"sweep.grid.model.units.h.size": [3, 2, 1], "sweep.grid.speed.usual": {}, "seed": 0}
     pgmbm.sweep(spec, out=out, executor=more, overrides=grown)
     assert len(more.labels) == 9 - 4
+
+
+ONE_CELL = {"sweep.grid": {}, "seed": 0, "train.epochs": 4}
+
+
+def epochs_run(spec, out, settings, stop_after=None, **keywords):
+    """How many epochs a sweep of one cell trains for, and its result unless it is stopped."""
+    count, epoch = 0, Loop.epoch
+
+    def counted(loop, report):
+        nonlocal count
+        if count == stop_after:
+            raise KeyboardInterrupt
+        count += 1
+        epoch(loop, report)
+
+    with mock.patch.object(Loop, "epoch", counted), mock.patch.object(Checkpoint, "is_due"):
+        try:
+            result = pgmbm.sweep(spec, out=out, overrides=ONE_CELL | settings, **keywords)
+        except KeyboardInterrupt as stop:
+            return count, stop.__notes__
+    return count, result
+
+
+@pytest.mark.parametrize(
+    ("settings", "executor"),
+    [
+        ({"train.method": "pcd"}, None),
+        ({"train.prune": {"n_weights": 6, "fraction": 0.5}}, Recorder()),
+    ],
+)
+def test_a_cell_that_was_cut_short_ends_as_an_unbroken_one(spec, out, settings, executor):
+    total, unbroken = epochs_run(spec, out.with_name("unbroken"), settings)
+    _, notes = epochs_run(spec, out, settings, total - 1)
+    assert f"up to epoch {total - 1}; the same sweep goes on" in notes[0]
+    count, resumed = epochs_run(spec, out, settings, executor=executor)
+    assert (count, scores(resumed.cells)) == (1, scores(unbroken.cells))
+    models = [pgmbm.load(next(f.glob("cells/*/model.npz"))) for f in out.parent.glob("[ou]*")]
+    assert models[0].terms() == models[1].terms()
+    assert not list(out.rglob("checkpoint*"))
+
+
+def test_a_stale_checkpoint_is_not_used_and_waits_for_its_settings(spec, out):
+    epochs_run(spec, out, {}, 3)
+    rows = spec.with_name("rows.csv")
+    original = rows.read_text()
+    rows.write_text(original.replace("0", "1", 1))
+    assert epochs_run(spec, out, {}, 2)[0] == 2
+    rows.write_text(original)
+    for change in ({"train.epochs": 5}, {"passes": ["dense", "dense"]}, {"train.momentum": 0}):
+        assert "up to epoch 2;" in epochs_run(spec, out, change, 2)[1][0]
+    assert epochs_run(spec, out, {"evaluate": ["log_z"]})[0] == 1
+    assert not list(out.rglob("checkpoint*"))
+
+
+def test_a_damaged_checkpoint_fails_its_cell_by_name(spec, out):
+    epochs_run(spec, out, {}, 2)
+    next(out.rglob("checkpoint*")).write_bytes(b"PK")
+    with pytest.warns(PgmbmWarning, match=r"checkpoint-\w+\.npz is damaged.*move it away"):
+        assert epochs_run(spec, out, {})[1].n_failed == 1
+
+
+def test_a_worker_without_the_folder_writes_nothing(spec, out):
+    (cell,) = cells.plan(spec, ONE_CELL).cells
+    assert cells.run_on_worker(cell, out / "cells/0/checkpoint.npz").result.metrics["epochs"] == 4
+    assert not out.exists()
 
 
 def test_a_failed_cell_is_shown_and_tried_again(spec, out):

@@ -1,14 +1,16 @@
 """A sweep's cells: one run for each point of the grid, seed and fold.
 
 A `Cell` is a picklable value that `run_cell` turns into a result. The `Store` keeps that in a
-subfolder, with a record of what it was run with.
+subfolder, with a record of what it was run with. Until then, training keeps a checkpoint there.
 """
 
 import hashlib
 import itertools
 import math
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
@@ -28,6 +30,7 @@ from pgmbm.spec.parse import Parsed, SpecSource, anchored, folder_of, parse, par
 from pgmbm.spec.run import Result, run_loaded, untrained_model
 from pgmbm.spec.schema import Axis, Spec, Sweep, WeightsOf, without_ignored_effort
 from pgmbm.tables.datasets import load_dataset
+from pgmbm.train.checkpoints import Checkpoint
 from pgmbm.train.options import with_ignored_reset
 
 MAX_CELLS = 100_000
@@ -89,23 +92,38 @@ class SweepPlan(NamedTuple):
     cells: list[Cell]
 
 
-def run_cell(cell: Cell, progress: bool | None) -> Finished:
-    """Reads the spec's data and nothing else, and writes nothing, so it can run anywhere."""
+class _CellCheckpoint(Checkpoint):
+    how_to_resume = "the same sweep goes on from there"
+
+
+def run_cell(cell: Cell, checkpoint: Path | None, progress: bool | None) -> Finished:
+    """Reads the spec's data, and keeps nothing but the checkpoint, so it can run anywhere."""
     overrides = cell.filled(Match.count)
-    return Finished(overrides, _run(cell, overrides, progress))
+    return Finished(overrides, _run(cell, overrides, checkpoint, progress))
 
 
-def run_on_worker(cell: Cell) -> Finished:
+def run_on_worker(cell: Cell, checkpoint: Path | None) -> Finished:
     """On one thread unless the spec says otherwise, since other cells run beside it."""
+    if checkpoint is not None and not os.access(checkpoint.parents[1], os.W_OK):
+        checkpoint = None  # this machine does not share the sweep's folder
     overrides = cell.filled(Match.count)
     threads = {"threads": cell.parsed().spec.threads or 1}
-    return Finished(overrides, _run(cell, overrides | threads, False))
+    return Finished(overrides, _run(cell, overrides | threads, checkpoint, False))
 
 
-def _run(cell: Cell, overrides: Mapping[str, Any], progress: bool | None) -> Result:
+def _run(
+    cell: Cell, overrides: Mapping[str, Any], checkpoint: Path | None, progress: bool | None
+) -> Result:
     parsed = parse(cell.content, overrides)
-    data = load_data(parsed)
-    return run_loaded(parsed, data, None, resume=False, progress=progress, scores_collapse=True)
+    return run_loaded(
+        parsed,
+        load_data(parsed),
+        None,
+        checkpoint=None if checkpoint is None else _CellCheckpoint(checkpoint),
+        resume=checkpoint is not None and checkpoint.exists(),
+        progress=progress,
+        scores_collapse=True,
+    )
 
 
 def plan(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> SweepPlan:
@@ -288,6 +306,14 @@ class Store:
         code = hashlib.sha256(to_json(sorted(labels.items())).encode()).hexdigest()[:10]
         return self._folder / "cells" / f"{words.strip('-')[:60]}_{code}"
 
+    def checkpoint(self, cell: Cell, origin: dict[str, Any]) -> Path:
+        """Named after all that training depends on, so that a stale one is never opened."""
+        training = {key: item for key, item in origin.items() if key != "evaluate"}
+        code = hashlib.sha256(to_json(training).encode()).hexdigest()[:16]
+        folder = self.folder(cell).absolute()
+        with _writing_to(folder.parent):  # a worker that shares this folder then finds it
+            return folder / f"checkpoint-{code}.npz"
+
     def load(self, cell: Cell) -> Outcome:
         folder = self.folder(cell)
         if not (folder / _RECORD).exists():
@@ -322,6 +348,8 @@ class Store:
         infinite = {name: str(value) for name, value in floats.items() if not math.isfinite(value)}
         record = {"origin": origin, "metrics": metrics, "infinite": infinite, "epochs": epochs}
         self._write(cell, record)
+        for checkpoint in folder.glob("checkpoint-*.npz"):
+            checkpoint.unlink(missing_ok=True)
         return Outcome(cell, folder, "done", metrics, epochs)
 
     def save_failure(self, cell: Cell, error: Exception) -> Outcome:
@@ -352,16 +380,23 @@ class Store:
 
     def _cleared(self, cell: Cell) -> Path:
         folder = self.folder(cell)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
+        with _writing_to(folder):
             (folder / _RECORD).unlink(missing_ok=True)
-        except OSError as error:
-            raise FileError(f"cannot write to {folder}: {error.strerror}") from None
         return folder
 
     def _write(self, cell: Cell, record: dict[str, Any]) -> None:
         with replacing(self.folder(cell) / _RECORD) as file:
             file.write(to_json({"labels": cell.labels, **record}).encode())
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    """Make the folder, and name it in any error of the file system."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise FileError(f"cannot write to {folder}: {error.strerror}") from None
 
 
 def _dataset_digest(name: str, split: str, options: str) -> str:

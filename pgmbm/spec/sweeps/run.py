@@ -86,7 +86,8 @@ def sweep(
     spec, overrides
         As for `run`. The spec needs a `sweep` section.
     out
-        A folder that keeps each cell as it ends, so that a later call runs only the others.
+        A folder that keeps each cell as it ends, and its checkpoint until then, so that a later
+        call does only the rest.
     only
         {axis, "seed" or "fold": the values to run}.
     replace_stale
@@ -119,7 +120,8 @@ def sweep(
         pending = [i for i, kept in enumerate(outcomes) if chosen[i] and kept.status != "done"]
         if not replace_stale:
             _refuse_stale([outcomes[i] for i in pending], folder)
-        ending = _outcomes({i: cells[i] for i in pending}, store, executor, progress)
+        to_run = {i: cells[i] for i in pending}
+        ending = _outcomes(to_run, store, executor, progress, is_kept=out is not None)
         try:
             for count, (index, outcome) in enumerate(stack.enter_context(closing(ending)), start=1):
                 outcomes[index] = outcome
@@ -164,7 +166,12 @@ def _refuse_stale(outcomes: list[Outcome], folder: Path) -> None:
 
 
 def _outcomes(
-    cells: Mapping[int, Cell], store: Store, executor: "Executor | None", progress: bool | None
+    cells: Mapping[int, Cell],
+    store: Store,
+    executor: "Executor | None",
+    progress: bool | None,
+    *,
+    is_kept: bool,
 ) -> Generator[tuple[int, Outcome], None, None]:
     """Run cells and keep each as it ends. Its data is read first, to record what it ran on."""
     origins: dict[int, dict[str, Any]] = {}
@@ -182,11 +189,11 @@ def _outcomes(
         except PgmbmError as error:
             yield index, store.save_failure(cell, error)
     ready = list(origins)
+    items = ((cells[i], store.checkpoint(cells[i], origins[i]) if is_kept else None) for i in ready)
     if executor is None:
-        for index in ready:
-            yield kept(index, partial(compute, run_cell, cells[index], None if progress else False))
+        for index, item in zip(ready, items, strict=True):
+            yield kept(index, partial(compute, run_cell, *item, None if progress else False))
         return
-    items = ((cells[index],) for index in ready)
     with closing(as_they_end(executor, run_on_worker, (), items)) as replies:
         for number, reply in replies:
             yield kept(ready[number], reply.result)
