@@ -3,19 +3,16 @@
 matplotlib is imported when the first figure is drawn. See docs/report.md.
 """
 
-from pgmbm.report.families import plot_contacts
-from pgmbm.report.figures import (
-    plot_adjacency,
+from pgmbm.report.diagnostics import (
     plot_ais_weights,
-    plot_degrees,
-    plot_filters,
-    plot_hypergraph,
     plot_interactions,
     plot_learning_curve,
     plot_moments,
-    plot_samples,
 )
+from pgmbm.report.families import plot_contacts
+from pgmbm.report.images import plot_filters, plot_samples
 from pgmbm.report.page import write_report
+from pgmbm.report.structure import plot_adjacency, plot_degrees, plot_hypergraph
 
 __all__ = [
     "plot_adjacency",

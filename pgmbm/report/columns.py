@@ -9,7 +9,7 @@ import numpy as np
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
-from pgmbm.report.figures import BLUE, ORANGE, axes, printable
+from pgmbm.report.style import BLUE, ORANGE, axes, printable
 from pgmbm.tables.encoding.codec import Codec
 from pgmbm.tables.encoding.labels import Labels
 

@@ -10,7 +10,7 @@ from scipy.ndimage import gaussian_filter
 
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
-from pgmbm.report.figures import BLUE, GREY, ORANGE, axes, require
+from pgmbm.report.style import BLUE, GREY, ORANGE, axes, require
 from pgmbm.sequences import comparison
 from pgmbm.sequences.alignment import Alignment
 from pgmbm.sequences.contact_map import contact_scores

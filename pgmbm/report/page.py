@@ -25,20 +25,13 @@ from pgmbm.ir.model import Model, require_numeric
 from pgmbm.ir.units import ROLES, Role
 from pgmbm.lower.elimination.cost import Budget
 from pgmbm.program import compile
-from pgmbm.report import figures
 from pgmbm.report.columns import Compared, compared, distance, plot_column, worst_pairs
+from pgmbm.report.diagnostics import plot_ais_weights, plot_learning_curve, plot_moments
 from pgmbm.report.families import comparisons, plot_contacts
-from pgmbm.report.figures import (
-    plot_adjacency,
-    plot_ais_weights,
-    plot_degrees,
-    plot_hypergraph,
-    plot_learning_curve,
-    plot_moments,
-    printable,
-    require,
-)
+from pgmbm.report.images import checked_shape, guess_shape, pixel_units, plot_filters, plot_samples
 from pgmbm.report.rows import Drawn, quick_draws, some_rows, surprises
+from pgmbm.report.structure import plot_adjacency, plot_degrees, plot_hypergraph
+from pgmbm.report.style import printable, require
 from pgmbm.sequences.alignment import Alignment
 from pgmbm.sequences.chains import aligned_for, sample
 from pgmbm.sequences.family import weights_for
@@ -120,9 +113,9 @@ def write_report(
     except InvalidValueError as error:
         remarks.append(f"The data is left out, as it does not suit the model: {error}.")
     if shape is None:
-        shape = figures.guess_shape(model, rows)
+        shape = guess_shape(model, rows)
     else:
-        shape = figures.checked_shape(shape, len(figures.pixel_units(model)))
+        shape = checked_shape(shape, len(pixel_units(model)))
     numbers = None if row_numbers is None else np.asarray(row_numbers)
     if numbers is not None and (data is None or numbers.shape != (len(data),)):
         raise InvalidValueError("row_numbers needs one entry for each row of data")
@@ -300,10 +293,10 @@ class _Report:
         units = self.model.units
         if len(units.hidden) and self.model.n_weights:
             caption = "The hidden units with the largest weights: red is positive, blue negative."
-            yield figure(figures.plot_filters(self.model, self.shape, n=_IMAGES), caption)
+            yield figure(plot_filters(self.model, self.shape, n=_IMAGES), caption)
         if not len(units.inputs):
-            pixels = np.searchsorted(units.observed, figures.pixel_units(self.model))
-            pictures = figures.plot_samples(self._drawn.rows[-_IMAGES:, pixels], self.shape)
+            pixels = np.searchsorted(units.observed, pixel_units(self.model))
+            pictures = plot_samples(self._drawn.rows[-_IMAGES:, pixels], self.shape)
             yield figure(pictures, f"Samples, from {self._drawn.method}.")
             yield from self._doubts() if self.rows is None else ()
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import pgmbm
 from pgmbm import Model, PgmbmError, PgmbmWarning, Unit
 from pgmbm.interop.dimod import AnnealingSampler, SamplerSource, from_dimod, to_bqm, to_polynomial
-from pgmbm.interop.dimod_discrete import from_cqm
+from pgmbm.interop.dimod.discrete import from_cqm
 from pgmbm.ir import reference
 from tests.strategies import all_states, models, random_states
 

@@ -12,7 +12,7 @@ from scipy import sparse
 
 import pgmbm
 from pgmbm import Model, State, Unit, passes, report
-from pgmbm.report.figures import guess_shape
+from pgmbm.report.images import guess_shape
 
 NAMES = ["<script>alert(1)</script>", r"$\frac{$", "地域\x00", 'a" & b']
 
