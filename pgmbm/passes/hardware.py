@@ -16,6 +16,7 @@ from pgmbm.ir.data import full_states, user_states
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.factors import Factors, table_products
 from pgmbm.ir.model import Model, Notes, assemble, require_model, require_numeric
+from pgmbm.ir.parameters import parameters
 from pgmbm.ir.units import Group, Label, Unit, Units
 from pgmbm.passes.base import Pass, Preserves, check_budget
 from pgmbm.passes.basis import ToBinary
@@ -255,6 +256,7 @@ class ToPenalties(Lowers):
         soft = [part for row in rows for part in row.soft]
         costs = sum(np.abs(part.weights).sum() for part in soft)
         penalty = self.penalty or float(np.floor(_span(model) + costs) + 1)
+        _require_precision(model, rows, penalty)
         products = [*model.products.values(), *soft]
         for row in rows:
             products += _product(row.slots, row.sizes, row.roots, -penalty * row.scale)
@@ -291,6 +293,26 @@ class _Square:
     #: Of the new bits, which are the last of `slots`; and what those cost in a soft constraint.
     labels: list[Label]
     soft: list[Factors]
+    name: Label
+
+
+def _require_precision(model: Model, rows: list[_Square], penalty: float) -> None:
+    """A square's terms cancel where it is 0, and their rounding must not outweigh the weights."""
+    sizes = np.abs(np.append(parameters(model), model.linear.penalty))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    if not len(sizes):
+        finest = penalty
+    elif (sizes == np.rint(sizes)).all() and sizes.max() < 2**53:
+        finest = np.gcd.reduce(sizes.astype(np.int64))
+    else:
+        finest = 1e-3 * np.median(sizes)
+    terms = [row.scale * (np.abs(row.sizes).sum() + max(map(abs, row.roots))) ** 2 for row in rows]
+    if (total := penalty * sum(terms)) > 2**53 * finest:
+        raise InvalidValueError(
+            f"as a penalty, the constraint {rows[np.argmax(terms)].name!r} takes terms of "
+            f"{total:.1e} in all, whose rounding would change the minima; divide and round its "
+            f"coefficients, or give a smaller penalty"
+        )
 
 
 def _squares(linear: Linear, units: Units) -> Iterator[_Square]:
@@ -322,8 +344,8 @@ def _squares(linear: Linear, units: Units) -> Iterator[_Square]:
             raise InvalidValueError(f"the constraint {name!r} cannot hold: no sum is in its limits")
         if lower <= 0 and upper >= top:
             continue
-        row = _Square(slots, sizes / step, (0, 0), 1.0, [], [])
-        add = partial(_add_number, row, name, n_slots)
+        row = _Square(slots, sizes / step, (0, 0), 1.0, [], [], name)
+        add = partial(_add_number, row, n_slots)
         if not is_hard:
             for sign, beyond in ((1, lower), (-1, top - upper)):
                 bits, values = add(sign, beyond)
@@ -345,11 +367,11 @@ def place_values(top: int) -> Array:
     return values
 
 
-def _add_number(row: _Square, name: Label, first: int, sign: int, top: int) -> tuple[Array, Array]:
+def _add_number(row: _Square, first: int, sign: int, top: int) -> tuple[Array, Array]:
     """Add to the sum, or take from it, new bits that can total each of 0 to `top`."""
     values = place_values(top)
     numbers = len(row.labels) + np.arange(len(values))
-    row.labels += [("slack", name, number) for number in numbers.tolist()]
+    row.labels += [("slack", row.name, number) for number in numbers.tolist()]
     row.slots, row.sizes = (
         np.append(row.slots, first + numbers),
         np.append(row.sizes, sign * values),

@@ -79,3 +79,15 @@ def test_a_given_penalty_is_what_the_least_breach_costs():
 def test_what_cannot_be_lowered_is_named(parts, message):
     with pytest.raises(PgmbmError, match=message):
         passes.ToQubo().apply(Model.from_terms({}, **parts))
+
+
+@pytest.mark.parametrize("values", [[60, 41, 97], [60.5, 41.25, 97.0]])
+def test_a_penalty_whose_rounding_would_outweigh_the_weights_is_refused(values):
+    def knapsack(sizes):
+        load = Constraint(dict(enumerate(sizes)), at_most=sum(sizes) // 2)
+        return Model.from_terms(dict(enumerate(values)), constraints={"load": load})
+
+    with pytest.raises(PgmbmError, match=r"'load' .* rounding would change the minima"):
+        passes.ToQubo().apply(knapsack([7_000_003, 9_000_011, 8_000_009]))
+    lowered = passes.ToQubo().apply(knapsack([703, 911, 809]))
+    assert pgmbm.compile(lowered).map().energy == -max(values)
