@@ -4,7 +4,7 @@ import io
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -114,7 +114,8 @@ class Alignment:
     @property
     def fasta(self) -> str:
         """All records as text."""
-        return "\n".join(map(">{}\n{}".format, self.names, self.sequences))
+        names = (" ".join(name.splitlines()) for name in map(str, self.names))
+        return "\n".join(map(">{}\n{}".format, names, self.sequences))
 
 
 def is_alignment(path: FilePath) -> bool:
@@ -149,7 +150,7 @@ def read_alignment(source: Any, alphabet: str | None = None) -> Alignment:
     """
     if isinstance(source, Alignment):
         if alphabet is not None and source.letters != ALPHABETS.get(alphabet):
-            return read_alignment(source.sequences, alphabet)
+            return replace(read_alignment(source.sequences, alphabet), names=source.names)
         return source
     place, names, texts = records(source)
     texts = _without_insertions(texts)
@@ -195,11 +196,10 @@ def _without_insertions(texts: list[str]) -> list[str]:
     """Case marks insertions only where both cases occur. Otherwise a dot is a gap."""
     joined = "".join(texts)
     if joined in (joined.upper(), joined.lower()):
-        has_dotted_columns = "." in joined and "-" in joined
-        bare = [text.upper().replace(".", "") for text in texts]
-        if has_dotted_columns and len(set(map(len, bare))) == 1:  # A2M, with no letter inserted
-            return bare
-        return [text.upper().replace(".", "-") for text in texts]
+        # Dots that fill whole columns, beside dashes, are those of A2M with no letter inserted.
+        has_both = "." in joined and "-" in joined
+        is_a2m = has_both and len({re.sub(r"[^.]", "-", text) for text in texts}) == 1
+        return [text.upper().replace(".", "" if is_a2m else "-") for text in texts]
     return [re.sub(r"[a-z.]+", "", text) for text in texts]
 
 
@@ -243,7 +243,10 @@ def _parsed(path: FilePath) -> list[tuple[str, str]]:
 
 
 def _stockholm(path: FilePath, text: str) -> list[tuple[str, str]]:
-    """The sites are the columns that the RF line marks, or else those without lower case."""
+    """As A3M. The sites are the columns that the RF line marks, or else those without lower case.
+
+    Inserted letters are kept, since a wild type's residues are numbered with them.
+    """
     from Bio import AlignIO
 
     try:
@@ -256,5 +259,8 @@ def _stockholm(path: FilePath, text: str) -> list[tuple[str, str]]:
         is_site = ~np.isin(list(marks), list(".-_~"))
     else:
         is_site = ~(np.char.islower(cells).any(axis=0) & np.char.isupper(cells).any())
-    rows = (row.tobytes().decode("latin1").upper() for row in cells[:, is_site])
+    if not is_site.any():
+        raise FileError(f"{path}: the records have no sites")
+    cells = np.where(is_site, np.char.upper(cells), np.char.lower(cells))
+    rows = (row[is_site | np.char.isalpha(row)].tobytes().decode("latin1") for row in cells)
     return [(record.id, row) for record, row in zip(found, rows, strict=True)]

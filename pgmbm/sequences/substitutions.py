@@ -1,4 +1,4 @@
-"""The effects of substitutions in a wild type, which is first aligned to the model's sites."""
+"""The effects of substitutions in a wild type, whose residues are first given their sites."""
 
 import csv
 import re
@@ -18,6 +18,8 @@ from pgmbm.sequences.family import require_family
 _GAP_OPENING, _GAP_EXTENSION = -3.8, -0.35
 #: The share of a site's frequencies that gives way to those of the whole family.
 _SMOOTHING = 0.1
+#: Nats by which shifting a sequence of the model's own length must gain, to be more than chance.
+_CLEAR_GAIN = 7.0
 _SUBSTITUTION = re.compile(r"([A-Z])(-?\d+)([A-Z])")
 
 
@@ -31,7 +33,8 @@ def mutations(
     model : Model
         Of an alignment, and trained.
     wild_type : path, [str] or {name: str}
-        One sequence, of any length. It is aligned to the frequencies of the model's sites.
+        One sequence. A row of the family's alignment keeps its sites; any other is aligned to
+        the sites' frequencies.
     mutants : iterable of str, optional
         Such as "P311A", or "P311A:K312R" for several changes at once. By default, every single
         substitution of the residues that align.
@@ -60,7 +63,7 @@ def mutations(
         first = int(span[1]) if (span := re.match(r"\S*/(\d+)-\d+(\s|$)", names[0])) else 1
     first = whole("first", first, minimum=-(10**9))
     states = table[list(residues.encode())]
-    sites = _sites(model, states.clip(0))
+    sites = _sites(model, texts[0], states.clip(0))
     sites[states < 0] = -1
     if (n_aligned := np.count_nonzero(sites >= 0)) < len(model.units.observed) / 2:
         fault = f"{place}the wild type aligns to {n_aligned} of the model's {model.n_units} sites"
@@ -121,25 +124,49 @@ def _changes(mutant: str, residues: str, first: int, table: Array) -> dict[int, 
     return found
 
 
-def _sites(model: Model, states: Array) -> Array:
-    """Each residue's site, or -1, in the best alignment with free ends to the sites' log-odds."""
-    from Bio.Align import PairwiseAligner
-
+def _sites(model: Model, text: str, states: Array) -> Array:
+    """Each residue's site, or -1. Frequencies alone misplace residues that are not conserved."""
     if model.notes.base_rates is None or len(model.units.hidden):
         raise InvalidValueError("mutations needs a trained model without hidden units")
+    written = _as_written(text, model.n_units)
+    is_marked = len(states) < len(text) or text not in (text.upper(), text.lower())
+    if written is not None and is_marked:
+        return written
     counts = model.notes.base_rates[:, 0].reshape(model.n_units, -1)[:, 1:] + 1e-6
-    n_sites, q = counts.shape
     odds = counts / counts.sum(axis=1, keepdims=True) / (counts.sum(axis=0) / counts.sum())
+    scores = np.pad(np.log((1 - _SMOOTHING) * odds + _SMOOTHING), ((0, 0), (1, 0)))
+    found, best = _aligned(scores, states)
+    if written is not None and best < scores[written, states].sum() + _CLEAR_GAIN:
+        return written
+    return found
+
+
+def _as_written(text: str, n_sites: int) -> Array | None:
+    """Each residue's site, or -1, if the text has this many as a row of an alignment."""
+    if text in (text.upper(), text.lower()):
+        text = text.upper().replace(".", "-") if len(text) == n_sites else text.upper()
+    cells = np.array(list(text), "U1")
+    is_site = np.char.isupper(cells) | (cells == "-")
+    if is_site.sum() != n_sites:
+        return None
+    return np.where(is_site, np.cumsum(is_site) - 1, -1)[np.char.isalpha(cells)]
+
+
+def _aligned(scores: Array, states: Array) -> tuple[Array, float]:
+    """The sites and the score of the best alignment, with free ends, to (sites, letters) scores."""
+    from Bio.Align import PairwiseAligner
+
+    if not len(states):
+        return np.empty(0, np.int64), 0.0
+    n_sites, q = scores.shape
     # The aligner compares two strings of one alphabet, so each site is a letter of its own.
-    matrix = np.zeros((q + 1 + n_sites,) * 2)
-    matrix[q + 1 :, 1 : q + 1] = np.log((1 - _SMOOTHING) * odds + _SMOOTHING)
+    matrix = np.zeros((q + n_sites,) * 2)
+    matrix[q:, :q] = scores
     aligner: Any = PairwiseAligner()
     aligner.substitution_matrix = matrix
     aligner.open_gap_score, aligner.extend_gap_score = _GAP_OPENING, _GAP_EXTENSION
     aligner.end_gap_score = 0
-    found = np.full(len(states), -1)
-    if len(states):
-        profile = np.arange(q + 1, len(matrix), dtype=np.int32)
-        site, residue = aligner.align(profile, states.astype(np.int32))[0].indices
-        found[residue[residue >= 0]] = site[residue >= 0]
-    return found
+    best = aligner.align(np.arange(q, len(matrix), dtype=np.int32), states.astype(np.int32))[0]
+    (site, residue), found = best.indices, np.full(len(states), -1)
+    found[residue[residue >= 0]] = site[residue >= 0]
+    return found, best.score

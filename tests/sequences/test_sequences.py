@@ -133,6 +133,46 @@ def test_a_wild_type_is_aligned_and_keeps_its_own_numbers():
         sequences.mutations(model, wild, ["K15A"])
 
 
+@pytest.mark.parametrize(
+    ("text", "row", "mutant", "changed"),
+    [
+        ("GAUCCAGUC", "GAUCCAGUC", "C9A", "GAUCCAGUA"),
+        ("gauccaguc", "GAUCCAGUC", "G1A", "AAUCCAGUC"),
+        ("GA-CCAGUC", "GA-CCAGUC", "C3A", "GA-ACAGUC"),
+        ("GA.CCAGUC", "GA-CCAGUC", "C3A", "GA-ACAGUC"),
+        ("ccGA..-CuCAGUC", "GA-CCAGUC", "C7A", "GA-CAAGUC"),
+        (
+            "# STOCKHOLM 1.0\nw ccGA-CuCAGUC\n#=GC RF ..xxxx.xxxxx\n//\n",
+            "GA-CCAGUC",
+            "C7A",
+            "GA-CAAGUC",
+        ),
+    ],
+)
+def test_an_aligned_wild_type_keeps_its_sites(text, row, mutant, changed, tmp_path):
+    model = randomised(hairpin().sequences)  # no site is conserved, so none can guide an aligner
+    (path := tmp_path / "wild.fa").write_text(text if text[0] == "#" else f">w\n{text}\n")
+    before, after = model.energy(sequences.read_alignment([row, changed]).states)
+    assert sequences.mutations(model, path, [mutant])[mutant] == pytest.approx(before - after)
+
+
+def test_a_shifted_wild_type_of_the_model_s_length_is_aligned():
+    model = randomised(["MKWCHYFDEP"])
+    before, after = model.energy(sequences.read_alignment(["MKWCHYFDE-", "MAWCHYFDE-"]).states)
+    assert sequences.mutations(model, ["GMKWCHYFDE"], ["K3A"]) == pytest.approx(
+        {"K3A": before - after}
+    )
+
+
+def test_dots_in_different_columns_are_gaps():
+    assert sequences.read_alignment(["AC.G-U", "A.CG-U"]).sequences == ["AC-G-U", "A-CG-U"]
+
+
+def test_names_outlast_a_change_of_alphabet_and_take_one_line():
+    family = sequences.read_alignment(sequences.read_alignment({"a\nb": "ACGT"}), "rna")
+    assert family.fasta == ">a b\nACGU"
+
+
 def test_principal_components_are_those_of_the_one_hot_rows():
     family = hairpin(40)
     hot = np.eye(5)[family.states].reshape(40, -1)
