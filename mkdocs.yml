@@ -24,12 +24,12 @@ plugins:
             merge_init_into_class: true
 nav:
   - index.md
-  - Tutorials: [fit.md, tutorial-images.md, tutorial-decimation.md, tutorial-annealing.md, tutorial-sequences.md]
-  - Models: [models.md, constraints.md, passes.md, decimation.md, tractable.md]
-  - Learning: [training.md, exact-learning.md, pseudolikelihood.md, sequences.md, columns.md, sklearn.md, report.md]
-  - Queries: [inference.md, exact.md, bounds.md, annealing.md]
-  - Scale: [scale.md, gpu.md, cluster.md]
-  - Files and commands: [specs.md, sweeps.md, cli.md, data.md, formats.md, limits.md]
+  - Start here: [fit.md, sklearn.md, sequences.md, spins.md, annealing.md, hardware.md, images.md]
+  - Building a machine: [models.md, passes.md, columns.md]
+  - Learning: [training.md, exact-learning.md, report.md]
+  - Asking it: [inference.md, exact.md]
+  - Large jobs: [scale.md, gpu.md, cluster.md]
+  - Commands and files: [cli.md, specs.md, sweeps.md, data.md, formats.md]
   - API reference:
       - reference/pgmbm.md
       - reference/pgmbm.passes.md
@@ -38,5 +38,5 @@ nav:
       - reference/pgmbm.interop.sklearn.md
       - reference/pgmbm.interop.dimod.md
       - reference/results.md
-  - Figures: [results.md, reproduction.md, performance.md]
+  - Measured figures: [accuracy.md, results.md, reproduction.md, performance.md]
   - The project: [api.md, changelog.md, architecture.md]

@@ -95,7 +95,7 @@ def main():
             rows.append(each)
             print(*each, sep=" | ", flush=True)
     if not options.models:
-        page.rewrite([ROOT / "docs" / "bounds.md"], {"bounds": table(HEADER, rows)})
+        page.rewrite([ROOT / "docs" / "accuracy.md"], {"bounds": table(HEADER, rows)})
 
 
 if __name__ == "__main__":

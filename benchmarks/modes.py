@@ -1,4 +1,4 @@
-"""How often the default estimates are right on models with several modes, for docs/inference.md.
+"""How often the default estimates are right on models with several modes, for docs/accuracy.md.
 
 Every query has no option but a seed and a budget too small for an exact sum, and has one thread.
 Results are kept in runs/benchmarks/modes.jsonl as they come, and a run goes on from there; delete
@@ -189,7 +189,7 @@ def main():
             print(json.dumps([name, seed, *record]), file=file)
     results = recorded()
     if all(results[f"{family}: {what}"] for family in multimodal.FAMILIES for what in MEASURES):
-        page.rewrite([ROOT / "docs" / "inference.md"], tables(results))
+        page.rewrite([ROOT / "docs" / "accuracy.md"], tables(results))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`pgmbm fit` with no options, on mixed tables and on binary sets. See docs/fit.md.
+"""`pgmbm fit` with no options, on mixed tables and on binary sets. See docs/accuracy.md.
 
 gaps: a fifth of the cells are blanked at random, and every method sees only that table. Numbers are
 scored by their root mean squared error in standard deviations, and labels by the share that is

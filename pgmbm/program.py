@@ -536,7 +536,7 @@ class Program:
             List all categories, not only the strongest for a set of columns.
         data, fitted_by
             For standard errors: the training rows, and the objective or the options of `fit`. See
-            docs/pseudolikelihood.md.
+            docs/report.md.
         resamples
             Find the errors by this many fits to resampled rows. By default 50, where needed.
 

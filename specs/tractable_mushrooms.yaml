@@ -1,5 +1,5 @@
 # A machine of elimination width 12, learnt from the data, then trained and scored exactly.
-# benchmarks/tractable.py runs it on the seven UCI sets; see docs/tractable.md.
+# benchmarks/tractable.py runs it on the seven UCI sets; see docs/accuracy.md.
 version: 2
 seed: 0
 data:

@@ -1,4 +1,4 @@
-"""How much a file may ask of its reader. docs/limits.md states each of these."""
+"""How much a file may ask of its reader. docs/data.md states each of these."""
 
 import zlib
 from collections.abc import Iterator

@@ -143,7 +143,7 @@ def test_input_past_a_limit_is_refused_before_it_takes_memory(name, tmp_path, mo
 
 
 def test_the_manual_states_the_limits():
-    page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/data.md").read_text()
     for name in ("INFLATION", "MAX_COLUMNS", "MAX_UNMENTIONED", "MAX_DEPTH", "MAX_ALIASED"):
         assert re.search(rf"\b{getattr(limits, name):,} ", page)
     assert f"{limits.INFLATED_BYTES >> 20} MiB" in page
