@@ -137,7 +137,7 @@ class Limits:
 @dataclass(frozen=True)
 class Sampling(Effort, Limits):
     method: Annotated[
-        str, Option(help="auto or exact; ais or raise for sums; gibbs or tempering for the rest.")
+        str, Option(help="auto, exact, or a sampling method such as ais, gibbs or importance.")
     ] = "auto"
 
     def keywords(self, machine: Machine) -> dict[str, Any]:

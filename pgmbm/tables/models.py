@@ -41,7 +41,7 @@ def from_columns(
         The number of binary hidden units.
     types : mapping, optional
         {column: type}, to overrule a guess. A type is "binary", "spin", "categorical", "code",
-        "count", "binned", "gaussian", "positive" or "ignore".
+        "count", "binned", "gaussian", "positive", "ordered", "date", "scale" or "ignore".
     na : sequence, optional
         The spellings of a missing value, such as ``[-999, "refused"]``.
 
