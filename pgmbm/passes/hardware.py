@@ -310,7 +310,7 @@ def _require_precision(model: Model, rows: list[_Square], penalty: float) -> Non
     if (total := penalty * sum(terms)) > 2**53 * finest:
         raise InvalidValueError(
             f"as a penalty, the constraint {rows[np.argmax(terms)].name!r} takes terms of "
-            f"{total:.1e} in all, whose rounding would change the minima; divide and round its "
+            f"{total:.1e} in all, whose rounding could change the minima; divide and round its "
             f"coefficients, or give a smaller penalty"
         )
 

@@ -87,7 +87,7 @@ def test_a_penalty_whose_rounding_would_outweigh_the_weights_is_refused(values):
         load = Constraint(dict(enumerate(sizes)), at_most=sum(sizes) // 2)
         return Model.from_terms(dict(enumerate(values)), constraints={"load": load})
 
-    with pytest.raises(PgmbmError, match=r"'load' .* rounding would change the minima"):
+    with pytest.raises(PgmbmError, match=r"'load' .* rounding could change the minima"):
         passes.ToQubo().apply(knapsack([7_000_003, 9_000_011, 8_000_009]))
     lowered = passes.ToQubo().apply(knapsack([703, 911, 809]))
     assert pgmbm.compile(lowered).map().energy == -max(values)
