@@ -1,5 +1,6 @@
-"""Time against edges, up to a million units a layer; and memory against rows."""
+"""Time against edges and against sparse columns, up to a million; and memory against rows."""
 
+import json
 import math
 import resource
 import statistics
@@ -14,10 +15,12 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse, special
+from typer.testing import CliRunner
 
 import pgmbm
 from benchmarks.section import Target, figure, in_process, table
 from pgmbm import backends, passes
+from pgmbm.cli import app
 from pgmbm.lower.plan import lower
 
 SIDES = [10**4, 10**5, 10**6]
@@ -26,6 +29,8 @@ LOPSIDED_EPOCHS = 3
 N_ROWS, ENTRIES_PER_ROW, QUERY_ROWS = 100, 100, 8
 BIAS = -2.0
 ROW_COUNTS, WIDTH = [20_000, 200_000], 1000
+#: (rows, columns) of the files that the commands are run on.
+WIDE_FILES, TOPICS = [(2000, 10**5), (20_000, 10**6)], 20
 STAGES = {
     "xbm": "Algorithm 1 with `data`, and `compile`",
     "fixprob": "FixProb",
@@ -40,6 +45,7 @@ STAGES = {
 COMPUTING = ("xbm", "fixprob", "lower")
 QUERIES = {
     "transform": f"`transform`, {QUERY_ROWS} rows",
+    "again": "`transform` again",
     "sample": "`sample(3, burn_in=10, thin=1)`",
 }
 
@@ -52,6 +58,16 @@ def sparse_bits(n_rows: int, width: int, seed: int = 0) -> sparse.csr_array:
     ]
     places = np.arange(n_rows).repeat(ENTRIES_PER_ROW), columns
     return sparse.csr_array((np.ones(len(columns), bool), places), (n_rows, width)).astype(np.uint8)
+
+
+def documents(n_rows: int, width: int) -> sparse.csr_array:
+    """Counts of words that follow Zipf's law. Half of a row's words are those of its topic."""
+    rng, size = np.random.default_rng(0), n_rows * ENTRIES_PER_ROW
+    topics = (1 + rng.integers(TOPICS, size=n_rows)).repeat(ENTRIES_PER_ROW)
+    ranks = (width ** rng.random(size)).astype(int) - 1
+    ranks += (rng.random(size) < 0.5) * topics * (width // (TOPICS + 1))
+    places = np.arange(n_rows).repeat(ENTRIES_PER_ROW), rng.permutation(width)[ranks % width]
+    return sparse.csr_array((np.ones(size, np.int32), places), (n_rows, width))
 
 
 class Times(dict[str, float]):
@@ -115,6 +131,8 @@ def _queries(side: int) -> dict[str, float]:
     program, rows = pgmbm.compile(model, backend="numba"), sparse_bits(QUERY_ROWS, side)
     hidden, timed = _up_and_down(model, rows)[0], Times()
     assert np.abs(timed("transform", lambda: program.transform(rows)) - hidden).max() < 1e-9
+    others = rows[::-1]
+    assert np.abs(timed("again", lambda: program.transform(others)) - hidden[::-1]).max() < 1e-9
     with warnings.catch_warnings(action="ignore", category=pgmbm.PgmbmWarning):
         drawn = timed("sample", lambda: program.sample(3, burn_in=10, thin=1, rng=0))
     assert abs(drawn.mean() - special.expit(BIAS)) < 0.03  # the weights are small
@@ -178,6 +196,62 @@ def _peaks(rows: Any) -> tuple[dict[str, int], float]:
     return peaks, traced("`log_likelihood`", lambda: program.log_likelihood(rows).value)
 
 
+def command(words: list[str]) -> dict[str, Any]:
+    """What a command prints, and the processor's seconds that it takes apart from compiling."""
+    from numba.core import event
+
+    compiling = [0.0]
+
+    class Clock(event.Listener):
+        def on_start(self, _: Any) -> None:
+            compiling.append(time.process_time())
+
+        def on_end(self, _: Any) -> None:
+            began = compiling.pop()
+            compiling[0] += (time.process_time() - began) * (len(compiling) == 1)
+
+    with event.install_listener("numba:compiler_lock", Clock()):
+        result = CliRunner().invoke(app, [*words, "--threads", "1", "--json"])
+    assert result.exit_code == 0, result.stderr
+    return {"seconds": time.process_time() - compiling[0], "answer": json.loads(result.stdout)}
+
+
+def wide_file(n_rows: int, width: int, *options: str) -> dict[str, Any]:
+    """`fit`, `score` and `sample` as a user runs them, each in a process of its own."""
+    rows = documents(n_rows, width)
+    with tempfile.TemporaryDirectory() as folder:
+        data, model, drawn = (f"{folder}/{name}.npz" for name in ("data", "out/model", "drawn"))
+        sparse.save_npz(data, rows)
+        commands = {
+            "fit": [data, "--binarize", "positive", "--out", f"{folder}/out", *options],
+            "score": [model, data, "--binarize", "positive", "--seed", "0", "--sweeps", "2000"],
+            "sample": [model, "--seed", "0", "--out", drawn],
+        }
+        found = {name: in_process(command, [name, *words]) for name, words in commands.items()}
+        ones = float(np.load(drawn)["data"].sum(axis=1).mean())
+    metrics = found["fit"]["answer"]
+    gain = [metrics[f"valid_log_likelihood_gain{part}"] for part in ("", "_stderr")]
+    costs = {name: {k: each[k] for k in ("seconds", "peak")} for name, each in found.items()}
+    return {"shape": rows.shape, "entries": rows.nnz, "commands": costs, "gain": gain, "ones": ones}
+
+
+def wide_table(files: list[dict[str, Any]]) -> str:
+    def cost(found: dict[str, float]) -> str:
+        return f"{figure(found['seconds'], 2)} s, {figure(found['peak'] / 1e9, 2)} GB"
+
+    labels = {"fit": "`fit`", "score": "`score --sweeps 2000`, all rows", "sample": "`sample`"}
+    return table(
+        ["rows x columns", *map(_name, files)],
+        [
+            ["entries", *(f"{file['entries']:,}" for file in files)],
+            *([text, *(cost(f["commands"][name]) for f in files)] for name, text in labels.items()),
+            ["gain on held-out rows, nats", *("{:.1f} ± {:.1f}".format(*f["gain"]) for f in files)],
+            ["ones in a row", *(f"{f['entries'] / f['shape'][0]:.0f}" for f in files)],
+            ["ones in a draw, mean of 10", *(f"{file['ones']:.0f}" for file in files)],
+        ],
+    )
+
+
 def measure(quick: bool) -> dict[str, Any]:
     shrink = 100 if quick else 1
     shapes = [(side // shrink,) * 2 for side in SIDES[quick:]] + ([] if quick else LOPSIDED)
@@ -190,6 +264,9 @@ def measure(quick: bool) -> dict[str, Any]:
         "models": models,
         "queries": in_process(queries, SIDES[-1] // shrink),
         "counts": counts,
+        "wide": [wide_file(500, 20_000, "--seconds", "10")]
+        if quick
+        else [wide_file(*shape) for shape in WIDE_FILES],
         "rows": in_process(memory_by_rows, counts)["peaks"],
     }
 
@@ -229,6 +306,7 @@ def tables(result: dict[str, Any]) -> dict[str, str]:
                 ["peak memory", f"{figure(asked['peak'] / 1e9, 2)} GB"],
             ],
         ),
+        "scale-wide": wide_table(result["wide"]),
         "scale-rows": table(
             ["job", f"{few:,} rows", f"{many:,} rows", "bytes for each further row"],
             [

@@ -141,7 +141,7 @@ class Program:
     """
 
     def __init__(self, model: Model, runtime: Runtime) -> None:
-        self._model, self._runtime = model, runtime
+        self._model, self._runtime = model, replace(runtime, asked=Problems())
 
     @property
     def model(self) -> Model:
@@ -294,7 +294,7 @@ class Program:
         """
         given = locals()
         chosen = Training(**{option.name: given[option.name] for option in fields(Training)})
-        runtime = self._on(executor)
+        runtime = replace(self._on(executor), asked=None)  # its plans are of no use afterwards
         if chosen.parts is None:
             if executor is not None:
                 raise InvalidValueError("executor has no effect without parts; give parts too")
@@ -985,8 +985,6 @@ class Program:
         return ask(model, self._on(executor), question, method, effort, temperature, rng)
 
     def _on(self, executor: "Executor | None") -> Runtime:
-        if not (self._runtime.asked and self._runtime.asked.model is self._model):
-            self._runtime = replace(self._runtime, asked=Problems(self._model))
         return self._runtime if executor is None else replace(self._runtime, executor=executor)
 
     def __repr__(self) -> str:

@@ -70,7 +70,7 @@ def fit(
     out: Annotated[Path | None, Option(help="By default, runs/ and the data's name.")] = None,
     seconds: Annotated[float | None, Option(help="Aim to end within this time.")] = None,
     binarize: Annotated[
-        str | None, Option(help="For grey images: sample, threshold or never.")
+        str | None, Option(help="Make bits: sample, threshold, positive or never.")
     ] = None,
     density: Annotated[
         float | None, Option(help="For an alignment: the share of the couplings to keep.")
@@ -90,9 +90,9 @@ def fit(
 
     if seconds is not None:
         positive("--seconds", seconds)
-    one_of("way to binarize", binarize, (None, "sample", "threshold", "never"))
+    one_of("way to binarize", binarize, (None, "sample", "threshold", "positive", "never"))
     one_of("backend", machine.backend, (None, *choices()))
-    if tables.type and binarize in ("sample", "threshold"):
+    if tables.type and binarize not in (None, "never"):
         raise InvalidValueError("--binarize makes every column a bit, so --type cannot go with it")
     folder = out or Path("runs") / _name_of(tables.data)
     if is_alignment(tables.data):
@@ -123,7 +123,7 @@ def _name_of(data: str) -> str:
 def _columns(planned: "FitPlan") -> Iterator[str]:
     train = planned.data["train"]
     width, encoding = train.table.values.shape[1], train.encoding
-    if train.source.binarize:
+    if train.source.gray_levels:
         yield (
             f"{width:,} columns are taken for pixels, with grey levels up to "
             f"{train.source.gray_levels:g}, and made bits (--binarize {train.source.binarize}); "
@@ -141,4 +141,7 @@ def _columns(planned: "FitPlan") -> Iterator[str]:
         yield from filter(None, [table(notable[:_MOST_COLUMNS_SHOWN])])
         if len(notable) > _MOST_COLUMNS_SHOWN:
             yield f"and {len(notable) - _MOST_COLUMNS_SHOWN:,} more like these"
+    passes = (options for step in planned.spec["passes"] for options in step.values())
+    if most := next(passes).get("max_features"):
+        yield f"the {most:,} that vary most may get weights, and each of the others only its rate"
     yield "rows: " + ", ".join(f"{len(r.table):,} {split}" for split, r in planned.data.items())

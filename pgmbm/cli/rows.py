@@ -34,7 +34,7 @@ class Scored:
 
     data: Annotated[str, Argument(help="A data file, or the name of a data set.")]
     split: Annotated[str | None, Option(help="A data set's split; by default, test.")] = None
-    binarize: Annotated[str | None, Option(help="sample or threshold, for grey levels.")] = None
+    binarize: Annotated[str | None, Option(help="sample, threshold or positive.")] = None
     gray_levels: Annotated[
         float | None, Option(help="Divide the values by this first, such as 255.")
     ] = None
@@ -46,7 +46,7 @@ class Scored:
         from pgmbm.spec.schema import Source
         from pgmbm.tables.cells import as_cells
 
-        one_of("way to binarize", self.binarize, (None, "sample", "threshold"))
+        one_of("way to binarize", self.binarize, (None, "sample", "threshold", "positive"))
         if self.gray_levels is not None:
             positive("--gray-levels", self.gray_levels)
         keys = dict(vars(self))

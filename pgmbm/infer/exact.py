@@ -179,13 +179,13 @@ def prepare(
 
     `clamped` lists ascending unit indices, every input among them. `n_rows` rows of their values
     are at stake: that sets the search effort and the backend, and must fit the budget. The plan
-    serves any parameters that keep the model's hard zeros and add none. If `asked` is of this
-    model, it keeps the plan for next time.
+    serves any parameters that keep the model's hard zeros and add none. `asked` keeps it for
+    the next model of this structure.
     """
     one_of("backend", backend, choices())
     refuse_constraints("a plan of elimination", model)
-    asked = asked if asked and asked.model is model else Problems(model)
-    problem = asked.get(_checked(model, clamped), max(1, whole("n_rows", n_rows, minimum=0)))
+    n_rows = max(1, whole("n_rows", n_rows, minimum=0))
+    problem = (asked or Problems()).get(model, _checked(model, clamped), n_rows)
     if backend == "auto" or BACKENDS[backend].exact is None:
         backend, chosen = _cheaper_backend(problem, budget)
     else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,26 +16,40 @@ from pgmbm.ir.arguments import Array
 from pgmbm.ir.condition import ImpossibleEvidenceError, condition
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
+from pgmbm.ir.isolated import isolated
 from pgmbm.ir.rows import Rows, mapped, take
 from pgmbm.ir.units import Role
+
+T = TypeVar("T")
 
 _HINTS = 16
 
 
-def log_partition(
-    query: Query,
-    evidence: Mapping[Any, Any] | None,
-    hinted: Callable[[Query], Query] = lambda query: query,
-) -> Estimate[float]:
-    """`hinted` changes the query only if it must be sampled, since plans are kept by model."""
+def log_partition(query: Query, evidence: Mapping[Any, Any] | None) -> Estimate[float]:
     clamped, row = given(query.model, evidence)
+    if (alone := isolated(query.model)) is None:
+        return _log_partition(query, clamped, row)
+    core = _log_partition(replace(query, model=alone.core), *alone.core_evidence(clamped, row))
+    log_z = alone.log_z_given(clamped, row)
+    return _with_more_log_z(core, log_z).shifted(log_z)
+
+
+def _with_more_log_z(found: Estimate[T], more: float) -> Estimate[T]:
+    """What it says of log Z on the side, once isolated units have added their part."""
+    names = found.diagnostics.keys() & {"log_z", "log_z_lower", "log_z_upper"}
+    diagnostics = {**found.diagnostics, **{name: found.diagnostics[name] + more for name in names}}
+    log_weights = None if found.log_weights is None else found.log_weights + more
+    return replace(found, diagnostics=diagnostics, log_weights=log_weights)
+
+
+def _log_partition(query: Query, clamped: Array, row: Array) -> Estimate[float]:
     found = query.exactly(exact.log_partition, clamped, row)
     if found is not None:
         if found[0] == -np.inf:
             raise _impossible(clamped)
         value = float(found[0])
         return estimate(value, 0.0, "exact").within(value, value)
-    query = replace(query, model=condition(hinted(query).model, clamped, row[0]))
+    query = replace(query, model=condition(query.model, clamped, row[0]))
     sums = constrained.log_z(query)
     if sums.value[0] == -np.inf:
         raise _impossible(clamped)
@@ -79,6 +93,9 @@ def log_weight(query: Query, data: Any) -> Estimate[Array]:
     rows = streamed_rows(query.model.units, data, missing=True)
     if not len(rows):
         return estimate(np.zeros(0), np.zeros(0), "exact")
+    if alone := isolated(query.model):
+        core = log_weight(replace(query, model=alone.core), alone.core_rows(rows))
+        return core.shifted(alone.log_weights(rows))
     return _row_sums(query.preferring_exact(), rows, "the rows' weights", query.method.for_rows)
 
 
@@ -87,6 +104,9 @@ def log_prob(query: Query, data: Any) -> Estimate[Array]:
     rows = streamed_rows(units, data, missing=True)
     if not len(rows):
         return estimate(np.zeros(0), np.zeros(0), "exact").within(np.zeros(0), np.zeros(0))
+    if alone := isolated(query.model):
+        core = log_prob(replace(query, model=alone.core), alone.core_rows(rows))
+        return _with_more_log_z(core, alone.log_z).shifted(alone.log_weights(rows) - alone.log_z)
     if Question.LOG_Z not in query.method.answers:
         return _without_sums(query, rows)
     own = _row_sums(query.preferring_exact(), rows, "the rows' weights", query.method.for_rows)
@@ -95,7 +115,7 @@ def log_prob(query: Query, data: Any) -> Estimate[Array]:
         total = _row_sums(query, _inputs(query, rows), "the rows' log Z", lambda _: query.method)
         diagnostics = {}
     else:
-        total = log_partition(query, None, lambda query: _with_hints(query, rows, own.value))
+        total = log_partition(_with_hints(query, rows, own.value), None)
         diagnostics = {"log_z": total.value, "log_z_stderr": total.stderr, **total.diagnostics}
         if total.lower is not None and total.upper is not None:
             diagnostics |= {"log_z_lower": total.lower, "log_z_upper": total.upper}

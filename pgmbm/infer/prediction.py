@@ -1,5 +1,6 @@
 """Posterior means row by row, and from them features, reconstructions and predictions."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from pgmbm.infer.sampler import Sampler
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import as_streamed, check_values, streamed_rows, user_states
 from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.ir.isolated import isolated
 from pgmbm.ir.model import Model
 from pgmbm.ir.rows import FEWER_ROWS, Rows, chunks, mapped, require_room, take
 from pgmbm.ir.units import Role, Units
@@ -20,6 +22,8 @@ from pgmbm.ir.units import Role, Units
 def transform(query: Query, data: Any) -> Array:
     units = query.model.units
     rows = streamed_rows(units, data, fractions=True, missing=True)
+    if alone := isolated(query.model):
+        return transform(replace(query, model=alone.core), alone.core_rows(rows))
     refuse_fractions_in_tables(query.model, units.observed, rows)
     return _slot_means(query, rows, units.hidden)
 

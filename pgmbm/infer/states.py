@@ -14,6 +14,7 @@ from pgmbm.infer.query import Query, given
 from pgmbm.ir.arguments import Array, whole
 from pgmbm.ir.data import full_states, user_states
 from pgmbm.ir.errors import warn
+from pgmbm.ir.isolated import isolated
 from pgmbm.ir.rows import require_room
 from pgmbm.ir.units import Units
 
@@ -101,6 +102,16 @@ def sample(query: Query, count: int, evidence: Mapping[Any, Any] | None) -> Arra
     units, count = query.model.units, whole("the number of samples", count, minimum=0)
     require_room("sample", (count, len(units)), 12, "ask for fewer samples at a time")
     clamped, row = given(query.model, evidence)
+    if (alone := isolated(query.model)) is None:
+        return _sample(query, count, clamped, row)
+    core = _sample(replace(query, model=alone.core), count, *alone.core_evidence(clamped, row))
+    states = alone.drawn_around(core, query.rng)
+    states[:, clamped] = row[0]
+    return states
+
+
+def _sample(query: Query, count: int, clamped: Array, row: Array) -> Array:
+    units = query.model.units
     found = query.exactly(exact.sample, clamped, row, count, query.rng)
     if found is not None:
         return user_states(units, found[0])

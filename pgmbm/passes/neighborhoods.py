@@ -44,6 +44,8 @@ class Neighborhoods(Layered):
         How dependence is measured. Mutual information suits rare events.
     sharpness : float
         A feature is drawn with probability proportional to its dependence to this power.
+    max_features : int, optional
+        Join only this many features, those whose values vary most. The others get only a bias.
 
     Examples
     --------
@@ -60,12 +62,15 @@ class Neighborhoods(Layered):
     n_links: int = 0
     measure: Measure = "correlation"
     sharpness: float = 4.0
+    max_features: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         whole("n_links", self.n_links, minimum=0)
         one_of("measure", self.measure, get_args(Measure))
         positive("sharpness", self.sharpness, or_zero=True)
+        if self.max_features is not None:
+            whole("max_features", self.max_features)
         if self.n_weights is not None and whole("n_weights", self.n_weights) < self.n_links:
             raise InvalidValueError(
                 f"n_weights ({self.n_weights:,}) includes the n_links ({self.n_links:,}), "
@@ -84,6 +89,7 @@ class Neighborhoods(Layered):
             raise InvalidValueError(
                 "neighborhoods learns from rows: give data=X, or data.train in a spec"
             )
+        layer, features = features, self._most_varied(units, features, data)
         dependence = Dependence(units, features, data)
         n_live = int(dependence.varies.sum())
         n_links = min(self.n_links, n_live * (n_live - 1) // 2)
@@ -95,7 +101,7 @@ class Neighborhoods(Layered):
         if (n_pairs := (len(hidden) + n_live * bool(n_links)) * len(features)) > _MAX_PAIRS:
             raise BudgetError(
                 f"neighborhoods would weigh {n_pairs:.2g} pairs of features, over its limit of "
-                f"{_MAX_PAIRS:.0e}; use xbm, which is linear, or fewer hidden units and no n_links"
+                f"{_MAX_PAIRS:.0e}; set max_features, or use xbm, which is linear"
             )
 
         degrees = np.diff(np.arange(len(hidden) + 1) * n_edges // max(len(hidden), 1))
@@ -116,7 +122,16 @@ class Neighborhoods(Layered):
                 row, drawn = self._draw(rows, centres[part], degrees[part], dependence.varies, rng)
                 edges.append(np.column_stack([features[drawn], hidden[part[row]]]))
         pairs = np.concatenate([*edges, features[strongest.pairs]])
-        return self.join_layers(model, pairs, features, rng)
+        return self.join_layers(model, pairs, layer, rng)
+
+    def _most_varied(self, units: Units, features: Array, data: Any) -> Array:
+        if self.max_features is None:
+            return features
+        rows = streamed_rows(units, data, fractions=True, missing=True)
+        deviations = column_deviations(units.take(units.observed), rows)
+        # Rounding must not choose among the many columns that have the same count.
+        own = deviations[np.searchsorted(units.observed, features)].astype(np.float32)
+        return features[np.sort(np.argsort(-own, kind="stable")[: self.max_features])]
 
     def _draw(
         self, strength: Array, centres: Array, degrees: Array, live: Array, rng: np.random.Generator

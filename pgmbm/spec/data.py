@@ -99,9 +99,14 @@ def converted(table: Table, source: Source) -> Table:
         values = scaled(values)
         if source.binarize == "threshold":
             values = (values >= 0.5).view(np.uint8)
+        elif source.binarize == "positive":
+            is_missing, values = np.isnan(values), (values > 0).view(np.uint8)
+            values = np.where(is_missing, np.float32("nan"), values) if has_gaps else values
         return 2 * values.astype(np.float32) - 1 if source.spins else values
 
-    if source.binarize or source.spins:
+    if source.binarize == "positive":
+        has_gaps = any(np.isnan(part.min(initial=0)) for part in chunks(_stored(whole)))
+    elif source.binarize or source.spins:
         _require_means(map(scaled, chunks(_stored(whole))), may_lack=not source.binarize)
     if levels in (None, 1) and source.binarize == "sample" and not source.spins:
         return table
@@ -267,7 +272,7 @@ def _read(
     infers: bool,
 ) -> _Part:
     keeps_cells = infers or encoding is not None
-    if not (keeps_cells or _uses(data)):
+    if not (keeps_cells or _uses(data) or split in tables):
         return _Part(load_source(source, split).table, source)
     if keeps_cells and source.binarize == "sample":
         raise InvalidValueError("binarize: sample draws afresh, so it needs units of a fixed type")
@@ -309,10 +314,10 @@ def _without(cells: Cells, names: Any, *, strict: bool) -> Table:
     """Only the training rows must have these columns."""
     present = [n for n in names if strict or cells.names is None or cells.find(str(n)) is not None]
     dropped = {position_of(name, cells) for name in present}
-    kept = [position for position in range(cells.shape[1]) if position not in dropped]
-    if not kept:
+    kept = np.delete(np.arange(cells.shape[1]), list(dropped))
+    if not len(kept):
         raise InvalidValueError("the data has no columns besides its weights and groups")
     header = cells.names and [cells.names[position] for position in kept]
     if cells.matrix is not None:
         return Table(cells.matrix[:, kept], header)
-    return Table(np.column_stack([cells.column(i).numbers() for i in kept]), header)
+    return Table(np.column_stack([cells.column(i).numbers() for i in kept.tolist()]), header)

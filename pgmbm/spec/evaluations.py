@@ -12,6 +12,7 @@ from pgmbm.infer.likelihood import mean_of
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError, warn
+from pgmbm.ir.isolated import isolated
 from pgmbm.ir.model import Model
 from pgmbm.ir.moments import slot_rates
 from pgmbm.ir.rows import count_missing, row_chunks
@@ -67,9 +68,7 @@ def evaluate(
                     found |= _raise_check(program, entry, scored[entry.on], log_probs[number], seed)
             elif isinstance(entry, schema.IndependentLogLikelihood):
                 assert train is not None
-                baselines[number] = independent_log_probs(
-                    program.model.units, train, scored[entry.on]
-                )
+                baselines[number] = independent_log_probs(program.model, train, scored[entry.on])
                 found = {entry.metric: float(baselines[number].mean())}
             elif isinstance(entry, schema.LogPartition):
                 sums.append(program.log_partition(rng=seed, **entry.keywords()))
@@ -171,10 +170,25 @@ def _described(name: str, found: Estimate[float]) -> Metrics:
     return metrics | ({f"{name}_warnings": list(found.warnings)} if found.warnings else {})
 
 
-def independent_log_probs(units: Units, train: Rows, scored: Table) -> Array:
+def independent_log_probs(model: Model, train: Rows, scored: Table) -> Array:
     """The baseline that a model should beat: `log_prob` with every column on its own."""
+    learnt, rows = (
+        streamed_rows(model.units, table, fractions=True, missing=True)
+        for table in (train.table, scored)
+    )
+    learnt, weights = weighted_rows(learnt, train.weights)
+    if (alone := isolated(model)) is None:
+        return _independent(model.units, learnt, weights, rows) + log_factor_of(scored)
+    # These get the rates that training gives them, so that better smoothing shows as no gain.
+    alone = alone.fitted(learnt, weights)
+    core = _independent(alone.core.units, alone.core_rows(learnt), weights, alone.core_rows(rows))
+    return core + alone.log_weights(rows) - alone.log_z + log_factor_of(scored)
+
+
+def _independent(units: Units, learnt: Any, weights: Array, rows: Any) -> Array:
     columns = units.take(units.observed)
-    counts, rates = _summary(units, train.table, train.weights)
+    counts = len(learnt) - count_missing(learnt)
+    rates = np.nan_to_num(slot_rates(columns, learnt, weights))
     fields, precisions = np.zeros((2, columns.n_slots))
     log_sums = np.zeros(len(columns))
     for kind, members, slots in columns.batches(np.flatnonzero(columns.role == Role.VISIBLE)):
@@ -189,17 +203,9 @@ def independent_log_probs(units: Units, train: Rows, scored: Table) -> Array:
         field = kind.field_for(mean, precision)
         fields[slots], precisions[slots] = field[..., 0], precision[..., 0]
         log_sums[members] = kind.log_normaliser(field, precision)[:, 0]
-    rows, found = streamed_rows(units, scored, fractions=True, missing=True), np.empty(len(scored))
+    found = np.empty(len(rows))
     for some in row_chunks(len(rows), columns.n_slots):
         cells = np.asarray(rows[some], float)
         values = np.nan_to_num(columns.slot_values(cells))
         found[some] = values @ fields - values**2 @ precisions / 2 - ~np.isnan(cells) @ log_sums
-    return found + log_factor_of(scored)
-
-
-def _summary(units: Units, table: Table, weights: Array | None) -> tuple[Array, Array]:
-    """How many cells each column gives, and each slot's mean and variance over them."""
-    rows = streamed_rows(units, table, fractions=True, missing=True)
-    rows, weights = weighted_rows(rows, weights)
-    rates = slot_rates(units.take(units.observed), rows, weights)
-    return len(rows) - count_missing(rows), np.nan_to_num(rates)
+    return found

@@ -121,7 +121,7 @@ def fit(
             section[split] = {"path": _IN_MEMORY, **reading.given()}
             tables[split] = as_cells(rows, reading)
     machine = {"seed": seed, "backend": backend, "threads": threads}
-    planned = plan(section, machine, seconds, "never" if tables else None, tables=tables)
+    planned = plan(section, machine, seconds, None, tables=tables)
     if encoding := planned.data["train"].encoding:
         warn_of_guesses(encoding)
     folder, asked = None, planned.parsed({"train.seconds": seconds})

@@ -13,8 +13,10 @@ from pgmbm.lower.elimination.cost import Budget
 from pgmbm.spec.data import SPLITS, Rows, load_cells, load_data
 from pgmbm.spec.parse import Parsed, parse
 from pgmbm.tables.cells import Cells
+from pgmbm.tables.encoding.rows import holds_bits
 from pgmbm.tables.encoding.table import Encoding
 from pgmbm.tables.recipes import (
+    WIDE,
     Shape,
     ordered_types,
     recipe_for,
@@ -63,18 +65,13 @@ def plan(
 ) -> FitPlan:
     """`data` is that section of a spec, and `machine` holds its seed, backend and threads.
 
-    `binarize` is "sample" or "threshold" for grey images, "never", or None to guess. `tables` take
-    the place of splits' files. A checkpoint to go on from rules out a recipe that keeps none.
+    `binarize` is as in a source, "never", or None to guess. `tables` take the place of splits'
+    files, and are never taken for images. A checkpoint to go on from rules out a recipe that keeps
+    none.
     """
     spec = {**machine, "data": dict(data), "model": {"units": {"v": {"type": "columns"}}}}
     tables = dict(tables or {})
-    rows, doubts = (None, []) if binarize in ("sample", "threshold") else _load(spec, tables)
-    if rows is None or (binarize is None and not data.get("types") and _has_ranges_alone(rows)):
-        levels = _gray_levels(spec, is_guess=rows is not None)
-        if levels is not None:
-            spec, rows = _as_pictures(spec, binarize or "sample", levels), None
-    if rows is None:
-        rows, doubts = _load(spec, {})
+    spec, (rows, doubts) = _read(spec, tables, binarize)
     backend, shape, recipe = machine.get("backend", "auto"), _shape(rows), None
     types, encoding = dict(data.get("types", {})), rows["train"].encoding
     if encoding and not has_checkpoint and suits_regressions(shape, encoding, seconds):
@@ -103,6 +100,38 @@ def plan(
         )
     ]
     return FitPlan(spec, rows)
+
+
+def _read(
+    spec: dict[str, Any], tables: dict[str, Cells], binarize: str | None
+) -> tuple[dict[str, Any], tuple[dict[str, Rows], list[str]]]:
+    """The spec with any conversion of its columns to bits, and what `_load` gives for it."""
+    guesses = binarize is None and not spec["data"].get("types")
+    are_files = not tables
+    if binarize == "positive" or (guesses and _is_wide_and_sparse(spec, tables)):
+        spec = _as_bits(spec, binarize="positive")
+        rows, doubts = _load(spec, tables)
+        if guesses and not holds_bits(tables["train"].matrix):
+            doubts.append(
+                f"the {tables['train'].shape[1]:,} sparse columns are read as bits, with 1 for any "
+                f"value above 0; to confirm that, or to score such rows, give --binarize positive, "
+                f"or in Python the matrix `X > 0`"
+            )
+        return spec, (rows, doubts)
+    loaded = None if binarize in ("sample", "threshold") else _load(spec, tables)
+    may_be_images = loaded is None or (guesses and are_files and _has_ranges_alone(loaded[0]))
+    if may_be_images and (levels := _gray_levels(spec, is_guess=loaded is not None)):
+        spec, loaded = _as_bits(spec, binarize=binarize or "sample", gray_levels=levels), None
+    return spec, loaded or _load(spec, {})
+
+
+def _is_wide_and_sparse(spec: Mapping[str, Any], tables: dict[str, Cells]) -> bool:
+    """Guessing a type for each of such columns would take time for every cell, stored or not."""
+    if "train" not in tables:
+        source = _parse(spec).spec.data.train
+        assert source is not None
+        tables["train"] = load_cells(source, "train")
+    return hasattr(tables["train"].matrix, "tocsr") and tables["train"].shape[1] > WIDE
 
 
 def family_spec(path: str, machine: Mapping[str, Any], potts: Mapping[str, Any]) -> Parsed:
@@ -148,8 +177,8 @@ def _gray_levels(spec: Mapping[str, Any], *, is_guess: bool) -> int | None:
     return levels if spans or not is_guess else None
 
 
-def _as_pictures(spec: Mapping[str, Any], binarize: str, levels: int) -> dict[str, Any]:
+def _as_bits(spec: Mapping[str, Any], **conversion: Any) -> dict[str, Any]:
     data = dict(spec["data"])
     for split in data.keys() & SPLITS:
-        data[split] = data[split] | {"binarize": binarize, "gray_levels": levels}
+        data[split] = data[split] | conversion
     return {**spec, "data": data, "model": {"units": {"v": {"type": "binary"}}}}

@@ -105,7 +105,7 @@ class Source(_Reading):  # type: ignore[misc]
         default=None, description="[first, past the last], from 0."
     )
     gray_levels: Positive | None = Field(default=None, description="Values are divided by this.")
-    binarize: Literal["sample", "threshold"] | None = None
+    binarize: Literal["sample", "threshold", "positive"] | None = None
     spins: bool = Field(default=False, description="Convert 0/1 to -1/+1.")
 
     @model_validator(mode="after")

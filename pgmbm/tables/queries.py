@@ -30,10 +30,10 @@ from pgmbm.tables.encoding.table import Encoding
 from pgmbm.tables.estimates import checked_rows
 from pgmbm.tables.evidence import Given, encode_evidence
 from pgmbm.tables.matrices import Encoded, log_factor_of, values_of
-from pgmbm.train.fit import train
 from pgmbm.train.history import History
 from pgmbm.train.options import Training
 from pgmbm.train.standard_errors import with_errors
+from pgmbm.train.wide import train_core
 
 
 def log_partition(query: Query, evidence: Any) -> Estimate[float]:
@@ -230,7 +230,7 @@ def fit(
         )
 
     try:
-        trained, history = train(
+        trained, history = train_core(
             model,
             values_of(rows),
             options,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
@@ -42,6 +42,9 @@ _MOST_COUPLED = 150
 #: Multiplications that comparing columns with each other may take.
 _COMPARING_WORK = 1e11
 _ROWS_A_CELL = 100
+#: A table of more bits than this is *wide*. Most of its columns are too rare for weights to pay,
+#: so only some are joined to anything, and the others cost nothing to train or to sum.
+WIDE, JOINED_COLUMNS = 10_000, 4000
 #: With more joint states, an exact log Z would not be worth compiling its kernels.
 _EXACT_BITS = 14
 _STEPS, _ENOUGH_STEPS, _FEWEST_STEPS = 5000, 1500, 100
@@ -65,6 +68,8 @@ class Shape:
     density: float = 1.0
     #: Pairs of columns with many labels that say much about each other.
     strong_pairs: Sequence[tuple[int, int]] = ()
+    #: The option that keeps passes to `columns`, if those stand for part of a wide table.
+    narrowing: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, data: Mapping[str, Any], encoding: Encoding | None) -> "Shape":
@@ -88,6 +93,17 @@ class Shape:
     @property
     def discrete(self) -> Array:
         return np.flatnonzero(self.columns.n_states > 0)
+
+    def narrowed(self) -> "Shape":
+        """The part that gets weights. It is taken to hold all the stored cells."""
+        if len(self.columns) <= WIDE or not self.columns.is_bit.all():
+            return self
+        return replace(
+            self,
+            columns=self.columns.take(np.arange(JOINED_COLUMNS)),
+            density=min(1, self.density * len(self.columns) / JOINED_COLUMNS),
+            narrowing={"max_features": JOINED_COLUMNS},
+        )
 
     def named(self, chosen: Array) -> str | list[str]:
         """These columns, as a pass selects them."""
@@ -169,7 +185,8 @@ def recipe_for(shape: Shape, backend: str, seconds: float | None) -> dict[str, A
         backend = REFERENCE if is_hurried else COMPILED
     if seconds is not None and BACKENDS[backend].is_compiled:
         work = max(work - _COMPILING_SECONDS, work / 4)
-    return sampled_recipe(shape, work if seconds is None else work / _WITH_CHECKS, backend)
+    work = work if seconds is None else work / _WITH_CHECKS
+    return sampled_recipe(shape.narrowed(), work, backend)
 
 
 def exact_recipe(shape: Shape, seconds: float) -> dict[str, Any] | None:
@@ -316,7 +333,7 @@ def _design(shape: Shape, most_weights: int, *, has_links: bool) -> _Design:
         options = {"between": [shape.named(linked), "h"], "n_weights": n_links, "n_links": n_links}
         if columns.width[linked].max() == 1 and len(linked) <= 1500:
             options["measure"] = "mutual_information"
-        passes.append({"neighborhoods": options})
+        passes.append({"neighborhoods": {**options, **shape.narrowing}})
         n_weights += link_weights
         n_turns += min(len(linked), round(math.sqrt(n_links)))
 
@@ -335,11 +352,13 @@ def _design(shape: Shape, most_weights: int, *, has_links: bool) -> _Design:
 
 def _hidden_pass(shape: Shape, n_hidden: int, room: int) -> dict[str, Any]:
     columns = shape.columns
-    if n_hidden * columns.n_slots <= room:
+    if n_hidden * columns.n_slots <= room and not shape.narrowing:
         return {"dense": {"between": ["v", "h"]}}
     width = typical_width(columns.width)
     is_learnt = _comparing_work(shape, n_hidden * width, columns.n_slots) <= _COMPARING_WORK
     options = {"between": ["v", "h"], "n_weights": max(n_hidden, int(room / width))}
+    if shape.narrowing:  # correlation would favour the rarest columns
+        return {"neighborhoods": {**options, "measure": "mutual_information", **shape.narrowing}}
     return {"neighborhoods" if is_learnt else "fixprob": options}
 
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,12 +80,17 @@ class Problem:
     def __reduce__(self) -> tuple[Any, ...]:
         return Problem, (self.model, self.clamped, self.n_rows)
 
-    def for_rows(self, n_rows: int) -> "Problem":
-        """It keeps all that was worked out, except plans, which depend on the rows at stake."""
-        if n_rows == self.n_rows:
-            return self
-        other = replace(self)
-        vars(other).update(vars(self), n_rows=n_rows, plans={})
+    def serves(self, model: Model, clamped: Array) -> bool:
+        """Whether only weights and sigmas differ, and no hard zero."""
+        if not np.array_equal(clamped, self.clamped):
+            return False
+        pairs = zip_longest(_structure(model), _structure(self.model))
+        return model is self.model or all(a is b or np.array_equal(a, b) for a, b in pairs)
+
+    def posed_for(self, model: Model, n_rows: int) -> "Problem":
+        """For a model that it `serves`. Only plans depend on the rows at stake."""
+        other, plans = replace(self), self.plans if n_rows == self.n_rows else {}
+        vars(other).update(vars(self), model=model, n_rows=n_rows, plans=plans)
         return other
 
     @cached_property
@@ -128,24 +134,28 @@ class Problem:
         return math.prod(self.model.units.n_states[units].tolist())
 
 
+def _structure(model: Model) -> Iterator[Any]:
+    yield from (model.units.kind, model.units.n_states, len(model.products))
+    yield from (group.index for group in model.factor_groups)
+    yield from (group.weights == -np.inf for group in model.table_groups)
+
+
 class Problems:
-    """Those that were last asked of one model, so that a query is planned once."""
+    """Those that were last asked, so that a query is planned once."""
 
     #: A likelihood takes two, and each is about as large as the model.
     _KEPT = 3
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self._kept: dict[bytes, Problem] = {}
+    def __init__(self) -> None:
+        self._kept: list[Problem] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Problems, (self.model,)
+        return Problems, ()
 
-    def get(self, clamped: Array, n_rows: int) -> Problem:
-        old = self._kept.pop(key := clamped.tobytes(), None)
-        found = self._kept[key] = (old or Problem(self.model, clamped, n_rows)).for_rows(n_rows)
-        for key in list(self._kept)[: -self._KEPT]:
-            self._kept.pop(key, None)
+    def get(self, model: Model, clamped: Array, n_rows: int) -> Problem:
+        old = next((each for each in self._kept if each.serves(model, clamped)), None)
+        found = old.posed_for(model, n_rows) if old else Problem(model, clamped, n_rows)
+        self._kept = [found, *(each for each in self._kept if each is not old)][: self._KEPT]
         return found
 
 
