@@ -22,7 +22,7 @@ from pgmbm.ir.terms import Scope
 from pgmbm.ir.units import Label
 from pgmbm.lower.elimination.cost import Budget, Cost
 from pgmbm.lower.elimination.plan import Problems
-from pgmbm.tables import filling, predictions, queries
+from pgmbm.tables import decisions, filling, predictions, queries
 from pgmbm.tables.encoding.rows import unit_rows
 from pgmbm.tables.evidence import encode_evidence
 from pgmbm.tables.matrices import values_of
@@ -965,6 +965,45 @@ class Program:
         if column is not None:
             return predictions.predict_proba(query, inputs, column)
         return prediction.predict_proba(query, inputs)
+
+    @_query
+    def decide(
+        self,
+        X: Any,
+        columns: Any,
+        loss: Any,
+        *,
+        among: Any = None,
+        temperature: float = 1.0,
+        rng: Seed = None,
+        executor: "Executor | None" = None,
+    ) -> Any:
+        """(rows, columns): the joint value of least expected loss, given the rest of each row.
+
+        Parameters
+        ----------
+        X
+            (rows, observed units), or a table. It may have gaps, and `columns` may be blank.
+        columns
+            A selection of visible units. Of a table, one column gives a Series, and a list gives a
+            DataFrame.
+        loss
+            "zero_one", "absolute", "squared", "great_circle", a function of (truth, guess), or
+            the matrix of its values.
+        among
+            (candidates, columns) values, one of which is taken to be the truth. By default, every
+            joint state.
+
+        Examples
+        --------
+        >>> import pgmbm
+        >>> program = pgmbm.compile(pgmbm.Model.from_terms({("cough", "ill"): 2, "ill": -3}))
+        >>> rows = [[0, float("nan")], [1, float("nan")]]
+        >>> program.decide(rows, "ill", [[0, 1], [10, 0]]).tolist()  # a miss costs ten alarms
+        [[0], [1]]
+        """
+        query = self._ask(Question.LOG_PROB, "auto", Effort(), temperature, rng, executor)
+        return decisions.decide(query, X, columns, loss, among)
 
     def _rows(self, data: Any) -> Any:
         return values_of(unit_rows(self._model, data))

@@ -3,6 +3,7 @@
 from pgmbm.ir.printer import format_terms
 from pgmbm.passes.base import Pass, Preserves
 from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
+from pgmbm.passes.codebook import Codebook
 from pgmbm.passes.decimation import Decimate, is_decimatable
 from pgmbm.passes.gauge import ZeroSum
 from pgmbm.passes.graph import Graph
@@ -23,6 +24,7 @@ from pgmbm.passes.xbm import XBM, FixProb
 __all__ = [
     "XBM",
     "AllFactors",
+    "Codebook",
     "Decimate",
     "Dense",
     "FixProb",

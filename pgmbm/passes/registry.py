@@ -10,6 +10,7 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.verify import verify
 from pgmbm.passes.base import keeping_constraints
 from pgmbm.passes.basis import ToBinary, ToProducts, ToSpin, ToTables
+from pgmbm.passes.codebook import Codebook
 from pgmbm.passes.decimation import Decimate
 from pgmbm.passes.gauge import ZeroSum
 from pgmbm.passes.graph import Graph
@@ -38,6 +39,7 @@ PASSES: dict[str, type] = {
     "all_factors": AllFactors,
     "tractable": Tractable,
     "regressions": Regressions,
+    "codebook": Codebook,
     "stack": Stack,
     "prune": Prune,
     "prune_by_effect": PruneByEffect,

@@ -9,7 +9,7 @@ import numpy as np
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import folded
 from pgmbm.ir.errors import InvalidValueError
-from pgmbm.ir.rows import chunks, require_room
+from pgmbm.ir.rows import chunks, require_room, row_chunks
 from pgmbm.spec.parse import Parsed
 from pgmbm.spec.schema import CrossValidation, Data, Source, Validation
 from pgmbm.tables import matrices
@@ -57,7 +57,8 @@ def load_cells(
     source: Source, split: str, encoding: Encoding | None = None, *, converts: bool = True
 ) -> Cells:
     """A source's rows as the user wrote them, unless it is to be scaled or binarized."""
-    if converts and (source.dataset or source.gray_levels or source.binarize or source.spins):
+    is_converted = source.gray_levels or source.binarize or source.spins or source.one_hot
+    if converts and (source.dataset or is_converted):
         return as_cells(load_source(source, split).table)
     if source.dataset is not None:
         return as_cells(_loaded(source, split))
@@ -84,6 +85,8 @@ def _range(rows: tuple[int, int], count: int) -> slice:
 
 
 def converted(table: Table, source: Source) -> Table:
+    if source.one_hot is not None:
+        return Table(_state_numbers(table.values, source.one_hot))
     levels = source.gray_levels or (source.dataset and DATASETS[source.dataset].gray_levels)
     if levels in (None, 1) and not (source.binarize or source.spins):
         return table
@@ -111,6 +114,29 @@ def converted(table: Table, source: Source) -> Table:
     if levels in (None, 1) and source.binarize == "sample" and not source.spins:
         return table
     return replace(table, values=_with_values(whole, convert))
+
+
+def _state_numbers(bits: Any, widths: int | list[int]) -> Array:
+    """The place of the 1 in each run, or its width if it has none.
+
+    No two rows get the same numbers, so a likelihood of these is one of the bits.
+    """
+    widths = [widths] * (bits.shape[1] // widths) if isinstance(widths, int) else widths
+    if sum(widths) != bits.shape[1]:
+        raise InvalidValueError(f"one_hot covers {sum(widths)} columns of {bits.shape[1]}")
+    found = np.empty((bits.shape[0], len(widths)), np.min_scalar_type(max(widths)))
+    for some in row_chunks(*bits.shape):
+        part = bits[some] if isinstance(bits, np.ndarray) else bits[some].toarray()
+        for number, run in enumerate(np.split(part, np.cumsum(widths)[:-1], axis=1)):
+            counts = np.count_nonzero(run, axis=1)
+            if (is_wrong := (counts > 1) | (run.sum(axis=1) != counts)).any():
+                first = sum(widths[:number])
+                raise InvalidValueError(
+                    f"row {some.start + is_wrong.argmax()}: one_hot needs 0s and at most one 1 in "
+                    f"columns {first} to {first + widths[number] - 1}"
+                )
+            found[some, number] = np.where(counts, run.argmax(axis=1), widths[number])
+    return found
 
 
 def _require_means(parts: Iterable[Array], *, may_lack: bool) -> None:

@@ -20,7 +20,7 @@ from pgmbm.ir.units import Role, Units
 from pgmbm.program import Program
 from pgmbm.spec import schema
 from pgmbm.spec.data import Rows
-from pgmbm.spec.measures import MEASURES, Metrics, check_measure
+from pgmbm.spec.measures import MEASURES, Metrics, check_measure, imputation
 from pgmbm.spec.parse import Parsed
 from pgmbm.tables.matrices import Table, log_factor_of, stacked_rows, take_rows
 from pgmbm.train.preparation import weighted_rows
@@ -41,6 +41,8 @@ def check_evaluations(parsed: Parsed, model: Model) -> None:
                 )
             if isinstance(entry, schema.IndependentLogLikelihood) and not parsed.spec.data.train:
                 raise InvalidValueError("independent_log_likelihood learns from data.train")
+            if getattr(entry, "loss", None) and not parsed.spec.data.train:
+                raise InvalidValueError("loss chooses among the values in data.train")
             check_measure(model, entry)
         names |= given
 
@@ -73,6 +75,9 @@ def evaluate(
             elif isinstance(entry, schema.LogPartition):
                 sums.append(program.log_partition(rng=seed, **entry.keywords()))
                 found = _described(entry.metric, sums[-1])
+            elif isinstance(entry, schema.Imputation):
+                known = train.table if train else None
+                found = imputation(program, entry, scored[entry.on], seed, known)
             else:
                 found = MEASURES[type(entry)](program, entry, table, seed)
         # The log Z behind a likelihood gives way to one that was asked for.

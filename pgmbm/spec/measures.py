@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from pgmbm.infer.decisions import LOSSES
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import streamed_rows
 from pgmbm.ir.errors import InvalidValueError
@@ -12,6 +13,7 @@ from pgmbm.ir.model import Model
 from pgmbm.ir.rows import row_chunks
 from pgmbm.ir.topology import topology_statistics
 from pgmbm.ir.units import Role, Units, as_label
+from pgmbm.passes.codebook import distinct_values
 from pgmbm.program import Program
 from pgmbm.spec import schema
 from pgmbm.tables.matrices import Table
@@ -85,7 +87,6 @@ class Agreement:
 
 Metrics: TypeAlias = dict[str, Any]
 
-_EARTH_RADIUS_KM = 6371.0
 _PART_CELLS = 2**23
 
 
@@ -96,7 +97,9 @@ def check_measure(model: Model, entry: schema.Evaluation) -> None:
     if isinstance(entry, schema.Reconstruction):
         _require_unscaled(model, _numeric_columns(model.units, model.units.select("visible")))
     if isinstance(entry, schema.Imputation):
-        _require_unscaled(model, _imputed_columns(model.units, entry))
+        columns = _imputed_columns(model.units, entry)
+        if entry.loss != "zero_one":
+            _require_unscaled(model, columns)
 
 
 def _require_unscaled(model: Model, columns: Array) -> None:
@@ -126,15 +129,21 @@ def _accuracy(program: Program, entry: schema.Accuracy, table: Table, seed: int)
     return {entry.metric: n_right / len(table)}
 
 
-def _numeric_columns(units: Units, chosen: Array) -> Array:
-    """The data's columns for these units, which must be visible and have an order."""
+def _columns(units: Units, chosen: Array) -> Array:
+    """The data's columns for these units, which must be visible."""
     for unit in chosen[units.role[chosen] != Role.VISIBLE][:1]:
         raise InvalidValueError(f"{units.label(unit)!r} is not a visible unit")
+    return np.searchsorted(units.observed, chosen)
+
+
+def _numeric_columns(units: Units, chosen: Array) -> Array:
+    """The same, for units that must also have an order."""
+    columns = _columns(units, chosen)
     for unit in chosen[units.is_one_hot[chosen]][:1]:
         raise InvalidValueError(
             f"{units.label(unit)!r} is categorical, and its states have no distance between them"
         )
-    return np.searchsorted(units.observed, chosen)
+    return columns
 
 
 def _reconstruction(
@@ -156,42 +165,38 @@ def _imputed_columns(units: Units, entry: schema.Imputation) -> Array:
     chosen = np.concatenate([units.select(as_label(name)) for name in entry.units])
     if len(np.unique(chosen)) < len(chosen):
         raise InvalidValueError("units names a unit twice")
-    if entry.great_circle and len(chosen) != 2:
+    if entry.is_on_globe and len(chosen) != 2:
         raise InvalidValueError(
             f"great_circle needs two units, latitude and then longitude, not {len(chosen)}"
         )
-    return _numeric_columns(units, chosen)
+    return _columns(units, chosen) if entry.loss == "zero_one" else _numeric_columns(units, chosen)
 
 
-def _imputation(program: Program, entry: schema.Imputation, table: Table, seed: int) -> Metrics:
-    columns, rng = _imputed_columns(program.model.units, entry), np.random.default_rng(seed)
-    agreement, total_km = Agreement(len(columns)), 0.0
+def imputation(
+    program: Program, entry: schema.Imputation, table: Table, seed: int, train: Table | None
+) -> Metrics:
+    units, rng = program.model.units, np.random.default_rng(seed)
+    columns = _imputed_columns(units, entry)
+    chosen, agreement, total = units.observed[columns], Agreement(len(columns)), 0.0
+    labels = [units.label(unit) for unit in chosen]
+    among = distinct_values(units, train, chosen)[0] if entry.loss else None
+    loss = LOSSES.get("great_circle" if entry.is_on_globe else entry.loss or "")
     for part in _parts(program.model, table, missing=True):
         rows = part[~np.isnan(part[:, columns]).any(axis=1)].astype(float)
         if not len(rows):
             continue
         truth, rows[:, columns] = rows[:, columns], np.nan
-        if entry.great_circle and (largest := np.abs(truth[:, 0]).max()) > 90:
-            raise InvalidValueError(
-                f"a latitude is {largest:g} degrees from 0; name latitude first"
-            )
-        found = program.impute(rows, how="mean", rng=rng, **entry.keywords())[:, columns]
+        if entry.loss:
+            found = program.decide(rows, labels, entry.loss, among=among, rng=rng)
+        else:
+            found = program.impute(rows, how="mean", rng=rng, **entry.keywords())[:, columns]
         agreement.add(truth, found)
-        if entry.great_circle:
-            total_km += float(great_circle_km(truth, found).sum())
+        total += float(loss(truth, found).sum()) if loss else 0
     if not agreement.n_rows:
         raise InvalidValueError(f"no row of data.{entry.on} has values for all of these units")
-    if entry.great_circle:
-        return {f"{entry.metric}_km": total_km / agreement.n_rows}
-    return _named(entry, agreement.scores())
-
-
-def great_circle_km(first: Array, second: Array) -> Array:
-    """The haversine formula, between rows of (latitude, longitude) in degrees."""
-    first, second = np.radians(first), np.radians(second)
-    north, east = np.sin((first - second).T / 2) ** 2
-    haversine = north + np.cos(first[:, 0]) * np.cos(second[:, 0]) * east
-    return 2 * _EARTH_RADIUS_KM * np.arcsin(np.sqrt(haversine.clip(0, 1)))
+    if loss is None:
+        return _named(entry, agreement.scores())
+    return {f"{entry.metric}_{'km' if entry.is_on_globe else 'loss'}": total / agreement.n_rows}
 
 
 def _topology(program: Program, entry: schema.Topology, _: None, seed: int) -> Metrics:
@@ -206,6 +211,5 @@ def _topology(program: Program, entry: schema.Topology, _: None, seed: int) -> M
 MEASURES: dict[type, Callable[[Program, Any, Any, int], Metrics]] = {
     schema.Accuracy: _accuracy,
     schema.Reconstruction: _reconstruction,
-    schema.Imputation: _imputation,
     schema.Topology: _topology,
 }

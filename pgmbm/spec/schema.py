@@ -21,6 +21,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from pgmbm.backends import choices
+from pgmbm.infer.decisions import LOSSES
 from pgmbm.infer.method import Effort, Question, effort_of
 from pgmbm.infer.registry import METHODS, choose, name_of, names_for
 from pgmbm.ir.errors import unknown, warn
@@ -107,6 +108,9 @@ class Source(_Reading):  # type: ignore[misc]
     gray_levels: Positive | None = Field(default=None, description="Values are divided by this.")
     binarize: Literal["sample", "threshold", "positive"] | None = None
     spins: bool = Field(default=False, description="Convert 0/1 to -1/+1.")
+    one_hot: Count | list[Count] | None = Field(
+        default=None, description="The widths of runs of bits, which each become one column."
+    )
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> "Source":
@@ -118,6 +122,8 @@ class Source(_Reading):  # type: ignore[misc]
             raise ValueError("key goes with path; split names a part of a data set")
         if (given := self.reading().given()) and self.path is None:
             raise ValueError(f"{min(given)} goes with path: a data set is read in one way")
+        if self.one_hot is not None and (self.binarize or self.spins or self.gray_levels):
+            raise ValueError("one_hot takes bits as they are: no binarize, spins or gray_levels")
         if misplaced := {"name", "split"} & set(self.options):
             raise ValueError(f"{min(misplaced)} is no option of a data set")
         return self
@@ -234,8 +240,29 @@ class Figure(Section):
         return [self.y] if isinstance(self.y, str) else self.y or []
 
 
+class Choice(Section):
+    """Settings that each seed and fold chooses for itself, by a metric of its own."""
+
+    axes: list[str] = Field(min_length=1)
+    least: str | None = None
+    greatest: str | None = None
+
+    @model_validator(mode="after")
+    def _has_one_metric(self) -> "Choice":
+        if (self.least is None) == (self.greatest is None):
+            raise ValueError("give the metric to choose by as either least or greatest")
+        if self.metric.startswith("test_"):
+            raise ValueError("a choice on the test rows would flatter their score; use valid")
+        return self
+
+    @property
+    def metric(self) -> str:
+        return self.least or self.greatest or ""
+
+
 class Sweep(Section):
     grid: dict[str, Axis] = {}
+    choose: Choice | None = None
     seeds: list[Annotated[int, Field(ge=0)]] | None = Field(
         default=None, min_length=1, description="By default, the spec's one seed."
     )
@@ -432,13 +459,26 @@ class Reconstruction(Evaluation):
 
 
 class Imputation(_queried(Question.MEANS)):  # type: ignore[misc]
-    """Hide some columns, and compare them with their means given the rest."""
+    """Hide some columns, and compare them with their means or a decision, given the rest."""
 
     units: list[Name] = Field(min_length=1)
     on: Split = "test"
     great_circle: bool = Field(
         default=False, description="The units are latitude and longitude, in degrees."
     )
+    loss: Literal[*LOSSES] | None = Field(  # type: ignore[valid-type]
+        default=None, description="Guess the training rows' value of least expected loss."
+    )
+
+    @model_validator(mode="after")
+    def _needs_no_chains_to_decide(self) -> "Imputation":
+        if self.loss and (self.method != "auto" or any(self._effort().values())):
+            raise ValueError("method and the options of sampling have no effect with loss")
+        return self
+
+    @property
+    def is_on_globe(self) -> bool:
+        return self.great_circle or self.loss == "great_circle"
 
 
 class Topology(Evaluation):

@@ -26,7 +26,7 @@ def predict(query: Query, data: Any, column: Any) -> Any:
 
     codec, posterior = _posterior(query, data, column)
     best = _best(query.model, cells_of(query.model, data), codec, posterior)
-    return pd.Series(as_typed(codec, best), _index(data), name=codec.name)
+    return pd.Series(as_typed(codec, best), index_of(data), name=codec.name)
 
 
 def predict_proba(query: Query, data: Any, column: Any) -> Any:
@@ -37,7 +37,7 @@ def predict_proba(query: Query, data: Any, column: Any) -> Any:
         raise InvalidValueError(f"{codec.name!r} is {codec.type}; predict gives its mean")
     is_label, headings = isinstance(codec, Labels), np.array(codec.headings())
     return pd.DataFrame(
-        posterior, _index(data), as_typed(codec, headings) if is_label else headings
+        posterior, index_of(data), as_typed(codec, headings) if is_label else headings
     )
 
 
@@ -87,7 +87,7 @@ def in_columns(model: Model, cells: Cells, codec: Codec, posterior: Array) -> di
     return found | {f"{codec.name}_{e}": codec.quantile(posterior, s) for e, s in INTERVAL.items()}
 
 
-def _index(data: Any) -> Any:
+def index_of(data: Any) -> Any:
     return data.index if hasattr(data, "iloc") and data.ndim == 2 else None
 
 

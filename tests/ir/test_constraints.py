@@ -122,6 +122,7 @@ QUERIES = {
     **dict.fromkeys(["predict", "predict_proba"], ([[0], [1]],)),
     **dict.fromkeys(["sample", "trace"], (20,)),
     "impute": ([[1, np.nan]],),
+    "decide": ([[1, np.nan]], "b", "zero_one"),
     "thermodynamics": ([1, 2],),
 }
 

@@ -36,6 +36,7 @@ OPTIONS = {
     "tractable": lambda a, b: {"width": 3},
     "tie_ordered": lambda a, b: {"units": a, "knots": 2},
     "regressions": lambda a, b: {"rounds": 1},
+    "codebook": lambda a, b: {"units": a},
     "stack": lambda a, b: {"upper": ONLY_HIDDEN, "on": []},
     "prune": lambda a, b: {"fraction": 0.5},
     "prune_by_effect": lambda a, b: {"n_weights": len(a)},
@@ -81,6 +82,8 @@ def test_every_pass_keeps_its_promise(name, model, seed, data):
         model = Model.from_terms(terms, units=units)
     if name in ("prune_by_effect", "tie_translations"):
         model = Model.from_terms(dict.fromkeys(itertools.combinations(model.labels, 2), 1.0))
+    if name == "codebook":
+        model = Model.from_terms(dict.fromkeys(model.labels, 0.0), unit_type="gaussian")
     if name in READ_DATA:
         roles = np.where(np.isin(model.labels, labels[:cut]), Role.VISIBLE, Role.HIDDEN)
         model = dataclasses.replace(model, units=model.units.with_columns(role=roles))
@@ -115,7 +118,8 @@ def test_every_pass_keeps_its_promise(name, model, seed, data):
         np.testing.assert_allclose(reduced(result, result.labels, combine), expected, atol=1e-8)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+# A codebook needs Gaussian units, whose states cannot be listed; test_codebook.py has that case.
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "codebook"])
 @pytest.mark.parametrize("unit_type", ["binary", "spin"])
 def test_every_pass_keeps_constraints_or_names_one(name, unit_type):
     is_learnt = name in ("tractable", "regressions")

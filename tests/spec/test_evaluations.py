@@ -5,7 +5,7 @@ from scipy import special, stats
 import pgmbm
 from pgmbm import Model, PgmbmError, Unit
 from pgmbm.infer.ais_methods import AIS
-from pgmbm.spec.measures import great_circle_km
+from pgmbm.infer.decisions import great_circle_km
 
 #: Given h, each Gaussian has deviation 1 about BIAS + h WEIGHT.
 BIAS, WEIGHT = np.array([0.5, 10.0, -20.0]), np.array([1.0, 0.5, -0.3])
@@ -52,6 +52,49 @@ def test_imputation_sees_only_the_other_columns(measure):
     rmse = np.sqrt(np.mean((found - ROWS[:, 1:]) ** 2))
     assert metrics["test_imputation_rmse"] == pytest.approx(rmse)
     assert metrics["place_km"] == pytest.approx(great_circle_km(found, ROWS[:, 1:]).mean())
+
+
+def test_a_loss_chooses_among_the_training_rows_alone(measure):
+    places = ROWS[:5, 1:]
+    rows = np.concatenate([np.tile(ROWS[:, None, :1], (1, 5, 1)), np.tile(places, (12, 1, 1))], 2)
+    weights = rows @ BIAS - (rows**2).sum(axis=2) / 2 + np.logaddexp(0, rows @ WEIGHT - 12)
+    distances = np.abs(places[:, None] - places).sum(axis=2)
+    found = places[(special.softmax(weights, axis=1) @ distances).argmin(axis=1)]
+    entry = {"units": ["y", "z"], "loss": "absolute"}
+    metrics = measure(
+        {"imputation": entry}, {"imputation": entry | {"great_circle": True, "name": "place"}}
+    )
+    assert metrics["test_imputation_loss"] == pytest.approx(np.abs(found - ROWS[:, 1:]).sum() / 12)
+    assert metrics["place_km"] == pytest.approx(great_circle_km(found, ROWS[:, 1:]).mean())
+    with pytest.raises(PgmbmError, match="no effect with loss"):
+        measure({"imputation": entry | {"chains": 4}})
+
+
+def test_one_hot_runs_keep_the_likelihood_of_their_bits(tmp_path):
+    bits = np.array([[*a, *b] for a in np.eye(3, 2) for b in np.eye(4, 3)], int)
+
+    def score(rows, one_hot):
+        np.save(tmp_path / "bits.npy", rows)
+        units = {
+            "a": {"type": "categorical", "states": 3},
+            "b": {"type": "categorical", "states": 4},
+        }
+        tables = [{"units": ["a", "b"], "values": np.arange(12.0).reshape(3, 4).tolist()}]
+        spec = {
+            "data": {"test": {"path": tmp_path / "bits.npy", "one_hot": one_hot}},
+            "model": {"units": units, "tables": tables},
+            "evaluate": ["log_likelihood"],
+        }
+        return pgmbm.run(spec).metrics["test_log_likelihood"]
+
+    expected = special.log_softmax(np.arange(12.0))
+    assert score(bits[[1, 6, 11]], [2, 3]) == pytest.approx(expected[[1, 6, 11]].mean())
+    assert score(bits[[0, 5], :4], 2) == pytest.approx(expected[[0, 5]].mean())
+    with pytest.raises(PgmbmError, match="covers 4 columns of 5"):
+        score(bits, 2)
+    for wrong in ([1, 1, 0], [0, 2, 0], [0, 0.5, 0], [0, np.nan, 0]):
+        with pytest.raises(PgmbmError, match=r"row 1: .* at most one 1 in columns 2 to 4"):
+            score([bits[0], [1, 0, *wrong]], [2, 3])
 
 
 def test_great_circles():

@@ -265,6 +265,8 @@ def stand_in_data(monkeypatch):
     def load(name, split, **options):
         rng, dataset = np.random.default_rng(0), DATASETS[name]
         assert split in dataset.splits
+        if name in ("adult", "dna"):  # a spec may read these as runs of one-hot bits
+            return np.eye(40, dataset.n_columns, dtype=int)
         shape = 40, dataset.n_columns if name == "music" else 12
         return (
             rng.normal(size=shape) if name in ("music", "normal") else rng.integers(2, size=shape)

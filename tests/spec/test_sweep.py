@@ -269,6 +269,40 @@ def test_variants_match_the_weights_of_another(spec, out):
         pgmbm.sweep(spec, out=out, overrides=grid, only={"machine": "random"})
 
 
+def test_each_fold_chooses_its_own_settings(spec, out):
+    data = {"train": {"path": spec.with_name("rows.csv")}, "validation": {"share": 0.3}}
+    choose = {"axes": ["speed"], "greatest": "valid_log_likelihood"}
+    settings = {
+        "data": data | {"cross_validation": {"folds": 2}},
+        "evaluate": [{"log_likelihood": {"on": on}} for on in ("valid", "test")],
+        "sweep.choose": choose,
+        "model.units.h.size": 1,
+        "seed": 0,
+    }
+    (row,) = pgmbm.sweep(spec, out=out, overrides=settings, only={"speed": "slow"}).rows
+    assert (row["status"], row["runs"]) == ("not run", 0)
+    for rule, best in (("greatest", max), ("least", min)):
+        settings["sweep.choose"] = {"axes": ["speed"], rule: "valid_log_likelihood"}
+        result = pgmbm.sweep(spec, out=out, overrides=settings)
+        winners = [
+            best(result.cells[fold::2], key=lambda cell: cell["valid_log_likelihood"])
+            for fold in (0, 1)
+        ]
+        assert [cell["chosen"] for cell in result.cells] == [c in winners for c in result.cells]
+        assert scores(result.rows) == [pytest.approx(np.mean(scores(winners)))]
+        assert f"{winners[0]['speed']} (" in result.rows[0]["speed"]
+    for change, message in [
+        ({"greatest": "test_log_likelihood"}, "flatter"),
+        ({"axes": ["sped"]}, "speed"),
+        ({"least": "epochs"}, "either least or greatest"),
+    ]:
+        with pytest.raises(PgmbmError, match=message):
+            pgmbm.sweep(spec, overrides=settings | {"sweep.choose": choose | change})
+    settings["sweep.choose"] = choose | {"greatest": "valid_likelihood"}
+    with pytest.warns(PgmbmWarning, match=r"4 of 4 cells failed.*choose.*valid_log_like"):
+        assert pgmbm.sweep(spec, out=out, overrides=settings).rows[0]["status"] == "failed"
+
+
 def test_folds_hold_out_each_row_once(spec):
     np.savetxt(spec.with_name("rows.csv"), np.arange(11)[:, None] / 7)
     folding = {"data.test": None, "data.cross_validation.folds": 3, "sweep.grid": {}, "seed": 0}

@@ -147,6 +147,8 @@ def plan(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Swee
             raise InvalidValueError(f"seeds repeats a seed: {seeds}")
         _check_size(math.prod(map(len, grid.axes.values())) * len(seeds))
         _check_figures(sweep)
+        for name in sweep.choose.axes if sweep.choose else ():
+            one_of("axis", name, sweep.grid)
     cells: list[Cell] = []
     for labels in itertools.product(*grid.axes.values()):
         point = dict(zip(grid.axes, labels, strict=True))

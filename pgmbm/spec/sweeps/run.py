@@ -18,7 +18,7 @@ from pgmbm.ir.views import Tabular
 from pgmbm.spec import outputs
 from pgmbm.spec.outputs import input_files
 from pgmbm.spec.parse import SpecSource
-from pgmbm.spec.sweeps import figures, table
+from pgmbm.spec.sweeps import choice, figures, table
 from pgmbm.spec.sweeps.cells import (
     Cell,
     Finished,
@@ -136,6 +136,8 @@ def sweep(
         rows, cell_records, markdown = _write_tables(planned, outcomes, folder)
         drawn = [] if out is None else _draw(planned, outcomes, folder)
     failed = [outcomes[i] for i in pending if outcomes[i].status == "failed"]
+    if planned.sweep.choose is not None:
+        failed += choice.unmeasured(outcomes, planned.sweep.choose)
     if failed:
         first = f"{describe(failed[0].cell.labels)}: {failed[0].reason}"
         warn(f"{len(failed)} of {sum(chosen)} cells failed; the first is {first}")
@@ -202,8 +204,13 @@ def _outcomes(
 def _write_tables(
     planned: SweepPlan, outcomes: list[Outcome], folder: Path
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]], str]:
-    rows = table.rows_of(outcomes)
-    by_row, by_cell = table.row_records(rows), list(map(table.cell_record, outcomes))
+    rows, by_cell = table.rows_of(outcomes), list(map(table.cell_record, outcomes))
+    if planned.sweep.choose is not None:
+        rows = choice.chosen_rows(outcomes, planned.sweep.choose)
+        winners = {outcome.folder for row in rows for outcome in row.done}
+        for record, outcome in zip(by_cell, outcomes, strict=True):
+            record["chosen"] = outcome.folder in winners
+    by_row = table.row_records(rows)
     markdown = table.as_markdown(rows, planned.sweep.columns)
     contents = table.as_csv(by_row), table.as_csv(by_cell), markdown.encode()
     for name, content in zip(_TABLES, contents, strict=True):
