@@ -26,6 +26,7 @@ from pgmbm.infer import ais
 from pgmbm.ir.parameters import parameters
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import lower
+from pgmbm.train.hubs import Hubs
 
 RESULTS = ROOT / "runs" / "benchmarks" / "learning.json"
 COUPLING = 0.4
@@ -91,6 +92,7 @@ def machine(load, n_hidden, seed, threads, is_sparse=False):
     log_z = logsumexp(logs)
     shares = np.exp(logs - log_z)
     return found | {
+        "share": shares[1],
         "share off by": abs(shares[1] - side(train).mean()),
         "error of that": shares.prod() * np.linalg.norm(errors),
         "test score": -program.free_energy(test).value.mean() - log_z,
@@ -100,7 +102,10 @@ def machine(load, n_hidden, seed, threads, is_sparse=False):
 
 
 def weighed(model, rows, side, which, threads):
-    """The log weight of one side and its error, by a long AIS run from that side's rows."""
+    """The log weight of one side and its error, by a long AIS run from that side's rows.
+
+    Without flips of its hubs, that would miss most of a sparse model's weight.
+    """
     units, rng, width = model.units, np.random.default_rng(which), rows.shape[1]
     rows = rows[side(rows) == which].astype(np.float32)
     (pairs, weights), matrix = model.factors(2), np.zeros((width, len(units)), np.float32)
@@ -112,7 +117,8 @@ def weighed(model, rows, side, which, threads):
     chains, vector = kernels.chains(CHAINS, rng), parameters(model).astype(np.float32)
     kernels.sweep(chains, vector, np.zeros(1), start=start)
     steps = min(MOST_STEPS, int(WORK / (CHAINS * kernels.plan.cost)))
-    logs = kernels.importance(chains, vector, 1 - np.linspace(1, 0, steps) ** 2, start)
+    betas = 1 - np.linspace(1, 0, steps) ** 2
+    logs = Hubs(model, kernels).importance(chains, vector, betas, start, rng)
     ratios = np.exp(logs - logs.max()) * (side(kernels.read(chains)[:, :width]) == which)
     base = model.offset + ais.log_normaliser(units, start, kernels.plan.free) + logs.max()
     return base + np.log(ratios.mean()), ratios.std() / ratios.mean() / CHAINS**0.5
@@ -191,7 +197,8 @@ def kept(new=None):
 def summary(results):
     rows = []
     for case in CASES:
-        runs = [run for key, run in results.items() if key.split()[0] == case]
+        if not (runs := [run for key, run in results.items() if key.split()[0] == case]):
+            continue
         cells = []
         for name, places in COLUMNS.items():
             values = sorted(run[name] for run in runs if name in run)

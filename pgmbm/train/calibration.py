@@ -25,15 +25,23 @@ _RIDGE, _BOLD_RIDGE = 0.05, 0.002
 _MOST_SPREAD = 1.5
 #: The multiples of a step that are tried against the clusters' shares.
 _LENGTHS = 2 ** (np.arange(-4, 17) / 8)
-_FEW_ROWS, _ITERATIONS = 512, 50
+_FEW_ROWS, _ITERATIONS, _LEVELLINGS = 512, 50, 4
 #: Up to this many hidden biases move one by one; more move together, cluster by cluster.
 _MOST_BIASES = 32
 
 
 def calibration(
-    learner: Learner, tracker: Tracker, population: Population, *, is_bold: bool
+    learner: Learner,
+    tracker: Tracker,
+    population: Population,
+    basin_shares: Array | None = None,
+    *,
+    is_bold: bool,
 ) -> tuple[Array, Population]:
-    """A move of the learner's values, and the population with its weights after that move."""
+    """A move of the learner's values, and the population with its weights after that move.
+
+    With `basin_shares`, the move gives the population's basins exactly those.
+    """
     kernels, arrays, parameters = tracker.kernels, learner.objective.arrays, learner.parameters()
     both = tracker.clamped(parameters), population.chains
     slots = [kernels.read(chains) for chains in both]
@@ -69,6 +77,10 @@ def calibration(
         shares = np.bincount(clusters, tracker.weights, cells.max() + 1)
         tried = (capped + length * (of_chains @ sizes) for length in lengths)
         sizes = sizes * lengths[np.argmax([_agreement(each, cells, shares) for each in tried])]
+    if basin_shares is not None:
+        basins = tracker.basins[cells]
+        log_weights = _capped(population.log_weights + of_chains @ sizes, basins)
+        sizes = sizes + _levelling(log_weights, of_chains, basins, basin_shares, penalty)
     total = np.zeros(len(learner.map.values))
     total[positions] = mixing @ sizes[: mixing.shape[1]]
     total = arrays.put(total)
@@ -106,6 +118,34 @@ def _agreement(log_weights: Array, clusters: Array, shares: Array) -> float:
     return float(shares[reached] @ logs[reached])
 
 
+def _levelling(
+    log_weights: Array, scores: Array, basins: Array, shares: Array, penalty: Array
+) -> Array:
+    """The step of least penalty that gives the basins their odds, as far as chains can tell.
+
+    It goes by each basin's sum alone, which is known far better than the clusters' within it.
+    """
+    reached = np.intersect1d(basins[log_weights > -np.inf], np.flatnonzero(shares))
+    is_in, within, at = basins == reached[:, None], _within(scores, basins), np.zeros(len(penalty))
+    scale = _scale(penalty)
+    inverse = np.linalg.pinv(penalty * np.outer(scale, scale), 1e-8, hermitian=True)
+    for _ in range(_LEVELLINGS if len(reached) > 1 else 0):
+        logs = np.where(is_in, log_weights + scores @ at, -np.inf)
+        gaps, means = np.log(shares[reached]) - logsumexp(logs, axis=1), softmax(logs, 1) @ scores
+        slopes = (means[1:] - means[0]) * scale
+        ways = inverse @ slopes.T
+        step = scale * (ways @ np.linalg.lstsq(slopes @ ways, gaps[1:] - gaps[0], 1e-6)[0])
+        if not (within @ (at + step)).std() <= _MOST_SPREAD:
+            break
+        at += step
+    return at
+
+
+def _scale(penalty: Array) -> Array:
+    """The directions differ vastly in length, and those of no length are left out."""
+    return (np.diag(penalty) > 1e-9) / np.sqrt(np.diag(penalty) + 1e-12)
+
+
 def _within(values: Array, clusters: Array) -> Array:
     """Less the mean of their cluster."""
     is_in = clusters == np.unique(clusters)[:, None]
@@ -123,9 +163,7 @@ def _newton(log_weights: Array, scores: Array, penalty: Array) -> Array:
     def loss(at: Array) -> float:
         return float(logsumexp(log_weights + scores @ at) + at @ penalty @ at / 2)
 
-    at = np.zeros(scores.shape[1])
-    # The directions differ vastly in length, and those of no length are left out.
-    scale = (np.diag(penalty) > 1e-9) / np.sqrt(np.diag(penalty) + 1e-12)
+    at, scale = np.zeros(scores.shape[1]), _scale(penalty)
     scores, penalty = scores * scale, penalty * np.outer(scale, scale)
     for _ in range(_ITERATIONS):
         weights = softmax(log_weights + scores @ at)

@@ -6,6 +6,7 @@ Each check scores a sample of the training rows, with log Z from `tracking.py`. 
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,10 @@ _FEW_CHECKS, _STEPS_PER_CHECK, _ROWS_FOR_MERGING = 4, 200, 512
 
 #: If a smaller share of the last check's chains count, it is made again with longer runs.
 _LEAST_EFFECTIVE = 1 / 3
+#: Those aim at this error in a basin's share, with at most so many times the work of training.
+_SHARE_ERROR, _MOST_WORK = 0.025, 3
+#: One sample would itself miss a share by 0.01, so the last check takes up to this many.
+_MOST_SAMPLES = 8
 
 
 class _Effort(NamedTuple):
@@ -76,7 +81,8 @@ class Checks:
         self._followers: dict[str, Array] = {}
         self._merging: tuple[Learner, Merging] | None = None
         self._final: Population | None = None
-        self._rows, self._weights = _sample(job, row_weights, effort.rows * bool(self.count))
+        self._sample = partial(_sample, job, row_weights, effort.rows * bool(self.count))
+        self._rows, self._weights = self._sample(0)
 
     def is_due(self, before: float, now: float) -> bool:
         """After an epoch that took the run from one fraction of its length to another."""
@@ -107,9 +113,11 @@ class Checks:
                 population = self._calibrated(learner, tracker, each)
             is_rough = population.ess < _LEAST_EFFECTIVE * len(population.log_weights)
             # Between basins the odds rest on annealing alone, which errs low if it is short.
-            is_split = tracker.n_basins > 1 and not population.is_exact
+            is_split = tracker.share_error > 0 and not population.is_exact
             if is_last and (is_rough or is_split) and job.options.seconds is None:
-                population = self._calibrated(learner, tracker, work)
+                needed = effort.at_end * (tracker.share_error / _SHARE_ERROR) ** 2
+                work *= min(max(1, needed), _MOST_WORK)
+                population = self._calibrated(learner, tracker, work, is_final=True)
         self._final = population if is_last else None
         value, stderr = tracker.mean_log_weight(learner.parameters())
         log_z = population.log_z
@@ -146,12 +154,18 @@ class Checks:
         self._followers = {} if at_end else tracker.state(found) | {"parameters": parameters}
         return found
 
-    def _calibrated(self, learner: Learner, tracker: Tracker, work: float) -> Population:
+    def _calibrated(
+        self, learner: Learner, tracker: Tracker, work: float, *, is_final: bool = False
+    ) -> Population:
         before = learner.parameters()
         drawn = tracker.exactly(before, work, sampled=True)
         drawn = drawn or tracker.with_stray_mode(tracker.annealed(before, work), before)
+        shares = None
+        if is_final and tracker.share_error and not drawn.is_exact:
+            n_samples = min(_MOST_SAMPLES, math.ceil(len(learner.job.rows) / len(self._rows)))
+            shares = tracker.basin_shares(before, map(self._sample, range(n_samples)))
         for is_bold in (True, False) if drawn.is_exact else (False,):
-            move, population = calibration(learner, tracker, drawn, is_bold=is_bold)
+            move, population = calibration(learner, tracker, drawn, shares, is_bold=is_bold)
             learner.shift(move)
             after = learner.parameters()
             if not drawn.is_exact or not (known := tracker.exactly(after, work, sampled=False)):
@@ -236,9 +250,9 @@ class Checks:
         self._followers = state
 
 
-def _sample(job: Job, weights: Array, count: int) -> tuple[Array, Array]:
+def _sample(job: Job, weights: Array, count: int, seed: int) -> tuple[Array, Array]:
     """Rows in random order, with any fraction replaced by a draw, and weights that add up to 1."""
-    rng, n_rows = np.random.default_rng(0), len(job.rows)
+    rng, n_rows = np.random.default_rng(seed), len(job.rows)
     count = min(count, max(64, _MOST_CELLS // job.model.units.n_slots))
     chosen = np.arange(n_rows) if n_rows <= count else np.sort(evenly_drawn(weights, count, rng))
     weights = weights if n_rows <= count else np.ones(count)

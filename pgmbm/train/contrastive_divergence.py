@@ -10,6 +10,7 @@ from pgmbm.infer.tempering import Tempering, first_betas
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.parameters import parameters
+from pgmbm.train.hubs import Hubs
 from pgmbm.train.jumps import Jumps, can_jump
 from pgmbm.train.monte_carlo import MonteCarlo
 from pgmbm.train.objective import Batch, Gradient, Job, Schedule
@@ -77,17 +78,19 @@ class PCD(CD):
 
 @dataclass(eq=False, kw_only=True)
 class JumpingPCD(PCD):
-    """The default's gradient: PCD whose chains also jump between modes, where `jumps.py` applies.
+    """The default's gradient: PCD whose chains also move as in `jumps.py` and `hubs.py`.
 
     With input units no chain can outlive its batch, and it is CD.
     """
 
     recovers: ClassVar = True
+    #: A flip of the hubs costs as much as a step, so a longer run spreads about this many.
+    FLIPS: ClassVar[int] = 4000
     k: Schedule = 1
 
     def start(self, job: Job) -> None:
         super().start(job)
-        self._jumps = None
+        self._hubs, self._jumps = Hubs(job.model, self.free), None
         if can_jump(self.free.plan):
             self._jumps = Jumps(self.free, self._n_chains, job.rng)
             self._phases = self._phases._replace(keeps_means=True)
@@ -104,6 +107,8 @@ class JumpingPCD(PCD):
 
     def gradient(self, parameters: Array, batch: Batch, k: int) -> Gradient:
         gradient = super().gradient(parameters, batch, k)
+        if self._hubs and self.job.rng.random() * self.job.n_steps < self.FLIPS:
+            self._hubs.flip(self._phases.negative, self._weights, self.job.rng)
         if self._jumps:
             self._jumps.jump(
                 self._phases.negative, self._weights, self.positive, len(batch.indices)

@@ -8,6 +8,7 @@ drawn afresh, exactly where that is quick, and else by annealing from each clust
 These chains are not those of training, whose steps push down the very states that they are in.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from pgmbm import backends
 from pgmbm.backends.interface import PACK, Kernels, kernel_weights
 from pgmbm.infer import ais, exact
 from pgmbm.infer.modes import search
-from pgmbm.infer.query import NO_UNITS, Query
+from pgmbm.infer.query import NO_UNITS, NO_VALUES, Query
 from pgmbm.infer.sampler import Sampler, hold_given, neutral_start
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.errors import BudgetError
@@ -27,10 +28,10 @@ from pgmbm.ir.parameters import with_parameters
 from pgmbm.ir.rows import count_missing
 from pgmbm.ir.units import Role
 from pgmbm.train.clusters import k_means, nearest
+from pgmbm.train.hubs import Hubs
 from pgmbm.train.monte_carlo import MonteCarlo
 from pgmbm.train.objective import Job, Objective
 
-_NO_ROW = np.empty((1, 0))
 _FOLLOWERS = 64
 #: The fewest and the most exact samples. Each costs about this many sweeps, with its use.
 _EXACT_SAMPLES, _SWEEPS_PER_SAMPLE, _MOST_CELLS = (2048, 8192), 50, 2**24
@@ -88,24 +89,28 @@ class Tracker:
             objective = MonteCarlo(clamped_sweeps=1)
             objective.start(replace(job, rows=rows, runtime=runtime, rng=self.rng))
         self.kernels, self._clamped = objective.free, objective.clamped
+        self._hubs = Hubs(job.model, self.kernels)
         self._clamped_betas, self._runtime = objective.clamped_betas, job.runtime
         self._start, self._n_clusters = neutral_start(units), n_clusters
         self._has_missing = bool(len(objective.incomplete) or count_missing(rows).any())
         self._centres: Array | None = None
         #: Each cluster's basin. Clusters share one once annealed chains are seen to mix them.
-        self._basins = np.arange(n_clusters)
-        #: How many basins this check's annealing has left the rows in; 0 if there was none.
-        self.n_basins = 0
+        self.basins = np.arange(n_clusters)
+        #: The most that a basin's share of the rows would err, if the last annealing set it.
+        self.share_error = 0.0
         self._engines: dict[str, exact.Engine | None] = {}
 
     def begin(self, rng: np.random.Generator) -> None:
         """Begin a check that owes nothing to earlier ones."""
         self.rng, self._centres = rng, None
-        self._basins, self.n_basins = np.arange(self._n_clusters), 0
+        self.basins, self.share_error = np.arange(self._n_clusters), 0.0
 
     def clamped(self, parameters: Array, count: int | None = None) -> Any:
         """A chain for each of the first rows, with its hidden units at their means."""
-        chains = self._chains_at(self._clamped, self.rows[:count])
+        return self._clamped_to(self.rows[:count], parameters)
+
+    def _clamped_to(self, rows: Array, parameters: Array) -> Any:
+        chains = self._chains_at(self._clamped, rows)
         betas = self._clamped_betas.repeat(1 if self._clamped.plan.is_closed_form else 2)
         self._clamped.sweep(chains, _finite(parameters), betas, keep_means=True)
         return chains
@@ -154,6 +159,14 @@ class Tracker:
             self._centres = k_means(points, self._n_clusters)
         return nearest(points, self._centres)
 
+    def basin_shares(self, parameters: Array, samples: Iterable[tuple[Array, Array]]) -> Array:
+        """Among further samples of rows, each with its weights."""
+        total = np.zeros(self._n_clusters)
+        for rows, weights in samples:
+            slots = self.kernels.read(self._clamped_to(rows, parameters))
+            np.add.at(total, self.basins[self.clusters(slots)], weights)
+        return total / total.sum()
+
     def exactly(self, parameters: Array, work: float, *, sampled: bool) -> Population | None:
         """None if that is more work. Unless it is to be `sampled`, it has log Z and no chains."""
         seconds = _INSTANT + work * _PACE / (3 if sampled else 1)
@@ -163,12 +176,12 @@ class Tracker:
             self._engines[backend] = self._engine(backend)
         if (engine := self._engines[backend]) is None or engine.cost.seconds > seconds:
             return None
-        log_z = exact.log_partition(engine, parameters, _NO_ROW)
+        log_z = exact.log_partition(engine, parameters, NO_VALUES)
         if not sampled:
             return Population(None, log_z, is_exact=True)
         affordable = work / (_SWEEPS_PER_SAMPLE * self.kernels.plan.cost)
         count = int(np.clip(min(affordable, _MOST_CELLS / self.units.n_slots), *_EXACT_SAMPLES))
-        states = exact.sample(engine, parameters, _NO_ROW, count, self.rng)[0]
+        states = exact.sample(engine, parameters, NO_VALUES, count, self.rng)[0]
         return Population(self._chains_in(states), log_z.repeat(len(states)), is_exact=True)
 
     def _engine(self, backend: str) -> exact.Engine | None:
@@ -190,11 +203,11 @@ class Tracker:
         """
         kernels, units, weights = self.kernels, self.units, _finite(parameters)
         slots = kernels.read(self.clamped(parameters, 16 * PACK))
-        own = self._basins[self.clusters(slots)]
+        own = self.basins[self.clusters(slots)]
         groups = [slots, *(slots[own == basin] for basin in np.unique(own))]
-        sweeps = work / (kernels.plan.cost * len(groups))
+        sweeps = work / (self._hubs.step_cost * len(groups))
         # Two packs of chains take hardly longer than one, but a run that short needs its steps.
-        each = PACK * int(np.clip(sweeps / (PACK * 2500), 1 + (sweeps > 2 * PACK * 200), 8))
+        each = PACK * int(np.clip(sweeps / (PACK * 2500), 1 + (sweeps > 2 * PACK * 200), 16))
         steps = int(np.clip(sweeps / each, _FEWEST_STEPS, _MOST_STEPS))
         # A cluster breaks up into its finer modes near beta = 1, so the steps shorten there.
         betas = 1 - np.linspace(1, 0, 2 if kernels.plan.is_closed_form else steps + 1) ** 2
@@ -207,16 +220,16 @@ class Tracker:
         slots, run = np.concatenate(ends), np.arange(len(groups)).repeat(each)
         # Every run estimates the weight of every basin, and counts as far as its chains end
         # there. A chain is left out of its own count, so that the sum has no bias.
-        cell = self._basins[self.clusters(slots)]
+        cell = self.basins[self.clusters(slots)]
         counts = np.zeros((len(groups), self._n_clusters))
         np.add.at(counts, (run, cell), 1)
         credit = (len(groups) * (counts[run, cell] - 1) + 1) / counts.sum(axis=0)[cell]
         leads = np.zeros((self._n_clusters,) * 2, bool)
         leads[np.unique(own)] = counts[1:] >= _CROSSING * each
         joined = connected_components(leads, connection="strong")[1]
-        self._basins, self.n_basins = joined[self._basins], len(np.unique(joined[own]))
-        chains = self._chains_in(units.values_from_slots(slots))
-        return Population(chains, np.concatenate(logs) + np.log(credit))
+        self.basins, log_weights = joined[self.basins], np.concatenate(logs) + np.log(credit)
+        self.share_error = _share_error(log_weights, joined[cell], joined[own])
+        return Population(self._chains_in(units.values_from_slots(slots)), log_weights)
 
     def _run(self, rates: Array, weights: Array, betas: Array, count: int) -> tuple[Array, Array]:
         """AIS from independent units with these means and variances: log weights, and slots."""
@@ -224,7 +237,8 @@ class Tracker:
         chains = kernels.chains(count, self.rng)
         kernels.sweep(chains, weights, np.zeros(1), start=start)
         base = self.model.offset + ais.log_normaliser(self.units, start, kernels.plan.free)
-        return base + kernels.importance(chains, weights, betas, start), kernels.read(chains)
+        logs = self._hubs.importance(chains, weights, betas, start, self.rng)
+        return base + logs, kernels.read(chains)
 
     def with_stray_mode(self, population: Population, parameters: Array) -> Population:
         """With chains in a mode whose mean-field bound proves that the population has missed it.
@@ -235,7 +249,7 @@ class Tracker:
             return population
         runtime = replace(self._runtime, backend=self.kernels.name, executor=None)
         query = Query(with_parameters(self.model, parameters), runtime, np.random.default_rng(0))
-        modes = search(Sampler(query, NO_UNITS, PACK, _SEARCH_SWEEPS), _NO_ROW, _SEARCH_SWEEPS)
+        modes = search(Sampler(query, NO_UNITS, PACK, _SEARCH_SWEEPS), NO_VALUES, _SEARCH_SWEEPS)
         if not len(modes) or modes.bounds[0] < population.log_z + 1:
             return population
         rates = np.column_stack([modes.means[0], np.zeros(self.units.n_slots)])
@@ -295,6 +309,17 @@ def evenly_drawn(chances: Array, count: int, rng: np.random.Generator) -> Array:
     """Systematic resampling: each index comes as often as it should, to within one. Shuffled."""
     marks = (rng.random() + rng.permutation(count)) / count * chances.sum()
     return np.searchsorted(chances.cumsum(), marks).clip(max=len(chances) - 1)
+
+
+def _share_error(log_weights: Array, of_chains: Array, of_rows: Array) -> float:
+    """The largest standard error of a share, by the delta method. Both `of_` hold basins."""
+    basins, counts = np.unique(of_rows, return_counts=True)
+    shares, variances = counts / len(of_rows), np.ones(len(basins))
+    for place, basin in enumerate(basins):
+        if len(own := log_weights[of_chains == basin]):
+            variances[place] = (softmax(own) ** 2).sum()
+    slopes = shares[:, None] * (np.eye(len(shares)) - shares)
+    return float(np.sqrt(slopes**2 @ variances).max())
 
 
 def _finite(parameters: Array) -> Array:

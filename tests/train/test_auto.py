@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import pgmbm
 from benchmarks import multimodal
@@ -11,7 +12,7 @@ from pgmbm.backends.scipy.kernels import ScipyKernels
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir.parameters import parameters
 from pgmbm.lower.plan import lower
-from pgmbm.train import auto, jumps, tracking
+from pgmbm.train import auto, calibration, jumps, tracking
 from pgmbm.train.clusters import k_means
 from pgmbm.train.objective import Job
 from pgmbm.train.options import Training
@@ -244,8 +245,19 @@ def test_clusters_that_chains_mix_are_joined_and_distinct_ones_keep_their_weight
     assert len(first.log_weights) == 7 * PACK
     assert len(second.log_weights) == 3 * PACK, "a run for each mode, and one for all the rows"
     assert second.log_z == pytest.approx(program.log_partition().value, abs=0.15)
+    assert 0.02 < tracker.share_error < 0.1, "about 0.2 times the root of 1 / 32 + 1 / 64"
     drawn = tracker.draws(second, 500)[:, model.units.hidden]
     assert drawn.mean() == pytest.approx(1 / (1 + np.exp(-1)), abs=0.08)
+
+
+def test_the_last_step_gives_basins_their_odds_along_the_direction_that_costs_least():
+    rng, basins = np.random.default_rng(0), np.repeat([0, 2, 3], 300)
+    scores = (basins[:, None] == [0, 0, 2, 9]) + rng.normal(0, [0.1, 1, 0.1, 0], (900, 4))
+    logs, shares = rng.normal(basins / 2, 1), np.array([0.4, 0.2, 0.3, 0.1])
+    step = calibration._levelling(logs, scores, basins, shares, np.diag([0.01, 1, 0.01, 0]))
+    found = np.bincount(basins, softmax(logs + scores @ step))
+    assert found == pytest.approx([0.5, 0, 0.375, 0.125], abs=1e-3), "no chain is in basin 1"
+    assert abs(step[1]) < step[0] / 20
 
 
 def test_a_check_finds_a_mode_that_is_far_from_every_row():
