@@ -143,7 +143,7 @@ def targets(result):
         Target(
             f"exact log Z, mean of {len(log_z)} UAI models", peers, mean(log_z), 4, is_headline=True
         ),
-        Target("exact log Z, the least of them", peers, min(log_z), 4),
+        Target("exact log Z, the least of them", peers, min(log_z), 3),
         Target(
             "exact marginals, mean",
             "the faster of dwave-samplers and pyAgrum",
@@ -165,7 +165,7 @@ def kernels(result):
         "for each entry of a product, 2 operations, and 4 bytes written and read again",
         seconds,
         (2 * entries, "float64"),
-        (8 * entries, "memory"),
+        (8 * entries, "cache"),
     )
     sums = RBM[0] * 2 ** RBM[1]
     yield Kernel(

@@ -20,6 +20,8 @@ _LOWEST_UNSCALED = -600
 
 
 def pgmbm_solver(model, task, threads=None):
+    """A `Program` would keep its plan. This one is made afresh each time, as a peer's is."""
+
     def solve():
         engine = exact.prepare(model, [], backend="numba", threads=threads)
         theta = parameters(model)

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 
 def _interpreted(function: Any) -> Callable[..., Any]:
-    """Python reads lists several times faster than arrays."""
-    return lambda *given: function(*(x.tolist() if isinstance(x, np.ndarray) else x for x in given))
+    """Python reads and writes memory views several times faster than arrays."""
+    return lambda *given: function(*(x.data if isinstance(x, np.ndarray) else x for x in given))
 
 
 def _compiled(function: Any) -> Any:

@@ -200,7 +200,7 @@ def _checked(model: Model, clamped: Array) -> Array:
         raise InvalidValueError(
             f"clamped units must be ascending indices below {model.n_units}, not {clamped}"
         )
-    if len(missing := np.setdiff1d(model.units.inputs, clamped)):
+    if len(model.units.inputs) and len(missing := np.setdiff1d(model.units.inputs, clamped)):
         raise InvalidValueError(
             f"the input {model.units.label(missing[0])!r} has no value; "
             f"a model with inputs needs them all, for every query"

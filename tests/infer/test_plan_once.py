@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import pgmbm
+from benchmarks.exact_solvers import pgmbm_solver
 from pgmbm.infer import exact
 from pgmbm.ir.parameters import parameters
 from pgmbm.lower.elimination import plan
@@ -61,6 +62,14 @@ def test_a_plan_serves_no_model_with_other_factors_or_hard_zeros():
         engine = exact.prepare(model, [], backend="scipy", asked=asked)
         (found,) = exact.log_partition(engine, parameters(model), np.empty((1, 0)))
         assert found == pytest.approx(compiled(model).log_partition().value)
+
+
+def test_the_benchmark_plans_afresh(planner):
+    solve, (calls, _) = pgmbm_solver(pgmbm.Model.from_terms({"a": 1.0}), "log_z"), planner
+    solve()
+    once = calls()
+    solve()
+    assert calls() == 2 * once > 0
 
 
 def test_more_rows_share_the_fold(planner):

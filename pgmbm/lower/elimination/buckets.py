@@ -1,6 +1,6 @@
 """Bucket elimination (Dechter 1999): factors as tables, and an order as steps on those tables."""
 
-import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -118,8 +118,7 @@ def _columns(tables: Tables) -> Iterator[tuple[Array, Array, Array]]:
 # An elimination order spelled out as steps on tables in one flat array.
 #
 # A step multiplies some tables and sums out at most one unit. Every table feeds one step, except
-# those over no units, whose product is Z. A step's result has its axes in elimination order,
-# which a backend may change in its own copy.
+# those over no units, whose product is Z. A step's result has its axes in elimination order.
 
 
 class Schedule(NamedTuple):
@@ -162,142 +161,167 @@ def schedule(
     order: Array, n_states: Array, scope_starts: Array, scopes: Array, machine: Machine
 ) -> Schedule:
     """Steps that sum out the units of `order` from the tables with these scopes."""
+    n, n_given = len(order), len(scope_starts) - 1
     rank = np.zeros(len(n_states), np.int64)
-    rank[order] = np.arange(len(order))
-    found = machine.compile(list_steps)(n_states[order], scope_starts, rank[scopes])
-    starts, ranks, input_starts, inputs, summed, sizes = (np.array(x, np.int64) for x in found)
-    reused = np.array(machine.compile(reuse_space)(sizes, input_starts, inputs), np.int64)
-    kept = np.append(0, np.cumsum(sizes))
-    summed = np.append(order, -1)[summed]
-    steps = (input_starts, inputs, summed)
-    return Schedule(np.array(n_states), starts, order[ranks], *steps, sizes, kept, reused)
+    rank[order] = np.arange(n)
+    # A step sums a unit out, sorts a given table, or leaves fewer tables than there were.
+    most = 2 * n + 3 * n_given + 2
+    starts, sizes, input_starts, inputs, summed, following = np.empty((6, most), np.int64)
+    starts[: n_given + 1], input_starts[0] = scope_starts, 0
+    for doublings in itertools.count():
+        ranks = np.empty(len(scopes) + (8 * most << doublings), np.int64)
+        ranks[: len(scopes)] = rank[scopes]
+        tables, steps = (n_given, starts, ranks, sizes), (input_starts, inputs, summed)
+        room = following, np.empty(most, np.int64), *np.full((2, n + 1), -1)
+        if (count := machine.compile(list_steps)(n_states[order], *tables, *steps, *room)) >= 0:
+            break
+    starts, sizes = starts[: count + 1].copy(), sizes[:count].copy()
+    input_starts = input_starts[: count - n_given + 1].copy()
+    inputs, summed = inputs[: input_starts[-1]].copy(), summed[: count - n_given]
+    owners = np.repeat(np.arange(count - n_given) * n, np.diff(starts[n_given:]))
+    made = np.sort(owners + ranks[len(scopes) : starts[-1]]) - owners
+    places = np.append(0, np.cumsum(sizes)), reused_places(sizes, input_starts, inputs, machine)
+    steps = input_starts, inputs, np.append(order, -1)[summed]
+    return Schedule(
+        np.array(n_states), starts, np.append(scopes, order[made]), *steps, sizes, *places
+    )
 
 
-def list_steps(n_states: Any, given_starts: Any, given_scopes: Any) -> tuple[list[int], ...]:
+def list_steps(
+    n_states: Any,
+    n_given: int,
+    starts: Any,
+    scopes: Any,
+    sizes: Any,
+    input_starts: Any,
+    inputs: Any,
+    summed: Any,
+    following: Any,
+    waiting: Any,
+    buckets: Any,
+    seen: Any,
+) -> int:
     """Bucket elimination (Dechter 1999) of units 0, 1, ..., in Python that can be compiled.
+
+    It fills in the arrays of a schedule, with scopes in no order, and gives the number of tables,
+    or -1 if `scopes` is too short. A bucket is a list that is linked by `following`.
 
     In a large bucket, small tables are first multiplied among themselves, so that the step over
     the whole bucket reads few.
     """
-    n = len(n_states)
-    starts, scopes, sizes = [0], [0][:0], [0][:0]
-    input_starts, inputs, summed = [0], [0][:0], [0][:0]
-    buckets = [[unit][:0] for unit in range(n)]
-    seen = [-1] * n
-
-    def ascending(keyed: list[tuple[int, int]]) -> list[int]:
-        # A heap compiles ten times faster than `sorted`.
-        heapq.heapify(keyed)
-        return [heapq.heappop(keyed)[1] for _ in range(len(keyed))]
-
-    def add_table(scope: list[int]) -> int:
-        size = 1
-        for unit in scope:
-            scopes.append(unit)
-            size *= n_states[unit]
-        starts.append(len(scopes))
-        sizes.append(size)
-        return len(sizes) - 1
-
-    for table in range(len(given_starts) - 1):
-        scope = [given_scopes[i] for i in range(given_starts[table], given_starts[table + 1])]
-        add_table(scope)
-        if scope:
-            buckets[min(scope)].append(table)
-
-    mark = 0
-    for unit in range(n):
-        waiting = buckets[unit]
+    count, filed, used, mark = n_given, 0, 0, 0
+    for unit in range(len(n_states) + 1):
+        for table in range(filed, count):
+            size, first = 1, len(n_states)
+            for i in range(starts[table], starts[table + 1]):
+                size *= n_states[scopes[i]]
+                first = scopes[i] if scopes[i] < first else first
+            sizes[table], following[table], buckets[first] = size, buckets[first], table
+        table, n_waiting, n_axes, whole = buckets[unit], 0, 0, 1
         mark += 1
-        whole = 1
-        for table in waiting:
+        while table >= 0 and unit < len(n_states):
             for i in range(starts[table], starts[table + 1]):
                 if seen[scopes[i]] != mark:
-                    seen[scopes[i]] = mark
-                    whole *= n_states[scopes[i]]
-        # A result has its axes in order, which lets a large step read it in runs.
-        for place, table in enumerate(waiting):
-            if whole >= 4096 and table < len(given_starts) - 1 and 4 < sizes[table] <= whole // 8:
-                keyed = [(scopes[i], scopes[i]) for i in range(starts[table], starts[table + 1])]
-                inputs.append(table)
-                input_starts.append(len(inputs))
-                summed.append(-1)
-                waiting[place] = add_table(ascending(keyed))
-        limit = whole if whole < 256 else min(whole // 4, 128)
-        while waiting:
-            # Gather the smallest tables for as long as their product stays within the limit.
-            if len(waiting) <= 2:
+                    seen[scopes[i]], n_axes, whole = mark, n_axes + 1, whole * n_states[scopes[i]]
+            waiting[n_waiting], n_waiting, table = table, n_waiting + 1, following[table]
+        limit, filed = whole if whole < 256 else 64 if whole < 512 else 128, count
+        while n_waiting:
+            if starts[count] + n_axes > len(scopes):
+                return -1
+            limit, lone = whole if n_waiting <= 2 else limit, -1
+            # A step of its own puts a given table's axes in order, to be read in runs.
+            for place in range(n_waiting if limit == whole >= 4096 else 0):
+                if waiting[place] < n_given and 4 < sizes[waiting[place]] <= whole // 8:
+                    lone = waiting[place]
+            is_last, mark = limit == whole and lone < 0, mark + 1
+            if is_last:
+                seen[unit] = mark
+            # Gather tables, the smallest first, while their product stays within the limit.
+            first, end, size, largest = used, starts[count], 1, limit if limit == whole else 2
+            while largest < 2 * limit:
+                left = 0
+                for place in range(n_waiting):
+                    table, grown = waiting[place], size
+                    for i in range(starts[table], starts[table + 1]):
+                        grown *= 1 if seen[scopes[i]] == mark else n_states[scopes[i]]
+                    if sizes[table] > largest or grown > limit or 0 <= lone != table:
+                        waiting[left], left = table, left + 1
+                        continue
+                    inputs[used], used, size = table, used + 1, grown
+                    for i in range(starts[table], starts[table + 1]):
+                        if seen[scopes[i]] != mark:
+                            seen[scopes[i]], scopes[end], end = mark, scopes[i], end + 1
+                n_waiting, largest = left, 2 * largest
+            if used > first + 1 or limit == whole:
+                starts[count + 1], sizes[count], filed = end, size, count
+                input_starts[count - n_given + 1] = used
+                summed[count - n_given] = unit if is_last else -1
+                waiting[n_waiting], n_waiting, count = (
+                    count,
+                    0 if is_last else n_waiting + 1,
+                    count + 1,
+                )
+            elif used > first:
+                waiting[n_waiting], n_waiting, used = inputs[first], n_waiting + 1, first
+            if limit >= whole // 4:
                 limit = whole
-            mark += 1
-            group, left, scope, size = [0][:0], [0][:0], [0][:0], 1
-            for table in ascending([(sizes[table], table) for table in waiting]):
-                grown = size
-                for i in range(starts[table], starts[table + 1]):
-                    if seen[scopes[i]] != mark:
-                        grown *= n_states[scopes[i]]
-                if grown > limit:
-                    left.append(table)
-                    continue
-                group.append(table)
-                size = grown
-                for i in range(starts[table], starts[table + 1]):
-                    if seen[scopes[i]] != mark:
-                        seen[scopes[i]] = mark
-                        scope.append(scopes[i])
-            if len(group) > 1 or not left:
-                scope = ascending([(other, other) for other in scope])
-                inputs.extend(group)
-                input_starts.append(len(inputs))
-                summed.append(-1 if left else unit)
-                result = add_table(scope if left else scope[1:])
-                if not left and len(scope) > 1:
-                    buckets[scope[1]].append(result)
-                if left:
-                    left.append(result)
-                waiting = left
-            limit = whole if limit >= whole // 4 else min(8 * limit, whole // 4)
-    return starts, scopes, input_starts, inputs, summed, sizes
+            else:
+                limit = 8 * limit if 8 * limit < whole // 4 else whole // 4
+    return count
 
 
-def reuse_space(sizes: Any, input_starts: Any, inputs: Any) -> list[int]:
-    """Give each result the place of tables already read.
+#: Tables of up to 2^this entries are small, and a line of the cache has this many.
+_SMALL_BITS, _LINE = 12, 8
+
+
+def reused_places(sizes: Array, input_starts: Array, inputs: Array, machine: Machine) -> Array:
+    """Each table's place if results take those of tables already read; and then the total length.
 
     Small tables, which are many, take a vacant place of their size rounded up to a power of two.
     Large ones lie after all those, each in the first gap that holds it, aligned to a cache line.
     """
-    large, line = 2**12, 8
     n_given = len(sizes) - len(input_starts) + 1
-    places, powers = [0] * (len(sizes) + 1), [0] * len(sizes)
-    vacant = [[power][:0] for power in range(13)]
-    alive = [0][:0]  # the large tables, by place
-    end = large_end = 0
-    for table in range(len(sizes)):
-        if table < n_given:
-            places[table] = end
-            end += sizes[table]
-            continue
-        if sizes[table] > large:
-            at = 0
-            while at < len(alive) and places[table] + sizes[table] > places[alive[at]]:
-                places[table] = places[alive[at]] + sizes[alive[at]] + -sizes[alive[at]] % line
-                at += 1
-            alive.insert(at, table)
-            large_end = max(large_end, places[table] + sizes[table])
-        else:
-            while 1 << powers[table] < sizes[table]:
-                powers[table] += 1
-            if vacant[powers[table]]:
-                places[table] = vacant[powers[table]].pop()
-            else:
-                places[table] = end
-                end += 1 << powers[table]
-        for i in range(input_starts[table - n_given], input_starts[table - n_given + 1]):
-            if inputs[i] >= n_given and sizes[inputs[i]] > large:
-                alive.remove(inputs[i])
-            elif inputs[i] >= n_given:
-                vacant[powers[inputs[i]]].append(places[inputs[i]])
-    end += -end % line if large_end else 0
-    for table in range(n_given, len(sizes)):
-        places[table] += end if sizes[table] > large else 0
-    places[-1] = end + large_end
+    kinds = np.minimum(np.frexp(sizes - 1)[1], _SMALL_BITS + 1).astype(np.int64)
+    kinds[:n_given] = -1
+    is_large, places = kinds > _SMALL_BITS, np.append(0, np.cumsum(sizes))
+    lengths = np.where(is_large, sizes + -sizes % _LINE, 1 << kinds.clip(0))
+    following = np.full(len(sizes) + _SMALL_BITS + 2, -1)
+    end = machine.compile(reuse_space)(kinds, lengths, input_starts, inputs, places, following)
+    if is_large.any():
+        places[:-1][is_large] += end + -end % _LINE
+        end = (places[:-1] + lengths)[is_large].max()
+    places[-1] = end
     return places
+
+
+def reuse_space(
+    kinds: Any, lengths: Any, input_starts: Any, inputs: Any, places: Any, following: Any
+) -> int:
+    """Place the results, the large ones from 0, and give the end of the small ones.
+
+    `following` links a list for each kind, whose head comes after the tables: of the small
+    tables whose places are vacant, or of the large ones that are in use, by place.
+    """
+    n_tables, n_given = len(kinds), len(kinds) - len(input_starts) + 1
+    end = places[n_given]
+    for table in range(n_given, n_tables):
+        before, place = n_tables + kinds[table], 0
+        if kinds[table] > _SMALL_BITS:
+            while following[before] >= 0 and place + lengths[table] > places[following[before]]:
+                before = following[before]
+                place = places[before] + lengths[before]
+            following[table], following[before] = following[before], table
+        elif following[before] >= 0:
+            place, following[before] = places[following[before]], following[following[before]]
+        else:
+            place, end = end, end + lengths[table]
+        places[table] = place
+        for i in range(input_starts[table - n_given], input_starts[table - n_given + 1]):
+            read, before = inputs[i], n_tables + kinds[inputs[i]]
+            if kinds[read] > _SMALL_BITS:
+                while following[before] != read:
+                    before = following[before]
+                following[before] = following[read]
+            elif kinds[read] >= 0:
+                following[read], following[before] = following[before], read
+    return end

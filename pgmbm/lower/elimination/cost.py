@@ -128,6 +128,12 @@ class SmallGraph(Protocol):
     ) -> tuple[Array, float, int, float, int]:
         """As `eliminate_greedily`."""
 
+    def peel(self, max_bits: float) -> tuple[tuple[Array, float, int, float, int], Array]:
+        """Eliminate for as long as some unit joins at most one new pair, which seldom does harm.
+
+        It also gives the edges among the other units, which are numbered anew in their order.
+        """
+
     def anneal(self, order: Array, moves: int, rng: np.random.Generator) -> Array:
         """An order that is likely to be cheaper."""
 

@@ -11,7 +11,7 @@ from pgmbm.ir.adjacency import adjacency_matrix
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.greedy_order import eliminate_greedily
 from pgmbm.ir.indexing import distinct
-from pgmbm.lower.elimination.cost import Machine
+from pgmbm.lower.elimination.cost import Machine, SmallGraph
 
 #: No product above 2^this entries could ever be summed, so no order is followed past one.
 HOPELESS_BITS = 56.0
@@ -22,9 +22,11 @@ _SHARE = 0.3
 _PATIENCE, _OUT_OF_REACH = 200, 1e5
 _MAX_PEELS = 8
 #: Up to this many units, a backend's `SmallGraph` takes over, and anneals the best order found.
-_MAX_SMALL_UNITS, _ATTEMPTS_BEFORE_ANNEALING = 4096, 12
-#: `_SHARE` for such a backend. It is less, as that backend's sums beat their estimates.
-_SMALL_SHARE = 0.2
+_MAX_SMALL_UNITS, _ATTEMPTS_BEFORE_DRAWING, _ATTEMPTS_BEFORE_ANNEALING = 4096, 8, 12
+#: Such a backend's sums take about this share of their estimates.
+_SMALL_STAKE = 0.4
+#: If fewer of the units can be peeled, none is: a sweep starts from a lattice's corner.
+_PEELED_SHARE = 0.25
 #: The moves of the first run of annealing, which double every second run; the most runs; and
 #: the time of a move.
 _FIRST_MOVES, _MAX_RUNS, _MOVE_SECONDS = 60_000, 16, 5e-8
@@ -74,26 +76,55 @@ def find_order(
     """
     if dense := _dense_core(edges, bits) or _dense_minor(edges, bits):
         return dense
-    first, second = np.ascontiguousarray(edges.T)
-    graph = None
     if machine.small_graph and len(bits) <= _MAX_SMALL_UNITS:
-        graph = machine.small_graph(edges, bits)
+        return _small_order(edges, bits, machine, lambda w: _SMALL_STAKE * stake(w), max_seconds)
+    first, second = np.ascontiguousarray(edges.T)
     plain = partial(machine.compile(eliminate_greedily), first, second, bits)
-    search = _Search(graph.eliminate if graph else plain, len(bits), machine.search)
+    search = _Search(plain, len(bits), machine.search)
     # No order beats one that joins no new pair, and only a chordal graph has such an order.
     if len(ranks := machine.compile(perfect_ranks)(first, second, len(bits))):
         search.attempt(_Heuristic(np.array(ranks, float)))
         if search.best.units is not None:
             return search.best
+    return _searched(search, edges, None, stake, max_seconds)
 
+
+def _small_order(
+    edges: Array, bits: Array, machine: Machine, stake: Callable[[float], float], max_seconds: float
+) -> Order:
+    """Peeling takes all of a chordal graph, and so much of many others that attempts are quick."""
+    assert machine.small_graph is not None
+    graph = machine.small_graph(edges, bits)
+    (peeled, work, width, widest, _), core_edges = graph.peel(HOPELESS_BITS)
+    if len(peeled) == len(bits):
+        return Order(peeled, work, width, widest)
+    if len(peeled) < _PEELED_SHARE * len(bits):
+        peeled, work, width, widest, core_edges = peeled[:0], 0.0, 0, 0.0, edges
+    core = np.delete(np.arange(len(bits)), peeled)
+    graph = machine.small_graph(core_edges, bits[core])
+    search = _Search(graph.eliminate, len(core), machine.search)
+    best = _searched(search, core_edges, graph, stake, max_seconds)
+    if best.units is None:
+        return best
+    units = np.append(peeled, core[best.units])
+    return Order(units, work + best.work, max(width, best.width), max(widest, best.bits))
+
+
+def _searched(
+    search: "_Search",
+    edges: Array,
+    graph: SmallGraph | None,
+    stake: Callable[[float], float],
+    max_seconds: float,
+) -> Order:
     def seconds_left() -> float:
         at_stake = stake(search.best.work)
         is_lost = search.attempts > 3 and at_stake > _OUT_OF_REACH * max_seconds
         if search.best.units is None or is_lost or search.fruitless > _PATIENCE:
             return 0.0
-        return min(max_seconds, (_SMALL_SHARE if graph else _SHARE) * at_stake) - search.spent
+        return min(max_seconds, _SHARE * at_stake) - search.spent
 
-    heuristics = _heuristics(edges, len(bits), search, stake)
+    heuristics = _heuristics(edges, search.n, search, stake, is_small=bool(graph))
     for heuristic in islice(heuristics, _ATTEMPTS_BEFORE_ANNEALING if graph else None):
         search.attempt(heuristic)
         # A sweep is always tried before giving up: on a lattice nothing else comes near it.
@@ -116,7 +147,7 @@ class _Search:
     """The best order so far, and the estimated seconds spent."""
 
     def __init__(self, eliminate: Callable[..., Any], n: int, seconds_each: float) -> None:
-        self._eliminate, self._n, self._seconds_each = eliminate, n, seconds_each
+        self._eliminate, self.n, self._seconds_each = eliminate, n, seconds_each
         self.best, self.spent = Order(None, np.inf, n, np.inf), 0.0
         self.attempts = self.fruitless = 0
 
@@ -125,7 +156,7 @@ class _Search:
         units, work, width, widest, effort = self._eliminate(*heuristic, limit)
         self.spent += effort * self._seconds_each
         self.attempts, self.fruitless = self.attempts + 1, self.fruitless + 1
-        if len(units) == self._n:
+        if len(units) == self.n:
             found = Order(np.array(units, np.int64), work, width, widest)
             if found.burden < self.best.burden:
                 self.best, self.fruitless = found, 0
@@ -171,25 +202,45 @@ def _dense_minor(edges: Array, bits: Array) -> Order | None:
 
 
 def _heuristics(
-    edges: Array, n: int, search: _Search, stake: Callable[[float], float]
+    edges: Array, n: int, search: _Search, stake: Callable[[float], float], *, is_small: bool
 ) -> Iterator[_Heuristic]:
-    """Minimum degree, a sweep, minimum fill and another sweep, then random blends without end."""
-    yield _Heuristic(np.zeros(n), size_weight=1.0)
+    """Two greedy rules, each followed by a sweep, and then random blends without end.
+
+    Minimum fill is mostly the better rule, and minimum degree the quicker on a large graph.
+    """
+    by_degree, by_fill = (
+        _Heuristic(np.zeros(n), size_weight=1.0),
+        _Heuristic(np.zeros(n), 1.0, 0.01),
+    )
+    yield by_fill if is_small else by_degree
     sweep = breadth_first_sweep(edges, n)
     yield _Heuristic(sweep)
-    yield _Heuristic(np.zeros(n), 1.0, 0.01)
+    yield by_degree if is_small else by_fill
+    blends = _blends(sweep)
+    # A small graph's blends cost far less than a drawing, and may leave too little at stake for it.
+    if is_small and _drawing_seconds(edges) >= _LONG_SHOT_SHARE * stake(search.best.work):
+        yield from islice(blends, _ATTEMPTS_BEFORE_DRAWING)
     if _is_worth_drawing(edges, n, search.best.work, stake(search.best.work)):
         yield _Heuristic(straight_sweep(edges, n))
-    rng = np.random.default_rng(0)
+    yield from blends
+
+
+def _blends(sweep: Array) -> Iterator[_Heuristic]:
+    """Minimum fill with noise, or with a drift along the sweep."""
+    rng, n = np.random.default_rng(0), len(sweep)
     while True:
         for noise in (0.5, 2.0, 5.0):
-            yield _Heuristic(noise * rng.random(n), 1.0, rng.choice([0.0, 0.01, -0.5, -1.0]))
-        drift = rng.choice([-1, 1]) * 2 ** rng.uniform(2, 8) * sweep / n
+            yield _Heuristic(noise * rng.random(n), 1.0, (0.0, 0.01, -0.5, -1.0)[rng.integers(4)])
+        drift = (-1, 1)[rng.integers(2)] * 2 ** rng.uniform(2, 8) * sweep / n
         yield _Heuristic(drift + rng.random(n), 1.0)
 
 
+def _drawing_seconds(edges: Array) -> float:
+    return _DRAWING_SECONDS + len(edges) * _DRAWING_EDGE_SECONDS
+
+
 def _is_worth_drawing(edges: Array, n: int, work: float, at_stake: float) -> bool:
-    seconds = _DRAWING_SECONDS + len(edges) * _DRAWING_EDGE_SECONDS
+    seconds = _drawing_seconds(edges)
     if seconds >= _SHARE * at_stake:
         return False
     if seconds < _LONG_SHOT_SHARE * at_stake:
@@ -204,9 +255,13 @@ _PIVOTS, _SMOOTHINGS, _DIRECTIONS = 8, 100, 48
 
 def breadth_first_sweep(edges: Array, n: int) -> Array:
     """Reverse Cuthill-McKee: toward a unit of least degree, which is usually on the rim."""
+    from scipy.sparse import csr_array
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-    order = reverse_cuthill_mckee(adjacency_matrix(edges, n), symmetric_mode=True)
+    # On a small graph, the conversions of `adjacency_matrix` would cost several attempts.
+    rows, columns = np.divmod(np.sort((edges * n + edges[:, ::-1]).ravel()), n)
+    parts = np.ones(len(rows), bool), columns, np.searchsorted(rows, np.arange(n + 1))
+    order = reverse_cuthill_mckee(csr_array(parts, (n, n)), symmetric_mode=True)
     return np.argsort(order).astype(np.float64)
 
 

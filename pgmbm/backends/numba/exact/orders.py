@@ -86,7 +86,8 @@ def anneal(edges: Array, bits: Array, order: Array, moves: int, rng: np.random.G
         quantiles = (np.arange(2**_QUANTILE_BITS) + 0.5) / 2**_QUANTILE_BITS
         allowances, seed = quantiles ** (-1 / betas[:, None]), int(rng.integers(2**63))
         _rotate_at_random(tree, int(is_settled.sum()), allowances, moves // _STAGES, seed)
-    return order[_children_first(tree, np.empty(len(order), np.int64))]
+    _children_first(tree.parent, tree.child, tree.sibling, places := np.empty_like(order))
+    return order[places]
 
 
 def _tree_of(order: Array, edges: Array, bits: Array) -> tuple[Tree, Array]:
@@ -94,7 +95,8 @@ def _tree_of(order: Array, edges: Array, bits: Array) -> tuple[Tree, Array]:
     unusual = np.packbits(np.pad(bits != 1, (0, -n % 64)), bitorder="little").view("<u8")
     sets = empty_sets(n, n), empty_sets(n + 1, n), unusual.astype(np.uint64)
     tree = Tree(*sets, np.rint(2**bits), np.empty(n), *np.full((3, n), -1))
-    return tree, _grow(tree, np.argsort(order)[edges], _SETTLED_ENTRIES, np.ones(n, bool))
+    _grow(tree, np.argsort(order)[edges], _SETTLED_ENTRIES, is_settled := np.ones(n, bool))
+    return tree, is_settled
 
 
 @kernel(inline=True)
@@ -135,8 +137,8 @@ def _disown(tree: Tree, parent: int, unit: int) -> int:
     return passed
 
 
-@kernel()
-def _grow(tree: Tree, edges: Array, small: int, is_settled: Array) -> Array:
+@kernel(allocates=False)
+def _grow(tree: Tree, edges: Array, small: int, is_settled: Array) -> None:
     """Fill in the tree of the order 0, 1, ..., and say which units' branches are settled."""
     boundary = tree.boundary
     for edge in range(len(edges)):
@@ -155,10 +157,9 @@ def _grow(tree: Tree, edges: Array, small: int, is_settled: Array) -> Array:
                 discard(boundary, parent, parent)
                 is_settled[parent] &= is_settled[unit]
                 break
-    return is_settled
 
 
-@kernel()
+@kernel(allocates=False)
 def _rotate_at_random(tree: Tree, first: int, allowances: Array, moves: int, seed: int) -> None:
     """Metropolis moves of the units from `first` on, at each stage's quantiles of allowance."""
     entries, n_states, state = tree.entries, tree.n_states, np.uint64(seed)
@@ -218,20 +219,19 @@ def _rotate(tree: Tree, unit: int, parent: int, first_word: int) -> int:
     return passed
 
 
-@kernel()
-def _children_first(tree: Tree, order: Array) -> Array:
+@kernel(allocates=False)
+def _children_first(parent: Array, child: Array, sibling: Array, order: Array) -> None:
     """Each branch in one run, so that a table is read soon after it is made. Spends the tree."""
     done = 0
     for root in range(len(order)):
-        unit = root if tree.parent[root] < 0 else -1
+        unit = root if parent[root] < 0 else -1
         while unit >= 0:
-            child = tree.child[unit]
-            if child >= 0:
-                tree.child[unit], unit = tree.sibling[child], child
+            first = child[unit]
+            if first >= 0:
+                child[unit], unit = sibling[first], first
             else:
-                order[done], unit = unit, tree.parent[unit]
+                order[done], unit = unit, parent[unit]
                 done += 1
-    return order
 
 
 @cache
@@ -252,32 +252,47 @@ class BitGraph:
     def eliminate(
         self, bias: Array, fill_weight: float, size_weight: float, max_bits: float
     ) -> tuple[Array, float, int, float, int]:
-        n, rule = len(self._bits), (float(fill_weight), float(size_weight), float(max_bits))
-        room = empty_sets(n, n), np.zeros((4, n)), np.full((3, n), -1)
-        return _eliminate(self._edges, self._bits, np.array(bias, float), *rule, *room)
+        return self._run(bias, (fill_weight, size_weight, max_bits, np.inf))[0]
+
+    def peel(self, max_bits: float) -> tuple[tuple[Array, float, int, float, int], Array]:
+        most_fill = 1.9 * self._bits.min(initial=np.inf) ** 2
+        found, links = self._run(np.zeros(len(self._bits)), (1.0, 0.01, max_bits, most_fill))
+        rest = np.delete(np.arange(len(links)), found[0])
+        words = links[rest].astype("<u8", copy=False).view(np.uint8)
+        is_joined = np.unpackbits(words, axis=1, bitorder="little")[:, rest].view(bool)
+        edges = np.column_stack(np.divmod(np.flatnonzero(is_joined), max(1, len(rest))))
+        return found, edges[edges[:, 0] < edges[:, 1]]
+
+    def _run(self, bias: Array, rule: tuple[float, ...]) -> tuple[Any, Array]:
+        n = len(self._bits)
+        links, (order, *lists) = empty_sets(n, n), np.full((3, n), -1)
+        given = self._edges, self._bits, np.array(bias, float), *map(float, rule)
+        done, *figures = _eliminate(*given, links, *np.zeros((3, n)), order, *lists)
+        return (order[:done], *figures), links
 
     def anneal(self, order: Array, moves: int, rng: np.random.Generator) -> Array:
         return anneal(self._edges, self._bits, order, moves, rng)
 
 
-@kernel()
+@kernel(allocates=False)
 def _eliminate(
     edges: Array,
     bits: Array,
-    bias: Array,
+    bases: Array,
     fill_weight: float,
     size_weight: float,
     max_bits: float,
+    max_score: float,
     links: Array,
-    numbers: Array,
-    lists: Array,
-) -> tuple[Array, float, int, float, int]:
-    """As `eliminate_greedily`. `links` loses each unit as it goes."""
+    size: Array,
+    fill: Array,
+    lowest: Array,
+    order: Array,
+    around: Array,
+    leaders: Array,
+) -> tuple[int, float, int, float, int]:
+    """As `eliminate_greedily`, with the length of the order. `links` loses each unit as it goes."""
     n, n_words = links.shape
-    size, fill, bases, lowest = numbers[0], numbers[1], numbers[2], numbers[3]
-    order, around, leaders = lists[0], lists[1], lists[2]
-    for unit in range(n):
-        bases[unit] = bias[unit]
     graph, effort = (links, bits, size, fill, leaders, fill_weight != 0), 0
     for edge in range(len(edges)):
         effort += _join(graph, edges[edge, 0], edges[edge, 1])
@@ -293,6 +308,8 @@ def _eliminate(
                         leaders[team], lowest[team] = other, score
             if lowest[team] < least:
                 unit, least = leaders[team], lowest[team]
+        if least > max_score:
+            break
         count = 0
         for place in range(n_words):
             word = links[unit, place]
@@ -308,7 +325,8 @@ def _eliminate(
             for j in range(i):
                 if not has(links, around[i], around[j]):
                     effort += _join(graph, around[i], around[j])
-        for a in around[:count]:
+        for i in range(count):
+            a = around[i]
             discard(links, a, unit)
             leaders[a // _TEAM] = -1
             size[a] -= bits[unit]
@@ -316,7 +334,7 @@ def _eliminate(
         bases[unit], leaders[unit // _TEAM], order[done] = np.inf, -1, unit
         done += 1
     # These operations are about this many to one look-up of an edge in a hash table.
-    return order[:done], work, width, widest, effort // 20
+    return done, work, width, widest, effort // 20
 
 
 @kernel(inline=True)
