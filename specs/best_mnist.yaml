@@ -24,6 +24,4 @@ train:
   weight_decay: 2e-6
   rewire: {fraction: 0.2, every: 2}
 evaluate:
-  - log_likelihood: {on: test, chains: 256, sweeps: 40000}
-  - log_likelihood: {on: test, chains: 256, sweeps: 40000, max_rows: 100, name: first_rows_ais}
-  - log_likelihood: {on: test, method: raise, chains: 4, sweeps: 60000, max_rows: 100, name: first_rows_raise}
+  - log_likelihood: {on: test, raise_rows: 100}

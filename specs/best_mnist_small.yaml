@@ -14,7 +14,7 @@ passes:
 train:
   method: pcd
   k: {start: 1, end: 13}
-  epochs: 60
+  epochs: 300
   batch_size: 128
   optimizer: adam
   center: true
@@ -22,8 +22,6 @@ train:
   learning_rate: {start: 0.04, end: 0}
   momentum: 0.3
   weight_decay: 2e-6
-  rewire: {fraction: 0.2, every: 2}
+  rewire: {fraction: 0.2, every: 3}
 evaluate:
-  - log_likelihood: {on: test, chains: 256, sweeps: 40000}
-  - log_likelihood: {on: test, chains: 256, sweeps: 40000, max_rows: 100, name: first_rows_ais}
-  - log_likelihood: {on: test, method: raise, chains: 4, sweeps: 40000, max_rows: 100, name: first_rows_raise}
+  - log_likelihood: {on: test, raise_rows: 100}

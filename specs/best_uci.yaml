@@ -1,5 +1,5 @@
-# The UCI suite by one recipe: neighbourhoods and links by mutual information, then the centred
-# gradient with Adam. Each set's settings were chosen on its validation rows.
+# The UCI suite. Each set's machine and settings were chosen on its validation rows. The usual recipe
+# is neighbourhoods and links by mutual information, then the centred gradient with Adam.
 version: 2
 seed: 0
 data:
@@ -17,21 +17,36 @@ train:
   center: true
   bias_decay: 0
 evaluate:
-  - log_likelihood: {on: valid, chains: 256, sweeps: 3000}
-  - log_likelihood: {on: test, chains: 256, sweeps: 3000, raise_rows: 100}
+  - log_likelihood: {on: valid}
+  - log_likelihood: {on: test, raise_rows: 100}
 sweep:
   grid:
     set:
       adult:
-        data: {train: &adult {dataset: adult}, valid: *adult, test: *adult}
-        model.units.h.size: 50
-        passes:
-          - neighborhoods:
-              {measure: mutual_information, n_weights: 9503, n_links: 7503}
-        train.k: 10
-        train.epochs: 120
-        train.learning_rate: {start: 0.03, end: 0}
-        train.weight_decay: 3e-5
+        data:
+          train: &adult {dataset: adult, one_hot: [5, 8, 5, 16, 5, 7, 14, 6, 5, 2, 2, 2, 5, 41]}
+          valid: *adult
+          test: *adult
+        model.units: # each has one more state than bits, for a row that sets none
+          age: {type: categorical, states: 6}
+          workclass: {type: categorical, states: 9}
+          fnlwgt: {type: categorical, states: 6}
+          education: {type: categorical, states: 17}
+          education_years: {type: categorical, states: 6}
+          marital_status: {type: categorical, states: 8}
+          occupation: {type: categorical, states: 15}
+          relationship: {type: categorical, states: 7}
+          race: {type: categorical, states: 6}
+          sex: {type: categorical, states: 3}
+          capital_gain: {type: categorical, states: 3}
+          capital_loss: {type: categorical, states: 3}
+          hours: {type: categorical, states: 6}
+          country: {type: categorical, states: 42}
+        passes: [regressions]
+        train: null
+        evaluate: &exact
+          - log_likelihood: {on: valid, method: exact}
+          - log_likelihood: {on: test, method: exact}
       connect4:
         data: {train: &connect4 {dataset: connect4}, valid: *connect4, test: *connect4}
         model.units.h.size: 100
@@ -43,29 +58,17 @@ sweep:
         train.learning_rate: {start: 0.03, end: 0}
         train.weight_decay: 1e-6
       dna:
-        data: {train: &dna {dataset: dna}, valid: *dna, test: *dna}
-        model.units.h.size: 20
-        passes:
-          - neighborhoods:
-              {measure: mutual_information, n_weights: 4000, n_links: 400}
-        train.k: 5
-        train.epochs: 143
-        train.learning_rate: {start: 0.02, end: 0}
-        train.weight_decay: 3e-4
+        data: {train: &dna {dataset: dna, one_hot: 3}, valid: *dna, test: *dna}
+        model.units: {v: {type: categorical, states: 4}}
+        passes: [regressions]
+        train: null
+        evaluate: *exact
       mushrooms:
         data: {train: &mushrooms {dataset: mushrooms}, valid: *mushrooms, test: *mushrooms}
-        model.units.h.size: 50
-        passes:
-          - neighborhoods:
-              {measure: mutual_information, n_weights: 11816, n_links: 6216}
-        train.k: 10
-        train.epochs: 200
-        train.learning_rate: {start: 0.01, end: 0}
-        train.weight_decay: 3e-5
-        train.bias_decay: 3e-5
-        evaluate:  # its chains mix slowly, so annealing takes longer
-          - log_likelihood: {on: valid, chains: 256, sweeps: 16000}
-          - log_likelihood: {on: test, chains: 256, sweeps: 16000, raise_rows: 100}
+        model.units.h: {type: categorical, role: hidden, states: 16}
+        passes: [tractable: {width: 12}]
+        train: {method: exact, optimizer: lbfgs, epochs: 300, weight_decay: 3e-5}
+        evaluate: *exact
       nips:
         data: {train: &nips {dataset: nips}, valid: *nips, test: *nips}
         model.units.h.size: 500

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pgmbm
-from benchmarks import chart, page
+from benchmarks import chart, likelihoods, page
 from benchmarks.plain import PlainMachine
 from benchmarks.section import ROOT, Kernel, Target, figure
 
@@ -82,3 +82,14 @@ def test_the_plain_script_estimates_the_exact_log_z():
     model = pgmbm.Model.from_terms(pairs | {(u,): rng.normal() for u in units}, units=units)
     value, error = PlainMachine(model).log_partition(np.full(8, 0.3), 500, 100)
     assert abs(value - pgmbm.compile(model).log_partition().value) < 5 * error < 0.1
+
+
+def test_a_record_replaces_only_its_own_row():
+    old = "| a |\n| --- |\n| `best_mnist` | old |\n| other | 1 |"
+    text = f"<!-- measured: likelihoods -->\n{old}\n<!-- end -->"
+    cell = {"n_hidden": 2, "n_weights": 1000, "test_log_likelihood": -80.06}
+    cell |= {"test_log_likelihood_exact": True, "test_log_likelihood_row_stderr": 0.1}
+    rows = likelihoods.rows_of("best_mnist", [cell])["likelihoods"]
+    first, second = likelihoods.merged(text, "likelihoods", rows).splitlines()[2:]
+    assert first.startswith("| `best_mnist` | 1,000 | -80.1 |")
+    assert second == "| other | 1 |"
