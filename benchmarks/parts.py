@@ -90,8 +90,8 @@ def traffic(data: Data, case: str, recipe: str, client: Any) -> dict[str, Any]:
     tasks: list[tuple[int, Future[bytes]]] = []
     submit = executors.submit
 
-    def noting(executor: Any, function: Any, message: bytes, worker: str) -> Future[bytes]:
-        future = submit(executor, function, message, worker)
+    def noting(executor: Any, key: str, message: bytes, worker: str) -> Future[bytes]:
+        future = submit(executor, key, message, worker)
         tasks.append((len(message), future))
         return future
 

@@ -2,9 +2,9 @@
 
 import concurrent.futures
 import logging
+import pickle
 import sys
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -62,12 +62,20 @@ def slots_by_worker(executor: Executor) -> dict[str | None, int]:
         raise failure(error) from error
 
 
-def submit(
-    executor: Executor, function: Callable[[bytes], Any], argument: bytes, worker: str | None
-) -> concurrent.futures.Future[Any]:
-    """To this worker, if one is named and for as long as it lives."""
+def keys_with_workers(executor: Executor) -> set[str]:
+    """Of the tasks that a Dask scheduler has given to a worker."""
     try:
-        future = _submit(executor, function, argument, worker)
+        return set().union(*dask_client(executor).processing().values())
+    except OSError as error:
+        raise failure(error) from error
+
+
+def submit(
+    executor: Executor, key: str, argument: bytes, worker: str | None
+) -> concurrent.futures.Future[Any]:
+    """Unpickle `argument` on this worker, if one is named and for as long as it lives."""
+    try:
+        future = _submit(executor, key, argument, worker)
     except Exception as error:
         raise failure(error) from error
     if not isinstance(future, concurrent.futures.Future):
@@ -79,18 +87,16 @@ def submit(
     return future
 
 
-def _submit(
-    executor: Any, function: Callable[[bytes], Any], argument: bytes, worker: str | None
-) -> object:
+def _submit(executor: Any, key: str, argument: bytes, worker: str | None) -> object:
     if (client := dask_client(executor)) is None:
-        return executor.submit(function, argument)
+        return executor.submit(pickle.loads, argument)
     import dask.config
 
     plain = client.get_executor() if executor is client else executor
     place = {} if worker is None else {"workers": [worker], "allow_other_workers": True}
     # Dask advises scattering large data, but cannot recover that from a worker that dies.
     with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
-        return plain.submit(function, argument, key=f"pgmbm-{uuid.uuid4().hex}", **place)
+        return plain.submit(pickle.loads, argument, key=key, **place)
 
 
 def is_fatal_task(error: BaseException | None) -> bool:

@@ -63,6 +63,13 @@ def as_they_end(
             yield from tasks.ended()
 
 
+class _Sent(NamedTuple):
+    number: int
+    call: bytes
+    worker: str | None
+    key: str
+
+
 class Tasks:
     """Those under way on an executor, with arguments that they share. Closing cancels them."""
 
@@ -70,7 +77,7 @@ class Tasks:
         self._executor, self._parcel = executor, pickle.dumps(shared, PROTOCOL)
         self._key = hashlib.sha256(self._parcel).hexdigest()
         self.is_light = len(self._parcel) <= _LIGHT_BYTES
-        self._running: dict[Future[Any], tuple[int, bytes, str | None]] = {}
+        self._running: dict[Future[Any], _Sent] = {}
         self._count_slots()
         if not self.slots:
             warn("the cluster has no workers; waiting for one to join")
@@ -93,22 +100,38 @@ class Tasks:
 
     def _submit(self, number: int, call: bytes, worker: str | None, with_parcel: bool) -> None:
         parcel = self._parcel if with_parcel else None
-        message = pickle.dumps(_Request(self._key, parcel, call, uuid.uuid4().bytes), PROTOCOL)
-        future = executors.submit(self._executor, pickle.loads, message, worker)
-        self._running[future] = number, call, worker
+        key = f"pgmbm-{uuid.uuid4().hex}"
+        message = pickle.dumps(_Request(self._key, parcel, call, key), PROTOCOL)
+        future = executors.submit(self._executor, key, message, worker)
+        self._running[future] = _Sent(number, call, worker, key)
 
     def ended(self) -> Iterator[tuple[int, Reply]]:
         """The number and reply of those that have ended, or of the first to, within a moment."""
         ended = wait(self._running, _RECOUNT_SECONDS, FIRST_COMPLETED).done
         # Replies that came in before a failure are still worth having.
         for future in sorted(ended, key=lambda f: f.cancelled() or f.exception() is not None):
-            number, call, worker = self._running.pop(future)
+            number, call, worker, _ = self._running.pop(future)
             if (reply := _reply(future)) is None:
                 self._submit(number, call, worker, True)
             else:
                 yield number, reply
         if time.monotonic() > self._counted + _RECOUNT_SECONDS:
             self._count_slots()
+            self._resend_stranded()
+
+    def _resend_stranded(self) -> None:
+        """Dask moves a lost worker's tasks to another only if one is running at that moment.
+
+        If none is, they wait for the worker that they name, whoever joins later.
+        """
+        present = {None, *self.slots}
+        orphans = {f: sent for f, sent in self._running.items() if sent.worker not in present}
+        placed = executors.keys_with_workers(self._executor) if orphans else set()
+        for future, sent in orphans.items():
+            if sent.key not in placed and not future.done():
+                del self._running[future]
+                future.cancel()
+                self._submit(sent.number, sent.call, None, self.is_light)
 
     def close(self) -> None:
         for future in self._running:
@@ -124,7 +147,7 @@ class _Request(NamedTuple):
     parcel: bytes | None
     call: bytes
     #: Dask, even behind a user's wrapper, takes equal tasks for one, and cancels them together.
-    nonce: bytes
+    nonce: str
 
     def __reduce__(self) -> tuple[Any, ...]:
         return serve, (release(), *self)

@@ -179,6 +179,16 @@ def test_training_in_parts_loses_only_one_task_with_a_worker(tmp_path, monkeypat
         assert len(visits) == 19
 
 
+@pytest.mark.slow
+def test_training_in_parts_goes_on_when_its_only_worker_is_replaced(tmp_path):
+    case, marker = CASES["pcd"] | {"parts": 2}, tmp_path / "last words"
+    with local_cluster(1) as cluster, distributed.Client(cluster, set_as_default=False) as client:
+        client.wait_for_workers(1, timeout=120)
+        client.run(die_at_task, 5, marker)
+        assert trained(**case, executor=client) == trained(**case)
+        assert marker.exists()
+
+
 def test_an_empty_cluster_is_waited_for_until_it_goes(monkeypatch):
     def closing_first(*arguments, wait=tasks.wait):
         cluster.close()
