@@ -1,10 +1,13 @@
 """Dealing rows out to parts, and getting each part's rows to the worker that trains on them."""
 
 import mmap
+import pickle
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -50,7 +53,7 @@ def shard(rows: Rows, numbers: Array) -> Shard:
     if isinstance(rows, MappedRows):
         return partial(_mapped, shard(rows.source, numbers), rows.function)
     if isinstance(rows, DaskRows):
-        return partial(_computed, rows.array[numbers])
+        return _InDask(rows.array[numbers])
     if isinstance(rows, np.ndarray) and not is_small(rows) and (file := _file_of(rows)):
         return partial(file.read, numbers, digest(rows[_some_of(numbers)]))
     return _InMemory(rows, numbers)
@@ -74,6 +77,33 @@ class _InMemory:
         if isinstance(self.rows, SparseRows):
             return partial, (sparse_rows, self.rows.matrix[self.numbers])
         return partial, (np.asarray, self.rows[self.numbers])
+
+
+@dataclass(frozen=True)
+class _InDask:
+    array: Any
+
+    def __call__(self) -> Rows:
+        return _computed(self.array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arriving, (pickle.dumps(self.array),)
+
+
+def _arriving(pickled: bytes) -> _InDask:
+    """A Dask worker's event loop imports dask.array to read the graphs of such an array.
+
+    Should a task be importing it at that moment, the loop's import can fail, and the worker then
+    closes for good. So the loop goes first.
+    """
+
+    async def load() -> None:
+        import_module("dask.array")
+
+    if (distributed := sys.modules.get("distributed")) is not None:
+        with suppress(ValueError):  # this is no Dask worker
+            distributed.utils.sync(distributed.get_worker().loop, load)
+    return _InDask(pickle.loads(pickled))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,9 @@ import os
 import platform
 import socket
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -58,6 +60,14 @@ def die_at_task(number, marker):
 
     worker.compute = doomed
     return os.getpid()
+
+
+def note_who_imports(module, path):
+    def hook(name, *_):
+        if name == module:
+            Path(path).write_text(threading.current_thread().name)
+
+    sys.meta_path.insert(0, SimpleNamespace(find_spec=hook))
 
 
 def check_replaced(client, victim):
@@ -184,9 +194,13 @@ def test_training_in_parts_goes_on_when_its_only_worker_is_replaced(tmp_path):
     case, marker = CASES["pcd"] | {"parts": 2}, tmp_path / "last words"
     with local_cluster(1) as cluster, distributed.Client(cluster, set_as_default=False) as client:
         client.wait_for_workers(1, timeout=120)
+        client.run(note_who_imports, "dask.array", importer := tmp_path / "importer")
         client.run(die_at_task, 5, marker)
-        assert trained(**case, executor=client) == trained(**case)
+        rows = pytest.importorskip("dask.array").from_array(ROWS, chunks=40)
+        assert trained(**case, rows=rows, executor=client) == trained(**case)
         assert marker.exists()
+        # A worker closes if a task's import gets in the way of its event loop's.
+        assert importer.read_text() == "MainThread"
 
 
 def test_an_empty_cluster_is_waited_for_until_it_goes(monkeypatch):
