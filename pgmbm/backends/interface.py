@@ -17,6 +17,7 @@ import numpy as np
 
 from pgmbm.backends.arrays import HOST, Arrays
 from pgmbm.ir.arguments import Array
+from pgmbm.lower.layout import Block
 from pgmbm.lower.plan import Plan
 
 #: The finite weight that stands for -inf: far above any real weight, far below overflow.
@@ -75,6 +76,16 @@ class Phases(NamedTuple):
     keeps_means: bool = True
 
 
+class Centres(NamedTuple):
+    """What centres the gradient of values that are all biases, and then weights of dense blocks."""
+
+    n_biases: int
+    #: Each block, and where the biases of its left side and of its right side are.
+    blocks: tuple[tuple[Block, slice, slice], ...]
+    #: One for each slot. They change in place.
+    means: Array
+
+
 def kernel_weights(parameters: Array, penalty: float = FORBIDDEN) -> Array:
     """Finite weights for use at beta up to about 1. Kernels add up fields in their precision.
 
@@ -98,6 +109,8 @@ class Kernels(ABC, Generic[Chains]):
     name: ClassVar[str]
     #: Whether the last `divergence` was one that `repeat` can take up.
     can_repeat = False
+    #: Whether its `momentum_step` follows the centred gradient if it is given `centres=`.
+    takes_centres: ClassVar[bool] = False
     arrays: Arrays = HOST
     #: In units of `Plan.cost`: what it does in about a tenth of a second.
     burst_work: ClassVar[float] = 1e8
@@ -274,8 +287,8 @@ class Kernels(ABC, Generic[Chains]):
         """Finite float32 weights, for training. They may be overwritten by the next call."""
         return np.maximum(values, -FORBIDDEN, dtype=np.float32)
 
-    def repeat(self, picks: Array) -> None:
-        """The last `narrowed`, `divergence` and `momentum_step` again, for each row of `picks`."""
+    def repeat(self, picks: Array, rates: Array) -> None:
+        """The last `narrowed`, `divergence` and `momentum_step` again, for each pick and rate."""
         raise NotImplementedError
 
     momentum_step = staticmethod(momentum_step)

@@ -66,11 +66,13 @@ def log_overlaps(units: Units, means: Array) -> Array:
     shape = means.shape[:-1]
     slots, chances = _probabilities(units, means.reshape(math.prod(shape), units.n_slots))
     roots, real = (x.reshape(len(x), *shape) for x in (chances**0.5, _standard_means(units, slots)))
-    firsts, found = _first_state(units)[~units.is_real], np.zeros((*shape, shape[-1]))
+    size, found = len(roots), np.zeros((*shape, shape[-1]))
+    ends = np.append(_first_state(units)[~units.is_real], size)
+    by_unit = sparse.csr_array((np.ones(size), np.arange(size), ends), (len(ends) - 1, size))
     for k in range(shape[-1]):
-        shared = np.add.reduceat(roots * roots[..., k, None], firsts)
+        shared = by_unit @ (roots * roots[..., k, None]).reshape(size, math.prod(shape))
         with np.errstate(divide="ignore"):
-            found[..., k] = np.log(shared).sum(axis=0)
+            found[..., k] = np.log(shared).sum(axis=0).reshape(shape)
         found[..., k] -= ((real - real[..., k, None]) ** 2).sum(axis=0) / 8
     return found
 

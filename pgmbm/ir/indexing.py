@@ -51,3 +51,8 @@ def ascends(keys: Array) -> bool:
 
 def rows_ascend(index: Array) -> bool:
     return all((later > earlier).all() for earlier, later in pairwise(index.T))
+
+
+def part_of(length: int, number: int, count: int) -> slice:
+    """One of `count` even parts of a sequence."""
+    return slice(int(length) * number // count, int(length) * (number + 1) // count)

@@ -31,7 +31,7 @@ class Terms(NamedTuple):
     rows: Array
     parameter: Array
 
-    def take(self, which: Array) -> Terms:
+    def take(self, which: Array | slice) -> Terms:
         return Terms(self.rows[which], self.parameter[which])
 
 

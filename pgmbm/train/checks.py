@@ -25,6 +25,8 @@ from pgmbm.train.tracking import Population, Tracker, evenly_drawn
 
 _MOST_CELLS, _MATCHED_SLOTS, _MATCHED_SAMPLES, _COMPONENTS = 2**22, 128, 256, 4
 _FEW_CHECKS, _STEPS_PER_CHECK, _ROWS_FOR_MERGING = 4, 200, 512
+#: A step of fewer rows and chains than this pays for only a part as much checking.
+_FULL_STEP = 100
 
 #: If a smaller share of the last check's chains count, it is made again with longer runs.
 _LEAST_EFFECTIVE = 1 / 3
@@ -67,9 +69,11 @@ class Checks:
     def __init__(self, job: Job, row_weights: Array) -> None:
         objective, units = job.options.objective(), job.model.units
         self._effort = effort = _RECOVERING if objective.recovers else _WATCHING
-        #: How many there are in a round. A short run has fewer, as each has a cost of its own.
-        usual = max(min(_FEW_CHECKS, job.n_steps // _STEPS_PER_CHECK), job.n_steps // effort.steps)
+        width = min(max(job.batch_size, job.options.chains or 0), _FULL_STEP)
+        steps = job.n_steps * width // _FULL_STEP
+        usual = max(min(_FEW_CHECKS, steps // _STEPS_PER_CHECK), steps // effort.steps)
         usual = int(np.clip(usual, 1, effort.checks)) * objective.is_watched
+        #: How many there are in a round. A short run has fewer, as each has a cost of its own.
         self.count = usual if job.options.checks is None else job.options.checks
         #: The share of `seconds` that is left for training, since the last check follows it.
         self.time_share = 1 / (1 + effort.at_end * bool(self.count))

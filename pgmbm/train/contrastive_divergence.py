@@ -58,8 +58,8 @@ class CD(MonteCarlo):
         sweeps = self.free.sweeps_per_burst(max(self.job.batch_size, self._n_chains))
         return min(self.MAX_REPEATS, int(sweeps / (4 * k)))
 
-    def repeat(self, batches: list[Batch]) -> None:
-        self.free.repeat(np.stack([batch.indices for batch in batches]))
+    def repeat(self, batches: list[Batch], rates: Array) -> None:
+        self.free.repeat(np.stack([batch.indices for batch in batches]), rates)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -116,7 +116,7 @@ class JumpingPCD(PCD):
         return gradient
 
     def repeats_allowed(self, k: int) -> int:
-        return 0
+        return 0 if self._hubs or self._jumps else super().repeats_allowed(k)
 
     def refresh(self, states: Array) -> None:
         units, chains = self.job.model.units, self._phases.negative

@@ -73,7 +73,7 @@ def train(
     if checkpoint is not None:
         identity = run_identity(options, rows, weights, validation and validation.rows)
         saved = checkpoint.open(identity | {"backend": runtime.backend}, model, resume=resume)
-    job, back = _prepared(job, weights)
+    job, back = prepared(job, weights)
 
     def finish(model: Model) -> Model:
         return model if back is None else preparation.rescaled(model, back)
@@ -162,7 +162,7 @@ def _collapse(loop: Loop, gain: float) -> CollapseError | None:
     )
 
 
-def _prepared(job: Job, weights: Array) -> tuple[Job, preparation.Scaling | None]:
+def prepared(job: Job, weights: Array) -> tuple[Job, preparation.Scaling | None]:
     """The job to train on, and if that is standardised, the scaling that leads back."""
     model, rows, back = job.model, job.rows, None
     if job.options.standardize:

@@ -37,7 +37,7 @@ class Step(NamedTuple):
     rate: float
     momentum: float
     k: int
-    #: How many of the steps that follow differ from it in nothing but their rows.
+    #: How many of the steps that follow differ from it in nothing but their rows and rates.
     n_alike: int
 
 
@@ -62,9 +62,7 @@ class Learner:
             centring = TableCentring if self.objective.centres_tables else Centring
             self._centring = centring(model, self.map)
         kind = OPTIMISERS[options.optimizer or "momentum"]
-        self.optimiser = kind(
-            self.map, self._centring, self.objective.momentum_step, job.batch_size
-        )
+        self.optimiser = kind(self.map, self._centring, self.objective, job.batch_size)
         self._average = self.map.values.copy() if options.average else None
         self.n_steps = self._n_averaged = 0
         # Discrete statistics are bounded, so their weights only drift. Gaussian ones feed back.
@@ -88,15 +86,15 @@ class Learner:
 
         Returns the last one and its gradient, which may be None unless the epoch can end there.
         """
-        is_due = (step.number - 1) % self.job.steps_per_epoch % _STEPS_PER_AVERAGING == 0
         gradient = self.optimiser.step(partial(self._gradient, step), step.rate, step.momentum)
         self.n_steps += 1
-        if more := list(islice(rest, step.n_alike and min(step.n_alike, self._repeats(step.k)))):
-            self.objective.repeat([each.batch for each in more])  # it overwrites `gradient` too
+        if more := list(islice(rest, step.n_alike and min(step.n_alike, self._repeats(step)))):
+            rates = np.array([each.rate for each in more], float)
+            self.objective.repeat([each.batch for each in more], rates)  # and `gradient` with it
             self.n_steps, step = self.n_steps + len(more), more[-1]
         if self.map.n_gaussians:
             self.check_divergence(step)
-        if is_due:
+        if not self._until_averaging(step):
             self.update_averages()
         return step, gradient
 
@@ -106,12 +104,22 @@ class Learner:
         )
         return Gradient(self.map.gradient(values, vector), likelihood)
 
-    def _repeats(self, k: int) -> int:
-        """Kernels can repeat only a plain momentum step, with no work in Python between two."""
+    def _until_averaging(self, step: Step) -> int:
+        """The steps after this one."""
+        return -((step.number - 1) % self.job.steps_per_epoch) % _STEPS_PER_AVERAGING
+
+    def _repeats(self, step: Step) -> int:
+        """Kernels can repeat only a step of momentum, with no work in Python between two."""
         options = self.job.options
         is_plain = options.optimizer == "momentum" and self.map.is_identity
-        needs_python = options.follows_means or options.average
-        return self.objective.repeats_allowed(k) if is_plain and not needs_python else 0
+        if not is_plain or (self._centring and not self.optimiser.centres_in_kernels):
+            return 0
+        most = self.objective.repeats_allowed(step.k)
+        return (
+            min(most, self._until_averaging(step))
+            if options.follows_means or options.average
+            else most
+        )
 
     def update_averages(self) -> None:
         """Of the hidden means and the weights. They move too slowly to be worth every step."""

@@ -232,18 +232,22 @@ class Loop:
         """This epoch's steps. Schedules may follow the clock, so they are read on demand."""
         n_alike = self._count_alike()
         before = (self._in_round - 1) * self.learner.job.steps_per_epoch
+        is_steady = self._is_steady(self._curves.learning_rate)
         for count, batch in enumerate(self._batches()):
-            if not 0 < count < n_alike:
+            if not (is_steady and 0 < count < n_alike):
                 settings = self._settings(self._done(before + count))
             yield Step(number, before + count + 1, batch, *settings, max(0, n_alike - count - 1))
 
+    def _is_steady(self, curve: Callable[[int, float], float]) -> bool:
+        """Within this epoch."""
+        return curve(self._in_round, 0) == curve(self._in_round, 1)
+
     def _count_alike(self) -> int:
-        """The leading steps of this epoch that differ in nothing but their rows."""
-        epoch, options = self._in_round, self._options
-        is_steady = all(curve(epoch, 0) == curve(epoch, 1) for curve in self._curves)
+        """The leading steps of this epoch that differ in nothing but their rows and rates."""
+        is_steady = self._is_steady(self._curves.momentum) and self._is_steady(self._curves.k)
         is_even = self._row_weights.min() == self._row_weights.max()
         n_whole = len(self._row_weights) // self.learner.job.batch_size
-        return n_whole if is_steady and is_even and options.seconds is None else 0
+        return n_whole if is_steady and is_even and self._options.seconds is None else 0
 
     def _batches(self) -> Iterator[Batch]:
         """Every row has the same pull in an epoch, so a short last batch takes a shorter step."""

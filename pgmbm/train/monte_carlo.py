@@ -13,6 +13,7 @@ from pgmbm import backends
 from pgmbm.backends import snapshots
 from pgmbm.backends.arrays import HOST
 from pgmbm.backends.interface import Picked
+from pgmbm.backends.remembering import LastResult
 from pgmbm.infer.sampler import hold_given
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.data import full_states
@@ -50,7 +51,7 @@ class MonteCarlo(Objective):
         else:
             self.clamped = self.free.for_fewer(lower(model, observed, layout))
         self.backend, self.arrays = self.free.name, self.free.arrays
-        self.momentum_step = self.free.momentum_step
+        self.momentum_step, self.takes_centres = self.free.momentum_step, self.free.takes_centres
         self._observed, self.rows_in_place = arrays.put(observed), arrays.in_place(job.rows)
         self._require_room(job.batch_size, "lower batch_size")
         self.positive = self.clamped.chains(job.batch_size, job.rng)
@@ -71,11 +72,10 @@ class MonteCarlo(Objective):
         """A step's rough cost, from which "auto" chooses the backend."""
         return 3 + self.job.options.curves().k(1, 0.5)
 
-    def negative_chains(self, count: int, *, saved: bool = True) -> Any:
+    def negative_chains(self, count: int) -> Any:
         self._require_room(count, "use fewer chains")
         chains = self.free.chains(count, self.job.rng, like=self.positive)
-        if saved:
-            self.chains_by_name["negative"] = chains
+        self.chains_by_name["negative"] = chains
         return chains
 
     def _require_room(self, count: int, remedy: str) -> None:
@@ -190,13 +190,19 @@ class OutsideSampler(MonteCarlo):
             raise InvalidValueError("an outside sampler cannot train a model with input units")
         super().start(job)
         self._sampler: Any = job.options.method
+        self._negative = LastResult[Any]()
+
+    def _unswept_chains(self, count: int) -> Any:
+        """Their random streams are never used."""
+        self._require_room(count, "use fewer chains")
+        return self.free.chains(count, np.random.default_rng(0), like=self.positive)
 
     def gradient(self, parameters: Array, batch: Batch, k: int) -> Gradient:
         weights = self.clamp(self.positive, parameters, batch.indices, keep_means=True)
         model = with_parameters(self.job.model, self.arrays.get(parameters))
         states, frequencies = self._sampler(model, self.job.rng)
         states, _ = full_states(model.units, states)
-        negative = self.negative_chains(len(states), saved=False)
+        negative = self._negative.of(self._unswept_chains, len(states))
         self.free.write(negative, np.arange(model.n_units), states, np.arange(len(states)))
         chain_weights = np.asarray(frequencies, float) * batch.weights.sum()
         return self.contrast(weights, batch, negative, chain_weights, at_means=False)

@@ -1,6 +1,6 @@
 """What a training method is: an objective with a gradient. `train.METHODS` lists them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, TypeAlias
@@ -94,7 +94,10 @@ class Objective:
     def start(self, job: Job) -> None:
         """Set up for a model and its rows. Parameters and gradients then live in `arrays`."""
         self.job, self.backend = job, job.runtime.backend
-        self.arrays, self.momentum_step = HOST, momentum_step
+        self.arrays = HOST
+        self.momentum_step: Callable[..., None] = momentum_step
+        #: As for `Kernels`.
+        self.takes_centres = False
 
     def gradient(self, parameters: Array, batch: Batch, k: int) -> Gradient:
         """Both vectors are laid out as in `ir.parameters`. `k` is its schedule's current value."""
@@ -122,8 +125,8 @@ class Objective:
         """How many steps like the last one `repeat` may be asked for."""
         return 0
 
-    def repeat(self, batches: list[Batch]) -> None:
-        """Take the whole last step again on each batch, without returning to Python."""
+    def repeat(self, batches: list[Batch], rates: Array) -> None:
+        """Take the whole last step again on each batch and rate, without returning to Python."""
         raise NotImplementedError
 
     def state(self) -> dict[str, Array]:

@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from pgmbm.ir.arguments import Array
-from pgmbm.train.objective import Gradient
+from pgmbm.train.objective import Gradient, Objective
 from pgmbm.train.parameter_map import Centring, ParameterMap
 
 #: Free parameters -> the gradient there, on the current batch.
@@ -20,14 +20,18 @@ GradientAt: TypeAlias = Callable[[Array], Gradient]
 class Optimiser:
     map: ParameterMap
     centring: Centring | None
-    #: The backend's form of `backends.interface.momentum_step`.
-    momentum_step: Callable[..., None]
+    #: It has the backend's kernels for steps of momentum.
+    stepper: Objective
     batch_size: int
     #: True once no step can gain anything.
     is_done: bool = False
 
     def __post_init__(self) -> None:
         """Set up the state."""
+
+    @property
+    def centres_in_kernels(self) -> bool:
+        return bool(self.centring and self.centring.centres and self.stepper.takes_centres)
 
     def step(self, objective: GradientAt, rate: float, momentum: float) -> Gradient:
         """Move the map's values in place. Returns the gradient from before the move."""
@@ -51,11 +55,14 @@ class Momentum(Optimiser):
         vector, decay = gradient.vector, self.map.decay
         if self._velocity is None:
             self._velocity = np.zeros_like(vector)  # it need be no more precise than that
-        if self.centring is not None:
+        move = self.stepper.momentum_step
+        if self.centring is not None and self.centres_in_kernels:
+            move = partial(move, centres=self.centring.centres)
+        elif self.centring is not None:
             vector, decay = self.map.ascent(vector), self._no_decay
             self.centring.gradient(vector)
             self.centring.step(vector)
-        self.momentum_step(self.map.values, self._velocity, vector, decay, rate, momentum)
+        move(self.map.values, self._velocity, vector, decay, rate, momentum)
         (self.centring or self.map).project(self.map.values)
         return gradient
 

@@ -7,11 +7,14 @@ is w over the sigma of each Gaussian that it joins. Objectives and kernels see o
 parameters.
 """
 
+import math
+
 import numpy as np
 from scipy.sparse import csr_array
 
 from pgmbm.backends.arrays import HOST, Arrays
 from pgmbm.backends.blas_threads import blas_threads
+from pgmbm.backends.interface import Centres
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
 from pgmbm.ir.parameters import parameters, split
@@ -247,6 +250,10 @@ def partner_means(index: Array, means: Array) -> Array:
     return np.column_stack([members[:, places != place].prod(axis=1) for place in places])
 
 
+def _range(consecutive: Array) -> slice:
+    return slice(consecutive[0], consecutive[-1] + 1)
+
+
 class Centring:
     """The centred gradient (Montavon and Mueller 2012), for products of any order.
 
@@ -275,6 +282,12 @@ class Centring:
         if 2 in model.products and not parameter_map.n_gaussians and is_used.all():
             self._blocks, is_covered = find_blocks(indices[0], len(biases))
             is_used[: 2 * len(is_covered)] = ~is_covered.repeat(2)
+        #: None unless all values are biases, or weights of dense blocks.
+        self.centres: Centres | None = None
+        in_blocks = sum(math.prod(block.shape) for block in self._blocks)
+        if in_blocks and len(biases) + in_blocks == len(parameter_map.values):
+            sides = [(b, _range(position[b.left]), _range(position[b.right])) for b in self._blocks]
+            self.centres = Centres(len(biases), tuple(sides), self._means)
         rows, columns = rows[is_used], columns[is_used]
         self._rows, self._columns, self._is_used = put(rows), put(columns), put(is_used)
         self._indices = [put(index) for index in indices]

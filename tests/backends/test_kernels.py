@@ -16,7 +16,7 @@ from pgmbm.backends.interface import (
     Update,
     kernel_weights,
 )
-from pgmbm.backends.numba import gradient
+from pgmbm.backends.numba import tally
 from pgmbm.backends.numba.kernels import NumbaKernels
 from pgmbm.ir import reference
 from pgmbm.ir.adjacency import primal_edges
@@ -221,7 +221,7 @@ STEPPED = {
     [(100, 100, False), (600, 600, False), (90, 90, True), (350, 40, True), (40, 350, True)],
 )
 def test_the_fused_training_step_equals_its_parts(name, n_rows, n_free, is_persistent, monkeypatch):
-    monkeypatch.setattr(gradient, "_LEAST_HIDDEN", 0)
+    monkeypatch.setattr(tally, "_LEAST_HIDDEN", 0)
     model = STEPPED[name]()
     layout, observed = lay_out(model, trainable=True), model.units.observed
     data = random_states(model, np.random.default_rng(0), 700)[:, observed].astype(np.float32)
@@ -244,7 +244,7 @@ def test_the_fused_training_step_equals_its_parts(name, n_rows, n_free, is_persi
     plain, fused = np.split(np.array(found), 2)
     assert np.abs(plain).max() > 0.1
     assert fused == pytest.approx(plain, abs=1e-6)
-    assert gradient.should_tally(free.plan, clamped.plan) == (name == "tallied")
+    assert tally.should_tally(free.plan, clamped.plan) == (name == "tallied")
 
 
 @on_each_backend

@@ -15,7 +15,7 @@ from numba.core import event
 
 import pgmbm
 from pgmbm.backends.numba import jit, maths
-from pgmbm.backends.numba.lanes import load, packed, store, total, totals
+from pgmbm.backends.numba.lanes import lane, load, packed, store, total, totals
 from tests.machines import torus
 
 VECTOR = packed(np.float32, 32)
@@ -117,7 +117,8 @@ def test_totals_are_the_sums_over_lanes(width):
     @numba.njit
     def summed(vectors):
         a, b, c, d = load(vectors, 0), load(vectors, 1), load(vectors, 2), load(vectors, 3)
-        return totals(a, b, c, d), total(d)
+        found = totals(a, b, c, d)
+        return (lane(found, 0), lane(found, 1), lane(found, 2), lane(found, 3)), total(d)
 
     values = np.random.default_rng(0).integers(-99, 99, (4, width)).astype(np.float32)
     sums = values.sum(axis=1).tolist()

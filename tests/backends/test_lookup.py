@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -68,12 +69,14 @@ def test_any_model_agrees_with_the_reference_backend(model, seed):
         check_contrast("numba", model, np.random.default_rng(seed))
 
 
-@pytest.mark.skipif(fields._GROUP == 3, reason="these are the tables that the other tests use")
+@pytest.mark.skipif(fields.GROUP == 3, reason="these are the tables that the other tests use")
 @pytest.mark.slow
 def test_the_smaller_tables_of_avx2_give_the_same_fields():
     features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
-    script = "from tests.backends.test_lookup import *; assert fields._GROUP == 3; check_fields()"
+    script = "from tests.backends.test_lookup import *; assert fields.GROUP == 3; check_fields()"
     subprocess.run([sys.executable, "-c", script], env=os.environ | features, check=True)
+    bits = [sys.executable, "-m", "pytest", str(Path(__file__).with_name("test_bit_sweeps.py"))]
+    subprocess.run(bits, env=os.environ | features, check=True)
 
 
 def check_fields():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pgmbm
-from pgmbm.backends.numba import fields, gradient
+from pgmbm.backends.numba import fields, tally
 from pgmbm.backends.numba.kernels import NumbaKernels
 from pgmbm.train.contrastive_divergence import CD
 from tests.machines import crowded
@@ -37,14 +37,21 @@ def test_repeats_change_nothing(name, options, monkeypatch):
     assert trained(MODELS[name], monkeypatch, 0, **options) == (*found, 0)
 
 
+@pytest.mark.parametrize("options", [{"center": True}, {"average": 0.5}])
+def test_repeats_follow_the_rate_and_stop_for_the_averages(options, monkeypatch):
+    options = options | {"learning_rate": {"start": 0.1, "end": 0}}
+    *found, n_repeats = trained(MODELS["dense"], monkeypatch, 100, **options)
+    assert n_repeats == 2 * (9 + 1)
+    assert trained(MODELS["dense"], monkeypatch, 0, **options) == (*found, 0)
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        {"learning_rate": {"start": 0.1, "end": 0}},
+        {"momentum": {"start": 0.1, "end": 0.5}},
         {"sample_weight": np.arange(1, 531)},
         {"optimizer": "adam"},
         {"center": True},
-        {"average": 0.5},
         {"weight_bound": 1},
         {"seconds": 1000},
         {"method": "mean_cd"},
@@ -59,8 +66,8 @@ def test_steps_that_differ_or_need_python_are_not_repeated(options, monkeypatch)
 def test_a_wide_hidden_layer_learns_the_same_when_it_is_tallied(options, monkeypatch):
     model, found = pgmbm.xbm(200, 2100, rng=0), []
     rows = np.random.default_rng(0).random((150, 200)) < 0.3
-    for least in (gradient._LEAST_HIDDEN, 10**6):
-        monkeypatch.setattr(gradient, "_LEAST_HIDDEN", least)
+    for least in (tally._LEAST_HIDDEN, 10**6):
+        monkeypatch.setattr(tally, "_LEAST_HIDDEN", least)
         program = pgmbm.compile(model, backend="numba")
         program.fit(rows, epochs=1, batch_size=70, rng=0, **{"method": "cd"} | options)
         found.append(program.model.factors(2)[1])

@@ -253,11 +253,14 @@ class CudaKernels(Kernels[Chains]):
         given = values, velocity, gradient, decay, len(values), *self._momentum[3:]
         self.arrays.kernel("vectors.cu", "move").over(len(values), *given)
 
-    def repeat(self, picks: Array) -> None:
+    def repeat(self, picks: Array, rates: Array) -> None:
         assert self._diverging is not None
         assert self._momentum is not None
         layers, data, k, sample_weights, gradient = self._diverging
-        layers.run(self._picked(data, picks.ravel()), k, sample_weights, gradient, self._momentum)
+        firsts = np.flatnonzero(np.diff(rates, prepend=np.nan) != 0)
+        for some, rate in zip(np.split(picks, firsts[1:]), rates[firsts].tolist(), strict=True):
+            momentum = self._momentum._replace(rate=rate)
+            layers.run(self._picked(data, some.ravel()), k, sample_weights, gradient, momentum)
 
     def _sweep_seconds(self, chains: int) -> float:
         return _COLOUR_SECONDS * len(self.plan.colours) + _COST_SECONDS * chains * self.plan.cost

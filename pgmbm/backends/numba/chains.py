@@ -5,6 +5,7 @@ share the panels of bonds.
 """
 
 from collections import defaultdict
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,8 @@ class Memory(NamedTuple):
     fields: Array
     #: (teams, rows, 2): see fields.py.
     bits_by_team: Array | None
+    #: (packs, slices): whether the bits that each slice last packed stand for their rows.
+    are_packed: Array
     team_size: int
     by_state: ByState | None
 
@@ -88,7 +91,10 @@ class Chains:
         #: By the identity of a list of feeds. Binding them at every step would cost as much again.
         self.feeding = defaultdict[int, LastResult[list[Stage]]](LastResult)
         bit_rows = layout.n_rows * (self.team_size == 2)
-        self._bits_by_team = aligned_zeros((self.n_teams, bit_rows + _LINE_OF_ROWS, 2), np.uint32)
+        self.bits_by_team = aligned_zeros((self.n_teams, bit_rows + _LINE_OF_ROWS, 2), np.uint32)
+        self.bits_by_team[:, layout.ones : layout.ones + 1] = 2**32 - 1
+        self.are_packed = np.ones((self.n_packs, 1), bool)
+        self._slices: list[Chains] = []
         shape = self.n_packs, len(layout.units) * has_bonds
         #: See `ByState`.
         self.numbers = aligned_zeros(shape, packed(np.int32, width))
@@ -98,9 +104,25 @@ class Chains:
         """For fields that are summed in this precision."""
         if dtype not in self._fields:
             self._fields[dtype] = aligned_zeros(self._fields_shape, packed(dtype, self.width))
-        bits_by_team = self._bits_by_team if CAN_LOOK_UP and self.width > 1 else None
+        has_bits = CAN_LOOK_UP and self.width > 1 and dtype == np.float32
         own = (self.values, self.streams, self.outside, self._holds, self._fields[dtype])
-        return Memory(*own, bits_by_team if dtype == np.float32 else None, self.team_size, None)
+        bits_by_team = self.bits_by_team if has_bits else None
+        return Memory(*own, bits_by_team, self.are_packed, self.team_size, None)
+
+    def slices(self, count: int) -> list["Chains"]:
+        """Views of these chains, each with its own room for fields, and a stream in `forks`."""
+        if count == 1:
+            return [self]
+        if not self._slices:
+            self.forks = aligned_zeros((count, *self.streams.shape), self.streams.dtype)
+            self.are_packed = np.ones((self.n_packs, count), bool)
+            views = [copy(self) for _ in range(count)]
+            for view, streams in zip(views, self.forks, strict=True):
+                view.streams, view._fields = streams, {}
+            self._slices = views
+        for view in self._slices:
+            view._holds = self._holds
+        return self._slices
 
     def _allocate(self, layout: Layout) -> tuple[Array, Array]:
         vector = packed(np.float32, self.width)

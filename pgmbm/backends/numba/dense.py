@@ -3,26 +3,26 @@
 A product goes to BLAS in strips that run on the kernels' own threads. With a pool of its own,
 BLAS would spin against those between one product and the next.
 
-Where one operand is mostly zeros, as many 0/1 states are, another kernel skips them. Each row of
-that operand is listed. The other is copied a panel of columns at a time, and a row of the result
-is the sum of the panel's listed rows.
+Two kinds of product do better without it: those of a few chains, and those of `state_products`.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import get_cython_function_address, intrinsic, typeof_impl
+from numba.extending import get_cython_function_address, intrinsic
 
 from pgmbm.backends.blas_threads import blas_threads
 from pgmbm.backends.dense import Feed
 from pgmbm.backends.numba.chains import Chains
 from pgmbm.backends.numba.jit import kernel
-from pgmbm.backends.numba.lanes import aligned_zeros, filled, load, packed, store
+from pgmbm.backends.numba.lanes import filled, load, packed, store, strided
 from pgmbm.backends.numba.sites import unsigned
+from pgmbm.backends.numba.state_products import attempt
 from pgmbm.backends.numba.threads import Script, Stage, threaded
 from pgmbm.ir.arguments import Array
 from pgmbm.lower.layout import Block
@@ -30,7 +30,7 @@ from pgmbm.lower.layout import Block
 # Every strip packs the right operand anew, so strips are few. Threads do not change their number.
 _STRIP_ROWS, _MAX_STRIPS = 224, 16
 _PLAIN, _TRANSPOSED = ord("N"), ord("T")
-_NEVER = np.zeros(1, bool)
+_NEVER = np.zeros(1, np.uint8)
 
 _SGEMM = get_cython_function_address("scipy.linalg.cython_blas", "sgemm")
 
@@ -110,117 +110,39 @@ def _call_sgemm(
     return types.void(sgemm, forms, sizes, addresses, leading, kept), emit
 
 
-_PANEL, _MAX_PANELS = 64, 8
-_ROWS_LISTED, _ROWS_JUDGED = 16, 12
-# A sum is bound by the L2 cache, at about a third of the speed of BLAS.
-_MOST_FILLED = 0.25
-# Fewer rows would not repay the copy, nor fewer columns the lists; a longer panel leaves the cache.
-_LEAST_ROWS, _LEAST_COLUMNS, _INNER = 32, 128, range(64, 2049)
-
-
-class Lists(NamedTuple):
-    """For each row, how many entries are not zero, their columns and their values."""
-
-    counts: Array
-    columns: Array
-    values: Array
-
-
-class _Strided(np.ndarray[Any, Any]):
-    """A view that numba types alike whatever its strides, so that a kernel is compiled once."""
-
-    __numba_array_subtype_dispatch__ = True
-    _numba_type_ = types.float32[:, :]
-
-
-typeof_impl.register(_Strided)(lambda *_: types.float32[:, :])
-
-
-def attempt(left: Array, right: Array, out: Array, adds: bool, skips: Array) -> list[Stage]:
-    """out = left @ right, if enough of `left` is zero; skips[0] is set to whether it is.
-
-    They are float32 views of any strides. Shapes that cannot gain get no stages.
-    """
-    (n_rows, n_columns), inner = out.shape, len(right)
-    if n_rows < _LEAST_ROWS or n_columns < _LEAST_COLUMNS or inner not in _INNER:
-        return []
-    strips = min(-(-n_columns // _PANEL), _MAX_PANELS)
-    lists = Lists(*map(np.empty, (n_rows, left.shape, left.shape), ("u4", "u2", "f4")))
-    panels = aligned_zeros((strips, inner + 1), packed(np.float32, _PANEL))
-    left, right, out = (matrix.view(_Strided) for matrix in (left, right, out))
-    return [
-        _judge.stage(1, left, skips),
-        _list.stage(-(-n_rows // _ROWS_LISTED), left, lists, skips),
-        _multiply.stage(strips, lists, right, out, adds, panels, panels["lanes"], skips),
-    ]
+#: Up to here BLAS would spend longer on repacking the weights than on the product.
+_FEW_CHAINS = 32
+_LANES, _TARGETS = 16, 64
 
 
 @threaded
-def _judge(_: int, matrix: Any, skips: Any) -> None:
-    """By a few rows, since the choice changes only the speed and the rounding."""
-    step, n_filled = -(-len(matrix) // _ROWS_JUDGED), 0
-    rows = range(step // 2, len(matrix), step)
-    for row in rows:
-        for column in range(unsigned(matrix.shape[1])):
-            n_filled += matrix[row, column] != 0
-    skips[0] = n_filled < _MOST_FILLED * len(rows) * matrix.shape[1]
-
-
-@threaded
-def _list(part: int, matrix: Any, lists: Any, skips: Any) -> None:
-    if not skips[0]:
-        return
-    for row in range(part * _ROWS_LISTED, min(len(matrix), (part + 1) * _ROWS_LISTED)):
-        columns, values, count = lists.columns[row], lists.values[row], unsigned(0)
-        for column, value in enumerate(matrix[row]):
-            # A zero is overwritten by the next entry, which spares a branch that cannot be guessed.
-            columns[count], values[count] = column, value
-            count += unsigned(value != 0)
-        lists.counts[row] = count
-
-
-@threaded
-def _multiply(
-    strip: int, lists: Any, right: Any, out: Any, adds: bool, panels: Any, cells: Any, skips: Any
-) -> None:
-    """`cells` is `panels` as scalars. A row of the result passes through a panel's last row."""
-    if not skips[0]:
-        return
-    panel, own, inner = panels[strip], cells[strip], unsigned(len(right))
-    for first in range(strip * _PANEL, out.shape[1], len(panels) * _PANEL):
-        source, target = right[:, first : first + _PANEL], out[:, first : first + _PANEL]
-        for row in range(inner):
-            _copy(source[row], own[row])
-        for row in range(unsigned(len(out))):
-            found = filled(panel, 0)
-            if adds:
-                _copy(target[row], own[inner])
-                found = load(panel, inner)
-            columns, values = lists.columns[row], lists.values[row]
-            for number in range(unsigned(lists.counts[row])):
-                found += load(panel, columns[number]) * values[number]
-            store(panel, inner, found)
-            _copy(own[inner], target[row])
+def _feed_few(part: int, matrix: Any, source: Any, target: Any, adds: bool) -> None:
+    """Rows of `matrix` times one vector of chains, eight at a time, whose sums overlap."""
+    last = len(matrix) - 1
+    for first in range(part * _TARGETS, min(len(matrix), (part + 1) * _TARGETS), 8):
+        one, two = _four_rows(matrix, first, last), _four_rows(matrix, first + 4, last)
+        zero = filled(source, 0)
+        sums = others = zero, zero, zero, zero
+        for column in range(unsigned(len(source))):
+            x = load(source, column)
+            sums, others = _added(sums, x, one, column), _added(others, x, two, column)
+        for number, found in enumerate(sums + others):
+            row = first + number
+            if row <= last:
+                store(target, row, found + load(target, row) if adds else found)
 
 
 @kernel(inline=True)
-def _copy(source: Any, target: Any) -> None:
-    count = min(len(source), len(target))
-    if count == _PANEL and source.strides[0] == target.strides[0] == source.itemsize:
-        _copy_whole(source, target)
-    else:
-        for column in range(unsigned(count)):
-            target[column] = source[column]
+def _four_rows(matrix: Any, first: int, last: int) -> Any:
+    """Past the end, the last is repeated."""
+    a, b = matrix[min(first, last)], matrix[min(first + 1, last)]
+    return a, b, matrix[min(first + 2, last)], matrix[min(first + 3, last)]
 
 
-@intrinsic
-def _copy_whole(_: Any, source: Any, target: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pairs = zip(signature.args, values, strict=True)
-        start, end = (context.make_array(kind)(context, builder, v).data for kind, v in pairs)
-        cgutils.raw_memcpy(builder, end, start, cgutils.intp_t(_PANEL), 4)
-
-    return types.void(source, target), emit
+@kernel(inline=True)
+def _added(sums: Any, x: Any, rows: Any, column: Any) -> Any:
+    a, b = sums[0] + x * rows[0][column], sums[1] + x * rows[1][column]
+    return a, b, sums[2] + x * rows[2][column], sums[3] + x * rows[3][column]
 
 
 _ROWS_AT_ONCE = 64
@@ -232,9 +154,16 @@ def feeding(feeds: Sequence[Feed], weights: Array, chains: Chains) -> list[Stage
     stages = [_by_rows(_clear, chains.outside.T[feed.target]) for feed in feeds if adds]
     for feed in feeds:
         source, target = chains.matrix[feed.source], chains.outside_matrix[feed.target]
-        matrix, skips = feed.matrix(weights), np.zeros(1, bool)
-        stages += attempt(source.T, matrix.T, target.T, adds, skips)
-        stages.append(product(matrix, source, target, adds=adds, unless=skips))
+        matrix, way = feed.matrix(weights), np.zeros(1, np.uint8)
+        if chains.count <= _FEW_CHAINS <= chains.width:
+            sides = chains.values.T[feed.source], chains.outside.T[feed.target]
+            sources, targets = (side.view(packed(np.float32, _LANES)).T for side in sides)
+            bind = partial(_feed_few.stage, -(-len(matrix) // _TARGETS), strided(matrix))
+            halves = range(-(-chains.count // _LANES))
+            stages.append(reduce(Stage.then, (bind(sources[n], targets[n], adds) for n in halves)))
+        else:
+            stages += attempt(source.T, matrix.T, target.T, adds, way)
+            stages.append(product(matrix, source, target, adds=adds, unless=way))
     return stages
 
 
@@ -250,9 +179,9 @@ def contrasting(
             both.append(np.empty((side.stop - side.start, first.count + second.count), np.float32))
             sets = (chains.values.T[side].view(np.float32) for chains in (first, second))
             stages.append(_by_rows(_set_side_by_side, both[-1], *sets, first.count, factors))
-        operands, skips = (both[0], both[1].T, block.matrix(gradient)), np.zeros(1, bool)
-        stages += attempt(*operands, False, skips)
-        stages.append(product(*operands, unless=skips))
+        operands, way = (both[0], both[1].T, block.matrix(gradient)), np.zeros(1, np.uint8)
+        stages += attempt(*operands, False, way)
+        stages.append(product(*operands, unless=way))
     return stages
 
 

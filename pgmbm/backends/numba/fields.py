@@ -39,12 +39,12 @@ from pgmbm.backends.numba.sites import ONE, THREE, TWO, product_at, unsigned
 
 #: Other processors have no such permutation, and multiply.
 CAN_LOOK_UP = REGISTER > 0
-_GROUP = 4 if REGISTER == 16 else 3
-_STRIDE, _ENTRIES = unsigned(2 * _GROUP), 2**_GROUP
+GROUP = 4 if REGISTER == 16 else 3
+_STRIDE, _ENTRIES = unsigned(2 * GROUP), 2**GROUP
 _SPACING = _ENTRIES // 2
 _LOWEST_BITS = sum(1 << bit for bit in range(0, 32, _SPACING))
 #: By the entries of `pairs` that are left in a row, the bits of an index that count.
-_COUNTED = ((2 ** (np.arange(2 * _GROUP + 1) // 2) - 1) * _LOWEST_BITS).astype(np.int32)
+_COUNTED = ((2 ** (np.arange(2 * GROUP + 1) // 2) - 1) * _LOWEST_BITS).astype(np.int32)
 _WORD = ir.IntType(32)
 _INDEX = ir.VectorType(_WORD, _ENTRIES)
 
@@ -80,12 +80,12 @@ def look_up(
             prefetch(y, row)
         at, end = unsigned(starts[TWO * row]), unsigned(starts[TWO * row + TWO])
         while at + _STRIDE < end:
-            found += _permute(*_group_at(at, pairs, weights, packed_bits))
+            found += permute(*_group_at(at, pairs, weights, packed_bits))
             at += _STRIDE
         # The last group runs over into the next row's pairs, which spares a loop.
         sums, index = _group_at(at, pairs, weights, packed_bits)
-        found += _permute(sums, index & _COUNTED[end - at])
-        ours, theirs = _by_pack(found)
+        found += permute(sums, index & _COUNTED[end - at])
+        ours, theirs = by_pack(found)
         store(first, number, ours)
         store(second, number, theirs)
 
@@ -93,11 +93,11 @@ def look_up(
 @kernel(inline=True)
 def _group_at(at: Any, pairs: Any, weights: Any, packed_bits: Any) -> Any:
     """Every sum of the next weights, and which of them each chain has."""
-    sums, index = _has_bit(0) * weights[pairs[at + ONE]], _as_index_bit(packed_bits, pairs[at], 0)
-    for bit in range(1, _GROUP):
+    sums, index = _has_bit(0) * weights[pairs[at + ONE]], as_index_bit(packed_bits, pairs[at], 0)
+    for bit in range(1, GROUP):
         at += TWO
         sums += _has_bit(bit) * weights[pairs[at + ONE]]
-        index |= _as_index_bit(packed_bits, pairs[at], bit)
+        index |= as_index_bit(packed_bits, pairs[at], bit)
     return sums, index
 
 
@@ -120,7 +120,7 @@ def _has_bit(_: Any, bit: Any) -> Any:
 
 
 @intrinsic
-def _as_index_bit(_: Any, packed_bits: Any, row: Any, bit: Any) -> Any:
+def as_index_bit(_: Any, packed_bits: Any, row: Any, bit: Any) -> Any:
     """An index that has each chain's state of this row at `bit`, and no other bit."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -130,7 +130,7 @@ def _as_index_bit(_: Any, packed_bits: Any, row: Any, bit: Any) -> Any:
         words = lanes_at(builder, both, [word % 2 for word in range(_ENTRIES)])
         down = _INDEX([word // 2 for word in range(_ENTRIES)])
         up = _everywhere(context, builder, values[2])
-        if _GROUP == 3:  # AVX2 cannot rotate
+        if GROUP == 3:  # AVX2 cannot rotate
             return builder.shl(builder.and_(builder.lshr(words, down), _INDEX(_LOWEST_BITS)), up)
         kind = ir.FunctionType(_INDEX, [_INDEX] * 3)
         rotate = cgutils.get_or_insert_function(builder.module, kind, "llvm.fshr.v16i32")
@@ -145,7 +145,7 @@ def _everywhere(context: Any, builder: Any, number: Any) -> Any:
 
 
 @intrinsic
-def _permute(_: Any, table: Any, index: Any) -> Any:
+def permute(_: Any, table: Any, index: Any) -> Any:
     """The entries that every word picks for its first chain, then for its second, and so on."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -157,8 +157,8 @@ def _permute(_: Any, table: Any, index: Any) -> Any:
 
 
 @intrinsic
-def _by_pack(_: Any, found: Any) -> Any:
-    """What `_permute` gives, as each pack's lanes."""
+def by_pack(_: Any, found: Any) -> Any:
+    """What `permute` gives, as each pack's lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         packs = [lanes_at(builder, values[0], range(pack, 64, 2)) for pack in range(2)]
@@ -170,6 +170,13 @@ def _by_pack(_: Any, found: Any) -> Any:
 @intrinsic
 def to_bits(_: Any, mask: Any) -> Any:
     return types.uint32(mask), lambda _, builder, __, values: builder.bitcast(values[0], _WORD)
+
+
+@intrinsic
+def from_bits(_: Any, bits: Any) -> Any:
+    mask = ir.VectorType(ir.IntType(1), 32)
+    signature = Lanes(types.boolean, 32)(types.uint32)
+    return signature, lambda _, builder, __, values: builder.bitcast(values[0], mask)
 
 
 @kernel(inline=True)
@@ -211,6 +218,8 @@ def begin(team: int, memory: Any, runs: Any) -> Any:
     packs = first, min(first + memory.team_size, len(memory.values))
     has_bits = 2 ** (packs[1] - first) - 1 if memory.team_size == 2 else 0
     for pack in range(*packs):
+        for is_packed in memory.are_packed[pack, : memory.are_packed.shape[1] * runs.trusts]:
+            has_bits &= ~((not is_packed) << pack - first)
         has_bits = repack_bits(runs.read_first, memory, pack, packs, has_bits)
         number_all(memory.by_state, memory.values[pack], pack)
     return packs, has_bits

@@ -12,10 +12,9 @@ import numba
 from filelock import FileLock
 from numba.core.compiler_lock import global_compiler_lock
 
+from pgmbm.backends.numba.inlining import FASTMATH, inlined
 from pgmbm.ir.errors import warn
 
-# These let LLVM fuse and reorder arithmetic while NaN and infinity keep their meaning.
-_FASTMATH = {"contract", "reassoc", "arcp", "nsz"}
 _LOCK_SECONDS = 60
 
 
@@ -27,11 +26,10 @@ def kernel(*, inline: bool = False, allocates: bool = True) -> Callable[[Any], A
     """
 
     def decorate(function: Any) -> Any:
-        options = {"nogil": True, "fastmath": _FASTMATH, "error_model": "numpy"}
-        options["_nrt"] = allocates and not inline
         if inline:
-            bare = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-            return numba.njit(function, forceinline=True, **bare, **options)
+            return inlined(function)
+        options = {"nogil": True, "fastmath": FASTMATH, "error_model": "numpy", "_nrt": allocates}
+        options["no_cfunc_wrapper"] = True
         function.__qualname__ += "_" + _digest()
         try:
             compiled = numba.njit(function, cache=True, **options)

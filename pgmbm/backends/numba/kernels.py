@@ -15,18 +15,21 @@ from pgmbm.backends.interface import (
     PACK,
     UNIT_BETA,
     BaseDistribution,
+    Centres,
     Kernels,
     Phases,
     Picked,
     Update,
 )
-from pgmbm.backends.numba import annealing
+from pgmbm.backends.numba import annealing, bit_sweeps
 from pgmbm.backends.numba.annealing import round_off
 from pgmbm.backends.numba.chains import Chains, pack_width, team_size
 from pgmbm.backends.numba.dense import feeding, is_staged, matmul
-from pgmbm.backends.numba.gradient import Contrast, Walk, should_tally, walk
+from pgmbm.backends.numba.gradient import Contrast, Walk, walk
+from pgmbm.backends.numba.slices import Slices
 from pgmbm.backends.numba.stages import PACKS_A_PANEL, Stages
 from pgmbm.backends.numba.stepping import Step
+from pgmbm.backends.numba.tally import should_tally
 from pgmbm.backends.numba.threads import Script, Stage
 from pgmbm.backends.numba.wiring import Wiring, wire
 from pgmbm.backends.remembering import LastResult
@@ -38,6 +41,8 @@ from pgmbm.lower.plan import Plan
 
 #: Takes stages, to run them at once or to keep them for later.
 _Run: TypeAlias = Callable[..., None]
+#: The stages of a divergence: before the writing, that a team goes straight on to, and the rest.
+_Bound: TypeAlias = tuple[list[Stage], Stage | None, list[Stage]]
 _PIECES_PER_SLOT = 4
 _NOTHING = nullcontext()
 #: About how many times quicker a product of a bond is than another.
@@ -49,6 +54,7 @@ _LARGE_TYPES = frozenset(map(np.dtype, (np.int8, np.int32, np.int64, np.float64)
 class NumbaKernels(Kernels[Chains]):
     name = "numba"
     burst_work = 4e9
+    takes_centres = True
 
     def __init__(
         self, plan: Plan, threads: int | None = None, wider: "NumbaKernels | None" = None
@@ -65,7 +71,7 @@ class NumbaKernels(Kernels[Chains]):
         self._stages: Stages = Stages(self._rest, wiring, self._bonds, threads)
 
         self._step = Step(threads, layout.n_parameters)
-        self._contrast, self._after_writing = LastResult[Contrast](), LastResult[list[Stage]]()
+        self._contrast, self._after_writing = LastResult[Contrast](), LastResult[_Bound]()
 
         self._dense = dense.Products(layout.blocks, partial(matmul, threads))
         self._feeds = dense.feeds(layout, plan.free)
@@ -139,6 +145,9 @@ class NumbaKernels(Kernels[Chains]):
         start: BaseDistribution | None = None,
     ) -> None:
         rule: dict[str, Any] = {"update": update, "ladder": ladder, "start": start}
+        is_gibbs = update == Update.DRAW and ladder is None and not keep_means
+        if is_gibbs and self._in_bits(chains, weights, betas, start):
+            return
         if len(self.plan.free):
             self._spread(weights)
         self._sweep(self._run, chains, weights, betas, keep_means, **rule)
@@ -158,7 +167,8 @@ class NumbaKernels(Kernels[Chains]):
             return super().trace(chains, weights, count, thin)
         self._spread(weights)
         records = np.empty((count, chains.n_packs, self._layout.ones), chains.values.dtype)
-        self._run(self._stages.sweeping(chains, weights, np.ones(count * thin), records=records))
+        if not self._in_bits(chains, weights, betas := np.ones(count * thin), records=records):
+            self._run(self._stages.sweeping(chains, weights, betas, records=records))
         return chains.unpack(records)
 
     def draw_from_means(self, source: Chains, target: Chains, weights: Array) -> None:
@@ -196,7 +206,9 @@ class NumbaKernels(Kernels[Chains]):
             return super().divergence(phases, weights, batch, k, sample_weights)
         data, pick = _readable(*batch)
         self.can_repeat = data is batch.data
-        contrast = self._contrast.of(Contrast, self.plan, positive, negative, False)
+        contrast = self._contrast.of(
+            Contrast, self.plan, positive, negative, False, self._slices.count
+        )
         contrast.share(*sample_weights)
         with self._blas_held():
             self._step.diverge(self._diverging, pick, phases, data, weights, contrast, k)
@@ -207,6 +219,15 @@ class NumbaKernels(Kernels[Chains]):
     ) -> Array:
         vectors = chains.per_chain(np.empty(0), np.float64, idle=0)
         log_weights = vectors.view(np.float64)[: chains.count]
+        is_two_layers = len(self.plan.colours) == 2 and len(self.plan.free) == len(
+            self._layout.units
+        )
+        if (
+            is_two_layers
+            and chains.width > 1
+            and self._in_bits(chains, weights, betas, start, log_weights=vectors)
+        ):
+            return log_weights
         self._spread(weights)
         weighing = partial(self._stages.weighing, chains, weights, start=start, out=vectors)
 
@@ -243,12 +264,12 @@ class NumbaKernels(Kernels[Chains]):
     def narrowed(self, values: Array) -> Array:
         return self._step.narrow(values)
 
-    def momentum_step(self, values: Array, *arguments: Any) -> None:
-        self._step.move(values, *arguments)
+    def momentum_step(self, *arguments: Any, centres: Centres | None = None) -> None:
+        self._step.move(arguments[:4], arguments[4], arguments[5], centres)
 
-    def repeat(self, picks: Array) -> None:
+    def repeat(self, picks: Array, rates: Array) -> None:
         with self._blas_held():
-            self._step.repeat(picks)
+            self._step.repeat(picks, rates)
 
     def _spread(self, weights: Array, units: Array | None = None) -> None:
         if stages := self._stages.spreading(weights, units):
@@ -290,41 +311,59 @@ class NumbaKernels(Kernels[Chains]):
 
     def _diverging(self, pick: Array, phases: Phases, data: Array, *settings: Any) -> list[Stage]:
         """Only the writing is bound anew for rows that are fetched batch by batch."""
-        writing = self._stages.writing(phases.positive, phases.units, data, pick, phases.draw)
-        first, *rest = self._after_writing.of(self._phases, phases, *settings)
-        return [writing, first, *rest] if self._layout.blocks else [writing.then(first), *rest]
+        writing = self._slices.writing(phases.positive, phases.units, data, pick, phases.draw)
+        forking, first, rest = self._after_writing.of(self._phases, phases, *settings)
+        return [*forking, writing.then(first), *rest] if first else [*forking, writing, *rest]
 
-    def _phases(self, phases: Phases, weights: Array, contrast: Contrast, k: int) -> list[Stage]:
+    def _phases(self, phases: Phases, weights: Array, contrast: Contrast, k: int) -> _Bound:
         clamped, positive, negative = phases.clamped, phases.positive, phases.negative
         assert isinstance(clamped, NumbaKernels)
-        if (
-            contrast.is_by_team
-            and positive.team_size == 2
-            and should_tally(self.plan, clamped.plan)
-        ):
-            stages = self._stages.tallying(phases, weights, contrast, k)
-            stages.append(contrast.summing(self._untallied))
+        slices, is_by_team = self._slices, contrast.is_by_team
+        if is_by_team and positive.team_size == 2 and should_tally(self.plan, clamped.plan):
+            stages, last = slices.tallying(phases, weights, contrast, k)
+            finishing = [last]
         else:
-            stages = []
             owner, source = (self, negative) if phases.is_persistent else (clamped, positive)
-            betas, first_drawn = phases.clamped_betas, self.plan.colours[0]
-            clamped._sweep(lambda *more: stages.extend(more), positive, weights, betas, True)
-            stages.append(owner._stages.drawing_from_means(source, negative, weights, first_drawn))
-            self._sweep(lambda *more: stages.extend(more), negative, weights, np.ones(k), True)
-            stages.append(contrast.summing(self._walk))
-        if contrast.is_by_team and not self._layout.blocks:
-            stages = [reduce(Stage.then, stages)]
-        return stages + contrast.finishing
+            stages = [
+                *clamped._sweeping_to_means(positive, weights, phases.clamped_betas),
+                owner._slices.drawing_from_means(source, negative, weights, self.plan.colours[0]),
+                *self._sweeping_to_means(negative, weights, np.ones(k)),
+                slices.summing(contrast),
+            ]
+            finishing = contrast.finishing
+        forking = slices.forking(positive) + slices.forking(negative)
+        if is_by_team and slices.count == 1 and not self._layout.blocks:
+            return forking, reduce(Stage.then, stages), finishing
+        return forking, None, stages + finishing
+
+    def _sweeping_to_means(self, chains: Chains, weights: Array, betas: Array) -> list[Stage]:
+        if not self._feeds:
+            return self._slices.sweeping(chains, weights, betas, keep_means=True)
+        stages: list[Stage] = []
+        self._sweep(lambda *more: stages.extend(more), chains, weights, betas, True)
+        return stages
+
+    def _in_bits(
+        self, chains: Chains, weights: Array, betas: Array, *more: Any, **out: Any
+    ) -> bool:
+        """Whether `bit_sweeps` could take this run, and so has."""
+        is_plain = weights.dtype == np.float32 and chains.is_held is None
+        if not is_plain or len(betas) < bit_sweeps.LEAST_SWEEPS or self._bit_sweeps is None:
+            return False
+        return self._bit_sweeps.run(chains, weights, betas, *more, **out)
+
+    @cached_property
+    def _bit_sweeps(self) -> bit_sweeps.BitSweeps | None:
+        suits = bit_sweeps.suits(self.plan)
+        return bit_sweeps.BitSweeps(self.plan, self.threads) if suits else None
+
+    @cached_property
+    def _slices(self) -> Slices:
+        return Slices(self._rest, self._stages)
 
     @cached_property
     def _walk(self) -> Walk:
-        """Along the largest colour, so that only the rows of smaller ones need stay in cache."""
-        largest = max(self.plan.colours, key=len, default=self.plan.free)
-        return walk(self._rest, self._stages.wiring, largest)
-
-    @cached_property
-    def _untallied(self) -> Walk:
-        return walk(self.plan, self._stages.wiring, self.plan.summed, only_rest=True)
+        return walk(self._rest, self._stages.wiring)[0]
 
 
 def _readable(data: Array, pick: Array) -> tuple[Array, Array]:

@@ -13,7 +13,14 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    models,
+    register_model,
+    type_callable,
+    typeof_impl,
+)
 
 from pgmbm.ir.arguments import Array
 
@@ -33,6 +40,20 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
     buffer = np.zeros(size + _ALIGNMENT, np.uint8)
     skip = -buffer.ctypes.data % _ALIGNMENT
     return buffer[skip : skip + size].view(dtype).reshape(shape)
+
+
+class _Strided(np.ndarray[Any, Any]):
+    """A view that numba types alike whatever its strides, so that a kernel is compiled once."""
+
+    __numba_array_subtype_dispatch__ = True
+    _numba_type_ = types.float32[:, :]
+
+
+typeof_impl.register(_Strided)(lambda *_: types.float32[:, :])
+
+
+def strided(matrix: Array) -> Array:
+    return matrix.view(_Strided)
 
 
 class Lanes(types.Type):  # type: ignore[misc]
@@ -172,6 +193,19 @@ def joined(builder: Any, parts: list[Any]) -> Any:
     return parts[0]
 
 
+def transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Of 8 x 8. Each round swaps one bit of a vector's number with the same bit of a lane's."""
+    order = ir.VectorType(ir.IntType(32), 8)
+    for bit in (1, 2, 4):
+        lower = [8 + lane - bit if lane & bit else lane for lane in range(8)]
+        masks = order(lower), order([lane + bit for lane in lower])
+        vectors = [
+            builder.shuffle_vector(vectors[i & ~bit], vectors[i | bit], masks[bool(i & bit)])
+            for i in range(8)
+        ]
+    return vectors
+
+
 def permuted(builder: Any, tables: list[Any], index: Any) -> Any:
     """For each lane of `index`, that entry of these registers. Of one, only its low bits count."""
 
@@ -248,6 +282,20 @@ def filled(_: Any, like: Any, scalar: Any) -> Any:
 
 
 @intrinsic
+def end_to_end(_: Any, first: Any, second: Any) -> Any:
+    result = Lanes(first.dtype, 2 * first.width)
+    return result(first, second), lambda _, builder, __, values: joined(builder, list(values))
+
+
+@intrinsic
+def lane(_: Any, value: Any, number: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.extract_element(*values)
+
+    return value.dtype(value, types.int32), emit
+
+
+@intrinsic
 def reinterpret(_: Any, value: Any) -> Any:
     """The bits of float32 lanes as int32, or the reverse."""
 
@@ -297,7 +345,7 @@ def total(_: Any, value: Any) -> Any:
 
 @intrinsic
 def totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """The `total` of each, in under half the time: they share the shuffles within a register."""
+    """The `total` of each, as four lanes. They share shuffles, and take under half the time."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def merged(left: Any, right: Any, *picks: list[int]) -> Any:
@@ -309,15 +357,13 @@ def totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
                 halves.append(builder.shuffle_vector(left, right, order))
             return builder.fadd(*halves)
 
-        vectors, places = [_folded(builder, value, 16) for value in values], [0] * 4
-        if a.width > 1:
-            twos = (merged(*vectors[n : n + 2], [0, 4, 1, 5], [2, 6, 3, 7]) for n in (0, 2))
-            vectors = [_folded(builder, merged(*twos, [0, 1, 4, 5], [2, 3, 6, 7]), 4)] * 4
-            places = list(range(4))
-        sums = map(builder.extract_element, vectors, map(ir.IntType(32), places))
-        return context.make_tuple(builder, signature.return_type, list(sums))
+        vectors = [_folded(builder, value, 16) for value in values]
+        if a.width == 1:
+            return joined(builder, vectors)
+        twos = (merged(*vectors[n : n + 2], [0, 4, 1, 5], [2, 6, 3, 7]) for n in (0, 2))
+        return _folded(builder, merged(*twos, [0, 1, 4, 5], [2, 3, 6, 7]), 4)
 
-    return types.UniTuple(a.dtype, 4)(a, b, c, d), emit
+    return Lanes(a.dtype, 4)(a, b, c, d), emit
 
 
 def _folded(builder: Any, vector: Any, width: int) -> Any:

@@ -9,6 +9,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.lanes import (
     cast,
+    end_to_end,
     filled,
     larger,
     load,
@@ -28,7 +29,7 @@ _EXP2 = _fit(np.exp2, 5, -0.5, 0.5)
 _SINE = _fit(lambda square: np.pi * np.sinc(np.sqrt(square)), 4, 0, 0.25)
 _ARTANH = (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)
 _ONE_BITS, _ROOT_HALF_BITS = np.array([1, 0.5**0.5], np.float32).view(np.int32).tolist()
-_LN2, LOG2_E = math.log(2), 1 / math.log(2)
+LN2, LOG2_E = math.log(2), 1 / math.log(2)
 #: Powers of 2 saturate here, which keeps slow subnormal numbers out of later products.
 MAX_POWER = 80
 # Adding this rounds a power to a whole number, and leaves its biased exponent in the lowest bits.
@@ -68,7 +69,7 @@ def log(x: Any) -> Any:
     mantissa = reinterpret((shifted & 0x7FFFFF) + _ROOT_HALF_BITS)
     ratio = (mantissa - 1) / (mantissa + 1)
     exponent = cast((shifted >> 23) - 127, np.float32)
-    return exponent * _LN2 + ratio * _polynomial(ratio * ratio, _ARTANH)
+    return exponent * LN2 + ratio * _polynomial(ratio * ratio, _ARTANH)
 
 
 @kernel(inline=True)
@@ -86,12 +87,34 @@ def put_down(stream: Any, state: Any) -> None:
 
 
 @kernel(inline=True)
-def next_uniform(state: Any) -> Any:
-    """Strictly between 0 and 1, from one xoshiro128+ generator (Blackman and Vigna) a lane."""
+def next_word(state: Any) -> Any:
+    """From one xoshiro128+ generator (Blackman and Vigna) a lane."""
     a, b, c, d = state
-    chance = reinterpret((a + d >> 9) | _ONE_BITS) - (1 - 2.0**-24)
-    c, d = c ^ a, d ^ b
-    return chance, (a ^ d, b ^ c, c ^ (b << 9), (d << 11) | (d >> 21))
+    word, c, d = a + d, c ^ a, d ^ b
+    return word, (a ^ d, b ^ c, c ^ (b << 9), (d << 11) | (d >> 21))
+
+
+@kernel(inline=True)
+def _as_uniform(word: Any) -> Any:
+    """Strictly between 0 and 1."""
+    return reinterpret((word >> 9) | _ONE_BITS) - (1 - 2.0**-24)
+
+
+@kernel(inline=True)
+def next_uniform(state: Any) -> Any:
+    word, state = next_word(state)
+    return _as_uniform(word), state
+
+
+@kernel(inline=True)
+def next_uniform_twins(state: Any) -> Any:
+    """Twice as many lanes as `state` has, each of which must go to another chain.
+
+    Twins take a word's halves in opposite orders. Each is as uniform as ever, so each chain is
+    exact, and two depend on each other only past their sixteenth bit.
+    """
+    word, state = next_word(state)
+    return _as_uniform(end_to_end(word, (word << 16) | (word >> 16))), state
 
 
 @kernel(inline=True)
@@ -112,4 +135,4 @@ def normal(stream: Any) -> Any:
 @kernel(inline=True)
 def rough_exponential(stream: Any) -> Any:
     """-ln(uniform) to within 0.06: a float's bits are a piecewise linear logarithm."""
-    return cast(_ONE_BITS - reinterpret(uniform(stream)), np.float32) * (_LN2 / 2**23)
+    return cast(_ONE_BITS - reinterpret(uniform(stream)), np.float32) * (LN2 / 2**23)

@@ -8,7 +8,16 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from pgmbm.backends.numba.jit import kernel
-from pgmbm.backends.numba.lanes import Lanes, convert, emit_prefetch, filled, load, store, where
+from pgmbm.backends.numba.lanes import (
+    Lanes,
+    convert,
+    emit_prefetch,
+    filled,
+    load,
+    store,
+    transposed,
+    where,
+)
 from pgmbm.backends.numba.maths import next_uniform, put_down, take_up
 from pgmbm.backends.numba.sites import (
     BINARY,
@@ -29,21 +38,21 @@ _SIDE = 8
 
 
 @kernel(inline=True)
-def transpose(data: Any, pick: Any, sites: Any, cells: Any) -> None:
-    """cells[each site's first row, lane] = data[pick[lane], that site's column].
+def transpose(data: Any, pick: Any, sites: Any, columns: Any, cells: Any) -> None:
+    """cells[each site's first row, lane] = data[pick[lane], that site's column], for some columns.
 
     `pick` may go on past the last lane, with the rows that will be wanted next.
     """
-    count, n_lanes = len(sites) // 3, min(len(pick), cells.shape[1])
-    if count < _SIDE or cells.shape[1] < _SIDE:
-        for column in range(count):
+    (first, stop), n_lanes = columns, min(len(pick), cells.shape[1])
+    if stop - first < _SIDE or cells.shape[1] < _SIDE:
+        for column in range(first, stop):
             for lane in range(n_lanes):
                 cells[site_at(sites, column)[1], lane] = data[pick[lane], column]
         return
     for lane in range(0, n_lanes, _SIDE):
         rows, later = _eight_of(pick, lane), _eight_of(pick, lane + _SIDE)
-        for column in range(0, count, _SIDE):
-            _square(data, sites, cells, rows, later, lane, min(column, count - _SIDE))
+        for column in range(first, stop, _SIDE):
+            _square(data, sites, cells, rows, later, lane, min(column, stop - _SIDE))
 
 
 @intrinsic
@@ -88,25 +97,12 @@ def _square(
         for row in cgutils.unpack_tuple(builder, rows):
             cells = builder.load(as_vector(pointer(0, row, column)), align=1)
             vectors.append(convert(context, builder, cells, Lanes(data.dtype, _SIDE), floats))
-        for offset, vector in enumerate(_transposed(builder, vectors)):
+        for offset, vector in enumerate(transposed(builder, vectors)):
             record = builder.mul(builder.add(column, number(offset)), number(3))
             row = builder.zext(builder.load(pointer(1, builder.add(record, number(1)))), number)
             builder.store(vector, as_vector(pointer(2, row, lane)), align=4)
 
     return types.void(data, sites, cells, rows, later, types.intp, types.intp), emit
-
-
-def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
-    """Each round swaps one bit of a vector's number with the same bit of a lane's."""
-    order = ir.VectorType(ir.IntType(32), _SIDE)
-    for bit in (1, 2, 4):
-        lower = [_SIDE + lane - bit if lane & bit else lane for lane in range(_SIDE)]
-        masks = order(lower), order([lane + bit for lane in lower])
-        vectors = [
-            builder.shuffle_vector(vectors[i & ~bit], vectors[i | bit], masks[bool(i & bit)])
-            for i in range(_SIDE)
-        ]
-    return vectors
 
 
 @threaded
@@ -147,13 +143,15 @@ def _draw_bits(sites: Any, means: Any, x: Any, stream: Any) -> int:
 
 @threaded
 def write(
-    pack: int, values: Any, cells: Any, streams: Any, sites: Any, data: Any, pick: Any, draw: bool
+    pack: int, chains: Any, all_sites: Any, columns: Any, data: Any, pick: Any, draw: bool
 ) -> None:
-    """Set sites from rows `pick` of `data`. `cells` is `values` as (pack, row, lane) scalars."""
+    """Set the sites of this range of columns from rows `pick` of `data`."""
+    values, cells, streams = chains
     x, stream, width = values[pack], streams[pack], cells.shape[2]
     if pack * width >= len(pick):
         return
-    transpose(data, pick[pack * width :], sites, cells[pack])
+    transpose(data, pick[pack * width :], all_sites, columns, cells[pack])
+    sites = all_sites[3 * columns[0] : 3 * columns[1]]
     for column in range(_draw_bits(sites, x, x, stream) if draw else 0, len(sites) // 3):
         kind, row, detail = site_at(sites, column)
         value = load(x, row)

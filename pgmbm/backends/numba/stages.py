@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pgmbm.backends.interface import BaseDistribution, Phases, Update
-from pgmbm.backends.numba import bonds, gradient, setting, sweeps
+from pgmbm.backends.interface import BaseDistribution, Update
+from pgmbm.backends.numba import bonds, setting, sweeps
 from pgmbm.backends.numba.bonds import MOST_IN_REGISTERS, ByState
 from pgmbm.backends.numba.chains import Chains, Memory
 from pgmbm.backends.numba.gradient import Contrast
@@ -14,11 +14,14 @@ from pgmbm.backends.numba.threads import Stage, thread_count
 from pgmbm.backends.numba.wiring import Runs, TermList, Wiring, in_runs, list_terms, site_table
 from pgmbm.backends.remembering import LastResult
 from pgmbm.ir.arguments import Array
+from pgmbm.ir.indexing import part_of
 from pgmbm.lower.bonds import Bonds
 from pgmbm.lower.plan import Plan
 
 #: So many packs repay the fetching of a panel into the L2 cache.
 PACKS_A_PANEL = 8
+#: In entries of the wiring.
+_WORK_OF_A_DRAW = 16
 
 
 class Stages:
@@ -35,15 +38,31 @@ class Stages:
         self._spread = np.empty(0)
         self._plan, self._layout, self.wiring = plan, plan.layout, wiring
         self._runs: dict[tuple[int, ...], tuple[Runs, Array]] = {}
+        #: By colour, and by the start of each run.
+        self._work_done: dict[int, Array] = {}
         self._no_start = BaseDistribution(*np.zeros((2, plan.layout.ones), np.float32))
         self._written = LastResult[Array]()
+        #: Which of how many slices of the units these stages move.
+        self.number, self._n_slices = 0, 1
+
+    def for_slice(self, number: int, count: int) -> "Stages":
+        """Its writing, drawing and trusting sweeps move only a part of each colour."""
+        view = Stages(self._plan, self.wiring, self._bonds, self._threads)
+        view.number, view._n_slices = number, count
+        view._runs, view._work_done = self._runs, self._work_done
+        view._written, view._no_start = self._written, self._no_start
+        return view
+
+    def _own(self, length: int) -> slice:
+        return part_of(length, self.number, self._n_slices)
 
     def writing(self, chains: Chains, units: Array, data: Array, pick: Array, draw: bool) -> Stage:
         """`data` must be contiguous, and of a type that numba knows."""
         sites = self._written.of(site_table, self._layout, units)
         data = np.asarray(data).view()
         data.flags.writeable = False  # one compiled version then serves both kinds of array
-        arguments = (chains.values, chains.cells, chains.streams, sites, data, pick)
+        own, memory = self._own(len(units)), (chains.values, chains.cells, chains.streams)
+        arguments = memory, sites, (own.start, own.stop), data, pick
         return setting.write.stage(chains.n_packs, *arguments, draw, together=chains.team_size)
 
     def drawing_from_means(
@@ -79,9 +98,13 @@ class Stages:
         ladder: Array | None = None,
         start: BaseDistribution | None = None,
         records: Array | None = None,
+        trusts: bool = False,
     ) -> Stage:
-        """Of every colour, or `only` one."""
+        """Of every colour, or `only` one, which may be with `trusting_runs`."""
         runs, counts = self._runs_of(*(range(len(self._plan.colours)) if only is None else [only]))
+        if trusts and only is not None:
+            runs = self.trusting_runs(only)
+            counts = np.array([len(runs.bounds) - 1])
         factors = chains.flat_ladder if ladder is None else chains.per_chain(ladder)
         n_at_means = int(counts[-1:].sum()) * keep_means
         rule = (factors, int(update), n_at_means, chains.no_records if records is None else records)
@@ -104,37 +127,6 @@ class Stages:
         common = self._common(chains, weights, runs, start, betas)
         rule = (int(counts[:1].sum()), *self._unsummed, out)
         return sweeps.importance.stage(self._teams(chains)[0], *common, *rule)
-
-    def tallying(self, phases: Phases, weights: Array, contrast: Contrast, k: int) -> list[Stage]:
-        """Both phases of a divergence, all but the products without a hidden unit."""
-        positive, negative, lasts = phases.positive, phases.negative, phases.is_persistent
-        visible, hidden = self._runs_of(0)[0], self._runs_of(1)[0]
-        drawn = negative.memory(weights.dtype)
-        # The spare places take what runs over, and keep the teams out of each other's cache lines.
-        waiting = np.empty((positive.n_teams, len(self.wiring.pairs) // 2 + 16), np.float32)
-
-        def tally(chains: Chains, runs: Runs, side: int, keeps: bool, draws: bool) -> Stage:
-            given = (chains.memory(weights.dtype), self.wiring, weights, runs)
-            sums = (contrast.sample_weights[side], (waiting, contrast.parts), side > 0)
-            return gradient.tally.stage(chains.n_teams, *given, *sums, keeps, drawn, draws)
-
-        def sweep(runs: Runs, count: int) -> Stage:
-            common = self._common(negative, weights, runs, None, np.ones(count))
-            rule = (negative.flat_ladder, int(Update.DRAW), 0, negative.no_records)
-            return sweeps.sweep.stage(negative.n_teams, *common, *rule)
-
-        def trusting(runs: Runs) -> Runs:
-            """The stage before left the packed bits of all that they read, but the ones."""
-            return runs._replace(read_first=np.array([self._layout.ones], np.uint32))
-
-        stages = [tally(positive, hidden, 0, phases.keeps_means, not lasts)]
-        if lasts:
-            stages += self.drawing_from_means(negative, negative, weights), sweep(visible, 1)
-        else:
-            stages.append(sweep(trusting(visible), 1))
-        if k > 1:
-            stages.append(sweep(trusting(self._runs_of(1, 0)[0]), k - 1))
-        return [*stages, tally(negative, trusting(hidden), 1, lasts, False)]
 
     def scoring(self, chains: Chains, weights: Array, out: Array) -> Stage:
         arguments = chains.values, self._by_state(chains, weights.dtype), self._terms, weights, out
@@ -192,6 +184,18 @@ class Stages:
         memory = self._memory(chains, weights.dtype)
         return memory, self.wiring, weights, runs, start, np.ascontiguousarray(betas, np.float32)
 
+    def trusting_runs(self, colour: int) -> Runs:
+        """This slice's, which take the packed bits as they find them."""
+        runs = self._runs_of(colour)[0]
+        if colour not in self._work_done:
+            entries = np.diff(self.wiring.starts.reshape(-1, 2), axis=0)[runs.rows].sum(axis=1)
+            done = np.append(0, np.cumsum(_WORK_OF_A_DRAW + entries, dtype=int))
+            self._work_done[colour] = done[runs.bounds[:, 1]]
+        own = self._own((done := self._work_done[colour])[-1])
+        first, stop = np.searchsorted(done, [own.start, own.stop])
+        bounds = runs.bounds[first : stop + 1]
+        return runs._replace(bounds=bounds, read_first=runs.read_first[:0], trusts=True)
+
     def _runs_of(self, *colours: int) -> tuple[Runs, Array]:
         if colours not in self._runs:
             self._runs[colours] = in_runs(self._layout, [self._plan.colours[c] for c in colours])
@@ -210,8 +214,10 @@ class Stages:
 
     @cached_property
     def _summed(self) -> Array:
-        return site_table(self._layout, self._plan.summed)
+        units = self._plan.summed
+        return site_table(self._layout, units[self._own(len(units))])
 
     @cached_property
     def _unsummed_rows(self) -> Array:
-        return np.flatnonzero(~self._layout.rows_of(self._plan.summed)).astype(np.uint32)
+        rows = np.flatnonzero(~self._layout.rows_of(self._plan.summed))
+        return rows[self._own(len(rows))].astype(np.uint32)

@@ -15,6 +15,7 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from pgmbm.backends.numba.inlining import lowered
 from pgmbm.backends.numba.jit import kernel
 from pgmbm.ir.arguments import Array
 
@@ -161,7 +163,7 @@ class Stage(NamedTuple):
 
     n_items: int
     #: For each call in turn: the addresses of its task and payload, how many of the task's own
-    #: items make one of the stage's, and how many it has in all.
+    #: items make one of the stage's, how many it has in all, and the stage's item for its first.
     calls: tuple[int, ...]
     #: All that those addresses lead to.
     kept_alive: Any
@@ -170,6 +172,15 @@ class Stage(NamedTuple):
         """Each item goes straight on to `other`, while its memory is in the core's cache."""
         assert self.n_items == other.n_items
         return Stage(self.n_items, self.calls + other.calls, (self, other))
+
+
+def beside(stages: Sequence[Stage]) -> Stage:
+    """One stage with the items of them all."""
+    first, calls = 0, []
+    for stage in stages:
+        calls += [word + first * (n % 5 == 4) for n, word in enumerate(stage.calls)]
+        first += stage.n_items
+    return stages[0] if len(stages) == 1 else Stage(first, tuple(calls), stages)
 
 
 class threaded:
@@ -184,7 +195,7 @@ class threaded:
     def stage(self, n_items: int, *arguments: Any, together: int = 1) -> Stage:
         """`together` consecutive items are one item of the stage."""
         payload = np.empty(_PAYLOAD_WORDS, np.int64)
-        calls = (*self._entry(payload, *arguments), together, n_items)
+        calls = (*self._entry(payload, *arguments), together, n_items, 0)
         return Stage(-(-n_items // together), calls, (self, payload, arguments))
 
     def __call__(self, threads: int | None, n_items: int, *arguments: Any) -> None:
@@ -218,10 +229,11 @@ def _run_table(board: Any, threads: int, table: Any) -> None:
 
 @kernel(inline=True)
 def _call_in_turn(item: int, calls: Any) -> None:
-    for at in range(0, len(calls), 4):
-        together, count = calls[at + 2], calls[at + 3]
-        for own in range(item * together, min(count, (item + 1) * together)):
-            call(calls[at], calls[at + 1], own)
+    for at in range(0, len(calls), 5):
+        together, count, first = calls[at + 2], calls[at + 3], calls[at + 4]
+        for own in range((item - first) * together, (item - first + 1) * together):
+            if 0 <= own < count:
+                call(calls[at], calls[at + 1], own)
 
 
 _body: Any = None
@@ -249,7 +261,7 @@ def _binder(typing: Any, function: Any, arguments: Any) -> Any:
     called = function.get_call_type(typing, (types.intp, *arguments), {})
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        compiled, given = function.dispatcher.overloads[called.args], values[1]
+        compiled, given = lowered(function.typing_key, called.args), values[1]
         context.add_linking_libs([compiled.library])
         if len(values) == 2:
             payload = cgutils.alloca_once(builder, given.type)

@@ -13,6 +13,7 @@ from pgmbm.backends.interface import Update
 from pgmbm.backends.numba.jit import kernel
 from pgmbm.backends.numba.lanes import absolute, cast, filled, larger, load, smaller, store, where
 from pgmbm.backends.numba.maths import (
+    LN2,
     LOG2_E,
     MAX_POWER,
     exp2,
@@ -43,8 +44,6 @@ from pgmbm.backends.numba.sites import (
     unsigned,
 )
 
-_LN2 = math.log(2)
-
 
 @kernel(inline=True)
 def sum_out(
@@ -71,14 +70,15 @@ def sum_out(
 
 
 @kernel(inline=True)
-def _lesser_odds(gap: Any) -> Any:
+def lesser_odds(gap: Any) -> Any:
     """Of the less likely of two states, whose scores are `gap` bits apart."""
     return near_exp2(0 - smaller(MAX_POWER, absolute(gap)))
 
 
 @kernel(inline=True)
-def _is_drawn_high(gap: Any, lesser_odds: Any, chance: Any) -> Any:
-    return chance * lesser_odds + chance < where(gap > 0, 1, lesser_odds)
+def is_drawn_high(gap: Any, odds: Any, chance: Any) -> Any:
+    """`odds` are the `lesser_odds`."""
+    return chance * odds + chance < where(gap > 0, 1, odds)
 
 
 @kernel(inline=True)
@@ -93,14 +93,14 @@ def _sum_out_bits(
         lean = cast(load(fields, number), np.float32) - anchor[row]
         base = anchor[row] * np.float32(LOG2_E)
         gap, gap_then = lean * now + base, lean * then + base
-        odds = _lesser_odds(gap)
+        odds = lesser_odds(gap)
         mass += mass * odds
-        mass_then += mass_then * _lesser_odds(gap_then)
+        mass_then += mass_then * lesser_odds(gap_then)
         change += larger(0, gap) - larger(0, gap_then)
         chance, state = next_uniform(state)
-        store(x, row, where(_is_drawn_high(gap, odds, chance), 1, 0))
+        store(x, row, where(is_drawn_high(gap, odds, chance), 1, 0))
     put_down(stream, state)
-    return change * _LN2 + log(mass / mass_then)
+    return change * LN2 + log(mass / mass_then)
 
 
 @kernel(inline=True)
@@ -120,11 +120,11 @@ def _sum_out_two_state(
         now, then = (1 - beta) * anchor[row], (1 - before) * anchor[row]
         low_now, high_now = beta * at_low + now * low, beta * at_high + now
         low_then, high_then = before * at_low + then * low, before * at_high + then
-        odds = _lesser_odds((high_now - low_now) * LOG2_E)
+        odds = lesser_odds((high_now - low_now) * LOG2_E)
         mass += mass * odds
-        mass_then += mass_then * _lesser_odds((high_then - low_then) * LOG2_E)
+        mass_then += mass_then * lesser_odds((high_then - low_then) * LOG2_E)
         change += larger(low_now, high_now) - larger(low_then, high_then)
-        high = where(_is_drawn_high(high_now - low_now, odds, uniform(stream)), 1, 0)
+        high = where(is_drawn_high(high_now - low_now, odds, uniform(stream)), 1, 0)
         set_two_state(x, row, indicator, low, high)
     return change + log(mass / mass_then)
 

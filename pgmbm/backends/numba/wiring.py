@@ -47,6 +47,8 @@ class Runs(NamedTuple):
     read_first: Array
     #: None if all units have two states, which halves the code to compile.
     others: bool | None
+    #: Whether stages before have packed the bits of all that is read.
+    trusts: bool = False
 
 
 def site_table(layout: Layout, units: Array) -> Array:
@@ -92,7 +94,7 @@ def in_runs(layout: Layout, colours: Sequence[Array]) -> tuple[Runs, Array]:
 
 def wire(plan: Plan) -> Wiring:
     pairs, *higher = plan.incidences(plan.free)
-    stream = _stream((part.others, part.parameter) for part in higher)
+    stream = stream_of((part.others, part.parameter) for part in higher)
     owner = _joined(np.repeat(part.target, part.others.shape[1] + 2) for part in higher)
     by_owner = np.argsort(owner, kind="stable")
     bounds = np.arange(plan.layout.n_rows + 1)
@@ -108,10 +110,10 @@ def wire_one_way(pairs: Terms, n_rows: int) -> Wiring:
 
 
 def list_terms(terms: Sequence[Terms]) -> TermList:
-    return TermList(_flat(*terms[0]), _stream(terms[1:]))
+    return TermList(_flat(*terms[0]), stream_of(terms[1:]))
 
 
-def _stream(groups: Iterable[tuple[Array, Array]]) -> Array:
+def stream_of(groups: Iterable[tuple[Array, Array]]) -> Array:
     return _joined(
         _flat(parameter, np.full(len(rows), rows.shape[1]), rows) for rows, parameter in groups
     )
