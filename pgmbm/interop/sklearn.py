@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit, log_expit
+from scipy.special import expit
 from sklearn.base import (
     BaseEstimator,
     ClassifierMixin,
@@ -19,17 +19,18 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 
+from pgmbm.infer.runtime import Runtime
+from pgmbm.interop.sklearn_layers import Layers, dense
 from pgmbm.interop.sklearn_tables import BoltzmannImputer, Indicators, as_table, text_columns
 from pgmbm.ir.arguments import Array, mapping, positive, whole
 from pgmbm.ir.errors import InvalidValueError, one_of
 from pgmbm.ir.factors import Factors
 from pgmbm.ir.model import Model, assemble
-from pgmbm.ir.rows import row_chunks
-from pgmbm.ir.unit_types import Binary, UnitType
 from pgmbm.ir.units import Group, Unit, Units, type_named
 from pgmbm.passes import XBM, Dense, FixProb
 from pgmbm.program import Program, compile
-from pgmbm.train.options import with_ignored_reset
+from pgmbm.train.online import Online
+from pgmbm.train.options import Training, with_ignored_reset
 from pgmbm.train.preparation import weighted_rows
 
 __all__ = ["BoltzmannClassifier", "BoltzmannImputer", "BoltzmannMachine"]
@@ -138,10 +139,6 @@ def _training_order(
 def _is_within_unit_range(X: Any) -> bool:
     """With room for the rounding of a scaler."""
     return bool(X.min() >= -1e-6 and X.max() <= 1 + 1e-6)
-
-
-def dense(X: Any) -> Array:
-    return X.toarray() if sparse.issparse(X) else X
 
 
 def _require_two_layers(model: Model) -> None:
@@ -295,10 +292,16 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
         else:
             self._check_parameters()
             model, rows = self.model_, self._rows(X)
-        program, options = self._program(model), self._step_options()
-        options |= {"method": self._advance_chains, "epochs": 1, "batch_size": "all", "checks": 0}
-        self.history_ = program.fit(rows, rng=rng, progress=False, **options)
-        self.model_ = program.model
+        chains, options = self.__dict__.setdefault("_chains", _Chains()), self._step_options()
+        chains.hidden, chains.rng = self.h_samples_, rng
+        settings = options, self.backend, self.threads
+        if chains.settings != settings or not chains.online.can_take(model, rows):
+            how = Training(method=chains, **options), Runtime(self.backend, self.threads)
+            # Only the chains draw, so a pickled estimator goes on as the original does.
+            chains.online = Online(model, rows, *how, np.random.default_rng(0))
+            chains.settings = settings
+        self.history_ = chains.online.step(rows)
+        self.model_, self.h_samples_ = chains.online.model, chains.hidden
         self._publish(X.dtype)
         return self
 
@@ -376,7 +379,7 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
         array([-2., -2.])
         """
         check_is_fitted(self, "components_")
-        return self._layers.scores(self._validated(X))
+        return self._layers.scores(self._validated(X), self.backend, self.threads)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -419,7 +422,7 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
     def _publish(self, dtype: Any) -> None:
         *arrays, _ = Layers.of(self.model_)
         self.components_, self.intercept_hidden_, self.intercept_visible_, self.sigma_ = (
-            np.asarray(array, dtype) for array in arrays
+            np.array(array, dtype) for array in arrays
         )
 
     def _next_generator(self) -> np.random.Generator:
@@ -427,11 +430,23 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
             self.random_state_ = check_random_state(self.random_state)
         return _seeded(self.random_state_)
 
-    def _advance_chains(self, model: Model, rng: np.random.Generator) -> tuple[Array, Array]:
+
+class _Chains:
+    """The sampler of `partial_fit`, and the training that it serves. A copy starts afresh."""
+
+    hidden: Array
+    rng: np.random.Generator
+    online: Online
+    settings: tuple[Any, ...] = ()
+
+    def __call__(self, model: Model, _: np.random.Generator) -> tuple[Array, Array]:
         layers = Layers.of(model)
-        visible = layers.draw_visible(self.h_samples_, rng)
-        self.h_samples_ = layers.draw_hidden(visible, rng)
-        return np.hstack([visible, self.h_samples_]), np.full(len(visible), 1 / len(visible))
+        visible = layers.draw_visible(self.hidden, self.rng)
+        self.hidden = layers.draw_hidden(visible, self.rng)
+        return np.hstack([visible, self.hidden]), np.full(len(visible), 1 / len(visible))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Chains, ()
 
 
 def _type_of(X: Any) -> str:
@@ -620,74 +635,3 @@ class BoltzmannClassifier(ClassifierMixin, BoltzmannEstimator):  # type: ignore[
         """
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
-
-
-# A two-layer model as the matrices that scikit-learn users expect, and the sums on them.
-#
-# The sums take any real rows, as BernoulliRBM's do: a scaler that was fitted on training rows
-# leaves test rows a little outside its range.
-
-#: A row's pseudo-likelihood is summed over this many columns at most.
-SCORED_COLUMNS = 64
-
-
-class Layers(NamedTuple):
-    #: (hidden, visible)
-    weights: Array
-    hidden_biases: Array
-    visible_biases: Array
-    sigma: Array
-    visible: UnitType
-
-    @classmethod
-    def of(cls, model: Model) -> Layers:
-        units, n_visible = model.units, len(model.units.observed)
-        biases, weights = np.zeros(len(units)), np.zeros((len(units.hidden), n_visible))
-        index, values = model.factors(1)
-        biases[index[:, 0]] = values
-        index, values = model.factors(2)
-        weights[index[:, 1] - n_visible, index[:, 0]] = values
-        visible_biases, hidden_biases = np.split(biases, [n_visible])
-        sigma = units.sigma[:n_visible].copy()
-        return cls(weights, hidden_biases, visible_biases, sigma, units.type_of(0))
-
-    def hidden_fields(self, X: Any) -> Array:
-        return X @ self.weights.T + self.hidden_biases
-
-    def draw_hidden(self, X: Any, rng: np.random.Generator) -> Array:
-        return _draw(Binary(), self.hidden_fields(X), np.ones(1), rng)
-
-    def draw_visible(self, hidden: Array, rng: np.random.Generator) -> Array:
-        return _draw(self.visible, hidden @ self.weights + self.visible_biases, self.sigma, rng)
-
-    def scores(self, X: Any) -> Array:
-        score = self._log_weights if self.visible.is_real else self._pseudo_likelihoods
-        width = max(X.shape[1], SCORED_COLUMNS * len(self.weights))
-        return np.concatenate([score(dense(X[rows])) for rows in row_chunks(X.shape[0], width)])
-
-    def _log_weights(self, rows: Array) -> Array:
-        rows = rows.astype(float)  # far from 0 the terms are huge, and rows differ by little
-        squares = ((rows / self.sigma) ** 2).sum(axis=1) / 2
-        return rows @ self.visible_biases - squares + _log_sum(self.hidden_fields(rows))
-
-    def _pseudo_likelihoods(self, rows: Array) -> Array:
-        """The sum over columns of log p(column | the others)."""
-        width = rows.shape[1]
-        count = min(width, SCORED_COLUMNS)
-        # The row itself picks its columns, so its score does not depend on the rows beside it.
-        first = (rows > 0.5) @ np.random.default_rng(0).integers(width, size=width)
-        columns = (first[:, None] + np.arange(count) * width // count) % width
-        flips = 1 + self.visible.low - 2 * np.take_along_axis(rows, columns, axis=1)
-        fields = self.hidden_fields(rows)[:, None]
-        gains = _log_sum(fields + flips[..., None] * self.weights.T[columns]) - _log_sum(fields)
-        return width * log_expit(-gains - flips * self.visible_biases[columns]).mean(axis=1)
-
-
-def _log_sum(fields: Array) -> Array:
-    """Over the states of the hidden units, whose fields are along the last axis."""
-    logs = Binary().log_normaliser(fields[:, None], np.ones(1))
-    return logs.sum(axis=-1)
-
-
-def _draw(unit_type: UnitType, fields: Array, sigma: Array, rng: np.random.Generator) -> Array:
-    return unit_type.draw(fields.T[:, None], sigma[:, None, None] ** -2, rng)[:, 0].T

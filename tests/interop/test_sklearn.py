@@ -87,6 +87,33 @@ def test_a_wide_row_s_score_is_its_own_whatever_holds_it(digits):
     assert small().fit(sparse.csr_matrix(X)).score_samples(X) == pytest.approx(scores, rel=1e-4)
 
 
+@pytest.mark.parametrize("visible", ["binary", "spin"])
+def test_compiled_scores_are_the_plain_ones(visible):
+    rng = np.random.default_rng(0)
+    X = rng.random((9, 70))
+    X = {"binary": X, "spin": np.sign(X - 0.5)}[visible]
+    machine = BoltzmannMachine(2100, n_iter=0).fit(X)
+    machine.components_ += rng.normal(scale=0.2, size=machine.components_.shape)
+    plain, compiled = (machine.set_params(backend=b).score_samples(X) for b in ("scipy", "numba"))
+    assert compiled == pytest.approx(plain, rel=1e-4)
+
+
+@pytest.mark.parametrize("form", [np.asarray, np.float32, np.asfortranarray, sparse.csr_array])
+def test_partial_fit_keeps_its_set_up_only_while_that_changes_nothing(form, digits):
+    X, machines = form(np.vstack([digits[0][:20], 0.9 * digits[0][20:]])), [small(), small()]
+    other = small().fit(X).model_
+    changes = [{}, {}, {"learning_rate": 0.5}, {}, {"model_": other}, {}, {}, {}]
+    for step, change in enumerate(changes):
+        machines[1] = pickle.loads(pickle.dumps(machines[1]))
+        for machine in machines:
+            vars(machine).update(change)
+            machine.partial_fit(X[20 * step :][: 20 - 7 * (step == 6)])
+        assert np.array_equal(machines[0].components_, machines[1].components_)
+    with pytest.raises(pgmbm.PgmbmError, match="scale grey levels"):
+        machines[0].partial_fit(16 * X[:20])
+    assert machines[0].model_ == machines[1].model_
+
+
 def test_it_learns_at_least_as_well_as_bernoulli_rbm(digits):
     train, test = digits[0][:400], digits[0][400:]
     ours, theirs = BoltzmannMachine(12, random_state=0), BernoulliRBM(12, random_state=0)
