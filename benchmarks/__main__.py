@@ -1,8 +1,9 @@
 """Run the speed benchmarks, and rewrite the figures in the manual and the README.
 
-Each section runs in a process of its own, and is kept in runs/benchmarks as it ends. The pages are
-rewritten from those files whenever all are there. The section `gpu` needs a card, so it runs only
-when it is named alone, and rewrites only its own figures.
+Each run of a section has a process of its own, and is kept in runs/benchmarks as it ends. The races
+against peers run three times, and share a page, which is rewritten whenever all their runs are
+there. The other sections run once, and rewrite only their own figures. The section `gpu` needs a
+card, so it runs only when it is named.
 """
 
 import argparse
@@ -10,23 +11,15 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
 from benchmarks import chart, machine, page
-from benchmarks.section import ROOT, in_process
+from benchmarks.section import ROOT, in_process, over_runs
 
-SECTIONS = (
-    "training",
-    "ais",
-    "annealing",
-    "exact",
-    "gibbs",
-    "startup",
-    "scale",
-    "cluster",
-    "parts",
-)
+RACES = ("training", "stand_in", "ais", "annealing", "exact", "gibbs", "startup")
+OTHERS, RUNS = ("scale", "cluster", "parts"), 3
 RESULTS = ROOT / "runs" / "benchmarks"
 
 
@@ -34,28 +27,33 @@ def section(name):
     return import_module(f"benchmarks.{name}")
 
 
-def run(name: str, quick: bool, path: Path) -> None:
+def run(name: str, quick: bool, path: Path, computer: dict) -> None:
     began = time.perf_counter()
-    print(f"\n## {name}\n", flush=True)
-    record = {"machine": in_process(machine.describe)}
-    record["result"] = result = in_process(section(name).measure, quick)
+    print(f"\n## {path.stem}\n", flush=True)
+    result = in_process(section(name).measure, quick)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(record))
+    path.write_text(json.dumps({"machine": computer, "result": result}))
     shown = [*section(name).tables(result).values()]
     shown += page.target_table(section(name).targets(result)), ""
     print("\n\n".join(shown) + f"({time.perf_counter() - began:.0f} s)", flush=True)
 
 
-def publish(records: dict[str, dict], root: Path) -> list:
-    """Rewrite the pages and the chart under `root`, and give every target."""
-    machines = [record["machine"] for record in records.values()]
+def pages(root: Path) -> list[Path]:
+    return [root / "README.md", *(root / "docs").glob("*.md")]
+
+
+def publish(records: dict[str, list[dict]], root: Path) -> list:
+    """Rewrite the races' blocks and chart under `root`, and give every target."""
+    machines = [record["machine"] for runs in records.values() for record in runs]
     if len(texts := {page.machine_text(each) for each in machines}) > 1:
         sys.exit("the sections were measured with different machines or versions; run them all")
     blocks, targets, kernels = {}, [], []
-    for name, record in records.items():
-        module, result = section(name), record["result"]
+    for name, runs in records.items():
+        module = section(name)
+        medians, typical = over_runs([module.targets(record["result"]) for record in runs])
+        result = runs[typical]["result"]
         blocks |= module.tables(result)
-        targets += module.targets(result)
+        targets += medians
         kernels += module.kernels(result) if hasattr(module, "kernels") else []
     targets.sort(key=lambda target: (target.unit != "x", target.beside == "one thread"))
     limits = page.highest_limits(machines)
@@ -66,7 +64,7 @@ def publish(records: dict[str, dict], root: Path) -> list:
         "limits": page.limit_table(limits),
         "kernels": page.kernel_table(kernels, limits),
     }
-    page.rewrite([root / "README.md", *(root / "docs").glob("*.md")], blocks)
+    page.rewrite(pages(root), blocks)
     headlines = [target for target in targets if target.is_headline]
     chart.draw(headlines, machines[0]["cores"], root / "docs" / "figures" / "speed.svg")
     return targets
@@ -85,39 +83,56 @@ def run_on_card(quick: bool, resume: bool, path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all. Or gpu"
+    parser, known = (
+        argparse.ArgumentParser("python -m benchmarks", description=__doc__),
+        RACES + OTHERS,
     )
-    parser.add_argument("--resume", action="store_true", help="skip the sections already kept")
-    parser.add_argument("--quick", action="store_true", help="reduced sizes; no page is rewritten")
+    parser.add_argument(
+        "sections", nargs="*", help=f"of {', '.join(known)}; by default all. Or gpu"
+    )
+    parser.add_argument("--resume", action="store_true", help="skip the runs already kept")
+    parser.add_argument("--quick", action="store_true", help="one small run; no page is rewritten")
     options = parser.parse_args()
     folder = RESULTS / "quick" if options.quick else RESULTS
     if options.sections == ["gpu"]:
         run_on_card(options.quick, options.resume, folder / "gpu.json")
         return
-    if unknown := set(options.sections) - set(SECTIONS):
-        parser.error(f"no section is called {unknown.pop()}; there are {', '.join(SECTIONS)}")
-    paths = {name: folder / f"{name}.json" for name in SECTIONS}
-    chosen, failed = options.sections or SECTIONS, []
+    if unknown := set(options.sections) - set(known):
+        parser.error(f"no section is called {unknown.pop()}; there are {', '.join(known)}")
+    counts = dict.fromkeys(known, 1) | ({} if options.quick else dict.fromkeys(RACES, RUNS))
+    paths = {name: [folder / f"{name}-{n + 1}.json" for n in range(counts[name])] for name in known}
+    chosen, failed = options.sections or known, []
     # Results of an earlier run must not pass for this one's, if it is cut short and resumed.
-    for name in () if options.resume else chosen:
-        paths[name].unlink(missing_ok=True)
-    for name in chosen:
-        try:
-            if not paths[name].exists():
-                run(name, options.quick, paths[name])
-        except subprocess.CalledProcessError:
-            failed.append(name)
+    for path in () if options.resume else (path for name in chosen for path in paths[name]):
+        path.unlink(missing_ok=True)
+    for number in range(RUNS):  # so a section's runs lie far apart, and share no slow spell
+        due = {name: path for name in chosen for path in paths[name][number:][:1]}
+        due = {name: path for name, path in due.items() if not path.exists()}
+        computer = in_process(machine.describe) if due else {}
+        for name, path in due.items():
+            try:
+                run(name, options.quick, path, computer)
+            except subprocess.CalledProcessError:
+                failed.append(name)
     if failed:
         sys.exit(f"\nFailed: {', '.join(failed)}. Mend that, and go on with --resume.")
-    if options.quick:
+    if not options.quick:
+        rewrite_pages(chosen, paths)
+
+
+def rewrite_pages(chosen: Sequence[str], paths: dict[str, list[Path]]) -> None:
+    for name in set(chosen) & set(OTHERS):
+        result = json.loads(paths[name][0].read_text())["result"]
+        blocks, targets = section(name).tables(result), section(name).targets(result)
+        own = {f"{name}-targets": page.target_table(targets)} if targets else {}
+        page.rewrite(pages(ROOT), blocks | own)
+    if not set(chosen) & set(RACES):
         return
-    if missing := [name for name, path in paths.items() if not path.exists()]:
-        print(f"\nNo page is rewritten until these have run too: {', '.join(missing)}.")
+    if missing := [name for name in RACES if not all(path.exists() for path in paths[name])]:
+        print(f"\nThe races are not published until these have run too: {', '.join(missing)}.")
         return
-    targets = publish({name: json.loads(path.read_text()) for name, path in paths.items()}, ROOT)
-    missed = [target for target in targets if target.is_missed]
+    records = {name: [json.loads(path.read_text()) for path in paths[name]] for name in RACES}
+    missed = [target for target in publish(records, ROOT) if target.is_missed]
     print(f"\nRewrote the pages. Targets missed: {len(missed)}.")
     if missed:
         print(f"\n{page.target_table(missed)}")

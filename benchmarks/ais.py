@@ -41,7 +41,7 @@ def measure(quick):
         ONE: ours(ONE, backend="numba", threads=1),
     }
     contenders[OURS]()
-    seconds, (truth, error) = in_turn(contenders, 1 if quick else 3), answers[OURS]
+    seconds, (truth, error) = in_turn(contenders, 1), answers[OURS]
     for name, (value, stderr) in answers.items():
         assert abs(value - truth) < 5 * math.hypot(stderr, error), f"{name} disagrees: {answers}"
     return {"steps": steps, "seconds": seconds, "answers": answers}
@@ -58,7 +58,7 @@ def tables(result):
 def targets(result):
     seconds, script = result["seconds"], "a plain scipy.sparse script"
     return [
-        Target("AIS on an XBM", script, seconds[PLAIN] / seconds[OURS], 15, is_headline=True),
+        Target("AIS on an XBM", script, seconds[PLAIN] / seconds[OURS], 18, is_headline=True),
         Target("AIS on the scipy backend", script, seconds[PLAIN] / seconds[SCIPY], 1),
         thread_target("AIS on an XBM", seconds[ONE], seconds[OURS]),
     ]

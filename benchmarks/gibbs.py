@@ -73,8 +73,8 @@ def race(chains, sweeps, repeats):
 
 
 def measure(quick):
-    sizes = {64: 100} if quick else {1: 2500, 16: 500, 64: 500, 256: 125}
-    return {"races": {n: race(n, sweeps, 1 if quick else 3) for n, sweeps in sizes.items()}}
+    sizes = {1: 500, 64: 100} if quick else {1: 2500, 16: 500, 64: 500, 256: 250}
+    return {"races": {n: race(n, sweeps, 1) for n, sweeps in sizes.items()}}
 
 
 def _best(result):
@@ -96,8 +96,11 @@ def tables(result):
 
 def targets(result):
     peer, own = _best(result)
-    work = "Gibbs updates on a grid, each at its best"
-    return [Target(work, "thrml", peer / own, None, is_headline=True)]
+    work, alone = "Gibbs updates on a grid", result["races"]["1"]
+    return [
+        Target(f"{work}, each at its best", "thrml", peer / own, 30, is_headline=True),
+        Target(f"{work}, one chain", "thrml", alone["thrml"] / alone["pgmbm"], 20),
+    ]
 
 
 def kernels(result):

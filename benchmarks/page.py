@@ -28,6 +28,12 @@ def rewrite(pages: Iterable[Path], blocks: Mapping[str, str]) -> None:
             page.write_text(filled, encoding="utf-8")
 
 
+def _with_range(target: Target) -> str:
+    if target.span is None:
+        return target.shown
+    return "{} ({} to {})".format(target.shown, *map(figure, target.span))
+
+
 def target_table(targets: Iterable[Target]) -> str:
     def goal(target: Target) -> tuple[str, str]:
         if target.goal is None:
@@ -35,12 +41,16 @@ def target_table(targets: Iterable[Target]) -> str:
         bound = f"{'at most' if target.at_most else 'at least'} {target.goal:g}{target.unit}"
         return bound, "**missed**" if target.is_missed else "met"
 
-    rows = [(target.work, target.beside, target.shown, *goal(target)) for target in targets]
+    rows = [(target.work, target.beside, _with_range(target), *goal(target)) for target in targets]
     return table(("work", "beside", "measured", "target", ""), rows)
 
 
 def headline_table(targets: Iterable[Target]) -> str:
-    rows = [(target.work, target.beside, target.shown) for target in targets if target.is_headline]
+    rows = [
+        (target.work, target.beside, _with_range(target))
+        for target in targets
+        if target.is_headline
+    ]
     return table(("work", "beside", "speed"), rows)
 
 

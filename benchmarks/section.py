@@ -10,6 +10,7 @@ A section is a module with these functions, of which the last is optional:
 
 import contextlib
 import json
+import math
 import os
 import resource
 import signal
@@ -42,6 +43,8 @@ class Target(NamedTuple):
     at_most: bool = False
     #: Whether the README and the chart show it.
     is_headline: bool = False
+    #: The lowest and the highest value, if this is the median of several runs.
+    span: tuple[float, float] | None = None
 
     @property
     def is_missed(self) -> bool:
@@ -56,6 +59,23 @@ class Target(NamedTuple):
         while self.is_missed and float(figure(self.value, digits).replace(",", "")) == self.goal:
             digits += 1
         return figure(self.value, digits) + self.unit
+
+
+def over_runs(runs: Sequence[Sequence[Target]]) -> tuple[list[Target], int]:
+    """Each target at its median, and the number of the run that is nearest to those."""
+    medians = []
+    for same in zip(*runs, strict=True):
+        values = [target.value for target in same]
+        span = min(values), max(values)
+        medians.append(same[0]._replace(value=statistics.median(values), span=span))
+    distances = [
+        sum(
+            abs(math.log(own.value / median.value))
+            for own, median in zip(run, medians, strict=True)
+        )
+        for run in runs
+    ]
+    return medians, distances.index(min(distances))
 
 
 class Kernel(NamedTuple):

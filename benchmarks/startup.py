@@ -12,6 +12,12 @@ from pathlib import Path
 from benchmarks.section import ROOT, Target, in_process, in_turn, instances, table
 
 SMALL_MODEL = "Grids_12"
+#: Half of the seconds that version 0.1.0 took, on an AMD EPYC.
+GOALS = {
+    "run specs/xbm_digits.yaml": 4.5,
+    "run specs/xbm_mnist.yaml": 5.3,
+    "marginals Grids_15.uai": 8.6,
+}
 #: A few epochs call the same kernels as all of them.
 JOBS = {
     "run specs/xbm_digits.yaml": [],
@@ -85,8 +91,8 @@ def targets(result):
         limit("`pgmbm --help`", value=seconds["help"], goal=0.5),
         limit(f"`pgmbm logz {SMALL_MODEL}.uai`", value=seconds["logz"], goal=1.5),
         *(
-            limit(f"compiling, in a first `pgmbm {job}`", value=first, goal=20)
+            limit(f"compiling, in a first `pgmbm {job}`", value=first, goal=GOALS[job])
             for job, (first, _) in result["compiling"].items()
-            if job.startswith("run")
+            if job in GOALS
         ),
     ]

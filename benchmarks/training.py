@@ -4,12 +4,20 @@ import numpy as np
 
 import pgmbm
 from benchmarks import learners
-from benchmarks.section import Kernel, Target, figure, in_turn, table, thread_target
+from benchmarks.section import Kernel, Target, figure, in_process, in_turn, table, thread_target
 
 VISIBLE, EPOCH = 784, 60_000
 #: Hidden units and weights, from Table 1 of Mocanu et al. 2016.
 SIZES = {"xbm": (500, 10_790), "wide": (27_000, 387_955), "dense": (500, VISIBLE * 500)}
 MODELS = {"xbm": "XBM, 784 x 500", "wide": "XBM, 784 x 27,000", "dense": "dense RBM, 784 x 500"}
+CASES = MODELS | {"avx2": "XBM, 784 x 500, AVX2 alone", "half": "dense RBM, rows half ones"}
+#: What holds numba, OpenBLAS and numpy to the instructions of a processor without AVX-512.
+AVX2_ALONE = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi,+bmi2",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+}
 OURS, ONE = "pgmbm", "pgmbm, one thread"
 SCIKIT, SCIPY, PLAIN = "BernoulliRBM", "pgmbm, scipy backend", "plain script"
 
@@ -25,35 +33,44 @@ def contenders(case, rows, shrink):
     def first(count):
         return rows[: max(count // shrink, 10 * learners.BATCH)]
 
-    n_hidden, _ = SIZES[case]
-    if case == "dense":
+    n_hidden, _ = SIZES.get(case, SIZES["xbm"])
+    if case in ("dense", "half"):
         model, some = pgmbm.rbm(VISIBLE, n_hidden, rng=0), first(EPOCH // 2)
         recipe = {"binarize": None, "momentum": learners.MOMENTUM}
-        return {
-            SCIKIT: learners.scikit_learn(n_hidden, some),
-            "learnergy": learners.learnergy(n_hidden, some),
-            "rbms": learners.rbms(n_hidden, some),
-            OURS: learners.ours(model, first(EPOCH), **recipe),
-        }
-    model = xbm(case, rows)
+        peers = {SCIKIT: learners.scikit_learn}
+        if case == "dense":
+            peers |= {"learnergy": learners.learnergy, "rbms": learners.rbms}
+        found = {name: peer(n_hidden, some) for name, peer in peers.items()}
+        return found | {OURS: learners.ours(model, first(EPOCH), epochs=2, **recipe)}
+    model = xbm("wide" if case == "wide" else "xbm", rows)
     if case == "wide":
         # The rate is scaled down with the fan-in, or so wide a dense machine would diverge.
         rate = learners.RATE * SIZES["xbm"][0] / n_hidden
         return {
             SCIKIT: learners.scikit_learn(n_hidden, first(0), rate),
-            OURS: learners.ours(model, first(EPOCH // 2)),
-            ONE: learners.ours(model, first(EPOCH // 2), threads=1),
+            OURS: learners.ours(model, first(EPOCH)),
+            ONE: learners.ours(model, first(EPOCH), threads=1),
         }
-    return {
+    found = {
         SCIKIT: learners.scikit_learn(n_hidden, first(EPOCH // 2)),
+        OURS: learners.ours(model, first(EPOCH), epochs=10),
+    }
+    if case == "avx2":
+        return found
+    return found | {
         PLAIN: learners.plain_script(model, first(EPOCH)),
         SCIPY: learners.ours(model, first(EPOCH), backend="scipy"),
-        OURS: learners.ours(model, first(EPOCH), epochs=10),
         ONE: learners.ours(model, first(EPOCH), epochs=10, threads=1),
     }
 
 
-def race(case, rows, quick):
+def half_ones(rows):
+    """Half of the pixels are turned over in every row, which leaves as much to learn."""
+    return ((rows > 0.5) ^ (np.random.default_rng(0).random(VISIBLE) < 0.5)).astype(np.float32)
+
+
+def race(case, quick):
+    rows = half_ones(learners.mnist()) if case == "half" else learners.mnist()
     entrants, some = contenders(case, rows, 20 if quick else 1), rows[-1000:]
 
     def error(learner):
@@ -64,7 +81,7 @@ def race(case, rows, quick):
     for name, learner in contenders(case, rows, EPOCH).items():
         if name != SCIKIT:
             learner.train()
-    seconds = in_turn({name: each.train for name, each in entrants.items()}, 1 if quick else 5)
+    seconds = in_turn({name: each.train for name, each in entrants.items()}, 1)
     found = {}
     for name, learner in entrants.items():
         trained = error(learner)
@@ -75,21 +92,23 @@ def race(case, rows, quick):
 
 
 def measure(quick):
-    rows = learners.mnist()
-    return {case: race(case, rows, quick) for case in SIZES}
+    found = {case: race(case, quick) for case in CASES if case != "avx2"}
+    found["avx2"] = in_process(race, "avx2", quick, env=AVX2_ALONE)
+    del found["avx2"]["peak"]
+    return found
 
 
 def tables(result):
     rows = [
         (
-            MODELS[case],
+            CASES[case],
             name,
             f"{found['rows']:,}",
             figure(1e6 * found["seconds"]),
             figure(EPOCH * found["seconds"]),
             f"{found['error']:.3f}",
         )
-        for case in SIZES
+        for case in CASES
         for name, found in result[case].items()
     ]
     header = ("case", "learner", "rows timed", "µs a row", "seconds an epoch", "error")
@@ -97,8 +116,8 @@ def tables(result):
 
 
 def targets(result):
-    xbm, wide, dense = (
-        {name: found["seconds"] for name, found in result[case].items()} for case in SIZES
+    xbm, wide, dense, avx2, half = (
+        {name: found["seconds"] for name, found in result[case].items()} for case in CASES
     )
 
     def headline(case, beside, peer, own, goal):
@@ -106,9 +125,11 @@ def targets(result):
 
     scikit, torch = "scikit-learn's dense BernoulliRBM", min(dense["learnergy"], dense["rbms"])
     return [
-        headline("an XBM, 784 x 500", scikit, xbm[SCIKIT], xbm[OURS], 25),
-        headline("an XBM, 784 x 27,000", scikit, wide[SCIKIT], wide[OURS], 40),
+        headline("an XBM, 784 x 500", scikit, xbm[SCIKIT], xbm[OURS], 35),
+        Target("epoch of an XBM, 784 x 500, AVX2 alone", scikit, avx2[SCIKIT] / avx2[OURS], 25),
+        headline("an XBM, 784 x 27,000", scikit, wide[SCIKIT], wide[OURS], 55),
         headline("a dense RBM", scikit, dense[SCIKIT], dense[OURS], 1.8),
+        Target("epoch of a dense RBM, rows half ones", scikit, half[SCIKIT] / half[OURS], 2),
         headline("a dense RBM", "the faster of learnergy and rbms", torch, dense[OURS], 1.2),
         Target(
             "CD on the scipy backend", "a plain scipy.sparse script", xbm[PLAIN] / xbm[SCIPY], 1

@@ -6,7 +6,7 @@ import pytest
 import pgmbm
 from benchmarks import chart, likelihoods, page
 from benchmarks.plain import PlainMachine
-from benchmarks.section import ROOT, Kernel, Target, figure
+from benchmarks.section import ROOT, Kernel, Target, figure, over_runs
 
 PAGE = """Before.
 <!-- measured: first -->
@@ -55,6 +55,16 @@ def test_no_block_of_the_manual_is_left_open():
 )
 def test_a_missed_target_is_shown_as_missed(target, cells):
     assert page.target_table([target]).endswith(f"| w | p | {cells} |")
+
+
+def test_a_ratio_is_published_as_its_median_and_range_with_the_most_typical_run():
+    runs = [
+        [Target("w", "p", a, 25), Target("v", "p", b, None)]
+        for a, b in [(40, 2), (20, 3), (24, 1.9)]
+    ]
+    medians, typical = over_runs(runs)
+    assert "| 24.0x (20.0 to 40.0) | at least 25x | **missed** |" in page.target_table(medians)
+    assert typical == 2
 
 
 def test_figures_keep_their_digits_across_a_power_of_ten():
