@@ -64,7 +64,10 @@ class AIS(Method):
 
     def _log_z(self, query: Query, what: str) -> Estimate[Array]:
         strata = self.first_runs(query)
-        parts = _components(query.model) if strata.tally().unseen > DEFAULT_ERROR else []
+        # Modes without a run of their own show as unseen weight, or as a lucky chain's error.
+        tally = strata.tally()
+        doubt = tally.stderr if len(strata.modes) > 1 else tally.unseen
+        parts = _components(query.model) if doubt > DEFAULT_ERROR else []
         if len(parts) < 2:
             return self.summary(self.refined(strata), 0, what)
         # The modes of independent parts multiply. So each is summed with the others in one state.
