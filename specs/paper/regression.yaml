@@ -20,10 +20,12 @@ train:
   standardize: true
 evaluate:
   - imputation: {units: ["v[68]", "v[69]"], great_circle: true, chains: 8, sweeps: 500, burn_in: 100}
+  # Not the paper's: the training rows' place of least expected distance.
+  - imputation: {units: ["v[68]", "v[69]"], loss: great_circle, name: decided}
 sweep:
   grid:
     machine:
       gxbm: {passes: [xbm]}
       grbm: {passes: [dense]}
       mean: {model.units: {v: {type: gaussian}}, passes: []} # always predicts the training mean
-  columns: [n_hidden, n_weights, test_imputation_km]
+  columns: [n_hidden, n_weights, test_imputation_km, decided_km]
