@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import sympy
 from filelock import FileLock
-from scipy.special import expit, logsumexp
+from scipy.special import expit, logsumexp, softmax
 
 import pgmbm
 from benchmarks import page, tables
@@ -26,11 +26,12 @@ from pgmbm.infer import ais
 from pgmbm.ir.parameters import parameters
 from pgmbm.lower.layout import lay_out
 from pgmbm.lower.plan import lower
+from pgmbm.train.clusters import k_means, nearest
 from pgmbm.train.hubs import Hubs
 
 RESULTS = ROOT / "runs" / "benchmarks" / "learning.json"
 COUPLING = 0.4
-CHAINS, MOST_STEPS, WORK = 128, 12_000, 4e11
+CHAINS, MOST_STEPS, WORK = 64, 12_000, 2e11
 
 
 def archive(name):
@@ -88,29 +89,50 @@ def machine(load, n_hidden, seed, threads, is_sparse=False):
         drawn = program.sample(4000, method="exact", rng=seed)
         found["share off by"] = abs(side(drawn).mean() - side(train).mean())
         return found | scored(program, history, test, seed)
-    logs, errors = np.array([weighed(program.model, train, side, s, threads) for s in (0, 1)]).T
-    log_z = logsumexp(logs)
-    shares = np.exp(logs - log_z)
-    return found | {
-        "share": shares[1],
-        "share off by": abs(shares[1] - side(train).mean()),
-        "error of that": shares.prod() * np.linalg.norm(errors),
+    return found | weighed(
+        program, history[history.best_epoch - 1].log_z, train, test, side, threads
+    )
+
+
+def weighed(program, tracked, train, test, side, threads):
+    """By long AIS runs from the halves of each side, since a side can hold two modes."""
+    halves = [k_means(train[side(train) == s].astype(np.float32), 2) for s in (0, 1)]
+
+    def part(rows):
+        return np.choose(side(rows), [2 * s + nearest(rows, halves[s]) for s in (0, 1)])
+
+    parts = part(train)
+    runs = [annealed(program.model, train[parts == run], run, threads) for run in range(4)]
+    logs, ends = np.array([run[0] for run in runs]), np.array([part(run[1]) for run in runs])
+    # Every run weighs every part, and counts as far as its other chains end there.
+    counts = (ends[:, :, None] == np.arange(4)).sum(axis=1)
+    own = np.take_along_axis(counts, ends, axis=1)
+    logs += np.log((own - 1 + 1 / 4) / counts.sum(axis=0)[ends] / CHAINS)
+    log_z, weights = logsumexp(logs), softmax(logs)
+    share = weights[ends >= 2].sum()
+
+    def error(values):
+        return np.sqrt(CHAINS * (weights * values).var(axis=1, ddof=1).sum())
+
+    return {
+        "share": share,
+        "share off by": abs(share - side(train).mean()),
+        "error of that": error((ends >= 2) - share),
         "test score": -program.free_energy(test).value.mean() - log_z,
-        "its error": np.linalg.norm(shares * errors),
-        "tracked log Z off by": abs(history[history.best_epoch - 1].log_z - log_z),
+        "its error": error(1),
+        "tracked log Z off by": abs(tracked - log_z),
     }
 
 
-def weighed(model, rows, side, which, threads):
-    """The log weight of one side and its error, by a long AIS run from that side's rows.
+def annealed(model, rows, seed, threads):
+    """The log weights and last rows of AIS from these rows' means.
 
-    Without flips of its hubs, that would miss most of a sparse model's weight.
+    Without flips of its hubs, that can miss most of a sparse model's weight.
     """
-    units, rng, width = model.units, np.random.default_rng(which), rows.shape[1]
-    rows = rows[side(rows) == which].astype(np.float32)
+    units, rng, width = model.units, np.random.default_rng(seed), rows.shape[1]
     (pairs, weights), matrix = model.factors(2), np.zeros((width, len(units)), np.float32)
     matrix[tuple(pairs.T)] = weights
-    hidden = expit(rows @ matrix + model.factors(1)[1])[:, width:]
+    hidden = expit(rows.astype(np.float32) @ matrix + model.factors(1)[1])[:, width:]
     means = np.append(rows.mean(axis=0), hidden.mean(axis=0))
     start = ais.start_at(units, np.column_stack([means, 0 * means]))
     kernels = backends.build("numba", lower(model, layout=lay_out(model, trainable=True)), threads)
@@ -119,9 +141,8 @@ def weighed(model, rows, side, which, threads):
     steps = min(MOST_STEPS, int(WORK / (CHAINS * kernels.plan.cost)))
     betas = 1 - np.linspace(1, 0, steps) ** 2
     logs = Hubs(model, kernels).importance(chains, vector, betas, start, rng)
-    ratios = np.exp(logs - logs.max()) * (side(kernels.read(chains)[:, :width]) == which)
-    base = model.offset + ais.log_normaliser(units, start, kernels.plan.free) + logs.max()
-    return base + np.log(ratios.mean()), ratios.std() / ratios.mean() / CHAINS**0.5
+    base = model.offset + ais.log_normaliser(units, start, kernels.plan.free)
+    return base + logs, kernels.read(chains)[:, :width]
 
 
 def sparse_mnist(seed, threads):
