@@ -138,7 +138,10 @@ def _levelling(
         if not (within @ (at + step)).std() <= _MOST_SPREAD:
             break
         at += step
-    return at
+    # Basins that no direction tells apart, such as the two phases of a lattice with one coupling,
+    # can be levelled only through the chains' noise, by a step that spoils the fit within them.
+    before, after = (_agreement(log_weights + scores @ a, basins, shares) for a in (0 * at, at))
+    return at if after - before > (within @ at).var() / 2 else 0 * at
 
 
 def _scale(penalty: Array) -> Array:

@@ -260,6 +260,13 @@ def test_the_last_step_gives_basins_their_odds_along_the_direction_that_costs_le
     assert abs(step[1]) < step[0] / 20
 
 
+def test_basins_that_no_direction_tells_apart_are_not_levelled():
+    """As the two phases of a lattice, whose one coupling would be spoilt by the attempt."""
+    scores, basins = np.random.default_rng(0).normal(size=(400, 1)), np.arange(400) % 2
+    step = calibration._levelling(np.zeros(400), scores, basins, np.array([0.49, 0.51]), np.eye(1))
+    assert step == 0
+
+
 def test_a_check_finds_a_mode_that_is_far_from_every_row():
     case, rng = multimodal.uniform_rbm(100, 40, 0.5, 0, -47), np.random.default_rng(0)
     rows, vector = rng.integers(2, size=(64, 100)).astype(np.float32), parameters(case.model)
