@@ -255,6 +255,9 @@ class BoltzmannMachine(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzm
         options = self._step_options() | {"optimizer": "momentum", "center": True, "momentum": 0.8}
         if (self.train_options or {}).get("method", "auto") == "auto":
             options |= {"k": 1, "chains": self.batch_size, "sigma": "fixed"}
+            # Momentum lengthens a step, which overshoots the sooner the more weights a unit has.
+            fan_in = model.n_weights / self.n_components
+            options["momentum"] = float(np.clip(1 - fan_in**0.5 / 56, 0, 0.8))
         options["learning_rate"] = {"start": options["learning_rate"], "end": 0}
         self._train(model, rows, weights, rng, **options)
         _require_two_layers(self.model_)

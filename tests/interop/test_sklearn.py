@@ -114,6 +114,14 @@ def test_partial_fit_keeps_its_set_up_only_while_that_changes_nothing(form, digi
     assert machines[0].model_ == machines[1].model_
 
 
+@pytest.mark.slow
+def test_one_short_epoch_on_wide_rows_already_learns(data_folder):
+    X = pgmbm.load_dataset("mnist")[:1000] / 255
+    history = BoltzmannMachine(n_iter=1, random_state=0).fit(X).history_
+    assert not history.backups
+    assert history[-1].log_likelihood > -190  # independent pixels have -205
+
+
 def test_it_learns_at_least_as_well_as_bernoulli_rbm(digits):
     train, test = digits[0][:400], digits[0][400:]
     ours, theirs = BoltzmannMachine(12, random_state=0), BernoulliRBM(12, random_state=0)
