@@ -1,8 +1,8 @@
 """Run the speed benchmarks, and rewrite the figures in the manual and the README.
 
 Each run of a section has a process of its own, and is kept in runs/benchmarks as it ends. The races
-against peers run three times, and share a page, which is rewritten whenever all their runs are
-there. The other sections run once, and rewrite only their own figures. The section `gpu` needs a
+against peers, but for annealing, run three times. They share a page, which is rewritten whenever all
+their runs are there. The other sections run once, and rewrite only their own figures. The section `gpu` needs a
 card, so it runs only when it is named.
 """
 
@@ -19,7 +19,9 @@ from benchmarks import chart, machine, page
 from benchmarks.section import ROOT, in_process, over_runs
 
 RACES = ("training", "stand_in", "ais", "annealing", "exact", "gibbs", "startup")
-OTHERS, RUNS = ("scale", "cluster", "parts"), 3
+OTHERS = ("scale", "cluster", "parts")
+#: The annealing race takes ten minutes, and most of its ratios are already means over instances.
+RUNS = dict.fromkeys(RACES, 3) | {"annealing": 1}
 RESULTS = ROOT / "runs" / "benchmarks"
 
 
@@ -99,13 +101,15 @@ def main() -> None:
         return
     if unknown := set(options.sections) - set(known):
         parser.error(f"no section is called {unknown.pop()}; there are {', '.join(known)}")
-    counts = dict.fromkeys(known, 1) | ({} if options.quick else dict.fromkeys(RACES, RUNS))
+    counts = dict.fromkeys(known, 1) | ({} if options.quick else RUNS)
     paths = {name: [folder / f"{name}-{n + 1}.json" for n in range(counts[name])] for name in known}
     chosen, failed = options.sections or known, []
     # Results of an earlier run must not pass for this one's, if it is cut short and resumed.
     for path in () if options.resume else (path for name in chosen for path in paths[name]):
         path.unlink(missing_ok=True)
-    for number in range(RUNS):  # so a section's runs lie far apart, and share no slow spell
+    for number in range(
+        max(counts.values())
+    ):  # so a section's runs lie far apart, and share no slow spell
         due = {name: path for name in chosen for path in paths[name][number:][:1]}
         due = {name: path for name, path in due.items() if not path.exists()}
         computer = in_process(machine.describe) if due else {}

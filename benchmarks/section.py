@@ -66,7 +66,7 @@ def over_runs(runs: Sequence[Sequence[Target]]) -> tuple[list[Target], int]:
     medians = []
     for same in zip(*runs, strict=True):
         values = [target.value for target in same]
-        span = min(values), max(values)
+        span = (min(values), max(values)) if len(values) > 1 else None
         medians.append(same[0]._replace(value=statistics.median(values), span=span))
     distances = [
         sum(

@@ -7,6 +7,7 @@ much the high state's score exceeds the low one's.
 A *site* is a unit's place in the order of a sweep. Run r begins at site 32 r, so some are blank.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from pgmbm.backends.numba.lanes import (
     aligned_zeros,
     cast,
     filled,
+    gather,
     larger,
     load,
     packed,
@@ -100,7 +102,6 @@ class BitSweeps:
         self._n_runs = np.bincount(colour[order[firsts]], minlength=len(plan.colours) + 1)[:-1]
         starts = np.append(0, np.cumsum(self._by_site(n_groups, len(counts))))
 
-        self._place_in_run = np.tile(np.arange(32, dtype="u1"), len(counts)).repeat(np.diff(starts))
         self._first_group = starts[self._site]
         self._places = ranges(GROUP * self._first_group, degree)
         members = np.zeros(GROUP * starts[-1], np.uint32)
@@ -112,6 +113,7 @@ class BitSweeps:
             counts, lows.astype(np.float32), *(a.astype(np.uint32) for a in (rows, starts, members))
         )
         self._weights: Array | None = None
+        self._by_lane: tuple[Array, Array] | None = None
 
     def _by_site(self, by_unit: Array, n_runs: int) -> Array:
         found = np.zeros(32 * n_runs, by_unit.dtype)
@@ -126,6 +128,7 @@ class BitSweeps:
         self._bias = np.bincount(self._biases[0], weights[self._biases[1]], len(low))
         steps = np.zeros((len(self._sites.members) // GROUP, GROUP), np.float32)
         steps.flat[self._places] = weights[parameter] * span[target] * span[other]
+        self._steps, self._by_lane = steps, None
         self._tables = aligned_zeros((len(steps), 2**GROUP), np.float32)
         all_low = self._bias + np.bincount(target, weights[parameter] * low[other], len(low))
         self._tables[self._first_group, 0] = span * all_low
@@ -177,22 +180,39 @@ class BitSweeps:
         _sweep(self._threads, n_teams, memory, self._sites, tables, path, sums)
         return True
 
+    @cached_property
+    def _lanes(self) -> tuple[Array, Array, Array]:
+        """With a run's sites as lanes: its first vector of neighbours, and each member's place."""
+        starts = self._sites.starts.astype(np.int64)
+        counts = np.diff(starts)
+        firsts = GROUP * np.append(0, np.cumsum(counts.reshape(-1, 32).max(axis=1)))
+        site = np.arange(len(counts)).repeat(GROUP * counts)
+        places = 32 * (firsts[site // 32] + np.arange(len(site)) - GROUP * starts[site]) + site % 32
+        members = aligned_zeros((32 * firsts[-1],), np.int32)
+        members[places] = self._sites.members
+        return firsts.astype(np.uint32), places, members.view(packed(np.int32, _RUN))
+
     def _run_alone(self, chains: Chains, anchors: Array, betas: Array, records: Array) -> bool:
         """Too few chains to fill lanes, so those are the sites of a run."""
         low, states = self._plan.layout.units.low, chains.cells[:, : len(self._site), 0]
         if ((states != 1) & (states != low)).any():
             return False
-        bits = np.zeros((chains.count, len(anchors)), np.int8)
+        firsts, places, members = self._lanes
+        if self._by_lane is None:
+            steps, at_low = aligned_zeros((32 * len(members),), "f4"), np.zeros_like(anchors)
+            steps[places] = self._steps.ravel()
+            at_low[self._site] = self._tables[self._first_group, 0]
+            self._by_lane = steps.view(_VECTOR), at_low.view(_VECTOR)
+        bits = aligned_zeros((chains.count, len(anchors)), np.float32)
         bits[:, self._site] = states == 1
         streams = aligned_zeros((chains.count, 4), packed(np.int32, _RUN))
         for own, wide in zip(chains.streams["lanes"][:, :4], streams["lanes"], strict=True):
             drawn = np.random.default_rng(own[:, 0].view(np.uint32)).integers(2**32, size=(4, 33))
             own[:], wide[:] = np.split(drawn.astype(np.int32), [1], axis=1)
         kept = np.zeros((len(records), *bits.shape), np.int8)
-        gaps = aligned_zeros((chains.count, 1), _VECTOR)
-        memory = streams, bits, bits.view(packed(np.int8, _RUN)), gaps.view(np.float32), gaps, kept
-        path = int(self._n_runs.sum()), betas, anchors.view(_VECTOR), self._place_in_run
-        _sweep_alone(self._threads, chains.count, memory, self._sites, self._tables, path)
+        memory, graph = (streams, bits, bits.view(_VECTOR), kept), (firsts, members, *self._by_lane)
+        path = int(self._n_runs.sum()), betas, anchors.view(_VECTOR)
+        _sweep_alone(self._threads, chains.count, memory, graph, path)
         states[:] = np.where(bits[:, self._site], 1, low)
         if len(records):
             records["lanes"][..., 0] = np.where(kept[..., self._site], 1, low)
@@ -315,22 +335,19 @@ def _sum_out(
 
 
 @threaded
-def _sweep_alone(chain: int, memory: Any, sites: Any, tables: Any, path: Any) -> None:
-    """The bits and the gaps are each given as scalars, and as a vector for a run."""
-    streams, all_bits, bit_vectors, all_gaps, gap_vectors, records = memory
-    bits, gaps, state = all_bits[chain], all_gaps[chain], take_up(streams[chain])
-    n_runs, betas, anchors, places = path
+def _sweep_alone(chain: int, memory: Any, graph: Any, path: Any) -> None:
+    """The bits are given as scalars, and as a vector for each run."""
+    streams, all_bits, bit_vectors, records = memory
+    (firsts, members, steps, at_low), (n_runs, betas, anchors) = graph, path
+    bits, state = all_bits[chain], take_up(streams[chain])
     thin = len(betas) // (len(records) or 1)
     for step, beta in enumerate(betas):
         slope, rest = np.float32(-beta * LOG2_E), np.float32((beta - 1) * LOG2_E)
         for run in range(unsigned(n_runs)):
-            store(gap_vectors[chain], 0, 0)
-            for group in range(unsigned(sites.starts[_RUN * run]), sites.starts[_RUN * run + _RUN]):
-                index = 0
-                for bit in range(GROUP):
-                    index += bits[sites.members[_GROUP * group + unsigned(bit)]] << bit
-                gaps[places[group]] += tables[group, unsigned(index)]
-            odds = exp2(load(gap_vectors[chain], 0) * slope + load(anchors, run) * rest)
+            gaps = load(at_low, run)
+            for at in range(firsts[run], firsts[run + ONE]):
+                gaps += gather(bits, load(members, at)) * load(steps, at)
+            odds = exp2(gaps * slope + load(anchors, run) * rest)
             chance, state = next_uniform(state)
             store(bit_vectors[chain], run, where(chance * odds + chance < 1, 1, 0))
         if len(records) and (step + 1) % thin == 0:

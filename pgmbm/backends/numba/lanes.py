@@ -241,6 +241,25 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     return types.void(array, index, value), emit
 
 
+@intrinsic
+def gather(_: Any, array: Any, index: Any) -> Any:
+    """array[index] for each int32 lane of `index`, from contiguous float32. It needs AVX2."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(array)(context, builder, values[0]).data
+        eight, words = ir.VectorType(ir.FloatType(), 8), ir.VectorType(ir.IntType(32), 8)
+        kind = ir.FunctionType(eight, [eight, data.type, words, eight, ir.IntType(8)])
+        name, parts = "llvm.x86.avx2.gather.d.ps.256", []
+        function = cgutils.get_or_insert_function(builder.module, kind, name)
+        for first in range(0, index.width, 8):
+            own = lanes_at(builder, values[1], range(first, first + 8))
+            every_lane, item_size = eight(-1.0), ir.IntType(8)(4)
+            parts.append(builder.call(function, [eight(None), data, own, every_lane, item_size]))
+        return joined(builder, parts)
+
+    return Lanes(types.float32, index.width)(array, index), emit
+
+
 def emit_prefetch(builder: Any, address: Any) -> None:
     """Into the L2 cache."""
     word = ir.IntType(32)
