@@ -1,9 +1,9 @@
 """Run the speed benchmarks, and rewrite the figures in the manual and the README.
 
 Each run of a section has a process of its own, and is kept in runs/benchmarks as it ends. The races
-against peers, but for annealing, run three times. They share a page, which is rewritten whenever all
-their runs are there. The other sections run once, and rewrite only their own figures. The section `gpu` needs a
-card, so it runs only when it is named.
+against peers, but for annealing, run three times. They share a page, which is rewritten whenever
+all their runs are there. The other sections run once, and rewrite only their own figures. The
+section `gpu` needs a card, so it runs only when it is named.
 """
 
 import argparse

@@ -26,7 +26,9 @@ def measure(quick):
 
     rows, held_out = learners.mnist()[: 1000 if quick else ROWS], learners.mnist()[-1000:] > 0.5
     machines = {PEER: BernoulliRBM(random_state=0), OURS: BoltzmannMachine(random_state=0)}
-    BoltzmannMachine(n_iter=1).fit(rows[:1000]).partial_fit(rows[:10]).score_samples(rows)
+    BoltzmannMachine(n_iter=1, backend="numba").fit(rows[:1000]).partial_fit(
+        rows[:10]
+    ).score_samples(rows)
 
     def race(work, repeats):
         return in_turn({name: lambda m=m: work(m) for name, m in machines.items()}, repeats)

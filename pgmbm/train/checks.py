@@ -69,8 +69,8 @@ class Checks:
     def __init__(self, job: Job, row_weights: Array) -> None:
         objective, units = job.options.objective(), job.model.units
         self._effort = effort = _RECOVERING if objective.recovers else _WATCHING
-        width = min(max(job.batch_size, job.options.chains or 0), _FULL_STEP)
-        steps = job.n_steps * width // _FULL_STEP
+        self._width = min(1, max(job.batch_size, job.options.chains or 0) / _FULL_STEP)
+        steps = int(job.n_steps * self._width)
         usual = max(min(_FEW_CHECKS, steps // _STEPS_PER_CHECK), steps // effort.steps)
         usual = int(np.clip(usual, 1, effort.checks)) * objective.is_watched
         #: How many there are in a round. A short run has fewer, as each has a cost of its own.
@@ -118,10 +118,11 @@ class Checks:
             is_rough = population.ess < _LEAST_EFFECTIVE * len(population.log_weights)
             # Between basins the odds rest on annealing alone, which errs low if it is short.
             is_split = tracker.share_error > 0 and not population.is_exact
-            if is_last and (is_rough or is_split) and job.options.seconds is None:
-                needed = effort.at_end * (tracker.share_error / _SHARE_ERROR) ** 2
-                work *= min(max(1, needed), _MOST_WORK)
-                population = self._calibrated(learner, tracker, work, is_final=True)
+            needed = effort.at_end * (tracker.share_error / _SHARE_ERROR) ** 2
+            times = self._width * min(max(1, needed), _MOST_WORK)
+            is_worth_it = (is_rough or is_split) and times > 1.5 * effort.at_end
+            if is_last and is_worth_it and job.options.seconds is None:
+                population = self._calibrated(learner, tracker, work * times, is_final=True)
         self._final = population if is_last else None
         value, stderr = tracker.mean_log_weight(learner.parameters())
         log_z = population.log_z

@@ -169,10 +169,8 @@ class Learner:
         return self._average if averaged and self._average is not None else self.map.values
 
     def model(self, *, averaged: bool = True) -> Model:
-        model, tying = (
-            with_parameters(self.job.model, self.parameters(averaged=averaged)),
-            self.map.tying,
-        )
+        vector, tying = self.map.parameters(self._values(averaged)), self.map.tying
+        model = with_parameters(self.job.model, self._arrays.get(vector))
         return model if tying is None else with_values(model, tying.symbols(self._values(averaged)))
 
     def direction(self, gradient: Array) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pgmbm.backends.blas_threads import blas_threads
 from pgmbm.infer.runtime import Runtime
 from pgmbm.ir import ties
 from pgmbm.ir.data import streamed_rows
@@ -31,7 +32,7 @@ class Online:
         # Kernels read float32 where it lies. Rows that are to be standardised need their digits.
         dtype = float if options.standardize else np.float32
         self._rows = np.array(streamed_rows(model.units, data, fractions=True)[:], dtype, order="C")
-        self._runtime, weights = runtime, np.ones(len(self._rows))
+        weights = np.ones(len(self._rows))
         options = replace(options, epochs=_LIKELY_STEPS, batch_size="all", checks=0)
         job, self._back = prepared(Job(model, self._rows, options, runtime, rng), weights)
         self._loop = Loop(job, Learner, weights, None, self._finish)
@@ -53,7 +54,8 @@ class Online:
             self._rows[:] = streamed_rows(model.units, data, fractions=True)[:]
         # Should the step fail, it leaves weights that must not be gone on from.
         self._is_new, self.model = False, replace(model)
-        with self._runtime.blas_threads(), np.errstate(over="ignore", invalid="ignore"):
+        # Kernels hold BLAS to one thread, and to lift that between them costs more than it gains.
+        with blas_threads(1), np.errstate(over="ignore", invalid="ignore"):
             loop.epoch(lambda *_: None)
         self.model = self._finish(loop.model())
         epoch = replace(loop.epochs.pop(), number=1)
