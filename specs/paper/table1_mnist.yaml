@@ -18,8 +18,8 @@ train:
   momentum: {1: 0.5, 6: 0.9}
   weight_decay: 0.0002
 evaluate:
-  - log_likelihood: {on: train, chains: 100, sweeps: 14500}
-  - log_likelihood: {on: test, chains: 100, sweeps: 14500}
+  - log_likelihood: {on: train}
+  - log_likelihood: {on: test}
   - topology
 sweep:
   grid:
