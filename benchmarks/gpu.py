@@ -104,10 +104,9 @@ def ais(steps, repeats):
     program.fit(rows, rng=0, progress=False, **learners.RECIPE | {"epochs": 10})
 
     def run(backend, is_brief):
-        compiled, sweeps = (
-            pgmbm.compile(program.model, backend=backend),
-            1000 if is_brief else steps,
-        )
+        # By default numba would spend longer on the bounds than on AIS.
+        compiled = pgmbm.compile(program.model, backend=backend, budget=pgmbm.Budget(seconds=0.1))
+        sweeps = 1000 if is_brief else steps
         found = compiled.log_partition(method="ais", chains=CHAINS, sweeps=sweeps, rng=0)
         return found.value, found.stderr
 

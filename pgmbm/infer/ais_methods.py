@@ -23,9 +23,9 @@ from pgmbm.ir.errors import InvalidValueError
 from pgmbm.ir.model import Model
 from pgmbm.ir.rows import Rows, columns_of, has_missing, take
 
-#: With no effort given, a sum grows toward this error while its work, in units of `Plan.cost`,
-#: stays under about a minute on two cores. A backend that is not compiled gets a share of that.
-DEFAULT_ERROR, _DEFAULT_WORK, _UNCOMPILED_SHARE = 0.025, 5e11, 0.05
+#: With no effort given, a sum grows toward this error for at most so many seconds at its backend's
+#: pace. A backend that is not compiled gets half as long.
+DEFAULT_ERROR, _DEFAULT_SECONDS = 0.025, 50
 #: A requested error is given up at this many times the first run's work.
 _MAX_GROWTH = 1000
 _CHAINS, _ROW_STEPS, _MOST_PARTS = 128, 500, 64
@@ -34,7 +34,9 @@ _FEWEST_ROW_STEPS = 100
 
 
 def default_work(sampler: Sampler) -> float:
-    return _DEFAULT_WORK * (1 if BACKENDS[sampler.kernels.name].is_compiled else _UNCOMPILED_SHARE)
+    """In units of `Plan.cost`."""
+    backend = BACKENDS[sampler.kernels.name]
+    return _DEFAULT_SECONDS / backend.pace[0] / (1 if backend.is_compiled else 2)
 
 
 @dataclass(frozen=True)

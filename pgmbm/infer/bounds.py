@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pgmbm.backends import BACKENDS, COMPILED
 from pgmbm.infer import minibucket, row_modes
 from pgmbm.infer.estimate import Estimate
 from pgmbm.infer.modes import search
@@ -37,7 +38,10 @@ def bracket(
     """Bounds on the log of each row's total weight, which those of `sums` tighten."""
     model, effort = query.model, {} if sums is None else sums.diagnostics
     sweeps = effort.get("chains", 0) * effort.get("sweeps", 0) * len(rows)
-    work = _LEAST_WORK + _SHARE * sweeps * (2 * model.n_parameters + 8 * model.n_units)
+    # Mini-buckets run on the host, where a share of a card's work would outlast the sampling.
+    pace = BACKENDS.get(query.runtime.backend, BACKENDS[COMPILED]).pace[0]
+    share = _SHARE * min(1, pace / minibucket.WORK_SECONDS)
+    work = _LEAST_WORK + share * sweeps * (2 * model.n_parameters + 8 * model.n_units)
     lower, upper = minibucket.bracket(query, clamped, rows, work * query.runtime.budget.seconds)
     if sums is not None and sums.upper is not None:
         upper = np.minimum(upper, sums.upper)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmbm.backends.arrays import HOST
 from pgmbm.backends.interface import BaseDistribution, Kernels
 from pgmbm.ir.arguments import Array
 from pgmbm.ir.model import Model
@@ -42,8 +41,6 @@ class Hubs:
         biased, pairs = (model.factors(order)[0] for order in (1, 2))
         is_plain = len(biased) == len(plan.free) == len(units) == model.n_parameters - len(pairs)
         if not (is_plain and units.is_two_state.all() and len(plan.colours) == 2):
-            return
-        if kernels.arrays is not HOST:  # a flip on the host would take as long as many steps
             return
         self._bias, place = np.argsort(biased[:, 0]), np.empty(len(units), int)
         place[plan.summed] = np.arange(len(plan.summed))
@@ -89,6 +86,7 @@ class Hubs:
         slots, layer = self._kernels.read(chains), self._kernels.plan.summed
         units, low = [hub.unit for hub in self._hubs], self._low[layer]
         values, chances = slots[:, units], (slots.take(layer, axis=1) - low) / (1 - low)
+        weights = self._kernels.arrays.get(weights)
         for hub, own in zip(self._hubs, values.T, strict=True):
             self._offer(hub, own, chances, weights, rng)
         means = np.hstack([values, low + (1 - low) * chances], dtype=np.float32)

@@ -144,6 +144,7 @@ static T __shfl_xor_sync(unsigned, T value, int apart) {
 }
 
 static unsigned atomicAdd(unsigned* place, unsigned more) { return (*place += more) - more; }
+static unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static int min(int a, int b) { return a < b ? a : b; }
 static int max(int a, int b) { return a > b ? a : b; }

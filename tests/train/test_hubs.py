@@ -14,8 +14,8 @@ from pgmbm.lower.plan import lower
 from pgmbm.train.hubs import Hubs
 
 CHAINS = 2000
-ON_BOTH = pytest.mark.parametrize(
-    "backend", ["scipy", pytest.param("numba", marks=pytest.mark.slow)]
+BACKENDS = pytest.mark.parametrize(
+    "backend", ["scipy", "cuda", pytest.param("numba", marks=pytest.mark.slow)]
 )
 
 
@@ -41,7 +41,7 @@ def exact_means(model):
     return [found["a"] @ [0, 1], found["b"] @ [-1, 1], found["h0"] @ [-1, 1], found["h1"] @ [0, 1]]
 
 
-@ON_BOTH
+@BACKENDS
 def test_flips_reach_the_distribution_that_sweeps_alone_do_not(backend):
     model, rng = copied_hubs(), np.random.default_rng(0)
     (kernels, hubs, weights), expected = on_kernels(model, backend), exact_means(model)
@@ -56,7 +56,7 @@ def test_flips_reach_the_distribution_that_sweeps_alone_do_not(backend):
     assert (np.abs(errors) < [0.05, 0.1, 0.1, 0.05]).all()
 
 
-@ON_BOTH
+@BACKENDS
 def test_annealing_with_flips_gives_log_z(backend):
     model, rng = copied_hubs(), np.random.default_rng(0)
     (kernels, hubs, weights), start = on_kernels(model, backend), neutral_start(model.units)

@@ -46,11 +46,11 @@ struct Chains {
 
 // Philox4x32 with 7 rounds (Salmon et al. 2011): random bits as a function of key and counter.
 INLINE Quad<u32> philox(u64 key, Quad<u32> x) {
+    constexpr u32 FIRST = 0xD2511F53, SECOND = 0xCD9E8D57;
     u32 low = (u32)key, high = (u32)(key >> 32);
     UNROLLED(round, 7) {
-        u64 first = 0xD2511F53ull * x[0], second = 0xCD9E8D57ull * x[2];
-        x = {(u32)(second >> 32) ^ x[1] ^ low, (u32)second, (u32)(first >> 32) ^ x[3] ^ high,
-             (u32)first};
+        x = {__umulhi(SECOND, x[2]) ^ x[1] ^ low, SECOND * x[2],
+             __umulhi(FIRST, x[0]) ^ x[3] ^ high, FIRST * x[0]};
         low += 0x9E3779B9u, high += 0xBB67AE85u;
     }
     return x;

@@ -309,8 +309,9 @@ INLINE float statistic(const Wiring& wiring, const Phase& phase, const u32* visi
 
 // Draws use the ticks that the general kernels would: in each step, the negative chains take one
 // to draw the hidden units about their means, and one for each sweep.
-KERNEL __launch_bounds__(THREADS, 4) diverge(Wiring wiring, Phase positive, Phase negative,
-                                             Workspace space, Steps steps, Descent descent) {
+KERNEL __launch_bounds__(THREADS, MOST_THREADS / THREADS)
+    diverge(Wiring wiring, Phase positive, Phase negative, Workspace space, Steps steps,
+            Descent descent) {
     for (int step = 0; step < steps.n_steps; ++step) {
         const u32* batch =
             positive.visible + word_place(wiring.visible, step * positive.n_slices, 0, 0);
