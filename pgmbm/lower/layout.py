@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +59,11 @@ class Layout:
         indicator = self.indicator[units]
         mask[indicator[indicator > 0, None] + [0, 1]] = True
         return mask
+
+    def without_blocks(self) -> Layout:
+        """The same rows, with each block's pairs among the terms."""
+        groups = [*self.terms, *(block.terms() for block in self.blocks)]
+        return replace(self, terms=_by_order(groups, self.ones), blocks=())
 
 
 def lay_out(model: Model, *, trainable: bool) -> Layout:
@@ -135,6 +140,11 @@ class Block(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         return self.left.stop - self.left.start, self.right.stop - self.right.start
+
+    def terms(self) -> Terms:
+        row, column = np.indices(self.shape).reshape(2, -1)
+        pairs = np.column_stack([self.left.start + row, self.right.start + column])
+        return Terms(pairs, self.first + self.stride * row + column)
 
     def matrix(self, weights: Array) -> Array:
         """A (left, right) view of a contiguous parameter vector."""

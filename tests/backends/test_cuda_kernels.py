@@ -87,6 +87,17 @@ def test_hubs_are_summed_in_pieces_to_the_same_fields():
     check_contrast("cuda", model, rng)
 
 
+def dense_layers():
+    """A block whose rows are interleaved, in the parameters, with other weights."""
+    model, rng = pgmbm.rbm(100, 92, rng=0), np.random.default_rng(0)
+    pairs = model.factors(2)[0]
+    pairs = pairs[(pairs[:, 1] != 190) & ((pairs[:, 1] != 191) | (pairs[:, 0] < 95))]
+    units = {i: Unit(role="hidden" if i >= 100 else "visible") for i in range(192)}
+    model = Model.from_terms({(i,): 0.0 for i in units}, units=units).with_factors(pairs, 0.0)
+    assert [(block.shape, block.stride) for block in lower(model).layout.blocks] == [((96, 90), 91)]
+    return with_parameters(model, rng.normal(scale=0.1, size=model.n_parameters))
+
+
 def packed_and_not(monkeypatch, model, count, run, clamped=None):
     """What run(kernels, chains) gives, and the states after it, on both sets of kernels."""
     states, found, launches = random_states(model, np.random.default_rng(1), count), [], []
@@ -140,6 +151,18 @@ def test_packed_importance_gives_the_same_weights(monkeypatch, count):
     assert found[is_same] == pytest.approx(plain[is_same], abs=2e-4)
 
 
+def test_dense_blocks_are_packed_to_the_draws_and_weights_of_matrix_products(monkeypatch):
+    model, rng = dense_layers(), np.random.default_rng(0)
+    start = BaseDistribution(rng.normal(size=model.n_units), np.zeros(model.n_units))
+
+    def run(cuda, chains):
+        cuda.sweep(chains, weights_of(model), np.ones(4))
+        return cuda.importance(chains, weights_of(model), np.linspace(0, 0.2, 6), start)
+
+    found, plain, is_same = packed_and_not(monkeypatch, model, 40, run)
+    assert found[is_same] == pytest.approx(plain[is_same], abs=2e-4)
+
+
 def test_packed_cooling_keeps_the_same_best_states(monkeypatch, count):
     model = hubs(np.random.default_rng(0), size=100)
     # Whole weights leave no ties between scores to rounding.
@@ -174,11 +197,17 @@ def layers(n_visible=70, n_hidden=1100):
 
 @pytest.mark.parametrize("draw", [False, True])
 @pytest.mark.parametrize(
-    ("n_rows", "n_free", "is_persistent"),
-    [(10, 10, False), (150, 150, False), (100, 20, True), (30, 140, True)],
+    ("build", "n_rows", "n_free", "is_persistent"),
+    [
+        (layers, 10, 10, False),
+        (layers, 150, 150, False),
+        (layers, 100, 20, True),
+        (layers, 30, 140, True),
+        (dense_layers, 10, 10, False),
+    ],
 )
-def test_the_fused_step_equals_its_parts(n_rows, n_free, is_persistent, draw):
-    model, found = layers(), []
+def test_the_fused_step_equals_its_parts(build, n_rows, n_free, is_persistent, draw):
+    model, found = build(), []
     layout, observed = lay_out(model, trainable=True), model.units.observed
     data = np.random.default_rng(0).random((200, len(observed)), np.float32)
     data = data if draw else data.round()

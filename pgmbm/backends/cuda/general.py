@@ -63,6 +63,10 @@ class Structure:
         return self.device.kernel(file, name, Real=real, **self._macros)
 
     @cached_property
+    def without_blocks(self) -> "Structure":
+        return Structure(self.device, Plan(self.layout.without_blocks(), self._plan.colours))
+
+    @cached_property
     def links(self) -> Links:
         return field_links(self._plan)
 

@@ -3,6 +3,7 @@
 All three make the same draws, so they differ only in rounding.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -12,7 +13,7 @@ import numpy as np
 from pgmbm.backends.cuda import device
 from pgmbm.backends.cuda.general import Chains, Structure, Sweeper
 from pgmbm.backends.cuda.packed import Bits, Packed, can_pack
-from pgmbm.backends.cuda.two_layers import Momentum, TwoLayers, are_two_layers
+from pgmbm.backends.cuda.two_layers import Momentum, TwoLayers, are_two_layers, fit_tiles
 from pgmbm.backends.interface import (
     SWEEPS_PER_LOOK,
     UNIT_BETA,
@@ -29,6 +30,11 @@ from pgmbm.lower.plan import Plan
 
 #: Fewer sweeps would not repay packing the chains into bits.
 _WORTH_PACKING = 4
+#: Few packed chains keep few processors busy, which pays unless a colour costs more than this.
+_FEW_CHAINS, _SMALL_COLOUR = 64, 3e4
+#: Up to so many weights in dense blocks, the kernels on bits take them link by link. That is
+#: sooner done than the launches between cuBLAS's products.
+_MOST_LINKED = 2**21
 #: Roughly the seconds that a colour takes however small it is, and that a unit of `Plan.cost` does.
 _COLOUR_SECONDS, _COST_SECONDS = 3e-6, 3e-13
 _BURST_SECONDS = 0.2
@@ -61,7 +67,8 @@ class CudaKernels(Kernels[Chains]):
         super().__init__(plan, threads)
         self.arrays, self._layout = device.current(), plan.layout
         self._structure = structure or Structure(self.arrays, plan)
-        self._can_pack = can_pack(plan, self.arrays.most_shared)
+        self._can_link = sum(math.prod(b.shape) for b in self._layout.blocks) <= _MOST_LINKED
+        self._can_pack = self._can_link and can_pack(plan, self.arrays.most_shared)
         self._written, self._binary = LastResult[Array](), LastResult[bool]()
         self._two_layers = LastResult[TwoLayers | None]()
         #: The last fused `divergence`, and the last `momentum_step`, for `repeat`.
@@ -282,11 +289,20 @@ class CudaKernels(Kernels[Chains]):
 
     def _may_pack(self, chains: Chains, weights: Array, n_sweeps: int) -> bool:
         is_free = chains.held is None and weights.dtype == np.float32
-        return self._can_pack and is_free and n_sweeps >= _WORTH_PACKING
+        is_small = self.plan.cost <= _SMALL_COLOUR * len(self.plan.colours)
+        pays = chains.count >= _FEW_CHAINS or is_small or bool(self._layout.blocks)
+        return self._can_pack and is_free and pays and n_sweeps >= _WORTH_PACKING
 
     def _fused(self, phases: Phases) -> TwoLayers | None:
-        given = self._structure, self.plan, phases
-        return TwoLayers(*given) if are_two_layers(*given) else None
+        can_fuse = self._can_link and are_two_layers(self.plan, phases)
+        if can_fuse and fit_tiles(self._linked[0], self.plan.summed):
+            return TwoLayers(*self._linked, phases)
+        return None
+
+    @cached_property
+    def _linked(self) -> tuple[Structure, Plan]:
+        structure = self._structure.without_blocks if self._layout.blocks else self._structure
+        return structure, Plan(structure.layout, self.plan.colours)
 
     @cached_property
     def _sweeper(self) -> Sweeper:
@@ -294,13 +310,14 @@ class CudaKernels(Kernels[Chains]):
 
     @cached_property
     def _packed(self) -> Packed:
-        return Packed(self._structure, self.plan, self._layout.terms, self.plan.free[:0])
+        structure, plan = self._linked
+        return Packed(structure, plan, plan.layout.terms, plan.free[:0])
 
     @cached_property
     def _packed_for_weighing(self) -> Packed:
-        plan = self.plan
+        structure, plan = self._linked
         unsummed = plan.free[: len(plan.free) - len(plan.summed)]
-        return Packed(self._structure, plan, plan.unsummed_terms, unsummed)
+        return Packed(structure, plan, plan.unsummed_terms, unsummed)
 
     @cached_property
     def _summed(self) -> Array:

@@ -17,8 +17,6 @@ from pgmbm.lower.plan import Plan
 
 #: A hub is cut into pieces no shorter than this, and a colour's links into about so many.
 _SHORTEST_PIECE, _PIECES_PER_COLOUR = 40, 256
-#: A few chains keep only a few processors busy, which pays unless a colour costs more than this.
-_FEW_CHAINS, _SMALL_COLOUR = 64, 3e4
 
 
 def can_pack(plan: Plan, most_shared: int) -> bool:
@@ -27,7 +25,6 @@ def can_pack(plan: Plan, most_shared: int) -> bool:
         bool(plan.colours)
         and layout.n_rows == len(layout.units) + 1
         and layout.n_rows < most_shared
-        and not layout.blocks
         and not any(len(terms.rows) for terms in layout.terms[1:])
         and bool((layout.units.kind <= Kind.SPIN).all())
     )
@@ -92,13 +89,16 @@ class _Fields:
 
 
 class Packed:
-    """A plan that `can_pack`, with a score made of `terms`, less the start's on `started` units."""
+    """A plan that `can_pack` and has no blocks.
+
+    Its score is made of `terms`, less the start's on `started` units.
+    """
 
     def __init__(
         self, structure: Structure, plan: Plan, terms: Iterable[Terms], started: Array
     ) -> None:
         device = self._device = structure.device
-        self._plan, n_units = plan, len(plan.layout.units)
+        n_units = len(plan.layout.units)
         fields, scores = _Fields(structure.links, n_units), _Fields(term_links(terms), n_units)
         groups = [tasks for units in plan.colours for tasks in fields.moving(units)]
         scoring = scores.scoring(np.isin(np.arange(n_units), started))
@@ -126,10 +126,8 @@ class Packed:
         self._most_pieces, self._most_tasks = max(sizes[:-1:2]), max(sizes[:-1])
 
     def pack(self, chains: Chains, weights: Array, start: BaseDistribution | None) -> "Bits | None":
-        """None if these chains are better served as they are, or hold means."""
-        device, plan, n_units = self._device, self._plan, len(self._lows)
-        if chains.count < _FEW_CHAINS and plan.cost > _SMALL_COLOUR * len(plan.colours):
-            return None
+        """None if these chains hold means, or do not fit in shared memory."""
+        device, n_units = self._device, len(self._lows)
         # Wider blocks share each link among more chains, but must not leave processors idle.
         for lanes in (4, 2, 1):
             blocks = -(-chains.quads // (2 * lanes))

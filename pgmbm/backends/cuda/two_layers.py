@@ -27,23 +27,22 @@ class Momentum(NamedTuple):
     momentum: float
 
 
-def are_two_layers(structure: Structure, plan: Plan, phases: Phases) -> bool:
+def are_two_layers(plan: Plan, phases: Phases) -> bool:
     layout, clamped = plan.layout, phases.clamped.plan
     if (
-        layout.blocks
-        or layout.indicator.any()
+        layout.indicator.any()
         or (layout.units.kind != Kind.BINARY).any()
         or any(len(terms.rows) for terms in layout.terms[1:])
         or (len(plan.colours), len(clamped.colours)) != (2, 1)
     ):
         return False
     visible, hidden = plan.colours
+    return np.array_equal(visible, phases.units) and np.array_equal(hidden, clamped.free)
+
+
+def fit_tiles(structure: Structure, hidden: Array) -> bool:
     most_links = _LONGEST_HIDDEN_PIECE * structure.device.threads // 4
-    return (
-        np.array_equal(visible, phases.units)
-        and np.array_equal(hidden, clamped.free)
-        and np.diff(structure.starts)[hidden].max() <= most_links
-    )
+    return np.diff(structure.starts)[hidden].max() <= most_links
 
 
 class _Layer:
@@ -82,7 +81,7 @@ class _Layer:
 
 
 class TwoLayers:
-    """For a plan and phases that `are_two_layers`."""
+    """For a plan without blocks, and phases, that `are_two_layers` and `fit_tiles`."""
 
     def __init__(self, structure: Structure, plan: Plan, phases: Phases) -> None:
         device, links, layout = structure.device, structure.links, plan.layout
