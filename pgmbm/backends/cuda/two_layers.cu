@@ -26,8 +26,8 @@ struct __align__(16) Seat {
 };
 
 // If `n_sharing` > 1, so many tiles hold the pieces of one unit.
-struct __align__(16) Tile {
-    int first_seat, n_seats, longest, n_sharing;
+struct __align__(8) Tile {
+    int first_seat, n_seats, longest, n_sharing, first_link, n_links;
 };
 
 struct Layer {
@@ -60,6 +60,7 @@ struct Workspace {
     u32* hidden;               // [slice][seat][word]
     Quad<float>* shared_sums;  // [slice][tile][quad][word], for units that fill several tiles
     u32* arrivals;             // [slice][tile], for the same
+    u32* finished;             // [hidden tile]: how many slices have left their statistics
 };
 
 struct Steps {
@@ -88,7 +89,7 @@ struct Pass {
     float* sums;
     u64 tick;
     int count, n_slices;
-    bool keeps_draws, keeps_means;
+    bool keeps_draws, keeps_means, learns;
 };
 
 INLINE i64 word_place(const Layer& layer, int slice, int seat, int word) {
@@ -142,6 +143,20 @@ struct Board {
     bool is_last;
 };
 
+// Whether this block is the last of `count` to come here. That one sees what the others wrote.
+INLINE bool is_last_to_arrive(Board& board, u32* arrivals, int count) {
+    __syncthreads();
+    if (count == 1) return true;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        board.is_last = atomicAdd(arrivals, 1u) == count - 1;
+        if (board.is_last) *arrivals = 0;
+        __threadfence();
+    }
+    __syncthreads();
+    return board.is_last;
+}
+
 // Each tile of a hub leaves its sum, and the last to finish takes them all as its pieces.
 INLINE bool is_last_to_share(Board& board, const Workspace& space, i64 own, i64 first,
                              int n_sharing) {
@@ -152,16 +167,8 @@ INLINE bool is_last_to_share(Board& board, const Workspace& space, i64 own, i64 
             UNROLLED(c, 4) total[c] += part[c];
         }
         space.shared_sums[own * 4 * QUADS + item] = total;
-        __threadfence();
     }
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        board.is_last = atomicAdd(space.arrivals + first, 1u) == n_sharing - 1;
-        if (board.is_last) space.arrivals[first] = 0;
-        __threadfence();
-    }
-    __syncthreads();
-    if (!board.is_last) return false;
+    if (!is_last_to_arrive(board, space.arrivals + first, n_sharing)) return false;
     OVER_BLOCK(item, n_sharing * 4 * QUADS)
         board.fields[item / 4 % QUADS][item / (4 * QUADS) * 4 + item % 4] =
             space.shared_sums[first * 4 * QUADS + item];
@@ -195,8 +202,10 @@ INLINE void move_units(Board& board, const Layer& layer, Tile tile, const Chains
     }
 }
 
+// If the pass `learns`, learn(link) is called once that link's statistics are all there.
+template <class Learn>
 INLINE void run_pass(const Wiring& wiring, bool is_down, const Workspace& space,
-                     const Chains& chains, const Pass& pass) {
+                     const Chains& chains, const Pass& pass, Learn learn) {
     Board& board = *(Board*)shared;
     Layer layer = wiring.hidden, other = wiring.visible;
     if (is_down) layer = wiring.visible, other = wiring.hidden;
@@ -233,6 +242,8 @@ INLINE void run_pass(const Wiring& wiring, bool is_down, const Workspace& space,
             float* sums = pass.sums + (i64)slice * wiring.n_hidden_links;
             correlate(wiring.links, piece, tile.longest, source, field, sums);
         }
+        if (pass.learns && is_last_to_arrive(board, space.finished + number, pass.n_slices))
+            OVER_BLOCK(link, tile.n_links) learn(tile.first_link + link);
     }
 }
 
@@ -252,8 +263,9 @@ INLINE u32 drawn_word(const Phase& phase, u64 tick, int unit, int word, bool dra
 }
 
 INLINE void set_weight(const Wiring& wiring, int place, float weight) {
+    int twin = wiring.twins[place];
     if (place < wiring.n_hidden_links) wiring.links[place].weight = weight;
-    if (wiring.twins[place] >= 0) wiring.links[wiring.twins[place]].weight = weight;
+    if (twin >= 0) wiring.links[twin].weight = weight;
 }
 
 // Makes ready for `diverge`: the weights, the bits of every batch, and persistent hidden states.
@@ -290,21 +302,36 @@ KERNEL prepare(Wiring wiring, Phase positive, Phase negative, Workspace space, S
     }
 }
 
-INLINE float statistic(const Wiring& wiring, const Phase& phase, const u32* visible, int place) {
-    float total = 0;
-    if (place < wiring.n_hidden_links) {
-#pragma unroll 4
-        for (int slice = 0; slice < phase.n_slices; ++slice)
-            total += phase.sums[(i64)slice * wiring.n_hidden_links + place];
-    } else {
-        int seat = wiring.bias_seats[place - wiring.n_hidden_links];
-        for (int slice = 0; slice < phase.n_slices; ++slice) {
-            Quad<u32> bits =
-                *(const Quad<u32>*)(visible + word_place(wiring.visible, slice, seat, 0));
-            UNROLLED(word, 4) total += __popc(bits[word]);
-        }
+INLINE float link_statistic(const Wiring& wiring, const Phase& phase, int link) {
+    float total = phase.sums[link];
+    for (int slice = 1; slice < phase.n_slices; ++slice)
+        total += phase.sums[(i64)slice * wiring.n_hidden_links + link];
+    return (float)phase.share * total;
+}
+
+INLINE float bias_statistic(const Wiring& wiring, const Phase& phase, const u32* visible,
+                            int bias) {
+    int total = 0, seat = wiring.bias_seats[bias];
+    for (int slice = 0; slice < phase.n_slices; ++slice) {
+        Quad<u32> bits = *(const Quad<u32>*)(visible + word_place(wiring.visible, slice, seat, 0));
+        UNROLLED(word, 4) total += __popc(bits[word]);
     }
     return (float)phase.share * total;
+}
+
+INLINE void descend(const Wiring& wiring, const Descent& descent, int place, float gradient,
+                    bool is_last) {
+    if (is_last) descent.gradient[wiring.order[place]] = gradient;
+    if (descent.weights) return;
+    double value = descent.own_values[place];
+    float velocity = descent.own_velocity[place];
+    momentum_step(value, velocity, gradient, descent.own_decay[place], descent.rate,
+                  descent.momentum);
+    set_weight(wiring, place, value);
+    descent.own_values[place] = value, descent.own_velocity[place] = velocity;
+    if (is_last)
+        descent.values[wiring.order[place]] = value,
+        descent.velocity[wiring.order[place]] = velocity;
 }
 
 // Draws use the ticks that the general kernels would: in each step, the negative chains take one
@@ -333,31 +360,28 @@ KERNEL __launch_bounds__(THREADS, MOST_THREADS / THREADS)
             } else if (is_final && is_down) {
                 pass.keeps_draws = is_last && persists;
             } else if (is_final) {
-                pass.sums = negative.sums, pass.keeps_means = is_last && persists;
+                pass.sums = negative.sums, pass.learns = true;
+                pass.keeps_means = is_last && persists;
                 // These are the draws that the next step begins with.
                 pass.tick += 1, pass.drawn = persists ? space.hidden : nullptr;
             }
             Chains chains = negative.chains;
             if (turn == 0)
                 chains.values = positive.chains.values, chains.quads = positive.chains.quads;
-            run_pass(wiring, is_down, space, chains, pass);
-            if (turn || !persists) grid_barrier(negative.chains.arrivals);
+            run_pass(wiring, is_down, space, chains, pass, [&](int link) {
+                float gradient =
+                    link_statistic(wiring, positive, link) - link_statistic(wiring, negative, link);
+                descend(wiring, descent, link, gradient, is_last);
+            });
+            if (turn < 2 * steps.k && (turn || !persists)) grid_barrier(negative.chains.arrivals);
         }
-        OVER_GRID(place, wiring.n_parameters) {
-            float gradient = statistic(wiring, positive, batch, place) -
-                             statistic(wiring, negative, negative.visible, place);
-            if (is_last) descent.gradient[wiring.order[place]] = gradient;
-            if (descent.weights) continue;
-            double value = descent.own_values[place];
-            float velocity = descent.own_velocity[place];
-            momentum_step(value, velocity, gradient, descent.own_decay[place], descent.rate,
-                          descent.momentum);
-            descent.own_values[place] = value, descent.own_velocity[place] = velocity;
-            set_weight(wiring, place, value);
-            if (is_last)
-                descent.values[wiring.order[place]] = value,
-                descent.velocity[wiring.order[place]] = velocity;
+        OVER_GRID(bias, wiring.n_parameters - wiring.n_hidden_links) {
+            float gradient = bias_statistic(wiring, positive, batch, bias) -
+                             bias_statistic(wiring, negative, negative.visible, bias);
+            descend(wiring, descent, wiring.n_hidden_links + bias, gradient, is_last);
         }
-        if (!is_last) grid_barrier(negative.chains.arrivals);
+        // With one slice, the next pass of CD reads no weight but those that its block has set.
+        if (persists || positive.n_slices > 1) grid_barrier(negative.chains.arrivals);
+        else __syncthreads();
     }
 }

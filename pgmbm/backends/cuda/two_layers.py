@@ -71,8 +71,10 @@ class _Layer:
         n_pieces = np.where(n_sharing > 1, n_sharing, counts)
         low, high = seat[::tile], seat[tile - 1 :: tile]
         self.n_tiles = len(low)
+        by_tile = length.reshape(-1, tile)
+        own_links = first[::tile], by_tile.sum(axis=1)
         self.struct = (
-            records(low, high - low + 1, length.reshape(-1, tile).max(axis=1), n_sharing[low]),
+            records(low, high - low + 1, by_tile.max(axis=1), n_sharing[low], *own_links),
             records(first, length, begins[seat] % tile, 0),
             records(self.units, begins % tile, n_pieces, begins // tile),
             self.n_tiles,
@@ -118,6 +120,7 @@ class TwoLayers:
             self._bits(hidden, n_slices),
             device.empty((n_slices, visible.n_tiles, 4 * self._width), np.float32),
             device.zeros((n_slices, visible.n_tiles), np.uint32),
+            device.zeros(hidden.n_tiles, np.uint32),
         )
 
     def run(
