@@ -95,6 +95,8 @@ class Chains:
         self.bits_by_team[:, layout.ones : layout.ones + 1] = 2**32 - 1
         self.are_packed = np.ones((self.n_packs, 1), bool)
         self._slices: list[Chains] = []
+        #: (slices, packs, 16): the streams of the `slices`.
+        self.forks = self.streams[None][:0]
         shape = self.n_packs, len(layout.units) * has_bonds
         #: See `ByState`.
         self.numbers = aligned_zeros(shape, packed(np.int32, width))

@@ -25,7 +25,7 @@ from pgmbm.backends.numba import annealing, bit_sweeps
 from pgmbm.backends.numba.annealing import round_off
 from pgmbm.backends.numba.chains import Chains, pack_width, team_size
 from pgmbm.backends.numba.dense import feeding, is_staged, matmul
-from pgmbm.backends.numba.gradient import Contrast, Walk, walk
+from pgmbm.backends.numba.gradient import Contrast
 from pgmbm.backends.numba.slices import Slices
 from pgmbm.backends.numba.stages import PACKS_A_PANEL, Stages
 from pgmbm.backends.numba.stepping import Step
@@ -188,7 +188,7 @@ class NumbaKernels(Kernels[Chains]):
         contrast = self._contrast.of(Contrast, self._rest, first, second, self._bonds is not None)
         contrast.share(first_sample_weights, sample_weights)
         in_bonds = self._stages.contrasting_bonds(first, second, contrast)
-        self._run(contrast.summing(self._walk), *contrast.finishing, *in_bonds)
+        self._run(contrast.summing(self._slices.whole_walk), *contrast.finishing, *in_bonds)
         return contrast.result
 
     def divergence(
@@ -219,14 +219,9 @@ class NumbaKernels(Kernels[Chains]):
     ) -> Array:
         vectors = chains.per_chain(np.empty(0), np.float64, idle=0)
         log_weights = vectors.view(np.float64)[: chains.count]
-        is_two_layers = len(self.plan.colours) == 2 and len(self.plan.free) == len(
-            self._layout.units
-        )
-        if (
-            is_two_layers
-            and chains.width > 1
-            and self._in_bits(chains, weights, betas, start, log_weights=vectors)
-        ):
+        is_all_free = len(self.plan.free) == len(self._layout.units)
+        suits_bits = is_all_free and len(self.plan.colours) == 2 and chains.width > 1
+        if suits_bits and self._in_bits(chains, weights, betas, start, log_weights=vectors):
             return log_weights
         self._spread(weights)
         weighing = partial(self._stages.weighing, chains, weights, start=start, out=vectors)
@@ -265,7 +260,8 @@ class NumbaKernels(Kernels[Chains]):
         return self._step.narrow(values)
 
     def momentum_step(self, *arguments: Any, centres: Centres | None = None) -> None:
-        self._step.move(arguments[:4], arguments[4], arguments[5], centres)
+        values, velocity, gradient, decay, rate, momentum = arguments
+        self._step.move((values, velocity, gradient, decay), rate, momentum, centres)
 
     def repeat(self, picks: Array, rates: Array) -> None:
         with self._blas_held():
@@ -360,10 +356,6 @@ class NumbaKernels(Kernels[Chains]):
     @cached_property
     def _slices(self) -> Slices:
         return Slices(self._rest, self._stages)
-
-    @cached_property
-    def _walk(self) -> Walk:
-        return walk(self._rest, self._stages.wiring)[0]
 
 
 def _readable(data: Array, pick: Array) -> tuple[Array, Array]:

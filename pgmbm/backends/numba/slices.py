@@ -52,8 +52,7 @@ class Slices:
     def forking(self, chains: Chains) -> list[Stage]:
         if self.count == 1:
             return []
-        chains.slices(self.count)
-        return [_fork.stage(chains.n_packs, chains.streams, chains.forks)]
+        return [_fork.stage(chains.n_packs, chains.streams, chains.slices(self.count)[0].forks)]
 
     def writing(self, chains: Chains, *arguments: Any) -> Stage:
         return self._each(lambda own, view: own.writing(view, *arguments), chains)
@@ -79,9 +78,12 @@ class Slices:
         self, chains: Chains, weights: Array, colour: int, beta: float = 1, keep_means: bool = False
     ) -> Stage:
         """It trusts the packed bits that the stages before it left."""
-        rule: dict[str, Any] = {"only": colour, "keep_means": keep_means, "trusts": True}
-        betas = np.array([beta])
-        return self._each(lambda own, view: own.sweeping(view, weights, betas, **rule), chains)
+
+        def bind(own: Stages, view: Chains) -> Stage:
+            runs = own.trusting_runs(colour)
+            return own.sweeping(view, weights, np.array([beta]), only=runs, keep_means=keep_means)
+
+        return self._each(bind, chains)
 
     def _packing(self, chains: Chains, colour: int) -> list[Stage]:
         """The bits of all rows but the colour that is drawn next, unless chains hold some of it."""
@@ -89,11 +91,10 @@ class Slices:
             return []
         is_drawn = self._plan.layout.rows_of(self._plan.colours[colour]) & (chains.is_held is None)
         rows = np.flatnonzero(~is_drawn)
-        chains.slices(self.count)
         stages = []
-        for number in range(self.count):
+        for number, view in enumerate(chains.slices(self.count)):
             own = rows[part_of(len(rows), number, self.count)].astype(np.uint32)
-            arguments = chains.values, own, chains.bits_by_team, chains.are_packed, number
+            arguments = view.values, own, view.bits_by_team, view.are_packed, number
             stages.append(_pack.stage(chains.n_packs, *arguments, together=2))
         return [beside(stages)]
 
@@ -103,6 +104,10 @@ class Slices:
     @cached_property
     def _walks(self) -> list[Walk]:
         return walk(self._plan, self._whole.wiring, self.count)
+
+    @cached_property
+    def whole_walk(self) -> Walk:
+        return self._walks[0] if self.count == 1 else walk(self._plan, self._whole.wiring)[0]
 
     def tallying(
         self, phases: Phases, weights: Array, contrast: Contrast, k: int

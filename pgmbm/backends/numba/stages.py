@@ -92,19 +92,19 @@ class Stages:
         weights: Array,
         betas: Array,
         *,
-        only: int | None = None,
+        only: int | Runs | None = None,
         update: Update = Update.DRAW,
         keep_means: bool = False,
         ladder: Array | None = None,
         start: BaseDistribution | None = None,
         records: Array | None = None,
-        trusts: bool = False,
     ) -> Stage:
-        """Of every colour, or `only` one, which may be with `trusting_runs`."""
-        runs, counts = self._runs_of(*(range(len(self._plan.colours)) if only is None else [only]))
-        if trusts and only is not None:
-            runs = self.trusting_runs(only)
-            counts = np.array([len(runs.bounds) - 1])
+        """Of every colour, or `only` one, or only some runs of one."""
+        if isinstance(only, Runs):
+            runs, counts = only, np.array([len(only.bounds) - 1])
+        else:
+            colours = range(len(self._plan.colours)) if only is None else [only]
+            runs, counts = self._runs_of(*colours)
         factors = chains.flat_ladder if ladder is None else chains.per_chain(ladder)
         n_at_means = int(counts[-1:].sum()) * keep_means
         rule = (factors, int(update), n_at_means, chains.no_records if records is None else records)
