@@ -74,10 +74,13 @@ def publish(records: dict[str, list[dict]], root: Path) -> list:
 
 def run_on_card(quick: bool, resume: bool, path: Path) -> None:
     gpu = section("gpu")
-    if not (resume and path.exists()):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(gpu.measure(quick)))
-    result = json.loads(path.read_text())
+    result = json.loads(path.read_text()) if resume and path.exists() else {}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for name, case in gpu.cases(quick).items():
+        if name not in result:
+            result[name] = in_process(*case)
+            path.write_text(json.dumps(result))
+            print(name, result[name], flush=True)
     blocks = gpu.tables(result) | {"gpu-targets": page.target_table(gpu.targets(result))}
     print("\n\n".join(blocks.values()))
     if not quick:

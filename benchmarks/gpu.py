@@ -14,7 +14,7 @@ import numpy as np
 
 import pgmbm
 from benchmarks import gibbs, gpu_peers, learners, scale, training
-from benchmarks.section import CORES, Target, figure, in_process, in_turn, instances, table
+from benchmarks.section import CORES, Target, figure, in_turn, instances, table
 from pgmbm.backends.cuda import device
 from pgmbm.lower.plan import lower
 
@@ -146,9 +146,10 @@ def giant(side):
     return {"side": side, "weights": model.n_weights, "step": step, "card": card, **timed}
 
 
-def measure(quick):
+def cases(quick):
+    """name -> a function and its arguments"""
     shrink, repeats = (10, 1) if quick else (1, 3)
-    cases = {
+    return {
         "machine": (describe,),
         "epochs": (epochs, list(gpu_peers.TORCH)),
         "flips": (flips, ["thrml", "jitted JAX"], GIBBS_SWEEPS // shrink),
@@ -156,11 +157,6 @@ def measure(quick):
         "annealing": (annealing, ANNEALING_SWEEPS[: 1 if quick else None], repeats),
         "giant": (giant, GIANT // shrink**2),
     }
-    found = {}
-    for name, case in cases.items():
-        found[name] = in_process(*case)
-        print(name, found[name], flush=True)
-    return found
 
 
 def tables(result):

@@ -27,6 +27,8 @@ _MOST_CELLS, _MATCHED_SLOTS, _MATCHED_SAMPLES, _COMPONENTS = 2**22, 128, 256, 4
 _FEW_CHECKS, _STEPS_PER_CHECK, _ROWS_FOR_MERGING = 4, 200, 512
 #: A step of fewer rows and chains than this pays for only a part as much checking.
 _FULL_STEP = 100
+#: With more slots, the samples of a check would take several times the memory of training.
+_MOST_WATCHED_SLOTS = 2**17
 
 #: If a smaller share of the last check's chains count, it is made again with longer runs.
 _LEAST_EFFECTIVE = 1 / 3
@@ -72,7 +74,10 @@ class Checks:
         self._width = min(1, max(job.batch_size, job.options.chains or 0) / _FULL_STEP)
         steps = int(job.n_steps * self._width)
         usual = max(min(_FEW_CHECKS, steps // _STEPS_PER_CHECK), steps // effort.steps)
-        usual = int(np.clip(usual, 1, effort.checks)) * objective.is_watched
+        is_affordable = (
+            units.n_slots <= _MOST_WATCHED_SLOTS or objective.recovers or objective.is_exact
+        )
+        usual = int(np.clip(usual, 1, effort.checks)) * (objective.is_watched and is_affordable)
         #: How many there are in a round. A short run has fewer, as each has a cost of its own.
         self.count = usual if job.options.checks is None else job.options.checks
         #: The share of `seconds` that is left for training, since the last check follows it.

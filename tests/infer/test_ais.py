@@ -8,6 +8,11 @@ import pytest
 import pgmbm
 from pgmbm import Budget, Model, PgmbmError, PgmbmWarning, Unit
 from pgmbm.backends import BACKENDS
+from pgmbm.infer import ais
+from pgmbm.infer.ais_methods import default_work
+from pgmbm.infer.query import NO_UNITS, Query
+from pgmbm.infer.runtime import Runtime
+from pgmbm.infer.sampler import Sampler
 from pgmbm.ir import reference
 from tests.machines import mixed, prototypes, torus
 
@@ -93,6 +98,13 @@ def test_a_hasty_run_warns_and_a_target_error_makes_it_grow():
     assert hasty.warnings
     grown = program.log_partition(method="ais", sweeps=3, target_error=0.02, rng=0)
     assert_close(grown, program.log_partition().value, 0.02)
+
+
+@on_each_backend
+def test_the_default_effort_leaves_room_to_grow_past_the_first_run(backend):
+    query = Query(pgmbm.xbm(20, 10, rng=0), Runtime(backend), np.random.default_rng(0))
+    sampler = Sampler(query, NO_UNITS, 128, ais.STEPS)
+    assert default_work(sampler) > 4 * sampler.work(128, ais.STEPS)
 
 
 def test_auto_says_when_it_was_not_exact():

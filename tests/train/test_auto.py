@@ -188,6 +188,15 @@ def test_a_named_methods_tracked_log_z_is_near_the_exact_one():
 
 
 @pytest.mark.parametrize(
+    ("options", "count"), [({"method": "cd"}, 0), ({"method": "cd", "checks": 2}, 2), ({}, 1)]
+)
+def test_a_huge_model_has_checks_only_if_they_are_needed_or_asked_for(options, count, monkeypatch):
+    monkeypatch.setattr("pgmbm.train.checks._MOST_WATCHED_SLOTS", 48)
+    history = machine().fit(clustered(100), epochs=2, rng=0, **options)
+    assert sum(epoch.log_z is not None for epoch in history) == count
+
+
+@pytest.mark.parametrize(
     ("version", "method"), [("", "cd"), ("version: 1", "cd"), ("version: 2", "auto")]
 )
 def test_a_stored_spec_that_names_no_method_keeps_its_meaning(tmp_path, version, method):
