@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -72,15 +73,22 @@ def publish(records: dict[str, list[dict]], root: Path) -> list:
     return targets
 
 
+def exit_if_failed(names: list[str]) -> None:
+    if names:
+        sys.exit(f"\nFailed: {', '.join(names)}. Mend that, and go on with --resume.")
+
+
 def run_on_card(quick: bool, resume: bool, path: Path) -> None:
     gpu = section("gpu")
     result = json.loads(path.read_text()) if resume and path.exists() else {}
     path.parent.mkdir(parents=True, exist_ok=True)
     for name, case in gpu.cases(quick).items():
         if name not in result:
-            result[name] = in_process(*case)
-            path.write_text(json.dumps(result))
-            print(name, result[name], flush=True)
+            with suppress(subprocess.CalledProcessError):  # it has shown its own traceback
+                result[name] = in_process(*case)
+                path.write_text(json.dumps(result))
+                print(name, result[name], flush=True)
+    exit_if_failed([name for name in gpu.cases(quick) if name not in result])
     blocks = gpu.tables(result) | {"gpu-targets": page.target_table(gpu.targets(result))}
     print("\n\n".join(blocks.values()))
     if not quick:
@@ -121,8 +129,7 @@ def main() -> None:
                 run(name, options.quick, path, computer)
             except subprocess.CalledProcessError:
                 failed.append(name)
-    if failed:
-        sys.exit(f"\nFailed: {', '.join(failed)}. Mend that, and go on with --resume.")
+    exit_if_failed(failed)
     if not options.quick:
         rewrite_pages(chosen, paths)
 

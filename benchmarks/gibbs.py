@@ -47,9 +47,10 @@ def thrml(biases, pairs, weights, colours, chains, sweeps):
     def chain(key):
         first, second = jax.random.split(key)
         start = hinton_init(first, model, blocks, ())
-        return sample_states(second, program, schedule, start, [], [Block(nodes)])[0][0]
+        is_up = sample_states(second, program, schedule, start, [], [Block(nodes)])[0][0]
+        return 2 * is_up.astype(jnp.int8) - 1
 
-    return lambda seed: 2 * np.asarray(chain(jax.random.split(jax.random.key(seed), chains))) - 1
+    return lambda seed: np.asarray(chain(jax.random.split(jax.random.key(seed), chains)))
 
 
 def race(chains, sweeps, repeats):

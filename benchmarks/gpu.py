@@ -19,10 +19,12 @@ from pgmbm.backends.cuda import device
 from pgmbm.lower.plan import lower
 
 BATCHES, EPOCHS = (100, 1000), 20
+#: A peer takes so many steps before it is timed, which is enough to show that it learns.
+PEER_STEPS = 3000
 #: The size and degree of the graph of Niazi et al. 2023, with its links drawn at random.
 SPINS, DEGREE = 4264, 15
 CHAINS, AIS_STEPS = 4096, 14_500
-GIBBS_SWEEPS, PEER_SWEEPS = 20_000, 300
+GIBBS_SWEEPS, PEER_SWEEPS = 20_000, 1000
 ANNEALING_SWEEPS = (1000, 10_000, 100_000)
 GIANT, GIANT_EPOCHS = 10**7, 5
 LIBRARIES = ("cupy-cuda13x", "torch", "jax", "thrml", "numba", "numpy")
@@ -52,10 +54,13 @@ def epochs(peers):
         made = {OURS: program.reconstruct(some)}
         for name in peers:
             epoch, reconstruct = gpu_peers.torch_rbm(len(model.units.hidden), rows, batch, name)
+            for _ in range(PEER_STEPS * batch // len(rows)):
+                epoch()
             seconds |= in_turn({name: epoch}, 5)
             made[name] = reconstruct(some)
-        for name, again in made.items():
-            assert np.abs(again - some).mean() < 0.7 * blind, f"{name} has not learnt"
+        errors = {name: np.abs(again - some).mean() / blind for name, again in made.items()}
+        print(batch, seconds, errors, flush=True)
+        assert max(errors.values()) < 0.7, "one has not learnt"
         found[str(batch)] = seconds
     return {"seconds": found}
 

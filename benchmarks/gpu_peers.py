@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks.learners import DECAY, MOMENTUM, RATE
 
 #: name -> the type of its matrix products, and whether the step is compiled and replayed
-TORCH = {"float32": ("float32", False), "bfloat16, compiled": ("bfloat16", True)}
+TORCH = {"TF32": ("float32", False), "bfloat16, compiled": ("bfloat16", True)}
 
 
 def torch_rbm(n_hidden, rows, batch, variant):
@@ -16,6 +16,7 @@ def torch_rbm(n_hidden, rows, batch, variant):
     import torch
 
     torch.manual_seed(0)
+    torch.set_float32_matmul_precision("high")
     name, is_compiled = TORCH[variant]
     dtype, rows = getattr(torch, name), torch.from_numpy(rows).cuda()
     shapes = (rows.shape[1], n_hidden), (rows.shape[1],), (n_hidden,)

@@ -70,6 +70,17 @@ def test_draws_come_from_philox():
     assert np.array_equal(cuda.read(chains).T, np.reshape(bits, (20, 12)) < 2**31)
 
 
+@pytest.mark.parametrize("steps", [1, 5])
+def test_a_sweep_after_importance_has_draws_of_its_own(steps):
+    model = Model.from_terms({(i,): 0.0 for i in range(20)})
+    cuda, chains = loaded("cuda", lower(model), np.zeros((12, 20)))
+    start = BaseDistribution(*np.zeros((2, 20)))
+    cuda.importance(chains, weights_of(model), np.linspace(0, 1, steps + 1), start)
+    before = cuda.read(chains)
+    cuda.sweep(chains, weights_of(model))
+    assert (cuda.read(chains) == before).mean() == pytest.approx(0.5, abs=0.15)
+
+
 def hubs(rng, size=150, types=("spin", "binary")):
     """A sparse graph with a few colours, two hubs, and units with no bias or no link."""
     pairs = {tuple(sorted(pair)) for pair in rng.integers(size - 3, size=(2 * size, 2)).tolist()}

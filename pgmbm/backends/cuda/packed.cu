@@ -35,9 +35,9 @@ struct Wiring {
 };
 
 struct Run {
-    u8* bits;  // [block][row][lane]
-    const double* betas;
-    const float* start;  // [unit]: its field at beta = 0; or null
+    u8* bits;             // [block][row][lane]
+    const double* betas;  // [step]; for AIS, the one before the first is at -1
+    const float* start;   // [unit]: its field at beta = 0; or null
     int n_steps, update;
 };
 
@@ -197,12 +197,13 @@ KERNEL __launch_bounds__(MOST_THREADS)
     Block block(wiring);
     block.load(run.bits);
     Eight gain = {};
-    for (int step = 1; step <= run.n_steps; ++step) {
+    ++run.betas;
+    for (int step = 0; step < run.n_steps; ++step) {
         block.add_score(run.betas[step] - run.betas[step - 1], gain);
         block.move<DRAW, true>(chains, run, step, wiring.colours[wiring.n_colours - 1], gain);
         __syncthreads();
         block.sweep<DRAW>(chains, run, step, wiring.n_colours - 1);
-        if (step % STEPS_PER_SUM == 0 || step == run.n_steps)
+        if ((step + 1) % STEPS_PER_SUM == 0 || step + 1 == run.n_steps)
             block.sum_up(gain, [&](int chain, double sum) {
                 log_weights[blockIdx.x * block.n_chains + chain] += sum;
             });

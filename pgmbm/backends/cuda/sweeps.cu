@@ -30,7 +30,7 @@ struct BaseDistribution {
 
 struct Run {
     const Real* weights;
-    const double* betas;
+    const double* betas;        // [step]; for AIS, the one before the first is at -1
     const Quad<float>* ladder;  // [quad], or null
     const Quad<Real>* outside;  // [row][quad]: fields from dense blocks, or null
     Quad<Real>* piece_sums;     // [piece][quad]
@@ -329,7 +329,8 @@ INLINE Quad<double> start_share(const Chains& chains, const Wiring& wiring, Base
 // Steps from betas[0]. In each, turn 0 weighs the chains and draws the last colour.
 KERNEL __launch_bounds__(THREADS, 2)
     importance(Chains chains, Wiring wiring, Run run, Weighing weighing) {
-    for (int step = 1; step <= run.n_steps; ++step)
+    ++run.betas;
+    for (int step = 0; step < run.n_steps; ++step)
         for (int turn = run.turns.first; turn < run.turns.last; ++turn) {
             Colour colour = wiring.colours[(turn ? turn : wiring.n_colours) - 1];
             sum_pieces(chains, wiring, run, colour.pieces);
