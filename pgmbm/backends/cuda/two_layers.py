@@ -12,7 +12,8 @@ from pgmbm.ir.indexing import runs
 from pgmbm.ir.unit_types import Kind
 from pgmbm.lower.plan import Plan
 
-_PIECE = 16
+#: Links in a piece. Short ones are sooner done, but only if all their tiles can run at once.
+_PIECES = 8, 12, 16, 24, 32
 #: A hidden unit must fit in one tile, and longer pieces than this would hold up the others.
 _LONGEST_HIDDEN_PIECE = 256
 
@@ -51,12 +52,16 @@ class _Layer:
     """
 
     def __init__(
-        self, structure: Structure, units: Array, first_link: int, tiles_each: int
+        self, structure: Structure, units: Array, first_link: int, tiles_each: int, n_slices: int
     ) -> None:
-        records, tile = structure.device.records, structure.device.threads // 4
+        device = structure.device
+        records, tile = device.records, device.threads // 4
         lengths = np.diff(structure.starts)[units]
-        wanted = np.clip(lengths / _PIECE, 1, tile * tiles_each)
-        counts = 2 ** np.ceil(np.log2(wanted)).astype(np.int64)
+        for piece in _PIECES:
+            wanted = np.clip(lengths / piece, 1, tile * tiles_each)
+            counts = 2 ** np.ceil(np.log2(wanted)).astype(np.int64)
+            if 4 * counts.sum() * n_slices <= device.processors * device.most_threads:
+                break
         order = np.lexsort((-lengths, -counts))
         self.units, lengths, counts = units[order], lengths[order], counts[order]
         #: The structure's links, in this layer's order.
@@ -88,8 +93,13 @@ class TwoLayers:
     def __init__(self, structure: Structure, plan: Plan, phases: Phases) -> None:
         device, links, layout = structure.device, structure.links, plan.layout
         self._device, self._phases, records = device, phases, device.records
-        hidden = self._hidden = _Layer(structure, plan.colours[1], 0, 1)
-        visible = _Layer(structure, plan.colours[0], len(hidden.links), device.threads // 4)
+        most = max(phases.positive.count, phases.negative.count)
+        # The narrowest words that need no more slices than the widest would.
+        self._width = 4 * -(-most // (16 * -(-most // 128)))
+        self._shared = 4 * self._width * (device.threads + 4) + 8 * device.threads + 16
+        n_slices, tile = self._count_slices(most), device.threads // 4
+        hidden = self._hidden = _Layer(structure, plan.colours[1], 0, 1, n_slices)
+        visible = _Layer(structure, plan.colours[0], len(hidden.links), tile, n_slices)
         self._visible, self._n_parameters = visible, layout.n_parameters
         seat = np.empty(layout.n_rows, np.int64)
         others = []
@@ -108,11 +118,6 @@ class TwoLayers:
             len(hidden.links),
             len(order),
         )
-        most = max(phases.positive.count, phases.negative.count)
-        # The narrowest words that need no more slices than the widest would.
-        self._width = 4 * -(-most // (16 * -(-most // 128)))
-        self._shared = 4 * self._width * (device.threads + 4) + 8 * device.threads + 16
-        n_slices = self._count_slices(most)
         self._negative_bits = self._bits(visible, n_slices)
         self._batch_bits = self._bits(visible, 0)
         self._sums = [device.empty((n_slices, len(hidden.links)), np.float32) for _ in range(2)]
