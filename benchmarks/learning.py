@@ -1,4 +1,4 @@
-"""What `fit` learns with no options, for docs/training.md.
+"""What `fit` learns with no options, for docs/accuracy.md.
 
 Results are kept in runs/benchmarks/learning.json as they come, and a run goes on from there; delete
 it to start afresh. Nothing is chosen on the rows that are scored.
@@ -243,7 +243,7 @@ def main():
                 print(key, kept({key: CASES[case](seed, options.threads)})[key], flush=True)
     print(text := summary(kept()))
     if options.write:
-        page.rewrite([ROOT / "docs" / "training.md"], {"learning": text})
+        page.rewrite([ROOT / "docs" / "accuracy.md"], {"learning": text})
 
 
 if __name__ == "__main__":
