@@ -239,7 +239,7 @@ class Program:
             the epochs between two scores.
         checks
             How often to score the training rows, for the learning curve and against a collapse.
-            By default up to 20 times; 0 for never.
+            By default up to 20 times. With 0, the default method also goes without calibration.
         prune
             {"n_weights": n, "fraction": 0.2, "rounds": 50}: train and prune in turn, down to n.
         rewire

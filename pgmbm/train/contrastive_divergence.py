@@ -206,7 +206,7 @@ def _persistent_chains(objective: MonteCarlo, count: int) -> Any:
     if len(job.model.units.inputs):
         raise InvalidValueError(
             "persistent chains cannot follow input units from batch to batch; "
-            "use method 'cd', 'annealing' or 'exact'"
+            "leave out method, or use 'cd', 'annealing' or 'exact'"
         )
     chains = objective.negative_chains(count)
     objective.persistent.add("negative")
