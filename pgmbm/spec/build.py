@@ -87,6 +87,11 @@ def _declared(section: ModelSection, rows: Rows | None, *, with_biases: bool) ->
         for entries in (section.terms, section.tables)
     )
     products = list(terms.products_from(units, weighted, frozen_terms))
+    products += [
+        Factors.of(units.slots(units.select(name))[:, None], group.bias)
+        for name, group in section.units.items()
+        if group.bias
+    ]
     if with_biases:
         modelled = units.slots(np.flatnonzero(units.role != Role.INPUT))
         products.append(Factors.of(modelled[:, None], 0.0))

@@ -295,9 +295,14 @@ class UnitGroup(Section):
     size: Count | None = None
     states: Count | None = None
     sigma: Positive = 1.0
+    bias: float | None = Field(
+        default=None, allow_inf_nan=False, description="Each unit's, at the start."
+    )
 
     @model_validator(mode="after")
     def _describes_a_unit(self) -> "UnitGroup":
+        if self.bias and (self.type not in _SIZED_TYPES or self.role == "input"):
+            raise ValueError("a bias has no effect on an input, or on a unit with a list of states")
         if self.type not in (*_SIZED_TYPES, "columns") and self.states is None:
             raise ValueError(f"a {self.type} unit needs its number of states, as in states: 3")
         if self.type != "columns":

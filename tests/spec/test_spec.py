@@ -80,6 +80,13 @@ def test_yaml_toml_json_and_windows_text_read_alike(folder):
         assert pgmbm.run(folder / name).model == expected
 
 
+def test_units_start_at_their_bias_and_terms_add_to_it():
+    units = {"h": {"role": "hidden", "size": 2, "bias": -4}, 7: {"bias": 1}, "plain": {}}
+    model = {"units": units, "terms": [{"units": ["h[1]"], "weight": 0.5}]}
+    biases = pgmbm.run({"model": model, "passes": ["dense"]}).model.factors(1)[1]
+    assert biases.tolist() == [-4, -3.5, 1, 0]
+
+
 def test_overrides(folder):
     overrides = {"model.units.h.size": 2, "passes.0.dense.scale": 0, "train.epochs": 0}
     result = pgmbm.run(folder / "spec.yaml", overrides=overrides)
@@ -102,6 +109,9 @@ def test_overrides(folder):
         ("size: 4", "size: four", r"line 8: model\.units\.h\.size: .*integer.*'four'"),
         ("type: binary", "type: spin", r"line 4: data\.test: .*a spin is -1 or \+1"),
         ("type: binary", "size: 9", r"8 columns, but the model has 9"),
+        ("role: hidden", "role: input, bias: 1", r"line 8: .*bias has no effect"),
+        ("type: binary", "type: categorical, states: 2, bias: 1", r"line 7: .*bias has no effect"),
+        ("size: 4", "size: 4, bias: .nan", r"line 8: model\.units\.h\.bias: .*finite"),
         ("epochs: 3", "epochs: -3", r"line 11: train: epochs must be"),
         ("version: 1", "version: 3", r"line 1: version"),
         ("{path: rows.csv}", "{path: none.csv}", r"line 3: .*none\.csv"),
