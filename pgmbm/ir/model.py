@@ -56,7 +56,8 @@ class Notes:
 
     #: The one temperature at which a decimated model stands for its original.
     decimated_at: Any = None
-    #: Mean and variance of each slot in the training data, NaN if hidden: where AIS starts.
+    #: Mean and variance of each slot in the training data: where AIS starts. NaN if hidden, except
+    #: in a layer of bits that are mostly off.
     base_rates: Array | None = None
     #: For a model read from a problem file: (name, scale, shift) of scale * energy + shift.
     objective: tuple[str, float, float] | None = None

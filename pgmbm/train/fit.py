@@ -106,7 +106,7 @@ def train(
         trained, objective = loop.model(), loop.learner.objective
         moments = objective.check_moments(parameters(trained), weights, loop.learner.map.fixed)
         match = loop.checks.match(loop.learner) if loop.best is None else None
-    trained = objective.without_zeros(trained)
+    trained = preparation.with_hidden_rates(objective.without_zeros(trained), loop.learner.means)
     trained, epochs = with_clusters(finish(trained), rows), list(loop.epochs)
     if options.method == "auto" and not epochs and back is None:
         # Base rates mark a model as trained, and the next call would then not scale its weights.

@@ -17,6 +17,9 @@ from pgmbm.ir.rows import Rows, chunks, columns_of, mapped, row_chunks, take
 from pgmbm.ir.ties import tied_positions
 from pgmbm.ir.units import Role, Units
 
+#: Hidden bits are *sparse* if a smaller share of them is on.
+_SPARSE = 0.25
+
 
 def weighted_rows(rows: Rows, sample_weight: Any) -> tuple[Rows, Array]:
     """The rows that count, and their weights scaled to a mean of 1."""
@@ -91,6 +94,22 @@ def with_base_rates(model: Model, rows: Rows, row_weights: Array) -> Model:
     units = model.units
     rates = np.full((units.n_slots, 2), np.nan)
     rates[units.slots(units.observed)] = slot_rates(units.take(units.observed), rows, row_weights)
+    return replace(model, notes=replace(model.notes, base_rates=rates))
+
+
+def with_hidden_rates(model: Model, means: Array) -> Model:
+    """Note sparse hidden bits' rates too, from the `means` of all slots, NaN if not tracked.
+
+    AIS would otherwise start with half of them on, far from any state that the model visits.
+    Where about half are on anyway, their rates gain it little.
+    """
+    assert model.notes.base_rates is not None
+    units = model.units
+    slots = units.first_slot[units.hidden[units.is_bit[units.hidden]]]
+    if not (len(slots) and means[slots].mean() < _SPARSE):
+        return model
+    rates, own = model.notes.base_rates.copy(), means[slots]
+    rates[slots] = np.column_stack([own, own * (1 - own)])
     return replace(model, notes=replace(model.notes, base_rates=rates))
 
 

@@ -1,6 +1,7 @@
 """What goes around the plain step: centring, Adam, averaging, stopping, pruning and rewiring."""
 
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -79,6 +80,28 @@ def test_data_biases_start_at_the_smoothed_base_rates():
     program, _ = fitted(Model.from_terms(terms, units=units), rows, epochs=0, data_biases=True)
     found = np.concatenate(list(program.marginals().value.values()))
     np.testing.assert_allclose(found, np.array([0.5, 3.5, 2.5, 1.5, 7 / 3, 4 / 3, 1 / 3]) / 4)
+
+
+def test_sparse_hidden_bits_keep_their_rates_and_ais_starts_from_them():
+    rows = prototypes(np.random.default_rng(0))
+    plain = pgmbm.rbm(8, 12, rng=0)
+    biases = plain.units.hidden[:, None]
+    sparse = plain.with_factors(np.vstack([np.arange(8)[:, None], biases]), [0] * 8 + [-3] * 12)
+    for model, center in ((plain, True), (sparse, False)):
+        program, _ = fitted(model, rows, epochs=2, center=center)
+        assert np.isnan(program.model.notes.base_rates[8:]).all()
+    program, _ = fitted(sparse, rows, epochs=2, center=True)
+    rates = program.model.notes.base_rates
+    assert rates[8:, 0] == pytest.approx(program.transform(rows).mean(axis=0), abs=0.01)
+
+    rates = np.vstack([rates[:8], np.full((12, 2), np.nan)])
+    without = replace(program.model, notes=replace(program.model.notes, base_rates=rates))
+    near, far = (
+        pgmbm.compile(model, backend="scipy").log_partition(method="ais", sweeps=100, rng=0)
+        for model in (program.model, without)
+    )
+    assert abs(near.value - program.log_partition().value) < 5 * near.stderr
+    assert near.stderr < far.stderr
 
 
 def test_a_coupling_bound_keeps_twin_columns_normalisable():
