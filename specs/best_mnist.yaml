@@ -27,5 +27,6 @@ train:
   checks: 4
 evaluate:
   - log_likelihood: {on: test, raise_rows: 100}
-  # At its default length RAISE has not settled on a machine this large.
+  # At its default length RAISE has not settled on a machine this large, so both run again.
+  - log_likelihood: {on: test, method: ais, sweeps: 100000, name: long_ais}
   - log_likelihood: {on: test, max_rows: 100, method: raise, chains: 3, sweeps: 100000, name: long_raise}
