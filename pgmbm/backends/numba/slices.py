@@ -130,12 +130,16 @@ class Slices:
 
             return self._each(bind, chains, negative)
 
+        def hidden(own: Stages, view: Chains) -> Stage:
+            given = view.memory(weights.dtype), own.wiring, weights, own.trusting_runs(1)
+            return tally.draw.stage(negative.n_teams, *given)
+
         stages = [*self._packing(positive, 1), phase(positive, 0, phases.keeps_means, not persists)]
         if persists:
             stages.append(self.drawing_from_means(negative, negative, weights))
             stages += self._packing(negative, 0)
         visible = self._turn(negative, weights, 0)
-        stages += [visible, self._turn(negative, weights, 1)] * (k - 1) if k > 1 else []
+        stages += [visible, self._each(hidden, negative)] * (k - 1) if k > 1 else []
         stages += visible, phase(negative, 1, persists, False)
         arguments = edges, sums.view(np.float32), contrast.result
         return stages, tally.collect.stage(pieces_of(len(edges.places)), *arguments)

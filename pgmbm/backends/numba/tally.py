@@ -109,6 +109,23 @@ def tally(
             _sum_edges(own, edges.others, x_row, y_row, given, sums[team], adds)
 
 
+@threaded
+def draw(team: int, memory: Any, wiring: Any, weights: Any, runs: Any) -> None:
+    """A sweep between the phases. Only the other layer reads its states, so they stay bits."""
+    packs, has_bits = begin(team, memory, runs)
+    for run in range(len(runs.bounds) - 1):
+        _, rows = run_at(runs, run)
+        fill_fields(rows, wiring, weights, memory, packs, has_bits, False)
+        for pack in range(*packs):
+            fields, state = memory.fields[pack], take_up(memory.streams[pack])
+            states = memory.bits_by_team[team, :, pack - packs[0]]
+            for number in range(unsigned(len(rows))):
+                odds = exp2(load(fields, number) * -LOG2_E)
+                chance, state = next_uniform(state)
+                states[rows[number]] = to_bits(chance * odds + chance < 1)
+            put_down(memory.streams[pack], state)
+
+
 @kernel(inline=True)
 def _draw(rows: Any, means: Any, packed_bits: Any, half: int, stream: Any) -> None:
     state = take_up(stream)
