@@ -132,7 +132,7 @@ class Slices:
 
         def hidden(own: Stages, view: Chains) -> Stage:
             given = view.memory(weights.dtype), own.wiring, weights, own.trusting_runs(1)
-            return tally.draw.stage(negative.n_teams, *given)
+            return tally.sweep.stage(negative.n_teams, *given)
 
         stages = [*self._packing(positive, 1), phase(positive, 0, phases.keeps_means, not persists)]
         if persists:

@@ -101,7 +101,7 @@ def tally(
             for number in range(unsigned(len(rows) * keeps)):
                 store(memory.values[pack], rows[number], load(means, number))
             if draws:
-                _draw(rows, means, drawn[0][team], pack - first, drawn[1][pack])
+                _draw_about(rows, means, drawn[0][team], pack - first, drawn[1][pack])
         for number in range(unsigned(len(rows))):
             own = edges.starts[rows[number]], edges.starts[rows[number] + ONE]
             x_row = load(memory.fields[first], number) * x_share
@@ -110,8 +110,8 @@ def tally(
 
 
 @threaded
-def draw(team: int, memory: Any, wiring: Any, weights: Any, runs: Any) -> None:
-    """A sweep between the phases. Only the other layer reads its states, so they stay bits."""
+def sweep(team: int, memory: Any, wiring: Any, weights: Any, runs: Any) -> None:
+    """Draw the runs' rows between the phases. Only look-ups read them, so they stay packed bits."""
     packs, has_bits = begin(team, memory, runs)
     for run in range(len(runs.bounds) - 1):
         _, rows = run_at(runs, run)
@@ -127,7 +127,7 @@ def draw(team: int, memory: Any, wiring: Any, weights: Any, runs: Any) -> None:
 
 
 @kernel(inline=True)
-def _draw(rows: Any, means: Any, packed_bits: Any, half: int, stream: Any) -> None:
+def _draw_about(rows: Any, means: Any, packed_bits: Any, half: int, stream: Any) -> None:
     state = take_up(stream)
     for number in range(unsigned(len(rows))):
         chance, state = next_uniform(state)
