@@ -21,7 +21,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import betaincinv, logsumexp
 
 from pgmbm.backends.interface import BaseDistribution
 from pgmbm.infer import ais
@@ -48,6 +48,8 @@ _NEGLIGIBLE = 1e-3
 _TELLING_CHAINS = 5
 #: The plain run loses a region if it has this many times too few chains there, or steps.
 _FAR_WORSE = 4
+#: The chance that one of the bounds in `Run.at_least` fails.
+_RISK = 1e-3
 #: Fewer effective chains understate their error, since they have not met the tail of the weights.
 _ENOUGH = 32
 #: The most chains in a run, and the most values that their last states may hold.
@@ -139,6 +141,16 @@ class Run:
         weights = np.exp(np.where(is_counted, self.log_weights[:, stop] - log_unit, -np.inf))
         error = weights.std(ddof=1) * np.sqrt(self.shortfall(stop) / self.chains)
         return float(weights.mean()), float(error)
+
+    def at_least(self, stop: int, is_counted: Array, log_unit: float) -> float:
+        """A lower bound on that weight which, unlike its error, no lucky chain can loosen.
+
+        By Markov's inequality, a chain has c times the true weight with a chance under 1 / c.
+        """
+        weights = np.sort(np.exp(self.log_weights[is_counted, stop] - log_unit))[::-1]
+        ranks = 2 ** np.arange(len(weights).bit_length())
+        least_chances = betaincinv(ranks, self.chains - ranks + 1, _RISK)
+        return float((weights[ranks - 1] * least_chances).max(initial=0))
 
     def steps_needed(self, stop: int, is_counted: Array) -> float:
         """The steps at which these chains' log weights would have a variance of 1.
@@ -329,12 +341,15 @@ class Strata:
         # AIS errs low, so where two runs clearly disagree, the lower one has missed something.
         if not seen or abs(own - seen) > 3 * math.hypot(own_error, seen_error):
             return own > seen
+        if plain.at_least(stop, is_inside, top) > own:
+            return False
         if _FAR_WORSE * is_inside.mean() < own / total:
             return True
+        # A short run's weights can agree with each other because all its chains miss the same part.
+        if plain.shortfall(stop) == 1 or seen - seen_error > own + own_error:
+            return False
         needed = max(self.runs[k].steps_needed(stop, self.runs[k].regions[stop] == k) for k in keys)
-        return plain.shortfall(stop) > 1 and _FAR_WORSE * needed < plain.steps_needed(
-            stop, is_inside
-        )
+        return _FAR_WORSE * needed < plain.steps_needed(stop, is_inside)
 
     def _unseen(self, stop: int, strata: list[int], top: float) -> float:
         """A guess at the weight that every run has missed."""

@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
-from scipy.special import logsumexp
+from scipy.special import logsumexp, ndtri
 
 import pgmbm
 from benchmarks import multimodal
 from pgmbm import Budget, Model, PgmbmWarning, Unit
-from pgmbm.infer import mean_field
+from pgmbm.infer import ais, mean_field
 from pgmbm.infer.symmetry import symmetry_of
 from pgmbm.ir import reference
 from pgmbm.passes import ToBinary
@@ -286,3 +286,28 @@ def test_bounds_are_in_the_scale_of_the_table(method):
     found = pgmbm.compile(model).log_prob(frame[:5], method=method, rng=0)
     assert (found.lower <= found.value).all()
     assert found.upper == pytest.approx(found.value, abs=1e-6)
+
+
+@pytest.mark.parametrize(("spread", "luck", "missed"), [(1.6, 1, 1.5), (1, 15, 3.5)])
+def test_a_modes_run_does_not_replace_an_uneven_run_that_found_more(
+    spread, luck, missed, monkeypatch
+):
+    """On a wide machine, short runs from a mode agreed on a log Z that was 3.4 too low."""
+    uneven, forward = np.exp(spread * ndtri((np.arange(128) + 0.5) / 128)), ais.forward
+    uneven[-1] *= luck
+    calls = []
+
+    def distorted(*arguments, **options):
+        log_weights, slots = forward(*arguments, **options)
+        calls.append(len(log_weights))
+        change = np.log(uneven / uneven.mean())[:, None] if len(calls) == 1 else -missed
+        return log_weights + change, slots
+
+    model = pgmbm.rbm(8, 4, rng=0)
+    exact = pgmbm.compile(model).log_partition().value
+    monkeypatch.setattr(ais, "forward", distorted)
+    program = pgmbm.compile(model, backend="scipy")
+    with pytest.warns(PgmbmWarning, match="not to be trusted"):
+        found = program.log_partition(method="ais", chains=128, sweeps=100, rng=0)
+    assert len(calls) > 1
+    assert found.value == pytest.approx(exact, abs=0.05)
